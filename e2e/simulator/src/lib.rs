@@ -1,0 +1,33 @@
+//! A simulated NVIDIA driver, which unmodified programs use as they use the real one.
+//!
+//! It lives in two folders, both made by [`install`]:
+//!
+//! - The *driver root* is what the product sees: libraries, programs, device nodes, `proc` and `sys`. Its
+//!   `libnvidia-ml.so.1` is this crate built as a shared library, and its programs are `gpusim`.
+//! - The *kernel folder* stands for the kernel module and the hardware. It holds the [`State`], the running
+//!   [`processes`] and a second set of device [`nodes`]. Every process that uses the driver, in a container or not,
+//!   needs it writable at `$GPUSIM_DIR`, or else at `/var/lib/gpusim`.
+//!
+//! Tests look at the hardware and inject a [`Fault`] through a [`Machine`].
+
+mod driver_files;
+mod error;
+mod fault;
+mod install;
+mod machine;
+mod mig;
+pub mod model;
+pub mod nodes;
+mod nvml;
+pub mod processes;
+mod spec;
+mod state;
+mod topology;
+
+pub use error::Error;
+pub use fault::Fault;
+pub use install::{install, reboot};
+pub use machine::Machine;
+pub use model::Model;
+pub use spec::Spec;
+pub use state::{ComputeInstance, GpuState, Instance, State};

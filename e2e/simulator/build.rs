@@ -1,0 +1,8 @@
+//! Links the shared library so that the loader takes it for NVML.
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnvidia-ml.so.1");
+    // Statics hold an open file, which every `dlclose` would leak if it unloaded the library.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+}

@@ -1,0 +1,197 @@
+//! Access to the state file, which all of a node's processes share.
+//!
+//! A writer takes an `flock` and renames a new file into place, so one that is killed leaves no torn state and readers
+//! need no lock. A reader keeps the file that it parsed open: while it does, the inode number cannot be reused, and an
+//! unchanged number means an unchanged state.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::error::{Error, Result};
+use crate::fault::Fault;
+use crate::state::{GpuState, State};
+
+const STATE: &str = "state.json";
+const STATE_LOCK: &str = "state.lock";
+
+/// How often a blocked call looks at the state again.
+pub(crate) const POLL: Duration = Duration::from_millis(20);
+
+/// The simulated hardware behind one kernel folder.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    kernel: PathBuf,
+    parsed: Arc<Mutex<Option<Parsed>>>,
+}
+
+#[derive(Debug)]
+struct Parsed {
+    _file: File,
+    inode: u64,
+    state: Arc<State>,
+}
+
+/// An `flock`, released explicitly because a child that another thread is starting shares the descriptor.
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl Machine {
+    pub fn open(kernel: &Path) -> Self {
+        Self { kernel: kernel.to_owned(), parsed: Arc::default() }
+    }
+
+    /// The machine at `$GPUSIM_DIR`, or else at `/var/lib/gpusim`.
+    pub fn from_env() -> Self {
+        Self::open(Path::new(&std::env::var_os("GPUSIM_DIR").unwrap_or_else(|| "/var/lib/gpusim".into())))
+    }
+
+    pub fn kernel(&self) -> &Path {
+        &self.kernel
+    }
+
+    pub fn read(&self) -> anyhow::Result<State> {
+        self.snapshot().map(Arc::unwrap_or_clone)
+    }
+
+    pub fn apply(&self, fault: &Fault) -> anyhow::Result<()> {
+        self.update(|state| fault.apply(state))?
+    }
+
+    /// The current state, for the price of a `stat` while it is unchanged.
+    pub fn snapshot(&self) -> anyhow::Result<Arc<State>> {
+        let path = self.kernel.join(STATE);
+        let mut parsed = self.parsed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut load = || -> io::Result<_> {
+            let current = fs::metadata(&path)?.ino();
+            if let Some(parsed) = parsed.as_ref().filter(|parsed| parsed.inode == current) {
+                return Ok(parsed.state.clone());
+            }
+            let file = File::open(&path)?;
+            let state = Arc::new(serde_json::from_str::<State>(&io::read_to_string(&file)?)?);
+            *parsed = Some(Parsed { inode: file.metadata()?.ino(), _file: file, state: state.clone() });
+            Ok(state)
+        };
+        load().with_context(|| format!("read {}", path.display()))
+    }
+
+    /// Makes one call that changes GPU `index`, subject to privilege and to the injected faults.
+    ///
+    /// The latency is spent under a lock of the GPU's own, so calls on one GPU queue and calls on several overlap.
+    pub fn change<T>(&self, index: usize, change: impl FnOnce(&mut GpuState) -> Result<T>) -> Result<T> {
+        let latency = self.reach(index)?.latency_millis;
+        if latency > 0 {
+            let _turn = self.lock(&gpu_lock(index))?;
+            sleep(Duration::from_millis(latency));
+        }
+        self.update(|state| {
+            state.changes += 1;
+            match state.gpus.get_mut(index) {
+                None => Err(Error::InvalidArgument),
+                Some(gpu) if gpu.lost => Err(Error::GpuIsLost),
+                Some(_) if !rustix::process::geteuid().is_root() => Err(Error::NoPermission),
+                Some(gpu) => change(gpu),
+            }
+        })?
+    }
+
+    /// The state, once GPU `index` answers: this fails if it is lost and blocks while it hangs.
+    pub(crate) fn reach(&self, index: usize) -> Result<Arc<State>> {
+        loop {
+            let state = self.snapshot()?;
+            match state.gpus.get(index) {
+                None => return Err(Error::InvalidArgument),
+                Some(gpu) if gpu.lost => return Err(Error::GpuIsLost),
+                Some(gpu) if gpu.hung => sleep(POLL),
+                Some(_) => return Ok(state),
+            }
+        }
+    }
+
+    /// Runs `edit` under the state lock, and stores whatever it changed.
+    pub(crate) fn update<T>(&self, edit: impl FnOnce(&mut State) -> T) -> anyhow::Result<T> {
+        let _lock = self.lock(STATE_LOCK)?;
+        let before = self.snapshot()?;
+        let mut state = State::clone(&before);
+        let outcome = edit(&mut state);
+        if state != *before {
+            self.store(&state)?;
+        }
+        Ok(outcome)
+    }
+
+    /// Makes the lock files and the first state in an empty kernel folder.
+    pub(crate) fn create(&self, state: &State) -> anyhow::Result<()> {
+        for name in (0..state.gpus.len()).map(gpu_lock).chain([STATE_LOCK.to_owned()]) {
+            let path = self.kernel.join(name);
+            create_readable(&path).with_context(|| format!("create {}", path.display()))?;
+        }
+        self.store(state)
+    }
+
+    fn store(&self, state: &State) -> anyhow::Result<()> {
+        let (draft, path) = (self.kernel.join("state.draft"), self.kernel.join(STATE));
+        // A killed writer may have left a draft that belongs to another user.
+        let _ = fs::remove_file(&draft);
+        let store = || -> io::Result<()> {
+            create_readable(&draft)?.write_all(&serde_json::to_vec(state)?)?;
+            fs::rename(&draft, &path)
+        };
+        store().with_context(|| format!("write {}", path.display()))
+    }
+
+    fn lock(&self, name: &str) -> anyhow::Result<Lock> {
+        let path = self.kernel.join(name);
+        let file = File::open(&path).with_context(|| format!("open {}", path.display()))?;
+        loop {
+            match file.lock() {
+                Ok(()) => return Ok(Lock(file)),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error).with_context(|| format!("lock {}", path.display())),
+            }
+        }
+    }
+}
+
+fn gpu_lock(index: usize) -> String {
+    format!("gpu{index}.lock")
+}
+
+/// Creates a file that every user can read, whatever the umask.
+pub(crate) fn create_readable(path: &Path) -> io::Result<File> {
+    let file = File::create(path)?;
+    file.set_permissions(Permissions::from_mode(0o644))?;
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Spec;
+
+    #[test]
+    fn concurrent_updates_are_all_kept_and_seen_by_an_earlier_reader() {
+        let kernel = tempfile::tempdir().unwrap();
+        let reader = Machine::open(kernel.path());
+        reader.create(&State::new(&Spec::parse("n", "t4").unwrap())).unwrap();
+        assert_eq!(reader.read().unwrap().changes, 0);
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                let writer = Machine::open(kernel.path());
+                scope.spawn(move || (0..10).for_each(|_| writer.update(|state| state.changes += 1).unwrap()));
+            }
+        });
+        assert_eq!(reader.read().unwrap().changes, 40);
+    }
+}

@@ -1,0 +1,135 @@
+//! A GPU's identity, fixed properties, health and settings.
+
+use nvml_wrapper_sys::bindings::{
+    NVML_GSP_FIRMWARE_VERSION_BUF_SIZE, nvmlComputeMode_enum_NVML_COMPUTEMODE_DEFAULT as DEFAULT,
+    nvmlComputeMode_enum_NVML_COMPUTEMODE_EXCLUSIVE_PROCESS as EXCLUSIVE_PROCESS,
+    nvmlComputeMode_enum_NVML_COMPUTEMODE_PROHIBITED as PROHIBITED, nvmlDeviceAddressingMode_v1_t,
+    nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED as UNCORRECTED,
+};
+
+use super::handle::Handle;
+use super::pointers::{Out, Versioned};
+use crate::error::Error;
+use crate::mig;
+
+const CELSIUS: u32 = 35;
+
+export!(
+    fn nvmlDeviceGetName(device: Handle, out: Out<u8>, capacity: u32) {
+        let target = device.device()?;
+        let part = target.mig_device()?.map(|(instance, compute)| mig::device_name(instance, compute.slices));
+        let name = &target.sheet().name;
+        out.put_text(capacity, &part.map_or_else(|| name.clone(), |part| format!("{name} MIG {part}")))
+    }
+
+    fn nvmlDeviceGetUUID(device: Handle, out: Out<u8>, capacity: u32) {
+        let target = device.device()?;
+        out.put_text(capacity, target.mig_device()?.map_or(&target.gpu().uuid, |(_, compute)| &compute.uuid))
+    }
+
+    fn nvmlDeviceGetMinorNumber(device: Handle, out: Out<u32>) {
+        out.put(device.gpu()?.gpu().minor)
+    }
+
+    fn nvmlDeviceGetBrand(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.brand)
+    }
+
+    fn nvmlDeviceGetArchitecture(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.architecture)
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(device: Handle, major: Out<i32>, minor: Out<i32>) {
+        let capability = device.sheet()?.cuda_compute_capability;
+        major.put(capability.0)?;
+        minor.put(capability.1)
+    }
+
+    fn nvmlDeviceGetNumGpuCores(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.num_gpu_cores)
+    }
+
+    fn nvmlDeviceGetAddressingMode(device: Handle, out: Versioned<nvmlDeviceAddressingMode_v1_t>) {
+        let value = device.sheet()?.addressing_mode;
+        out.put(1, |version| nvmlDeviceAddressingMode_v1_t { version, value })
+    }
+
+    fn nvmlDeviceGetVirtualizationMode(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.virtualization_mode)
+    }
+
+    fn nvmlDeviceGetVbiosVersion(device: Handle, out: Out<u8>, capacity: u32) {
+        out.put_text(capacity, &device.sheet()?.vbios_version)
+    }
+
+    fn nvmlDeviceGetGspFirmwareVersion(device: Handle, out: Out<u8>) {
+        out.put_text(NVML_GSP_FIRMWARE_VERSION_BUF_SIZE, &device.gpu()?.state.driver_version)
+    }
+
+    fn nvmlDeviceGetPowerManagementLimit(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.power_management_limit)
+    }
+
+    fn nvmlDeviceGetPowerUsage(device: Handle, out: Out<u32>) {
+        out.put(device.sheet()?.power_usage)
+    }
+
+    fn nvmlDeviceGetTemperature(device: Handle, _sensor: u32, out: Out<u32>) {
+        device.gpu()?;
+        out.put(CELSIUS)
+    }
+
+    fn nvmlDeviceGetEccMode(device: Handle, current: Out<u32>, pending: Out<u32>) {
+        let modes = device.sheet()?.ecc_mode;
+        current.put(modes.0)?;
+        pending.put(modes.1)
+    }
+
+    fn nvmlDeviceGetTotalEccErrors(device: Handle, kind: u32, _counter: u32, out: Out<u64>) {
+        let errors = device.gpu()?.gpu().ecc_errors;
+        out.put(if kind == UNCORRECTED { errors.into() } else { 0 })
+    }
+
+    fn nvmlDeviceGetRemappedRows(
+        device: Handle,
+        correctable: Out<u32>,
+        uncorrectable: Out<u32>,
+        pending: Out<u32>,
+        failed: Out<u32>,
+    ) {
+        let target = device.gpu()?;
+        let idle = target.sheet().remapped_rows.get()?;
+        correctable.put(idle[0])?;
+        uncorrectable.put(idle[1] + target.gpu().ecc_errors)?;
+        pending.put(idle[2] | u32::from(target.gpu().remap_pending))?;
+        failed.put(idle[3])
+    }
+
+    fn nvmlDeviceGetComputeMode(device: Handle, out: Out<u32>) {
+        out.put(device.gpu()?.gpu().compute_mode)
+    }
+
+    fn nvmlDeviceSetComputeMode(device: Handle, mode: u32) {
+        device.gpu()?.change(|gpu| {
+            match mode {
+                DEFAULT => {}
+                PROHIBITED | EXCLUSIVE_PROCESS if gpu.mig_enabled => return Err(Error::NotSupported),
+                PROHIBITED | EXCLUSIVE_PROCESS => {}
+                _ => return Err(Error::InvalidArgument),
+            }
+            gpu.compute_mode = mode;
+            Ok(())
+        })
+    }
+
+    fn nvmlDeviceGetPersistenceMode(device: Handle, out: Out<u32>) {
+        out.put(device.gpu()?.gpu().persistence_mode)
+    }
+
+    fn nvmlDeviceSetPersistenceMode(device: Handle, mode: u32) {
+        device.gpu()?.change(|gpu| {
+            gpu.persistence_mode = Some(mode).filter(|mode| *mode <= 1).ok_or(Error::InvalidArgument)?;
+            Ok(())
+        })
+    }
+);

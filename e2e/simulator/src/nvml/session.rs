@@ -1,0 +1,81 @@
+//! Initialisation, which is counted for the whole process, and what every call does first.
+
+use std::ffi::c_char;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::{events, family};
+use crate::error::{self, Error, Result};
+use crate::machine::Machine;
+
+pub(super) const INIT: &str = "nvmlInit";
+
+struct Session {
+    users: usize,
+    machine: Machine,
+}
+
+fn session() -> MutexGuard<'static, Option<Session>> {
+    static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+    SESSION.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn machine() -> Result<Machine> {
+    session().as_ref().map(|session| session.machine.clone()).ok_or(Error::Uninitialized)
+}
+
+pub(super) fn enter(function: &str) -> Result<()> {
+    inject_failure(&machine()?, family(function))
+}
+
+fn inject_failure(machine: &Machine, family: &str) -> Result<()> {
+    if machine.snapshot()?.failures.get(family).is_none_or(|left| *left == 0) {
+        return Ok(());
+    }
+    machine.update(|state| match state.failures.get_mut(family) {
+        Some(left @ 1..) => {
+            *left -= 1;
+            Err(Error::Unknown)
+        }
+        _ => Ok(()),
+    })?
+}
+
+fn init() -> Result<()> {
+    let machine = machine().unwrap_or_else(|_| Machine::from_env());
+    machine.snapshot().map_err(|_| Error::DriverNotLoaded)?;
+    inject_failure(&machine, INIT)?;
+    session().get_or_insert(Session { users: 0, machine }).users += 1;
+    Ok(())
+}
+
+fn shutdown() -> Result<()> {
+    let mut session = session();
+    let current = session.as_mut().ok_or(Error::Uninitialized)?;
+    current.users -= 1;
+    if current.users == 0 {
+        *session = None;
+        events::free_all();
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInit_v2() -> u32 {
+    error::code(init())
+}
+
+/// The flags only excuse missing GPUs or defer attaching them, and plain initialisation here needs neither.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlInitWithFlags(_flags: u32) -> u32 {
+    error::code(init())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlShutdown() -> u32 {
+    error::code(shutdown())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
+    error::message(code).as_ptr()
+}

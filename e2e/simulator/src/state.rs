@@ -1,0 +1,217 @@
+//! Everything about the simulated hardware that can change, as plain data.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Memory, Model};
+use crate::spec::Spec;
+use crate::topology::Slot;
+
+/// Older events are dropped, as from a driver's ring buffer.
+const EVENTS_KEPT: usize = 256;
+
+/// The machine at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    /// In PCI order.
+    pub gpus: Vec<GpuState>,
+    /// How many calls have tried to change a GPU since installation, whether or not they succeeded. Faults and
+    /// reboots do not count.
+    pub changes: u64,
+    pub driver_version: String,
+    pub cuda_version: i32,
+    pub boots: usize,
+    pub latency_millis: u64,
+    pub mps_fails: bool,
+    /// How many more times each NVML function fails.
+    pub failures: BTreeMap<String, u32>,
+    pub(crate) events: Vec<Event>,
+}
+
+/// One GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuState {
+    pub model: Model,
+    pub uuid: String,
+    pub minor: u32,
+    pub mig_enabled: bool,
+    /// The mode that a reset would bring, which equals `mig_enabled` unless a switch is waiting.
+    pub mig_pending: bool,
+    /// An `nvmlComputeMode_t`: 0 is the default and 3 exclusive-process.
+    pub compute_mode: u32,
+    /// 0 is the default; 1 to 3 are short, medium and long.
+    pub time_slice: u32,
+    pub persistence_mode: u32,
+    /// In order of id.
+    pub instances: Vec<Instance>,
+    pub lost: bool,
+    pub hung: bool,
+    pub busy: bool,
+    /// Double-bit errors so far. Each costs a memory row, which the next reset remaps.
+    pub ecc_errors: u32,
+    pub remap_pending: bool,
+    /// The last serial number given to an instance. Ids are reused; serial numbers are not.
+    pub(crate) serial: u32,
+    pub(crate) slot: Slot,
+}
+
+/// A MIG GPU instance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    pub id: u32,
+    /// Such as `1g.10gb`.
+    pub profile: String,
+    /// The first memory slice.
+    pub start: u32,
+    /// The number of memory slices.
+    pub size: u32,
+    pub compute_slices: u32,
+    pub memory_mib: u64,
+    /// In order of id.
+    pub compute: Vec<ComputeInstance>,
+    pub(crate) serial: u32,
+}
+
+/// A MIG compute instance, which programs see as a MIG device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComputeInstance {
+    pub id: u32,
+    /// Never repeated, so a test can tell an instance that was kept from one that was made again.
+    pub uuid: String,
+    /// The first compute slice, counted within the GPU instance.
+    pub start: u32,
+    pub slices: u32,
+    pub(crate) serial: u32,
+}
+
+/// Something that NVML reports to event sets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Event {
+    pub sequence: u64,
+    pub gpu: usize,
+    /// One `nvmlEventType` bit.
+    pub kind: u64,
+    pub data: u64,
+    pub instance: Option<u32>,
+    pub compute: Option<u32>,
+}
+
+impl State {
+    pub(crate) fn new(spec: &Spec) -> Self {
+        Self {
+            gpus: (0..spec.gpus.len()).map(|index| GpuState::new(spec, index)).collect(),
+            driver_version: spec.driver_version.clone(),
+            cuda_version: spec.cuda_version,
+            ..Self::default()
+        }
+    }
+
+    /// The sequence number that the next event gets.
+    pub(crate) fn next_sequence(&self) -> u64 {
+        self.events.last().map_or(0, |event| event.sequence + 1)
+    }
+
+    pub(crate) fn raise(&mut self, event: Event) {
+        self.events.push(event);
+        self.events.drain(..self.events.len().saturating_sub(EVENTS_KEPT));
+    }
+
+    pub(crate) fn reboot(&mut self) {
+        self.boots += 1;
+        self.latency_millis = 0;
+        self.mps_fails = false;
+        self.failures.clear();
+        let count = self.gpus.len() as u32;
+        for gpu in &mut self.gpus {
+            let sheet = gpu.model.sheet();
+            gpu.recover();
+            gpu.reset_into(gpu.mig_pending && !sheet.mig_mode_is_volatile());
+            gpu.time_slice = 0;
+            gpu.persistence_mode = sheet.persistence_mode;
+            gpu.minor = count - 1 - gpu.minor;
+        }
+    }
+}
+
+impl GpuState {
+    fn new(spec: &Spec, index: usize) -> Self {
+        let model = spec.gpus[index];
+        Self {
+            model,
+            uuid: uuid("GPU", &format!("{}/{index}", spec.node)),
+            minor: index as u32,
+            mig_enabled: false,
+            mig_pending: false,
+            compute_mode: 0,
+            time_slice: 0,
+            persistence_mode: model.sheet().persistence_mode,
+            instances: Vec::new(),
+            lost: false,
+            hung: false,
+            busy: false,
+            ecc_errors: 0,
+            remap_pending: false,
+            serial: 0,
+            slot: Slot::new(spec, index),
+        }
+    }
+
+    pub(crate) fn recover(&mut self) {
+        (self.lost, self.hung, self.busy, self.remap_pending) = (false, false, false, false);
+    }
+
+    /// Puts a MIG mode into effect, with no instances and the default compute mode.
+    pub(crate) fn reset_into(&mut self, mig: bool) {
+        (self.mig_enabled, self.mig_pending) = (mig, mig);
+        self.instances.clear();
+        self.compute_mode = 0;
+    }
+
+    pub(crate) fn mig_devices(&self) -> impl Iterator<Item = (&Instance, &ComputeInstance)> {
+        self.instances.iter().flat_map(|instance| instance.compute.iter().map(move |compute| (instance, compute)))
+    }
+
+    /// The memory of one instance, or of the whole GPU.
+    pub(crate) fn memory(&self, instance: Option<&Instance>) -> Memory {
+        instance.map_or(self.model.sheet().memory_info, |part| Memory { total: part.memory_mib << 20, reserved: 0 })
+    }
+}
+
+/// A UUID that depends on `seed` alone: 128-bit FNV-1a, stirred so that similar seeds share no digits.
+pub(crate) fn uuid(prefix: &str, seed: &str) -> String {
+    const BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
+    const PRIME: u128 = (1 << 88) + 0x13b;
+    let hash = seed.bytes().fold(BASIS, |hash, byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME));
+    let hash = (0..2).fold(hash, |hash, _| (hash ^ (hash >> 64)).wrapping_mul(BASIS));
+    let hex = format!("{hash:032x}");
+    format!("{prefix}-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn state(node: &str, gpus: &str) -> State {
+        State::new(&Spec::parse(node, gpus).unwrap())
+    }
+
+    #[test]
+    fn uuids_are_repeatable_and_distinct_across_nodes() {
+        assert_eq!(state("a", "h100:2"), state("a", "h100:2"));
+        let gpus = (0..64).flat_map(|node| state(&format!("node-{node}"), "t4:16").gpus);
+        assert_eq!(gpus.map(|gpu| gpu.uuid).collect::<BTreeSet<_>>().len(), 64 * 16);
+    }
+
+    #[test]
+    fn a_reboot_reverses_minors_and_keeps_mig_mode_only_on_ampere() {
+        let mut state = state("n", "h100,a100");
+        state.gpus[0].reset_into(true);
+        state.gpus[1].mig_pending = true;
+        state.reboot();
+        let after: Vec<_> = state.gpus.iter().map(|gpu| (gpu.minor, gpu.mig_enabled)).collect();
+        assert_eq!(after, [(1, false), (0, true)]);
+    }
+}

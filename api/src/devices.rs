@@ -1,0 +1,227 @@
+//! What a GPU offers, as the devices that selectors see. Attribute names are NVIDIA's where it has one.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use crate::MIB;
+use crate::device_id::{DeviceId, Part, Share, Strategy};
+use crate::gpunode::{Driver, Gpu, Use};
+use crate::mig::{Capacity, Profile};
+use crate::quantity::format_bytes;
+
+/// The attributes that differ between nodes with the same hardware.
+pub const IDENTITY_ATTRIBUTES: [&str; 2] = ["uuid", "parentUUID"];
+
+/// Stands for every share of a GPU, since selectors see the same device whatever the size.
+pub const ANY_SHARE: Part = Part::Share(Share { strategy: Strategy::Mps, memory_mib: 1, compute: 0 });
+
+impl Gpu {
+    /// The whole GPU, the administrator's instances and every MIG placement, as far as they are offered. Smaller
+    /// profiles come first, so that kube-scheduler's first fit takes the smallest that will do.
+    pub fn offered_parts(&self) -> Vec<Part> {
+        let mut parts = Vec::from_iter(self.uses.contains(&Use::Whole).then_some(Part::Whole));
+        let Some(mig) = &self.mig else { return parts };
+        for instance in mig.instances.iter().filter(|_| self.offers_instances) {
+            let (profile, start) = (instance.profile_id, instance.start);
+            parts.extend(instance.devices.iter().map(|device| Part::Static { profile, start, compute: device.id }));
+        }
+        if self.uses.contains(&Use::Mig) {
+            let taken = mig.static_footprint();
+            let mut profiles: Vec<&Profile> = mig.profiles.iter().collect();
+            profiles.sort_by_key(|p| (p.capacity.memory_mib, p.compute_slices, p.capacity.ofa_engines, p.id));
+            for profile in profiles {
+                // The last placements are the ones that fewest other profiles can use.
+                let free = profile.starts.iter().rev().filter(|&&start| profile.footprint(start) & taken == 0);
+                parts.extend(free.map(|&start| Part::Slice { profile: profile.id, start }));
+            }
+        }
+        parts
+    }
+
+    /// Whether shares of this strategy are offered.
+    pub fn offers_shares(&self, strategy: Strategy) -> bool {
+        self.uses.contains(&if strategy == Strategy::Mps { Use::Mps } else { Use::TimeSlicing })
+    }
+
+    /// The MIG profile of `part`, if it has one.
+    pub fn profile_of(&self, part: Part) -> Option<&Profile> {
+        match part {
+            Part::Slice { profile, .. } | Part::Static { profile, .. } => self.mig.as_ref()?.profile(profile),
+            Part::Whole | Part::Share(_) => None,
+        }
+    }
+
+    /// The name under which `part` is allocated.
+    pub fn device_id(&self, part: Part) -> DeviceId {
+        DeviceId { gpu: self.name.clone(), part, label: self.profile_of(part).map(Profile::slug).unwrap_or_default() }
+    }
+
+    /// `part` in words, such as `a 1g.10gb slice of NVIDIA H100 80GB HBM3`.
+    pub fn describe(&self, part: Part) -> String {
+        let model = &self.product_name;
+        match (part, self.profile_of(part)) {
+            (Part::Share(share), _) => {
+                let compute =
+                    if share.compute > 0 { format!(" and {}% compute", share.compute) } else { String::new() };
+                format!("{}{compute} of {model} ({})", in_words(share.memory_mib), share.strategy)
+            }
+            (_, Some(profile)) => format!("a {} slice of {model}", profile.name),
+            (_, None) => format!("a whole {model}"),
+        }
+    }
+}
+
+/// An amount of GPU memory as a quantity, such as `10Gi`.
+pub fn in_words(mib: u32) -> String {
+    format_bytes(u64::from(mib) * MIB)
+}
+
+/// Whether `part` appears in ResourceSlices. The others only the controller can allocate, under a holder claim.
+pub fn is_published(part: Part, partitionable: bool) -> bool {
+    match part {
+        Part::Whole | Part::Static { .. } => true,
+        Part::Slice { .. } => partitionable,
+        Part::Share(_) => false,
+    }
+}
+
+/// The strict semver that the API server demands for a version such as `580.65.06` or `8.0`.
+pub fn semver(version: &str) -> Option<String> {
+    let mut parts = version.split('.').map(|part| part.trim().parse::<u32>().ok());
+    let major = parts.next()??;
+    let mut next = || parts.next().unwrap_or(Some(0));
+    Some(format!("{major}.{}.{}", next()?, next()?))
+}
+
+#[derive(Default)]
+struct Builder {
+    attributes: BTreeMap<String, DeviceAttribute>,
+    capacity: BTreeMap<String, DeviceCapacity>,
+}
+
+impl Builder {
+    fn string(&mut self, name: &str, value: &str) {
+        if !value.is_empty() {
+            let string = Some(value[..value.floor_char_boundary(64)].to_owned());
+            self.attributes.insert(name.into(), DeviceAttribute { string, ..Default::default() });
+        }
+    }
+
+    fn version(&mut self, name: &str, value: &str) {
+        if let version @ Some(_) = semver(value) {
+            self.attributes.insert(name.into(), DeviceAttribute { version, ..Default::default() });
+        }
+    }
+
+    fn int(&mut self, name: &str, value: Option<u32>) {
+        if let int @ Some(_) = value.map(i64::from) {
+            self.attributes.insert(name.into(), DeviceAttribute { int, ..Default::default() });
+        }
+    }
+
+    fn capacity(&mut self, name: &str, value: impl ToString) {
+        self.capacity.insert(name.into(), DeviceCapacity { value: Quantity(value.to_string()), request_policy: None });
+    }
+
+    fn mig(&mut self, profile: &Profile) {
+        let Capacity { memory_mib, multiprocessors, copy_engines, decoders, encoders, jpeg_engines, ofa_engines } =
+            profile.capacity;
+        self.string("profile", &profile.name);
+        self.capacity("memory", in_words(memory_mib));
+        self.capacity("multiprocessors", multiprocessors);
+        self.capacity("copyEngines", copy_engines);
+        self.capacity("decoders", decoders);
+        self.capacity("encoders", encoders);
+        self.capacity("jpegEngines", jpeg_engines);
+        self.capacity("ofaEngines", ofa_engines);
+    }
+
+    fn static_mig(&mut self, gpu: &Gpu, profile: &Profile, start: u32, compute: u32) {
+        let instances = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| instance.start == start);
+        if let Some(device) = instances.flat_map(|instance| &instance.devices).find(|device| device.id == compute) {
+            self.string("uuid", &device.uuid);
+            self.capacity("multiprocessors", device.multiprocessors);
+            if device.compute_slices < profile.compute_slices {
+                self.string("profile", &format!("{}c.{}", device.compute_slices, profile.name));
+            }
+        }
+        for slice in start..start + profile.memory_slices.min(16) {
+            self.capacity(&format!("memorySlice{slice}"), 1);
+        }
+    }
+}
+
+/// `part` of `gpu` as it is published, or as it would be.
+pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
+    let mut it = Builder::default();
+    it.string("productName", &gpu.product_name);
+    it.string("brand", &gpu.brand);
+    it.string("architecture", &gpu.architecture);
+    it.string("addressingMode", gpu.addressing_mode.as_deref().unwrap_or_default());
+    it.version("cudaComputeCapability", &gpu.compute_capability);
+    it.version("driverVersion", &driver.version);
+    it.version("cudaDriverVersion", &driver.cuda_version);
+    it.string("resource.kubernetes.io/pciBusID", &gpu.pci_bus_id);
+    it.string("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().unwrap_or_default());
+    it.int("resource.kubernetes.io/numaNode", gpu.numa_node);
+    it.string("tessera.dev/rawDriverVersion", &driver.version);
+    it.int("tessera.dev/nvlinkGroup", gpu.nvlink_group);
+    it.string(if part == Part::Whole { "uuid" } else { "parentUUID" }, &gpu.uuid);
+    match part {
+        Part::Whole => {
+            it.string("type", "gpu");
+            it.capacity("memory", in_words(gpu.memory_mib));
+        }
+        Part::Share(_) => {
+            it.string("type", "share");
+            it.capacity("memory", in_words(gpu.usable_mib));
+            it.capacity("compute", 100);
+        }
+        Part::Slice { .. } | Part::Static { .. } => it.string("type", "mig"),
+    }
+    if let Some(profile) = gpu.profile_of(part) {
+        it.mig(profile);
+        if let Part::Static { start, compute, .. } = part {
+            it.static_mig(gpu, profile, start, compute);
+        }
+    }
+    let name = gpu.device_id(part).to_string();
+    Device { name, attributes: Some(it.attributes), capacity: Some(it.capacity), ..Default::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures;
+    use crate::mig::{StaticDevice, StaticInstance};
+
+    #[test]
+    fn versions_become_strict_semver() {
+        for (raw, strict) in [
+            ("535.104.05", Some("535.104.5")),
+            ("580.142", Some("580.142.0")),
+            ("1.2.3.4", Some("1.2.3")),
+            ("", None),
+            ("1.x", None),
+        ] {
+            assert_eq!(semver(raw).as_deref(), strict, "{raw}");
+        }
+    }
+
+    #[test]
+    fn an_administrators_instance_is_offered_and_takes_its_room() {
+        let mut node = fixtures::h100_node("n", 1);
+        let gpu = &mut node.gpus[0];
+        gpu.uses = vec![Use::Mig];
+        let devices = vec![StaticDevice { id: 0, uuid: "MIG-a".into(), compute_slices: 1, multiprocessors: 16 }];
+        gpu.mig.as_mut().unwrap().instances.push(StaticInstance { profile_id: 5, start: 0, devices });
+        let parts = gpu.offered_parts();
+        assert_eq!(parts[0], Part::Static { profile: 5, start: 0, compute: 0 });
+        assert!(parts[1..].iter().all(|part| matches!(part, Part::Slice { start: 4.., .. })), "{parts:?}");
+        let attributes = device(&node.driver, gpu, parts[0]).attributes.unwrap();
+        assert_eq!(attributes["profile"].string.as_deref(), Some("1c.4g.40gb"));
+        assert_eq!(attributes["uuid"].string.as_deref(), Some("MIG-a"));
+    }
+}

@@ -30,7 +30,7 @@ pub struct GpuShare {
 }
 
 /// An amount of GPU memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Memory {
     Mib(u32),
     /// Hundredths of a percent of the GPU's usable memory.

@@ -195,7 +195,7 @@ pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
 mod tests {
     use super::*;
     use crate::fixtures;
-    use crate::mig::{StaticDevice, StaticInstance};
+    use crate::mig::{MigDevice, StaticInstance};
 
     #[test]
     fn versions_become_strict_semver() {
@@ -215,7 +215,7 @@ mod tests {
         let mut node = fixtures::h100_node("n", 1);
         let gpu = &mut node.gpus[0];
         gpu.uses = vec![Use::Mig];
-        let devices = vec![StaticDevice { id: 0, uuid: "MIG-a".into(), compute_slices: 1, multiprocessors: 16 }];
+        let devices = vec![MigDevice { id: 0, uuid: "MIG-a".into(), compute_slices: 1, multiprocessors: 16 }];
         gpu.mig.as_mut().unwrap().instances.push(StaticInstance { profile_id: 5, start: 0, devices });
         let parts = gpu.offered_parts();
         assert_eq!(parts[0], Part::Static { profile: 5, start: 0, compute: 0 });

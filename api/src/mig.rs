@@ -63,13 +63,13 @@ pub struct StaticInstance {
     pub profile_id: u32,
     pub start: u32,
     /// Its compute instances, each a device. There may be none.
-    pub devices: Vec<StaticDevice>,
+    pub devices: Vec<MigDevice>,
 }
 
-/// A compute instance that an administrator made.
+/// A compute instance, which is what a container opens.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct StaticDevice {
+pub struct MigDevice {
     /// NVML's compute instance ID.
     pub id: u32,
     pub uuid: String,

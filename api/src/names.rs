@@ -16,6 +16,10 @@ pub const CLAIM_FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
 /// Label on the ResourceSlices that Tessera's plugin published.
 pub const LABEL_PUBLISHED: &str = "tessera.dev/published";
+/// Label on the Leases that the plugins renew.
+pub const LABEL_HEARTBEAT: &str = "tessera.dev/heartbeat";
+/// The taint on the devices of a sick GPU.
+pub const TAINT_UNHEALTHY: &str = "tessera.dev/unhealthy";
 /// Label on holder claims.
 pub const LABEL_HOLDER: &str = "tessera.dev/holder";
 /// Annotation on a claim or DeviceClass that chooses `pack` or `spread`.

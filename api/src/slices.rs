@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::{
-    Counter, CounterSet, Device, DeviceCounterConsumption, ResourcePool, ResourceSlice, ResourceSliceSpec,
+    Counter, CounterSet, Device, DeviceCounterConsumption, DeviceTaint, ResourcePool, ResourceSlice, ResourceSliceSpec,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::Resource;
@@ -17,7 +17,7 @@ use crate::device_id::{DeviceId, Part};
 use crate::devices::{device, is_published};
 use crate::gpunode::{Gpu, GpuNodeStatus};
 use crate::mig::{Footprint, MEDIA};
-use crate::names::{DRIVER, LABEL_PUBLISHED, object_name};
+use crate::names::{DRIVER, LABEL_PUBLISHED, TAINT_UNHEALTHY, object_name};
 
 const MAX_DEVICES: usize = 64;
 /// Kubernetes 1.34 allows this many counters in a slice.
@@ -52,7 +52,8 @@ struct Content {
 impl Content {
     fn has_room_for(&self, other: &Content) -> bool {
         let counters: usize = self.sets.iter().chain(&other.sets).map(|set| set.counters.len()).sum();
-        self.devices.len() + other.devices.len() <= MAX_DEVICES && counters <= MAX_INLINE_COUNTERS
+        let fits = self.devices.len() + other.devices.len() <= MAX_DEVICES && counters <= MAX_INLINE_COUNTERS;
+        fits || self.devices.is_empty()
     }
 }
 
@@ -62,9 +63,14 @@ fn counters(footprint: Footprint) -> BTreeMap<String, Counter> {
     bits.map(|bit| (name(bit), Counter { value: Quantity("1".into()) })).collect()
 }
 
-fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, prepared: &BTreeSet<DeviceId>) -> Content {
+/// The taint on the devices of a sick GPU.
+pub fn unhealthy_taint() -> DeviceTaint {
+    DeviceTaint { key: TAINT_UNHEALTHY.into(), effect: "NoSchedule".into(), ..Default::default() }
+}
+
+fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, taints: bool, prepared: &BTreeSet<DeviceId>) -> Content {
     let partitionable = layout != Layout::Plain;
-    let mut parts = if gpu.unhealthy.is_none() { gpu.offered_parts() } else { Vec::new() };
+    let mut parts = if gpu.unhealthy.is_none() || taints { gpu.offered_parts() } else { Vec::new() };
     if !parts.is_empty() {
         // kube-scheduler charges counters only for listed devices, so one in use stays while its neighbours do.
         let in_use = prepared.iter().filter(|id| id.gpu == gpu.name && !parts.contains(&id.part));
@@ -83,18 +89,26 @@ fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, prepared: &BTreeSe
             let counter_set = gpu.name.clone();
             vec![DeviceCounterConsumption { counter_set, counters: counters(footprint), ..Default::default() }]
         });
-        Device { consumes_counters, ..device(&status.driver, gpu, part) }
+        let taints = gpu.unhealthy.as_ref().map(|_| vec![unhealthy_taint()]);
+        Device { consumes_counters, taints, ..device(&status.driver, gpu, part) }
     });
     let set = mig.map(|mig| CounterSet { name: gpu.name.clone(), counters: counters(mig.extent()) });
     Content { devices: devices.collect(), sets: set.into_iter().collect() }
 }
 
-/// The node's slices at generation 1. `prepared` holds the devices that are in use there.
-pub fn pool(node: &Node, status: &GpuNodeStatus, layout: Layout, prepared: &BTreeSet<DeviceId>) -> Vec<ResourceSlice> {
-    let mut contents: Vec<Content> = Vec::new();
+/// The node's slices at generation 1. A sick GPU is tainted where the server keeps `taints`, and left out elsewhere.
+/// `prepared` holds the devices that are in use on the node. There is always at least one slice.
+pub fn pool(
+    node: &Node,
+    status: &GpuNodeStatus,
+    layout: Layout,
+    taints: bool,
+    prepared: &BTreeSet<DeviceId>,
+) -> Vec<ResourceSlice> {
+    let mut contents = vec![Content::default()];
     let mut split_sets = Vec::new();
     for gpu in &status.gpus {
-        let mut next = content(status, gpu, layout, prepared);
+        let mut next = content(status, gpu, layout, taints, prepared);
         if layout == Layout::Split {
             split_sets.append(&mut next.sets);
         }
@@ -138,7 +152,7 @@ mod tests {
 
     /// Devices and counter sets in each slice.
     fn sizes(status: &GpuNodeStatus, layout: Layout, prepared: &[DeviceId]) -> Vec<(usize, usize)> {
-        let slices = pool(&Node::default(), status, layout, &prepared.iter().cloned().collect());
+        let slices = pool(&Node::default(), status, layout, false, &prepared.iter().cloned().collect());
         assert!(slices.iter().all(|slice| slice.spec.pool.resource_slice_count == slices.len() as i64));
         let size = |spec: &ResourceSliceSpec| {
             (spec.devices.as_ref().map_or(0, Vec::len), spec.shared_counters.as_ref().map_or(0, Vec::len))

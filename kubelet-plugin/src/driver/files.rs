@@ -1,0 +1,123 @@
+//! Which of the driver's files a container gets, and where.
+//!
+//! No hook makes links or refreshes the loader's cache. Instead each library is mounted under its soname in the
+//! folders that the loaders of Debian and Red Hat images search by themselves.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+
+use super::Root;
+
+/// Libraries that are versioned on their own.
+const OTHER_LIBRARIES: [&str; 2] = ["libnvidia-nvvm70.so.", "libnvidia-egl-"];
+
+/// Further names under which programs open a library, by its soname.
+const ALIASES: [(&str, &str); 7] = [
+    ("libcuda.so.1", "libcuda.so"),
+    ("libnvidia-ml.so.1", "libnvidia-ml.so"),
+    ("libnvcuvid.so.1", "libnvcuvid.so"),
+    ("libnvidia-opticalflow.so.1", "libnvidia-opticalflow.so"),
+    ("libGLX_nvidia.so.0", "libGLX_indirect.so.0"),
+    ("libnvidia-allocator.so.1", "gbm/nvidia-drm_gbm.so"),
+    ("libvdpau_nvidia.so.1", "vdpau/libvdpau_nvidia.so.1"),
+];
+
+const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
+
+/// Data files, each with the folder under which containers expect it.
+const DATA: [(&str, &str); 11] = [
+    ("/usr/share", "glvnd/egl_vendor.d/10_nvidia.json"),
+    ("/usr/share", "egl/egl_external_platform.d/09_nvidia_wayland2.json"),
+    ("/usr/share", "egl/egl_external_platform.d/10_nvidia_wayland.json"),
+    ("/usr/share", "egl/egl_external_platform.d/15_nvidia_gbm.json"),
+    ("/usr/share", "egl/egl_external_platform.d/20_nvidia_xcb.json"),
+    ("/usr/share", "egl/egl_external_platform.d/20_nvidia_xlib.json"),
+    ("/usr/share", "nvidia/nvoptix.bin"),
+    ("/etc", "vulkan/icd.d/nvidia_icd.json"),
+    ("/etc", "vulkan/icd.d/nvidia_layers.json"),
+    ("/etc", "vulkan/implicit_layer.d/nvidia_layers.json"),
+    ("/etc", "OpenCL/vendors/nvidia.icd"),
+];
+
+const SOCKETS: [&str; 2] = ["run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"];
+
+/// A file of the node that a container sees read-only.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub host: PathBuf,
+    pub container: PathBuf,
+}
+
+/// The folder in which a container finds the libraries, beside `/usr/lib64`.
+pub fn container_library_dir() -> String {
+    format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH)
+}
+
+fn soname(file: &Path) -> Option<String> {
+    let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(file).ok()?).ok()?;
+    let offset = elf.dynamic().ok()??.iter().find(|entry| entry.d_tag == elf::abi::DT_SONAME)?.d_val();
+    let dynamic = elf.section_headers().iter().find(|section| section.sh_type == elf::abi::SHT_DYNAMIC)?;
+    let strings = *elf.section_headers().get(dynamic.sh_link as usize)?;
+    let name = elf.section_data_as_strtab(&strings).ok()?.get(offset as usize).ok()?.to_owned();
+    (!name.contains('/')).then_some(name)
+}
+
+/// The driver's libraries by soname.
+pub fn libraries(root: &Root) -> BTreeMap<String, PathBuf> {
+    let suffix = format!(".so.{}", root.version());
+    let ours = |name: &String| name.ends_with(&suffix) || OTHER_LIBRARIES.iter().any(|prefix| name.starts_with(prefix));
+    let folders = [root.nvml.parent().unwrap_or(&root.library_dir), &root.library_dir];
+    let mut libraries = BTreeMap::new();
+    for folder in folders.into_iter().flat_map(|folder| [folder.to_owned(), folder.join("vdpau")]) {
+        for name in root.names_in(&folder).into_iter().filter(ours) {
+            let Some(file) = folder.join(&name).strip_prefix(&root.path).ok().and_then(|it| root.file(it)) else {
+                continue;
+            };
+            match soname(&root.visible(&file)) {
+                Some(soname) => drop(libraries.entry(soname).or_insert(file)),
+                None => tracing::warn!("containers will not get {}: it has no soname", file.display()),
+            }
+        }
+    }
+    libraries
+}
+
+/// Everything that a container needs of the driver, apart from device nodes.
+pub fn mounts(root: &Root) -> Vec<Mount> {
+    let mut mounts = Vec::new();
+    let mut add = |host: Option<PathBuf>, container: String| {
+        mounts.extend(host.map(|host| Mount { host, container: container.into() }));
+    };
+    let libraries = libraries(root);
+    for folder in [container_library_dir(), "/usr/lib64".into()] {
+        for (soname, file) in &libraries {
+            add(Some(file.clone()), format!("{folder}/{soname}"));
+        }
+        for (soname, alias) in ALIASES {
+            add(libraries.get(soname).cloned(), format!("{folder}/{alias}"));
+        }
+    }
+    for name in PROGRAMS {
+        add(root.program(name), format!("/usr/bin/{name}"));
+    }
+    for (folder, file) in DATA {
+        let installed = ["etc", "usr/share", "share", ""].iter().find_map(|dir| root.file(format!("{dir}/{file}")));
+        let beside_libraries = || root.node_file(root.library_dir.join(Path::new(file).file_name()?));
+        add(installed.or_else(beside_libraries), format!("{folder}/{file}"));
+    }
+    let version = root.version();
+    let firmware = ["lib/firmware/updates", "lib/firmware", "usr/lib/firmware", "firmware"];
+    if let Some(folder) = firmware.iter().find_map(|dir| root.file(format!("{dir}/nvidia/{version}"))) {
+        for name in root.names_in(&folder).into_iter().filter(|name| name.starts_with("gsp")) {
+            add(root.node_file(folder.join(&name)), format!("/lib/firmware/nvidia/{version}/{name}"));
+        }
+    }
+    for socket in SOCKETS {
+        add(root.kernel_file(socket), format!("/{socket}"));
+    }
+    mounts
+}

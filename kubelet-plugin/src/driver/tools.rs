@@ -1,0 +1,94 @@
+//! Runs the driver's own programs, with no shell and no chroot.
+//!
+//! They find the driver's libraries through a folder of links. Naming the driver's own folder instead would hand
+//! them the node's C library, which need not match this image's loader.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+
+use super::{Root, files};
+
+const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
+
+#[derive(Clone)]
+pub struct Tools {
+    root: Root,
+    libraries: PathBuf,
+}
+
+impl Tools {
+    pub fn new(root: &Root, run_dir: &Path) -> anyhow::Result<Tools> {
+        let libraries = run_dir.join("lib").join(root.version());
+        std::fs::create_dir_all(&libraries).with_context(|| format!("creating {}", libraries.display()))?;
+        for (soname, file) in files::libraries(root) {
+            let (link, target) = (libraries.join(soname), root.visible(&file));
+            if std::fs::read_link(&link).ok().as_ref() != Some(&target) {
+                crate::storage::remove(&link)?;
+                symlink(target, &link).or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
+            }
+        }
+        Ok(Tools { root: root.clone(), libraries })
+    }
+
+    /// Whether the driver comes with MPS.
+    pub fn has_mps(&self) -> bool {
+        self.root.program(MPS_CONTROL).is_some()
+    }
+
+    fn command(&self, name: &str) -> anyhow::Result<Command> {
+        let program = self.root.program(name).with_context(|| format!("the GPU driver has no {name}; install it"))?;
+        let program = self.root.visible(&program);
+        let mut command = Command::new(&program);
+        command.env_clear().env("LD_LIBRARY_PATH", &self.libraries).env("PATH", program.parent().unwrap_or(&program));
+        Ok(command)
+    }
+
+    /// The MPS control program, set to the daemon at `pipes`.
+    pub fn mps(&self, pipes: &Path) -> anyhow::Result<Command> {
+        let mut command = self.command(MPS_CONTROL)?;
+        command.env("CUDA_MPS_PIPE_DIRECTORY", pipes);
+        Ok(command)
+    }
+
+    /// Sends one line to the MPS daemon at `pipes` and returns its answer.
+    pub fn tell_mps(&self, pipes: &Path, line: &str, limit: Duration) -> anyhow::Result<String> {
+        run(self.mps(pipes)?, &format!("{line}\n"), limit).with_context(|| format!("MPS command `{line}`"))
+    }
+
+    /// Sets a GPU's time slice, for which NVML has no public call.
+    pub fn set_time_slice(&self, uuid: &str, interval: u32) -> anyhow::Result<()> {
+        let mut command = self.command("nvidia-smi")?;
+        command.args(["compute-policy", "-i", uuid, "--set-timeslice", &interval.to_string()]);
+        run(command, "", Duration::from_secs(20)).map(drop).context("setting the time slice with nvidia-smi")
+    }
+}
+
+/// For programs whose output fits in a pipe.
+fn run(mut command: Command, input: &str, limit: Duration) -> anyhow::Result<String> {
+    let (mut output, writer) = std::io::pipe()?;
+    let mut child = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+    drop(command);
+    // A program that has already failed takes no input, and its output says why.
+    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    let start = Instant::now();
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if start.elapsed() > limit {
+            child.kill()?;
+            child.wait()?;
+            bail!("no answer within {limit:?}");
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    let mut text = String::new();
+    output.read_to_string(&mut text)?;
+    ensure!(status.success(), "{} ({status})", text.trim());
+    Ok(text)
+}

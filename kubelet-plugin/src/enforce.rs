@@ -1,0 +1,159 @@
+//! Holds shares to their memory.
+//!
+//! MPS limits each process, and a process can step outside MPS. So the memory that NVML reports for each process is
+//! also added up for each claim. A process belongs to the claims whose marks are mounted in its container.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use rustix::process::{Pid, Signal, kill_process};
+use tessera_api::MIB;
+use tessera_api::device_id::Part;
+
+use crate::cdi::CLAIM_MARKS;
+use crate::driver::Tools;
+use crate::mps;
+use crate::plugin::Plugin;
+use crate::record::{ClaimUid, Record};
+
+const TERMINATE_LIMIT: Duration = Duration::from_millis(700);
+
+/// A process on the GPU.
+pub struct Process {
+    pub pid: u32,
+    pub bytes: u64,
+    pub claims: BTreeSet<ClaimUid>,
+}
+
+/// A claim that holds more than its share.
+#[derive(Debug, PartialEq)]
+pub struct Overrun {
+    pub claim: ClaimUid,
+    pub used_mib: u64,
+    pub share_mib: u64,
+    pub pids: Vec<u32>,
+}
+
+/// The MiB that each claim has as shares of `gpu`.
+pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, u64> {
+    let mut shares = BTreeMap::new();
+    for record in records {
+        for device in record.held_on(gpu) {
+            if let Part::Share(share) = device.id.part {
+                *shares.entry(record.uid.clone()).or_default() += u64::from(share.memory_mib);
+            }
+        }
+    }
+    shares
+}
+
+fn claims_in(mountinfo: &str) -> BTreeSet<ClaimUid> {
+    let claim =
+        |line: &str| line.split(' ').nth(4)?.strip_prefix(CLAIM_MARKS)?.strip_prefix('/')?.to_owned().try_into().ok();
+    mountinfo.lines().filter_map(claim).collect()
+}
+
+/// Looks up the claims of each process.
+pub fn attribute(memory: BTreeMap<u32, u64>) -> Vec<Process> {
+    let claims = |pid| claims_in(&std::fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default());
+    memory.into_iter().map(|(pid, bytes)| Process { pid, bytes, claims: claims(pid) }).collect()
+}
+
+/// A container with several shares of one GPU may use their sum.
+pub fn overruns(shares: &BTreeMap<ClaimUid, u64>, processes: &[Process]) -> Vec<Overrun> {
+    let check = |claim: &ClaimUid| {
+        let own = || processes.iter().filter(|process| process.claims.contains(claim));
+        let together: BTreeSet<&ClaimUid> = own().flat_map(|process| &process.claims).collect();
+        let share_mib = together.into_iter().filter_map(|claim| shares.get(claim)).sum();
+        let used_mib = own().map(|process| process.bytes).sum::<u64>() / MIB;
+        let pids = own().map(|process| process.pid).collect();
+        (used_mib > share_mib).then(|| Overrun { claim: claim.clone(), used_mib, share_mib, pids })
+    };
+    shares.keys().filter_map(check).collect()
+}
+
+/// A client killed in the middle of a kernel can harm its neighbours, so MPS is asked to drain it first.
+fn stop(tools: &Tools, pipes: &Path, pids: &[u32]) {
+    let tell = |line: &str| tools.tell_mps(pipes, line, TERMINATE_LIMIT).unwrap_or_default();
+    let numbers = |text: String| text.split_whitespace().filter_map(|word| word.parse().ok()).collect::<Vec<u32>>();
+    for server in if pipes.exists() { numbers(tell("get_server_list")) } else { Vec::new() } {
+        for client in numbers(tell(&format!("get_client_list {server}"))).iter().filter(|pid| pids.contains(pid)) {
+            tell(&format!("terminate_client {server} {client}"));
+        }
+    }
+    for pid in pids.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
+        // It may have ended by itself.
+        let _ = kill_process(pid, Signal::KILL);
+    }
+}
+
+/// Stops the claim's processes unless that is switched off, and tells its pods.
+pub async fn punish(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
+    let (Some(record), Ok(driver)) = (plugin.records.get(&overrun.claim), plugin.driver()) else { return };
+    let Overrun { used_mib, share_mib, pids, .. } = overrun;
+    let stopping = !plugin.settings.report_overruns_only;
+    if stopping {
+        let pipes = mps::pipes(&plugin.settings.host.run_dir, gpu);
+        let _ = tokio::task::spawn_blocking(move || stop(&driver.tools, &pipes, &pids)).await;
+    }
+    let outcome = if stopping { "Its processes were stopped." } else { "It keeps running." };
+    let message = format!(
+        "Claim {} used {used_mib} MiB of GPU memory, over its share of {share_mib} MiB. {outcome} Raise memory in its \
+         GpuShare, or use less.",
+        record.name
+    );
+    let plugin = plugin.clone();
+    tokio::spawn(async move {
+        // More pods may have joined the claim since it was prepared.
+        let mut record = Record::clone(&record);
+        let claims: kube::Api<ResourceClaim> = kube::Api::namespaced(plugin.client.clone(), &record.namespace);
+        if let Ok(claim) = claims.get(&record.name).await
+            && claim.metadata.uid == Some(record.uid.to_string())
+        {
+            record.pods = crate::prepare::pods_of(&claim);
+        }
+        plugin.warn_pods(&record, "GpuMemoryExceeded", &message);
+        if stopping {
+            plugin.request_eviction(&record, &message, None);
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn uid(digit: char) -> ClaimUid {
+        digit.to_string().repeat(36).try_into().unwrap()
+    }
+
+    #[test]
+    fn a_claims_processes_count_together() {
+        let process =
+            |pid, mib: u64, claims: &str| Process { pid, bytes: mib * MIB, claims: claims.chars().map(uid).collect() };
+        let shares = [(uid('a'), 100), (uid('b'), 100), (uid('c'), 100), (uid('d'), 100)].into();
+        let processes = [
+            process(1, 60, "a"),
+            process(2, 60, "a"),
+            process(3, 100, "b"),
+            process(4, 150, "cd"),
+            process(5, 999, ""),
+        ];
+        assert_eq!(
+            overruns(&shares, &processes),
+            [Overrun { claim: uid('a'), used_mib: 120, share_mib: 100, pids: vec![1, 2] }]
+        );
+    }
+
+    #[test]
+    fn marks_are_read_from_mount_points() {
+        let mountinfo = format!(
+            "1 2 8:1 /mark {CLAIM_MARKS}/{} ro - ext4 /dev/vda rw\n3 2 0:5 / /proc rw - proc proc rw",
+            uid('a')
+        );
+        assert_eq!(claims_in(&mountinfo), [uid('a')].into());
+    }
+}

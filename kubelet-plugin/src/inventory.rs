@@ -1,0 +1,155 @@
+//! What the plugin knows of the node's GPUs, and what it may offer of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use tessera_api::gpunode::{Gpu, GpuNodeSpec, MAX_GPUS, Use};
+
+use crate::nvml::{COMPUTE_DEFAULT, Observed};
+use crate::record::ClaimUid;
+
+/// How long only the current MIG mode is offered after a switch failed.
+const STUCK_FOR: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, Default)]
+pub struct Entry {
+    pub observed: Observed,
+    /// Why the GPU does not answer now.
+    pub trouble: Option<String>,
+    pub mig_switch_failed: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Inventory {
+    /// By device name.
+    pub gpus: BTreeMap<String, Entry>,
+    /// Whether the first look for the driver and its GPUs is over.
+    pub scanned: bool,
+    /// Whether the node is cordoned, in which case an idle plugin lets go of the driver.
+    pub cordoned: bool,
+    /// The claims whose settings this run of the plugin has applied.
+    pub converged: BTreeSet<ClaimUid>,
+}
+
+/// What limits the uses of all of the node's GPUs.
+pub struct Policy<'a> {
+    pub spec: &'a GpuNodeSpec,
+    pub fleet: &'a [Use],
+    pub read_only: bool,
+    pub has_mps: bool,
+}
+
+impl Entry {
+    /// The uses that work without a reset, and without a change where none is allowed.
+    fn possible(&self, policy: &Policy, it: Use) -> bool {
+        let Observed { gpu, switches_mig_live, compute_mode, .. } = &self.observed;
+        let stuck = self.mig_switch_failed.is_some_and(|when| when.elapsed() < STUCK_FOR);
+        let can_be = |enabled: bool| match &gpu.mig {
+            Some(mig) if mig.enabled == enabled => true,
+            Some(mig) => *switches_mig_live && !policy.read_only && !stuck && mig.instances.is_empty(),
+            None => !enabled,
+        };
+        match it {
+            Use::Whole => can_be(false),
+            Use::Mig => can_be(true) && !policy.read_only,
+            Use::Mps => can_be(false) && policy.has_mps,
+            Use::TimeSlicing => {
+                can_be(false) && !(policy.read_only && compute_mode.is_some_and(|it| it != COMPUTE_DEFAULT))
+            }
+        }
+    }
+}
+
+/// Numbers each set of GPUs that NVLink connects after the position of its first member.
+fn nvlink_groups(gpus: &[&Observed]) -> Vec<Option<u32>> {
+    let linked =
+        |a: &Observed, b: &Observed| (a.on_nvswitch && b.on_nvswitch) || a.nvlink_peers.contains(&b.gpu.pci_bus_id);
+    let mut groups: Vec<usize> = (0..gpus.len()).collect();
+    for a in 0..gpus.len() {
+        for b in (0..gpus.len()).filter(|&b| linked(gpus[a], gpus[b])) {
+            let (low, high) = (groups[a].min(groups[b]), groups[a].max(groups[b]));
+            groups.iter_mut().filter(|group| **group == high).for_each(|group| *group = low);
+        }
+    }
+    let shared = |group: &usize| groups.iter().filter(|other| *other == group).count() > 1;
+    groups.iter().map(|group| shared(group).then_some(*group as u32)).collect()
+}
+
+impl Inventory {
+    /// The GPUs as the `GpuNode` reports them. `mark` gives a GPU's standing fault.
+    pub fn report(&self, policy: &Policy, mark: impl Fn(&str) -> Option<String>) -> Vec<Gpu> {
+        let entries: Vec<&Entry> = self.gpus.values().take(MAX_GPUS).collect();
+        let groups = nvlink_groups(&entries.iter().map(|entry| &entry.observed).collect::<Vec<_>>());
+        let report = |(entry, nvlink_group): (&Entry, Option<u32>)| {
+            let gpu = &entry.observed.gpu;
+            let allowed = policy.spec.allowed(gpu, policy.fleet);
+            Gpu {
+                nvlink_group,
+                uses: Use::ALL.into_iter().filter(|it| allowed.contains(it) && entry.possible(policy, *it)).collect(),
+                offers_instances: allowed.contains(&Use::Mig),
+                unhealthy: mark(&gpu.name).or_else(|| entry.trouble.clone()),
+                ..gpu.clone()
+            }
+        };
+        entries.into_iter().zip(groups).map(report).collect()
+    }
+}
+
+/// One line on how many GPUs are offered and what is amiss.
+pub fn summary(gpus: &[Gpu], spec: &GpuNodeSpec) -> String {
+    let offers = |gpu: &&Gpu| gpu.unhealthy.is_none() && !(gpu.uses.is_empty() && gpu.offered_parts().is_empty());
+    let mut line = format!("{} of {} GPUs offered", gpus.iter().filter(offers).count(), gpus.len());
+    for (gpu, why) in gpus.iter().filter_map(|gpu| Some((&gpu.name, gpu.unhealthy.as_ref()?))) {
+        line += &format!("; {gpu}: {why}");
+    }
+    for (index, _) in spec.gpus.iter().enumerate().filter(|(_, wish)| !gpus.iter().any(|gpu| wish.names(gpu))) {
+        line += &format!("; spec.gpus[{index}].gpu matches no GPU, use a name, uuid or pciBusID from status.gpus");
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::fixtures;
+    use tessera_api::mig::StaticInstance;
+
+    use super::*;
+
+    fn uses(read_only: bool, change: impl Fn(&mut Entry)) -> Vec<Use> {
+        let gpu = fixtures::h100_node("n", 1).gpus.remove(0);
+        let mut entry =
+            Entry { observed: Observed { gpu, switches_mig_live: true, ..Default::default() }, ..Default::default() };
+        change(&mut entry);
+        let policy = Policy { spec: &GpuNodeSpec::default(), fleet: &Use::ALL, read_only, has_mps: true };
+        Inventory { gpus: [("a".into(), entry)].into(), ..Default::default() }.report(&policy, |_| None).remove(0).uses
+    }
+
+    #[test]
+    fn only_what_works_without_a_reset_is_offered() {
+        let no_mig = [Use::Whole, Use::Mps, Use::TimeSlicing];
+        let mig_on = |entry: &mut Entry| entry.observed.gpu.mig.as_mut().unwrap().enabled = true;
+        assert_eq!(uses(false, |_| ()), Use::ALL);
+        assert_eq!(uses(false, mig_on), Use::ALL);
+        assert_eq!(uses(true, |_| ()), no_mig);
+        assert_eq!(uses(true, mig_on), []);
+        assert_eq!(uses(false, |entry| entry.observed.gpu.mig = None), no_mig);
+        assert_eq!(uses(false, |entry| entry.observed.switches_mig_live = false), no_mig);
+        assert_eq!(uses(false, |entry| entry.mig_switch_failed = Some(Instant::now())), no_mig);
+        let partitioned = |entry: &mut Entry| {
+            mig_on(entry);
+            entry.observed.gpu.mig.as_mut().unwrap().instances.push(StaticInstance::default());
+        };
+        assert_eq!(uses(false, partitioned), [Use::Mig]);
+    }
+
+    #[test]
+    fn bridged_gpus_form_groups() {
+        let gpu = |address: &str, peers: &[&str]| Observed {
+            gpu: Gpu { pci_bus_id: address.into(), ..Default::default() },
+            nvlink_peers: peers.iter().map(|&peer| peer.into()).collect(),
+            ..Default::default()
+        };
+        let gpus = [gpu("a", &["c"]), gpu("b", &[]), gpu("c", &["a"]), gpu("d", &["e"]), gpu("e", &["d"])];
+        assert_eq!(nvlink_groups(&gpus.each_ref()), [Some(0), None, Some(0), Some(3), Some(3)]);
+    }
+}

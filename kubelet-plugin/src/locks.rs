@@ -1,0 +1,78 @@
+//! One lock for each GPU.
+//!
+//! NVML calls block and cannot be cancelled. They run on a thread that owns the GPU's lock, so a hung GPU holds one
+//! thread, and everyone else who wants that GPU gives up waiting.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::nvml::EventSet;
+
+/// What the plugin keeps open on a GPU between operations.
+#[derive(Default)]
+pub struct Handles {
+    pub events: Option<EventSet>,
+}
+
+#[derive(Clone, Default)]
+struct Lock {
+    handles: Arc<tokio::sync::Mutex<Handles>>,
+    held_since: Arc<Mutex<Option<Instant>>>,
+}
+
+/// The locks of some GPUs, held.
+pub struct Held(Vec<(String, OwnedMutexGuard<Handles>, Lock)>);
+
+impl Held {
+    /// The handles of `gpu`, if its lock is among these.
+    pub fn handles(&mut self, gpu: &str) -> Option<&mut Handles> {
+        self.0.iter_mut().find(|(name, ..)| name == gpu).map(|(_, handles, _)| &mut **handles)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(.., lock)| *lock.held_since.lock() = None);
+    }
+}
+
+#[derive(Default)]
+pub struct Locks(Mutex<HashMap<String, Lock>>);
+
+impl Locks {
+    fn lock(&self, gpu: &str) -> Lock {
+        self.0.lock().entry(gpu.to_owned()).or_default().clone()
+    }
+
+    /// How long the operation under way on `gpu` has taken so far.
+    pub fn busy_for(&self, gpu: &str) -> Duration {
+        self.lock(gpu).held_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Runs `work` on another thread under the locks of `gpus`, which must be sorted. After `limit` it returns an
+    /// error, and work that has begun goes on.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        gpus: &[String],
+        limit: Duration,
+        work: impl FnOnce(&mut Held) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let locked = async {
+            let mut held = Held(Vec::new());
+            for gpu in gpus {
+                let lock = self.lock(gpu);
+                held.0.push((gpu.clone(), lock.handles.clone().lock_owned().await, lock));
+            }
+            held.0.iter().for_each(|(.., lock)| *lock.held_since.lock() = Some(Instant::now()));
+            let span = tracing::Span::current();
+            tokio::task::spawn_blocking(move || span.in_scope(|| work(&mut held))).await?
+        };
+        let late = |_| anyhow!("{} did not answer within {} s; this will be retried", gpus.join(", "), limit.as_secs());
+        tokio::time::timeout(limit, locked).await.map_err(late)?
+    }
+}

@@ -1,0 +1,117 @@
+//! Reads what a GPU is.
+
+use anyhow::Context;
+use nvml_wrapper_sys::bindings as sys;
+use tessera_api::MIB;
+use tessera_api::device_id::gpu_name;
+use tessera_api::gpunode;
+use tessera_api::mig::Mig;
+
+use super::{Gpu, optional, pci_address};
+
+/// What NVML says of one GPU. The fields of `gpu` that depend on policy, health or other GPUs are empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observed {
+    pub gpu: gpunode::Gpu,
+    /// Hopper and later switch MIG mode with no reset.
+    pub switches_mig_live: bool,
+    pub compute_mode: Option<u32>,
+    pub on_nvswitch: bool,
+    /// The addresses of the GPUs at the other end of its NVLinks.
+    pub nvlink_peers: Vec<String>,
+}
+
+/// The spellings that NVIDIA's driver publishes, by NVML's number.
+fn name(names: &[&str], number: u32) -> String {
+    names.get(number as usize).filter(|name| !name.is_empty()).map_or("Unknown", |name| name).into()
+}
+
+const ARCHITECTURES: [&str; 11] =
+    ["", "", "Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada Lovelace", "Hopper", "Blackwell"];
+
+const BRANDS: [&str; 17] = [
+    "",
+    "Quadro",
+    "Tesla",
+    "NVS",
+    "Grid",
+    "GeForce",
+    "Titan",
+    "NvidiaVApps",
+    "NvidiaVPC",
+    "NvidiaVCS",
+    "NvidiaVWS",
+    "NvidiaCloudGaming",
+    "QuadroRTX",
+    "NvidiaRTX",
+    "Nvidia",
+    "GeForceRTX",
+    "TitanRTX",
+];
+
+impl Gpu<'_> {
+    /// Everything but the MIG instances.
+    pub fn describe(&self) -> anyhow::Result<Observed> {
+        let pci_bus_id = pci_address(&self.device.pci_info().context("reading the PCI address")?.bus_id);
+        let memory = self.device.memory_info().context("reading the GPU's memory")?;
+        let capability = self.device.cuda_compute_capability().context("reading the compute capability")?;
+        // The wrapper's enums refuse brands and architectures newer than itself.
+        let (mut brand, mut architecture) = (0, 0);
+        // SAFETY: the handle is valid, and each pointer is to a number that outlives the call.
+        unsafe {
+            optional(raw!(self.nvml(), nvmlDeviceGetBrand(self.handle(), &mut brand)))?;
+            optional(raw!(self.nvml(), nvmlDeviceGetArchitecture(self.handle(), &mut architecture)))?;
+        }
+        let mig = match self.mig_enabled()? {
+            Some(enabled) => Some(Mig { enabled, profiles: self.profiles()?, instances: Vec::new() }),
+            None => None,
+        };
+        let gpu = gpunode::Gpu {
+            name: gpu_name(&pci_bus_id),
+            uuid: self.uuid()?,
+            product_name: self.product_name()?,
+            brand: name(&BRANDS, brand),
+            architecture: name(&ARCHITECTURES, architecture),
+            compute_capability: format!("{}.{}", capability.major, capability.minor),
+            memory_mib: (memory.total / MIB) as u32,
+            usable_mib: (memory.total.saturating_sub(memory.reserved) / MIB) as u32,
+            pci_bus_id,
+            addressing_mode: self.addressing_mode(),
+            mig,
+            ..Default::default()
+        };
+        let (on_nvswitch, nvlink_peers) = self.nvlinks();
+        let switches_mig_live = capability.major >= 9;
+        Ok(Observed { gpu, switches_mig_live, compute_mode: self.compute_mode()?, on_nvswitch, nvlink_peers })
+    }
+
+    fn addressing_mode(&self) -> Option<String> {
+        let version = size_of::<sys::nvmlDeviceAddressingMode_t>() as u32 | 1 << 24;
+        let mut mode = sys::nvmlDeviceAddressingMode_t { version, value: 0 };
+        // SAFETY: the handle is valid, and `mode` is the structure that its version field announces.
+        unsafe { raw!(self.nvml(), nvmlDeviceGetAddressingMode(self.handle(), &mut mode)) }.ok()?;
+        ["None", "HMM", "ATS"].get(mode.value as usize).map(|&name| name.into())
+    }
+
+    fn nvlinks(&self) -> (bool, Vec<String>) {
+        let (mut on_switch, mut peers) = (false, Vec::new());
+        for index in 0..sys::NVML_NVLINK_MAX_LINKS {
+            let link = self.device.link_wrapper_for(index);
+            if !link.is_active().unwrap_or(false) {
+                continue;
+            }
+            // The wrapper's call for this discards its result.
+            let mut kind = 0;
+            // SAFETY: the handle is valid, and the pointer is to a number that outlives the call.
+            let known =
+                unsafe { raw!(self.nvml(), nvmlDeviceGetNvLinkRemoteDeviceType(self.handle(), index, &mut kind)) };
+            if known.is_ok() && kind == sys::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH {
+                on_switch = true;
+            } else if let Ok(peer) = link.remote_pci_info() {
+                peers.push(pci_address(&peer.bus_id));
+            }
+        }
+        peers.dedup();
+        (on_switch, peers)
+    }
+}

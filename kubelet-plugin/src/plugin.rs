@@ -1,0 +1,137 @@
+//! What the plugin's tasks share.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, Patch, PatchParams};
+use parking_lot::Mutex;
+use tessera_api::event::Notice;
+use tessera_api::gpunode::Eviction;
+use tessera_api::names::PLUGIN;
+use tokio::sync::watch;
+
+use crate::driver::Driver;
+use crate::health::Marks;
+use crate::inventory::Inventory;
+use crate::locks::Locks;
+use crate::record::{ClaimUid, Record, Store};
+use crate::settings::Settings;
+
+const EVICTION_LIFE: Duration = Duration::from_secs(300);
+
+pub struct Plugin {
+    pub settings: Settings,
+    pub client: kube::Client,
+    pub records: Store,
+    pub locks: Locks,
+    pub marks: Marks,
+    /// The driver, or why there is none.
+    pub driver: Mutex<Result<Arc<Driver>, String>>,
+    pub inventory: Mutex<Inventory>,
+    /// Signals that something that is published may have changed.
+    pub changed: watch::Sender<()>,
+    evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
+    runtime: tokio::runtime::Handle,
+    /// Locked for as long as this process owns the records.
+    _owner: File,
+}
+
+impl Plugin {
+    pub fn open(settings: Settings, client: kube::Client) -> anyhow::Result<Plugin> {
+        let state = settings.state_dir();
+        for folder in [&state, &settings.host.run_dir] {
+            fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
+        }
+        let owner = File::create(state.join("tessera.lock"))?;
+        owner.try_lock().context("another Tessera plugin is running on this node")?;
+        let plugin = Plugin {
+            client,
+            records: Store::open(state.join("claims"))?,
+            locks: Locks::default(),
+            marks: Marks::open(state.join("health.json")),
+            driver: Mutex::new(Err("the plugin is starting".into())),
+            inventory: Mutex::default(),
+            changed: watch::Sender::new(()),
+            evictions: Mutex::default(),
+            runtime: tokio::runtime::Handle::current(),
+            _owner: owner,
+            settings,
+        };
+        fs::write(plugin.claim_mark(), "")?;
+        Ok(plugin)
+    }
+
+    /// The empty file that is mounted to mark a container's claims.
+    pub fn claim_mark(&self) -> PathBuf {
+        self.settings.state_dir().join("mark")
+    }
+
+    pub fn driver(&self) -> anyhow::Result<Arc<Driver>> {
+        self.driver.lock().clone().map_err(|why| anyhow!(why))
+    }
+
+    /// Returns once the first look for the driver and its GPUs is over.
+    pub async fn scanned(&self) {
+        let mut changed = self.changed.subscribe();
+        while !self.inventory.lock().scanned && changed.changed().await.is_ok() {}
+    }
+
+    /// Why `gpu` takes no new work, if it does not.
+    pub fn unhealthy(&self, gpu: &str) -> Option<String> {
+        self.marks.get(gpu).map(|mark| mark.reason).or_else(|| self.inventory.lock().gpus.get(gpu)?.trouble.clone())
+    }
+
+    /// Leaves a warning on each of the claim's pods, in the background.
+    pub fn warn_pods(&self, record: &Record, reason: &'static str, message: &str) {
+        self.tell_pods(record, true, reason, message);
+    }
+
+    /// Leaves an event on each of the claim's pods, in the background.
+    pub fn tell_pods(&self, record: &Record, warning: bool, reason: &'static str, message: &str) {
+        tracing::warn!(claim = record.name, namespace = record.namespace, reason, "{message}");
+        for pod in &record.pods {
+            let namespace = record.namespace.clone();
+            let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);
+            let notice = Notice { namespace, pod: pod.clone(), warning, reason, message: message.into() };
+            let event = notice.event(PLUGIN, Timestamp::now());
+            self.runtime.spawn(async move {
+                let name = event.metadata.name.as_deref().unwrap_or_default();
+                if let Err(error) = api.patch(name, &PatchParams::apply(PLUGIN).force(), &Patch::Apply(&event)).await {
+                    tracing::warn!("writing an event: {error}");
+                }
+            });
+        }
+    }
+
+    /// Asks the controller to evict the claim's pods.
+    pub fn request_eviction(&self, record: &Record, message: &str, blocked_by: Option<&ClaimUid>) {
+        let eviction = Eviction {
+            namespace: record.namespace.clone(),
+            claim_uid: record.uid.to_string(),
+            pods: record.pods.clone(),
+            message: message.into(),
+            blocked_by_uid: blocked_by.map(ToString::to_string),
+        };
+        self.evictions.lock().insert(record.uid.clone(), (eviction, Instant::now()));
+        self.changed.send_replace(());
+    }
+
+    /// Takes back a request for eviction, if there is one.
+    pub fn withdraw_eviction(&self, uid: &ClaimUid) {
+        self.evictions.lock().remove(uid);
+        self.changed.send_replace(());
+    }
+
+    /// The requests for eviction that still stand.
+    pub fn evictions(&self) -> Vec<Eviction> {
+        let mut evictions = self.evictions.lock();
+        evictions.retain(|_, (_, since)| since.elapsed() < EVICTION_LIFE);
+        evictions.values().map(|(eviction, _)| eviction.clone()).collect()
+    }
+}

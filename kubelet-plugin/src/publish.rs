@@ -1,0 +1,197 @@
+//! Tells the cluster what this node has: its `GpuNode`, its ResourceSlices and a heartbeat.
+//!
+//! All three are watched or rewritten on a timer, because the kubelet deletes a node's slices whenever it starts.
+
+mod slices;
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::resource::v1::ResourceSlice;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::runtime::reflector::{self, Store};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus};
+use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, PLUGIN, object_name};
+use tessera_api::slices::{Layout, pool};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::driver::Root;
+use crate::inventory::{self, Entry, Policy};
+use crate::nvml::Observed;
+use crate::plugin::Plugin;
+
+const RESYNC_EVERY: Duration = Duration::from_secs(30);
+const PROBE_EVERY: Duration = Duration::from_secs(300);
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(8);
+/// A burst of changes is published as one.
+const SETTLE: Duration = Duration::from_millis(200);
+
+/// A cache of the objects that `fields` selects. Each change signals `plugin.changed`.
+fn follow<K>(plugin: &Arc<Plugin>, fields: &str) -> Store<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    let events = watcher(Api::<K>::all(plugin.client.clone()), watcher::Config::default().fields(fields));
+    let changed = plugin.changed.clone();
+    tokio::spawn(events.default_backoff().reflect(writer).for_each(move |event| {
+        match event {
+            Ok(_) => changed.send_replace(()),
+            Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+        }
+        std::future::ready(())
+    }));
+    store
+}
+
+struct Publisher {
+    plugin: Arc<Plugin>,
+    nodes: Store<Node>,
+    gpu_nodes: Store<GpuNode>,
+    slices: Store<ResourceSlice>,
+    probed: Option<(slices::Features, Instant)>,
+    /// Why the API server refused the slices.
+    rejected: Option<String>,
+}
+
+pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
+    let name = &plugin.settings.node;
+    let mut publisher = Publisher {
+        nodes: follow(&plugin, &format!("metadata.name={name}")),
+        gpu_nodes: follow(&plugin, &format!("metadata.name={name}")),
+        slices: follow(&plugin, &format!("spec.nodeName={name},spec.driver={DRIVER}")),
+        plugin: plugin.clone(),
+        probed: None,
+        rejected: None,
+    };
+    tokio::try_join!(
+        publisher.nodes.wait_until_ready(),
+        publisher.gpu_nodes.wait_until_ready(),
+        publisher.slices.wait_until_ready()
+    )?;
+    plugin.scanned().await;
+    publisher.recall_missing_gpus();
+    tokio::spawn(heartbeat(plugin.clone(), publisher.nodes.clone(), publisher.gpu_nodes.clone()));
+    let mut changed = plugin.changed.subscribe();
+    loop {
+        changed.mark_unchanged();
+        match publisher.publish().await {
+            Ok(()) => drop(timeout(RESYNC_EVERY, changed.changed()).await),
+            Err(error) => {
+                tracing::warn!("{error:#}");
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+        sleep(SETTLE).await;
+    }
+}
+
+impl Publisher {
+    /// A GPU that was lost before the plugin started has no address that NVML would give. The last report has it.
+    fn recall_missing_gpus(&self) {
+        let mut inventory = self.plugin.inventory.lock();
+        for gpu in self.gpu_nodes.state().iter().flat_map(|it| &it.status).flat_map(|status| &status.gpus) {
+            let observed = Observed { gpu: gpu.clone(), ..Default::default() };
+            let entry = Entry { observed, trouble: Some("the GPU does not answer".into()), mig_switch_failed: None };
+            inventory.gpus.entry(gpu.name.clone()).or_insert(entry);
+        }
+    }
+
+    fn status(&self, spec: &GpuNodeSpec, layout: Layout) -> GpuNodeStatus {
+        let Plugin { settings, marks, .. } = &*self.plugin;
+        let driver = self.plugin.driver();
+        let has_mps = driver.as_ref().is_ok_and(|driver| driver.tools.has_mps());
+        let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, has_mps };
+        let mut gpus = self.plugin.inventory.lock().report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason));
+        let summary = match (&driver, &self.rejected) {
+            (Err(why), _) => {
+                gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
+                why.to_string()
+            }
+            (_, Some(why)) => why.clone(),
+            _ => inventory::summary(&gpus, spec),
+        };
+        let driver = driver.map(|driver| driver.info.clone()).unwrap_or_default();
+        GpuNodeStatus {
+            summary,
+            driver,
+            partitionable: layout != Layout::Plain,
+            gpus,
+            evictions: self.plugin.evictions(),
+        }
+    }
+
+    async fn publish(&mut self) -> anyhow::Result<()> {
+        let plugin = self.plugin.clone();
+        let node = self.nodes.state().pop().context("this node is not in the API; check --node")?;
+        plugin.inventory.lock().cordoned = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+        let api: Api<GpuNode> = Api::all(plugin.client.clone());
+        let mut gpu_node = match self.gpu_nodes.state().pop() {
+            Some(existing) => GpuNode::clone(&existing),
+            None if plugin.driver().is_err() && !Root::node_has_gpus(&plugin.settings.host) => return Ok(()),
+            None => {
+                let mut new = GpuNode::new(&node.name_any(), GpuNodeSpec::default());
+                new.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
+                api.create(&PostParams::default(), &new).await.context("creating the GpuNode")?
+            }
+        };
+        let features = match self.probed.filter(|(_, when)| when.elapsed() < PROBE_EVERY) {
+            Some((features, _)) => features,
+            None => self.probed.insert((slices::probe(&plugin.client, &node).await?, Instant::now())).0,
+        };
+
+        let status = self.status(&gpu_node.spec, features.layout);
+        let records = plugin.records.all();
+        let prepared: BTreeSet<_> = records.iter().flat_map(|it| &it.devices).map(|device| device.id.clone()).collect();
+        let wanted = pool(&node, &status, features.layout, features.taints, &prepared);
+        if gpu_node.status.as_ref() != Some(&status) {
+            gpu_node.status = Some(status);
+            let written = api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node).await;
+            written.context("writing the GpuNode's status")?;
+        }
+        let synced = slices::sync(&plugin.client, self.slices.state(), wanted).await;
+        self.rejected = match &synced {
+            Err(kube::Error::Api(status)) if status.is_invalid() || status.is_forbidden() => {
+                Some(format!("the API server refused the ResourceSlices: {}", status.message))
+            }
+            _ => None,
+        };
+        synced.context("publishing the ResourceSlices")
+    }
+}
+
+/// Renews a Lease, by which the controller knows that claims sent here will be prepared.
+async fn heartbeat(plugin: Arc<Plugin>, nodes: Store<Node>, gpu_nodes: Store<GpuNode>) {
+    let api: Api<Lease> = Api::default_namespaced(plugin.client.clone());
+    loop {
+        let Some(node) = nodes.state().pop().filter(|_| !gpu_nodes.is_empty()) else {
+            sleep(Duration::from_secs(1)).await;
+            continue;
+        };
+        let name = object_name(&node.name_any(), "plugin");
+        let metadata = ObjectMeta {
+            name: Some(name.clone()),
+            labels: Some([(LABEL_HEARTBEAT.into(), "true".into())].into()),
+            owner_references: node.owner_ref(&()).map(|owner| vec![owner]),
+            ..Default::default()
+        };
+        let renew_time = Some(MicroTime(Timestamp::now()));
+        let spec = Some(LeaseSpec { holder_identity: Some(node.name_any()), renew_time, ..Default::default() });
+        let (params, lease) = (PatchParams::apply(PLUGIN).force(), Patch::Apply(Lease { metadata, spec }));
+        if let Ok(Err(error)) = timeout(HEARTBEAT_EVERY, api.patch(&name, &params, &lease)).await {
+            tracing::warn!("renewing the heartbeat: {error}");
+        }
+        sleep(HEARTBEAT_EVERY).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps the node's ResourceSlices as they should be.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Context;
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::resource::v1::{Counter, CounterSet, Device, ResourceSlice};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::api::{Api, DeleteParams, PostParams};
+use kube::{Client, ResourceExt};
+use tessera_api::gpunode::GpuNodeStatus;
+use tessera_api::names::LABEL_PUBLISHED;
+use tessera_api::slices::{Layout, pool, unhealthy_taint};
+
+/// What the API server keeps of a slice.
+#[derive(Clone, Copy)]
+pub struct Features {
+    pub layout: Layout,
+    pub taints: bool,
+}
+
+/// The server drops the fields of a disabled feature without a word, so dry runs show which it keeps.
+pub async fn probe(client: &Client, node: &Node) -> anyhow::Result<Features> {
+    let api: Api<ResourceSlice> = Api::all(client.clone());
+    let mut counters = pool(node, &GpuNodeStatus::default(), Layout::Plain, false, &BTreeSet::new()).remove(0);
+    counters.metadata.name = counters.metadata.name.map(|name| name.replace("tessera-", "probe-"));
+    let mut taints = counters.clone();
+    let one = [("probe".into(), Counter { value: Quantity("1".into()) })].into();
+    counters.spec.shared_counters = Some(vec![CounterSet { name: "probe".into(), counters: one }]);
+    taints.spec.devices =
+        Some(vec![Device { name: "probe".into(), taints: Some(vec![unhealthy_taint()]), ..Default::default() }]);
+
+    let dry_run = PostParams { dry_run: true, field_manager: None };
+    let kept =
+        tokio::try_join!(api.create(&dry_run, &counters), api.create(&dry_run, &taints), client.apiserver_version());
+    let (counters, taints, version) = kept.context("probing the API server's features")?;
+    // EKS and GKE append a plus.
+    let minor = version
+        .minor
+        .trim_end_matches(|c: char| !c.is_ascii_digit())
+        .parse()
+        .context("reading the server's version")?;
+    Ok(Features {
+        layout: if counters.spec.shared_counters.is_some() { Layout::partitionable(minor) } else { Layout::Plain },
+        taints: taints.spec.devices.iter().flatten().any(|device| device.taints.is_some()),
+    })
+}
+
+#[derive(Debug, PartialEq)]
+enum Change {
+    Delete(String),
+    Create(ResourceSlice),
+    Replace(ResourceSlice),
+}
+
+/// The writes that turn `existing` into `wanted`. Any change raises the generation of the whole pool, so that no
+/// allocator mixes old slices with new ones.
+fn changes(existing: &[Arc<ResourceSlice>], wanted: Vec<ResourceSlice>) -> Vec<Change> {
+    let existing: Vec<_> = existing.iter().filter(|slice| slice.labels().contains_key(LABEL_PUBLISHED)).collect();
+    let stored = |wanted: &ResourceSlice| existing.iter().find(|slice| slice.metadata.name == wanted.metadata.name);
+    let generation = existing.iter().map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
+    let current = |wanted: &ResourceSlice| {
+        stored(wanted).is_some_and(|slice| {
+            let mut spec = slice.spec.clone();
+            // The server dates each taint.
+            spec.devices
+                .iter_mut()
+                .flatten()
+                .flat_map(|it| it.taints.iter_mut().flatten())
+                .for_each(|it| it.time_added = None);
+            std::mem::replace(&mut spec.pool.generation, wanted.spec.pool.generation) == generation
+                && spec == wanted.spec
+        })
+    };
+    if existing.len() == wanted.len() && wanted.iter().all(current) {
+        return Vec::new();
+    }
+    let obsolete = existing.iter().filter(|slice| wanted.iter().all(|it| it.metadata.name != slice.metadata.name));
+    let mut changes: Vec<Change> = obsolete.map(|slice| Change::Delete(slice.name_any())).collect();
+    for mut slice in wanted {
+        slice.spec.pool.generation = generation + 1;
+        slice.metadata.resource_version = stored(&slice).and_then(|stored| stored.resource_version());
+        changes.push(if slice.metadata.resource_version.is_some() {
+            Change::Replace(slice)
+        } else {
+            Change::Create(slice)
+        });
+    }
+    changes
+}
+
+pub async fn sync(client: &Client, existing: Vec<Arc<ResourceSlice>>, wanted: Vec<ResourceSlice>) -> kube::Result<()> {
+    let (api, params) = (Api::<ResourceSlice>::all(client.clone()), PostParams::default());
+    for change in changes(&existing, wanted) {
+        match change {
+            Change::Delete(name) => drop(api.delete(&name, &DeleteParams::default()).await?),
+            Change::Create(slice) => drop(api.create(&params, &slice).await?),
+            Change::Replace(slice) => drop(api.replace(&slice.name_any(), &params, &slice).await?),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::fixtures;
+
+    use super::*;
+
+    #[test]
+    fn a_change_rewrites_the_pool_at_the_next_generation() {
+        let slices =
+            |gpus| pool(&Node::default(), &fixtures::h100_node("n", gpus), Layout::Inline, false, &BTreeSet::new());
+        let mut stored = slices(4);
+        stored
+            .iter_mut()
+            .for_each(|slice| (slice.spec.pool.generation, slice.metadata.resource_version) = (7, Some("1".into())));
+        let stored: Vec<_> = stored.into_iter().map(Arc::new).collect();
+        assert_eq!(changes(&stored, slices(4)), []);
+        let shrunk = changes(&stored, slices(1));
+        assert!(
+            matches!(&shrunk[..], [Change::Delete(_), Change::Replace(it)] if it.spec.pool.generation == 8),
+            "{shrunk:?}"
+        );
+    }
+}

@@ -1,0 +1,321 @@
+//! The durable record of each prepared claim.
+//!
+//! A record says what the claim should have, not what was done, so every step can be repeated. It is one file,
+//! `<claim UID>.json`, with a checksum over the stored bytes. A later version may add fields: this one keeps those
+//! that it does not know, so that a rollback loses nothing.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+use tessera_api::device_id::{DeviceId, Part};
+use tessera_api::gpunode::PodRef;
+
+use crate::storage;
+
+/// The format that this version writes.
+pub const VERSION: u32 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+
+/// A claim's UID, checked so that it is safe in a file name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ClaimUid(String);
+
+impl TryFrom<String> for ClaimUid {
+    type Error = anyhow::Error;
+
+    fn try_from(uid: String) -> anyhow::Result<Self> {
+        ensure!(
+            uid.len() == 36 && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-'),
+            "the claim's UID is no UUID"
+        );
+        Ok(Self(uid))
+    }
+}
+
+impl std::fmt::Display for ClaimUid {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What one claim should have on this node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub version: u32,
+    pub uid: ClaimUid,
+    pub namespace: String,
+    pub name: String,
+    /// The pods that had reserved the claim when it was prepared.
+    pub pods: Vec<PodRef>,
+    pub devices: Vec<Device>,
+    /// For each GPU, the settings to put back after its last user.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub restore: BTreeMap<String, GpuSettings>,
+    /// The claim is done with, and what was made for it has yet to be undone.
+    #[serde(default)]
+    pub releasing: bool,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// One allocated device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    /// The request's name, without an alternative's.
+    pub request: String,
+    pub id: DeviceId,
+    /// The GPU that was at the address.
+    pub gpu_uuid: String,
+    pub product_name: String,
+    #[serde(default)]
+    pub admin_access: bool,
+    /// What the GPU must be set to.
+    #[serde(default)]
+    pub settings: GpuSettings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps: Option<Mps>,
+    #[serde(flatten)]
+    pub unknown: Map<String, Value>,
+}
+
+/// The MPS daemon through which a device is used, and the limits that the daemon sets for every client.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mps {
+    pub daemon: String,
+    pub threads: Option<u32>,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: Option<u32>,
+}
+
+/// Settings of a whole GPU. One that is absent does not matter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct GpuSettings {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<bool>,
+    /// NVML's number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_mode: Option<u32>,
+    /// nvidia-smi's number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_slice: Option<u32>,
+}
+
+impl GpuSettings {
+    /// These settings, with the absent ones taken from `other`.
+    pub fn or(self, other: GpuSettings) -> GpuSettings {
+        GpuSettings {
+            mig: self.mig.or(other.mig),
+            compute_mode: self.compute_mode.or(other.compute_mode),
+            time_slice: self.time_slice.or(other.time_slice),
+        }
+    }
+
+    /// Those of these settings that `wanted` would change.
+    pub fn changed_by(self, wanted: GpuSettings) -> GpuSettings {
+        GpuSettings {
+            mig: self.mig.filter(|&now| wanted.mig.is_some_and(|it| it != now)),
+            compute_mode: self.compute_mode.filter(|&now| wanted.compute_mode.is_some_and(|it| it != now)),
+            time_slice: self.time_slice.filter(|&now| wanted.time_slice.is_some_and(|it| it != now)),
+        }
+    }
+}
+
+impl Record {
+    /// The names of the GPUs that the claim touches, sorted.
+    pub fn gpus(&self) -> Vec<String> {
+        let mut names: Vec<String> = self.devices.iter().map(|device| device.id.gpu.clone()).collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    /// The devices that the claim holds on `gpu`. Admin access holds nothing.
+    pub fn held_on<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = &'a Device> {
+        self.devices.iter().filter(move |device| device.id.gpu == gpu && !device.admin_access)
+    }
+
+    /// Whether releasing the claim takes more than removing files.
+    pub fn has_effects(&self) -> bool {
+        let made = |device: &Device| device.mps.is_some() || matches!(device.id.part, Part::Slice { .. });
+        !self.restore.is_empty() || self.devices.iter().any(made)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    sha256: String,
+    #[serde(borrow)]
+    record: &'a RawValue,
+}
+
+fn checksum(record: &RawValue) -> String {
+    format!("{:x}", Sha256::digest(record.get()))
+}
+
+fn encode(record: &Record) -> anyhow::Result<Vec<u8>> {
+    let record = serde_json::value::to_raw_value(record)?;
+    Ok(serde_json::to_vec(&Envelope { sha256: checksum(&record), record: &record })?)
+}
+
+fn decode(bytes: &[u8]) -> anyhow::Result<Record> {
+    let envelope: Envelope = serde_json::from_slice(bytes)?;
+    ensure!(envelope.sha256 == checksum(envelope.record), "the checksum does not match");
+    Ok(serde_json::from_str(envelope.record.get())?)
+}
+
+/// All records, in memory and on disk.
+pub struct Store {
+    folder: PathBuf,
+    records: Mutex<BTreeMap<ClaimUid, Arc<Record>>>,
+}
+
+impl Store {
+    /// Reads the folder. A file that cannot be read is renamed to `<UID>.damaged`.
+    pub fn open(folder: PathBuf) -> anyhow::Result<Store> {
+        fs::create_dir_all(&folder).with_context(|| format!("creating {}", folder.display()))?;
+        let mut records = BTreeMap::new();
+        for name in storage::names_in(&folder) {
+            let path = folder.join(&name);
+            if name.ends_with(".tmp") {
+                storage::remove(&path)?;
+            }
+            let Some(uid) = name.strip_suffix(".json") else { continue };
+            let read = || {
+                ensure!(fs::metadata(&path)?.len() <= MAX_BYTES, "it is larger than 1 MiB");
+                let record = decode(&fs::read(&path)?)?;
+                ensure!(record.uid.0 == uid, "it is about another claim");
+                Ok(record)
+            };
+            match read() {
+                Ok(record) => drop(records.insert(record.uid.clone(), Arc::new(record))),
+                Err(error) => {
+                    tracing::warn!("setting the damaged record {name} aside: {error:#}");
+                    fs::rename(&path, path.with_extension("damaged"))?;
+                }
+            }
+        }
+        Ok(Store { folder, records: Mutex::new(records) })
+    }
+
+    fn path(&self, uid: &ClaimUid) -> PathBuf {
+        self.folder.join(format!("{uid}.json"))
+    }
+
+    /// Whether a record of this claim was set aside.
+    pub fn was_damaged(&self, uid: &ClaimUid) -> bool {
+        self.path(uid).with_extension("damaged").exists()
+    }
+
+    /// The claims whose record was set aside and has not been replaced.
+    pub fn damaged(&self) -> Vec<ClaimUid> {
+        let names = storage::names_in(&self.folder);
+        let uids = names.iter().filter_map(|name| name.strip_suffix(".damaged")?.to_owned().try_into().ok());
+        uids.filter(|uid| self.get(uid).is_none()).collect()
+    }
+
+    pub fn get(&self, uid: &ClaimUid) -> Option<Arc<Record>> {
+        self.records.lock().get(uid).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Record>> {
+        self.records.lock().values().cloned().collect()
+    }
+
+    /// Returns once `record` is on disk.
+    pub fn put(&self, record: &Record) -> anyhow::Result<()> {
+        if self.get(&record.uid).as_deref() != Some(record) {
+            storage::replace_durably(&self.path(&record.uid), &encode(record)?)
+                .context("writing the claim's record")?;
+            self.records.lock().insert(record.uid.clone(), Arc::new(record.clone()));
+        }
+        Ok(())
+    }
+
+    /// Ends a claim. Its record goes at once if there is nothing to undo. Otherwise it is marked, and returned.
+    pub fn release(&self, uid: &ClaimUid) -> anyhow::Result<Option<Record>> {
+        match self.get(uid).filter(|record| record.has_effects()) {
+            Some(record) => {
+                let record = Record { releasing: true, ..Record::clone(&record) };
+                self.put(&record).map(|()| Some(record))
+            }
+            None => self.remove(uid).map(|()| None),
+        }
+    }
+
+    /// Removes the record, and a damaged one of the same claim.
+    pub fn remove(&self, uid: &ClaimUid) -> anyhow::Result<()> {
+        for path in [self.path(uid).with_extension("damaged"), self.path(uid)] {
+            storage::remove(&path).context("removing the claim's record")?;
+        }
+        self.records.lock().remove(uid);
+        fs::File::open(&self.folder)?.sync_all().context("syncing the records' folder")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const V1: &str = include_str!("../fixtures/record-v1.json");
+
+    #[test]
+    fn a_version_1_record_opens_whole() {
+        let record = decode(V1.as_bytes()).unwrap();
+        assert_eq!(record.devices[0].id.part, Part::Slice { profile: 19, start: 6 });
+        assert_eq!(record.restore["gpu-0000-10-00-0"].mig, Some(false));
+        assert!(record.unknown.is_empty() && record.devices.iter().all(|device| device.unknown.is_empty()));
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), V1.trim_end());
+    }
+
+    #[test]
+    fn fields_of_a_later_version_survive_a_rewrite() {
+        let mut later = serde_json::to_value(decode(V1.as_bytes()).unwrap()).unwrap();
+        later["version"] = 2.into();
+        later["colour"] = "red".into();
+        later["devices"][0]["weight"] = 3.into();
+        let rewritten = decode(&encode(&serde_json::from_value(later.clone()).unwrap()).unwrap()).unwrap();
+        assert_eq!(serde_json::to_value(rewritten).unwrap(), later);
+    }
+
+    #[test]
+    fn a_damaged_record_is_set_aside_and_the_others_load() {
+        let folder = tempfile::tempdir().unwrap();
+        let good = decode(V1.as_bytes()).unwrap();
+        Store::open(folder.path().into()).unwrap().put(&good).unwrap();
+        let bad = ClaimUid("0".repeat(36));
+        fs::write(folder.path().join(format!("{bad}.json")), &V1[..100]).unwrap();
+        let store = Store::open(folder.path().into()).unwrap();
+        assert_eq!((store.all(), store.damaged()), (vec![Arc::new(good)], vec![bad]));
+    }
+
+    #[test]
+    fn a_uid_cannot_leave_the_folder() {
+        assert!(ClaimUid::try_from(format!("../{}", "0".repeat(33))).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #[test]
+        fn any_changed_byte_is_noticed(at in 0..V1.trim_end().len(), flip in 1u8..) {
+            let mut bytes = V1.as_bytes().to_vec();
+            bytes[at] ^= flip;
+            prop_assert!(decode(&bytes).is_err());
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Flags.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use tessera_api::gpunode::Use;
+
+/// Where things are on the node. Apart from `host_root`, paths are as the node sees them.
+#[derive(Args, Clone, Debug)]
+pub struct Host {
+    /// Where the node's root folder is mounted.
+    #[arg(long, default_value = "/")]
+    pub host_root: PathBuf,
+    /// The folder that holds the GPU driver. Without it, the usual places are tried.
+    #[arg(long)]
+    pub driver_root: Option<PathBuf>,
+    /// A folder on a tmpfs for MPS sockets. It must be mounted at the same path.
+    #[arg(long, default_value = "/run/tessera")]
+    pub run_dir: PathBuf,
+}
+
+/// The plugin's flags.
+#[derive(Args, Clone, Debug)]
+pub struct Settings {
+    /// The name of this node.
+    #[arg(long, env = "NODE_NAME")]
+    pub node: String,
+    #[command(flatten)]
+    pub host: Host,
+    /// The kubelet's folder. Its `plugins` and `plugins_registry` must be mounted at the same paths.
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    pub kubelet_dir: PathBuf,
+    /// Where the container runtime looks for CDI specs.
+    #[arg(long, default_value = "/var/run/cdi")]
+    pub cdi_dir: PathBuf,
+    /// Change no GPU setting, and offer only what works without one.
+    #[arg(long)]
+    pub read_only: bool,
+    /// What GPUs may be used for, unless the GpuNode says otherwise.
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_value = "Whole,MIG,MPS,TimeSlicing")]
+    pub uses: Vec<Use>,
+    /// Only report a share that exceeds its memory; do not stop it.
+    #[arg(long)]
+    pub report_overruns_only: bool,
+    /// XID codes to treat as faults of the GPU, beside the built-in ones.
+    #[arg(long, value_delimiter = ',')]
+    pub fatal_xids: Vec<u64>,
+    /// XID codes never to treat as faults of the GPU.
+    #[arg(long, value_delimiter = ',')]
+    pub ignored_xids: Vec<u64>,
+    /// Seconds without a fault before a GPU that the driver calls sound is offered again.
+    #[arg(long, default_value_t = 60)]
+    pub quiet_seconds: u64,
+    /// Seconds that one operation on a GPU may take before the GPU counts as hung.
+    #[arg(long, default_value_t = 60)]
+    pub hang_seconds: u64,
+}
+
+impl Settings {
+    /// The plugin's own folder, which survives reboots.
+    pub fn state_dir(&self) -> PathBuf {
+        self.kubelet_dir.join("plugins").join(tessera_api::names::DRIVER)
+    }
+}

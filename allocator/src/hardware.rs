@@ -1,0 +1,154 @@
+//! What nodes of one kind have in common: their GPUs, less the UUIDs.
+//!
+//! A fleet has few kinds of node, so selectors are evaluated once for each kind and not once for each GPU.
+
+use std::sync::OnceLock;
+
+use k8s_openapi::api::resource::v1::Device;
+use tessera_api::device_id::{Part, Strategy};
+use tessera_api::devices::{ANY_SHARE, device};
+use tessera_api::gpunode::{Gpu, GpuNodeStatus, MAX_GPUS};
+use tessera_api::names::DRIVER;
+use tessera_api::usage::Usage;
+
+use crate::selector::DeviceView;
+
+/// One bit for each GPU of a node.
+pub type GpuSet = u64;
+
+/// The positions of the GPUs in a set.
+pub fn members(mut set: GpuSet) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let next = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        next
+    })
+}
+
+/// Parts of one GPU that selectors cannot tell apart, such as the placements of a profile.
+pub struct Listing {
+    pub gpu: usize,
+    pub parts: Vec<Part>,
+    pub device: Device,
+    pub view: DeviceView,
+}
+
+pub struct Hardware {
+    pub id: u64,
+    pub status: GpuNodeStatus,
+    pub healthy: GpuSet,
+    /// For each GPU, the others that it shares NVLink, a PCIe root and a NUMA node with.
+    pub links: Vec<[GpuSet; 3]>,
+    /// For each GPU, the first one that can stand in for it in any placement.
+    pub twins: Vec<usize>,
+    compute_slices: Vec<u32>,
+    listings: OnceLock<Vec<Listing>>,
+}
+
+fn uuids(status: &mut GpuNodeStatus) -> impl Iterator<Item = &mut String> {
+    status.gpus.iter_mut().flat_map(|gpu| {
+        let devices = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|it| &mut it.devices);
+        std::iter::once(&mut gpu.uuid).chain(devices.map(|device| &mut device.uuid))
+    })
+}
+
+/// Splits a node's status into what its kind has in common, and its UUIDs.
+pub fn split(status: &GpuNodeStatus) -> (GpuNodeStatus, Vec<String>) {
+    let gpus = status.gpus.iter().take(MAX_GPUS).cloned().collect();
+    let mut common = GpuNodeStatus {
+        driver: status.driver.clone(),
+        partitionable: status.partitionable,
+        gpus,
+        ..Default::default()
+    };
+    // What can be offered is in `uses`, and the mode changes with every first and last slice.
+    common.gpus.iter_mut().flat_map(|gpu| &mut gpu.mig).for_each(|mig| mig.enabled = false);
+    let own =
+        uuids(&mut common).enumerate().map(|(index, uuid)| std::mem::replace(uuid, format!("GPU-{index}"))).collect();
+    (common, own)
+}
+
+impl Hardware {
+    pub fn new(id: u64, status: GpuNodeStatus) -> Hardware {
+        let gpus = &status.gpus;
+        let set = |test: &dyn Fn(&Gpu) -> bool| {
+            gpus.iter().enumerate().filter(|(_, gpu)| test(gpu)).map(|(i, _)| 1 << i).sum()
+        };
+        let links_of = |(index, a): (usize, &Gpu)| -> [GpuSet; 3] {
+            let sets: [GpuSet; 3] = [
+                set(&|b| a.nvlink_group.is_some() && a.nvlink_group == b.nvlink_group),
+                set(&|b| a.pcie_root.is_some() && a.pcie_root == b.pcie_root),
+                set(&|b| a.numa_node.is_some() && a.numa_node == b.numa_node),
+            ];
+            sets.map(|set| set & !(1 << index))
+        };
+        let links: Vec<_> = gpus.iter().enumerate().map(links_of).collect();
+        let anonymous = |index: usize| {
+            let gpu = gpus[index].clone();
+            // A PCIe root that a GPU has to itself is as much its own as its address.
+            let pcie_root = gpu.pcie_root.clone().map(|root| if links[index][1] == 0 { String::new() } else { root });
+            Gpu { name: String::new(), uuid: String::new(), pci_bus_id: String::new(), pcie_root, ..gpu }
+        };
+        let anonymous: Vec<Gpu> = (0..gpus.len()).map(anonymous).collect();
+        Hardware {
+            id,
+            healthy: set(&|gpu| gpu.unhealthy.is_none()),
+            twins: anonymous.iter().filter_map(|gpu| anonymous.iter().position(|other| other == gpu)).collect(),
+            compute_slices: gpus.iter().map(|gpu| gpu.mig.as_ref().map_or(1, |mig| mig.compute_slices())).collect(),
+            links,
+            status,
+            listings: OnceLock::new(),
+        }
+    }
+
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.status.gpus
+    }
+
+    /// The status with one node's UUIDs put back.
+    pub fn identified(&self, own: &[String]) -> GpuNodeStatus {
+        let mut status = self.status.clone();
+        uuids(&mut status).zip(own).for_each(|(uuid, own)| uuid.clone_from(own));
+        status
+    }
+
+    /// Everything that is offered, sick GPUs included.
+    pub fn listings(&self) -> &[Listing] {
+        self.listings.get_or_init(|| {
+            let mut listings = Vec::new();
+            for (index, gpu) in self.gpus().iter().enumerate() {
+                let mut parts = gpu.offered_parts();
+                parts.extend((gpu.offers_shares(Strategy::Mps) || gpu.offers_shares(Strategy::TimeSlicing)).then_some(ANY_SHARE));
+                let alike = |a: &Part, b: &Part| matches!((a, b), (Part::Slice { profile: a, .. }, Part::Slice { profile: b, .. }) if a == b);
+                for parts in parts.chunk_by(alike) {
+                    let device = device(&self.status.driver, gpu, parts[0]);
+                    listings.push(Listing { gpu: index, parts: parts.to_vec(), view: DeviceView::new(DRIVER, &device), device });
+                }
+            }
+            listings
+        })
+    }
+
+    /// How much of a GPU `part` is: by compute slices for MIG, by memory for a share.
+    pub fn size(&self, gpu: usize, part: Part) -> f64 {
+        match (part, self.gpus()[gpu].profile_of(part)) {
+            (Part::Share(share), _) => f64::from(share.memory_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1)),
+            (_, Some(profile)) => f64::from(profile.compute_slices) / f64::from(self.compute_slices[gpu]),
+            (_, None) => 1.0,
+        }
+    }
+
+    /// How much of a GPU is free, in the same terms.
+    pub fn free(&self, gpu: usize, usage: &Usage) -> f64 {
+        if usage.whole || usage.statics != 0 {
+            return 0.0;
+        }
+        let sliced = f64::from(usage.compute_slices) / f64::from(self.compute_slices[gpu]);
+        (1.0 - sliced - f64::from(usage.share_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1))).max(0.0)
+    }
+
+    /// How much of the healthy GPUs is free, in GPUs.
+    pub fn total_free(&self, usage: &[Usage]) -> f64 {
+        members(self.healthy).map(|gpu| self.free(gpu, &usage[gpu])).sum()
+    }
+}

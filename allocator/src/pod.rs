@@ -1,0 +1,254 @@
+//! What kube-scheduler will check of a pod and a node, apart from devices.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::ops::{Add, AddAssign, Sub};
+
+use k8s_openapi::api::core::v1::{
+    self as core, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, ResourceRequirements, Taint,
+    Toleration,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use tessera_api::quantity;
+
+use crate::Node;
+
+/// What a pod requests, or a node has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Resources {
+    pub cpu_millis: i64,
+    pub memory_bytes: i64,
+    pub pods: i64,
+}
+
+impl Resources {
+    fn zip(self, other: Resources, f: impl Fn(i64, i64) -> i64) -> Resources {
+        Resources {
+            cpu_millis: f(self.cpu_millis, other.cpu_millis),
+            memory_bytes: f(self.memory_bytes, other.memory_bytes),
+            pods: f(self.pods, other.pods),
+        }
+    }
+
+    /// From a resource list, such as a node's `allocatable`.
+    pub fn listed(list: Option<&BTreeMap<String, Quantity>>) -> Resources {
+        let get = |name| list.and_then(|list| list.get(name)?.0.parse::<quantity::Quantity>().ok()).unwrap_or_default();
+        // The cap keeps sums over a node's pods from overflowing.
+        let all = Resources {
+            cpu_millis: get("cpu").millis(),
+            memory_bytes: get("memory").units(),
+            pods: get("pods").units(),
+        };
+        all.zip(all, |amount, _| amount.clamp(0, 1 << 52))
+    }
+
+    /// What kube-scheduler charges for a pod.
+    pub fn of_pod(spec: &PodSpec) -> Resources {
+        let requests =
+            |it: &Option<ResourceRequirements>| Resources::listed(it.as_ref().and_then(|it| it.requests.as_ref()));
+        let (mut running, mut peak) = (Resources::default(), Resources::default());
+        for init in spec.init_containers.iter().flatten() {
+            peak = peak.zip(running + requests(&init.resources), i64::max);
+            if init.restart_policy.as_deref() == Some("Always") {
+                running += requests(&init.resources);
+            }
+        }
+        let containers =
+            spec.containers.iter().fold(running, |sum, it| sum + requests(&it.resources)).zip(peak, i64::max);
+        let total = requests(&spec.resources).zip(containers, |pod, containers| if pod > 0 { pod } else { containers });
+        Resources { pods: 1, ..total + Resources::listed(spec.overhead.as_ref()) }
+    }
+
+    /// The first resource of which there is less than `wanted`, with both amounts in words.
+    pub fn lacks(self, wanted: Resources) -> Option<Shortage> {
+        let short = |have: i64, want: i64| want > 0 && want > have;
+        if short(self.cpu_millis, wanted.cpu_millis) {
+            Some(Shortage::Cpu(self.cpu_millis.max(0), wanted.cpu_millis))
+        } else if short(self.memory_bytes, wanted.memory_bytes) {
+            Some(Shortage::Memory(self.memory_bytes.max(0), wanted.memory_bytes))
+        } else {
+            short(self.pods, wanted.pods).then_some(Shortage::Pods)
+        }
+    }
+}
+
+/// A resource that is short: what there is, and what is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    Cpu(i64, i64),
+    Memory(i64, i64),
+    Pods,
+}
+
+impl std::fmt::Display for Shortage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Shortage::Cpu(have, want) => write!(f, "{} of the {} CPUs requested", have as f64 / 1e3, want as f64 / 1e3),
+            Shortage::Memory(have, want) => write!(f, "{} of the {} MiB of memory requested", have >> 20, want >> 20),
+            Shortage::Pods => f.write_str("no room for another pod"),
+        }
+    }
+}
+
+impl Add for Resources {
+    type Output = Resources;
+    fn add(self, other: Resources) -> Resources {
+        self.zip(other, i64::saturating_add)
+    }
+}
+
+impl Sub for Resources {
+    type Output = Resources;
+    fn sub(self, other: Resources) -> Resources {
+        self.zip(other, i64::saturating_sub)
+    }
+}
+
+impl AddAssign for Resources {
+    fn add_assign(&mut self, other: Resources) {
+        *self = *self + other;
+    }
+}
+
+/// What pods select a node by.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeFacts {
+    pub labels: BTreeMap<String, String>,
+    /// The taints that keep pods off, with one for a cordon.
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+}
+
+const CORDON: &str = "node.kubernetes.io/unschedulable";
+
+impl From<&core::Node> for NodeFacts {
+    fn from(node: &core::Node) -> NodeFacts {
+        let spec = node.spec.clone().unwrap_or_default();
+        let cordon = Taint { key: CORDON.into(), effect: "NoSchedule".into(), ..Default::default() };
+        let taints =
+            (spec.unschedulable == Some(true)).then_some(cordon).into_iter().chain(spec.taints.into_iter().flatten());
+        NodeFacts {
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            taints: taints.filter(|taint| taint.effect != "PreferNoSchedule").collect(),
+            allocatable: Resources::listed(node.status.as_ref().and_then(|status| status.allocatable.as_ref())),
+        }
+    }
+}
+
+/// Which nodes a pod accepts and prefers.
+#[derive(Clone, Debug, Default)]
+pub struct NodeRules {
+    selector: BTreeMap<String, String>,
+    affinity: NodeAffinity,
+    tolerations: Vec<Toleration>,
+    /// The above as text, since Kubernetes' types have no hash.
+    key: String,
+}
+
+impl PartialEq for NodeRules {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl Eq for NodeRules {}
+
+impl Hash for NodeRules {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key.hash(state);
+    }
+}
+
+/// Why a pod does not accept a node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exclusion<'a> {
+    Selector,
+    Taint(&'a Taint),
+}
+
+impl std::fmt::Display for Exclusion<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Exclusion::Selector => f.write_str("does not match the pod's nodeSelector or affinity"),
+            Exclusion::Taint(taint) if taint.key == CORDON => f.write_str("is cordoned"),
+            Exclusion::Taint(taint) => {
+                write!(f, "has the taint {}:{}, which the pod does not tolerate", taint.key, taint.effect)
+            }
+        }
+    }
+}
+
+fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let numbers = || Some((value?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
+    match requirement.operator.as_str() {
+        "In" => value.is_some_and(|value| values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !values.contains(value)),
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers().is_some_and(|(have, bound)| have > bound),
+        "Lt" => numbers().is_some_and(|(have, bound)| have < bound),
+        _ => false,
+    }
+}
+
+/// An empty term matches nothing.
+fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
+    let labels = term.match_expressions.iter().flatten().map(|it| holds(it, node.facts.labels.get(&it.key)));
+    let mut results = labels.chain(term.match_fields.iter().flatten().map(|it| holds(it, Some(&node.name)))).peekable();
+    results.peek().is_some() && results.all(|held| held)
+}
+
+/// Whether `toleration` covers `taint`.
+pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let agrees = |given: &Option<String>, actual: &str| given.as_deref().is_none_or(|it| it.is_empty() || it == actual);
+    let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    agrees(&toleration.effect, &taint.effect)
+        && agrees(&toleration.key, &taint.key)
+        && (toleration.operator.as_deref() == Some("Exists") || same_value)
+}
+
+impl NodeRules {
+    pub fn of_pod(spec: &PodSpec) -> NodeRules {
+        let selector = spec.node_selector.clone().unwrap_or_default();
+        let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.clone()).unwrap_or_default();
+        let tolerations = spec.tolerations.clone().unwrap_or_default();
+        let key = serde_json::to_string(&(&selector, &affinity, &tolerations)).unwrap_or_default();
+        NodeRules { selector, affinity, tolerations, key }
+    }
+
+    /// The weight of the pod's preferences that `node` meets, or why the pod cannot go there.
+    pub fn check<'a>(&self, node: &'a Node) -> Result<i32, Exclusion<'a>> {
+        let required = &self.affinity.required_during_scheduling_ignored_during_execution;
+        if !self.selector.iter().all(|(key, value)| node.facts.labels.get(key) == Some(value))
+            || required.as_ref().is_some_and(|it| !it.node_selector_terms.iter().any(|term| term_matches(term, node)))
+        {
+            return Err(Exclusion::Selector);
+        }
+        if let Some(taint) =
+            node.facts.taints.iter().find(|taint| !self.tolerations.iter().any(|it| tolerates(it, taint)))
+        {
+            return Err(Exclusion::Taint(taint));
+        }
+        let preferred = self.affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten();
+        Ok(preferred.filter(|it| term_matches(&it.preference, node)).map(|it| it.weight).sum())
+    }
+}
+
+/// What kube-scheduler checks of this pod that the allocator does not, if anything.
+pub fn unjudged(spec: &PodSpec) -> Option<&'static str> {
+    let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let mut requested = containers().flat_map(|it| it.resources.iter().flat_map(|it| it.requests.iter().flatten()));
+    let affinity = spec.affinity.as_ref();
+    if spec.volumes.iter().flatten().any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some()) {
+        Some("persistent volumes")
+    } else if affinity.is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some()) {
+        Some("inter-pod affinity")
+    } else if spec.topology_spread_constraints.iter().flatten().next().is_some() {
+        Some("topology spread constraints")
+    } else if containers().flat_map(|it| it.ports.iter().flatten()).any(|port| port.host_port.is_some()) {
+        Some("host ports")
+    } else {
+        requested.any(|(name, _)| name.contains('/') || name.starts_with("hugepages-")).then_some("extended resources")
+    }
+}

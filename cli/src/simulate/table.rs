@@ -1,0 +1,108 @@
+//! Reads a CSV file as people save it: with a BOM or in UTF-16, with any line ending, with commas, semicolons or
+//! tabs, with a title above the header, and with headers in any letter case.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+
+const MAX_BYTES: u64 = 256 << 20;
+/// The header is looked for in this many lines.
+const HEADER_WITHIN: usize = 20;
+/// Both kinds of file have this column, so it marks the header.
+const MARK: &str = "cpu_milli";
+
+pub struct Table {
+    header: Vec<String>,
+    /// With their line numbers.
+    rows: Vec<(usize, csv::StringRecord)>,
+}
+
+/// A column, and its name for messages.
+#[derive(Clone, Copy)]
+pub struct Column(usize, &'static str);
+
+pub struct Row<'a>(usize, &'a csv::StringRecord);
+
+fn normal(name: &str) -> String {
+    name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+pub fn read(path: &Path) -> anyhow::Result<Table> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "the file is larger than 256 MiB; split it");
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "the file is not UTF-8; save it as CSV UTF-8");
+    parse(&text)
+}
+
+pub fn parse(text: &str) -> anyhow::Result<Table> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let found =
+        text.split_inclusive('\n').take(HEADER_WITHIN).enumerate().find(|(_, line)| normal(line).contains(MARK));
+    let (skipped, line) = found.with_context(|| format!("line 1: no header with a column {MARK}; add one"))?;
+    let delimiter = [b'\t', b';', b','].into_iter().max_by_key(|&it| line.bytes().filter(|&b| b == it).count());
+    let body = &text[text.split_inclusive('\n').take(skipped).map(str::len).sum()..];
+    let mut builder = csv::ReaderBuilder::new();
+    let mut reader =
+        builder.delimiter(delimiter.unwrap_or(b',')).flexible(true).trim(csv::Trim::All).from_reader(body.as_bytes());
+    let header: Vec<String> = reader.headers()?.iter().map(normal).collect();
+    let mut rows = Vec::new();
+    for record in reader.records() {
+        let record = record?;
+        // A record's position is that of the blank lines before it.
+        let (line, byte) = record.position().map_or((0, 0), |it| (it.line() as usize, it.byte() as usize));
+        let line = skipped + line + body.as_bytes()[byte..].iter().take_while(|&&b| b == b'\n').count();
+        let extra = record.iter().skip(header.len()).any(|cell| !cell.is_empty());
+        ensure!(
+            !extra,
+            "line {line}, column {}: more cells than the header has; quote any that hold the separator",
+            header.len() + 1
+        );
+        if record.iter().any(|cell| !cell.is_empty()) {
+            rows.push((line, record));
+        }
+    }
+    Ok(Table { header, rows })
+}
+
+impl Table {
+    /// The column with one of these names, if there is one.
+    pub fn optional(&self, names: &[&'static str]) -> anyhow::Result<Option<Column>> {
+        let Some(name) = names.iter().find(|name| self.header.iter().any(|it| it == *name)) else { return Ok(None) };
+        let mut found =
+            self.header.iter().enumerate().filter(|(_, it)| it == name).map(|(index, _)| Column(index, name));
+        let first = found.next();
+        ensure!(found.next().is_none(), "the header has two columns {name}; remove one");
+        Ok(first)
+    }
+
+    pub fn column(&self, names: &[&'static str]) -> anyhow::Result<Column> {
+        self.optional(names)?.with_context(|| format!("the header has no column {}; add it", names[0]))
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        self.rows.iter().map(|(line, record)| Row(*line, record))
+    }
+}
+
+impl Row<'_> {
+    pub fn text(&self, column: Column) -> &str {
+        self.1.get(column.0).unwrap_or_default()
+    }
+
+    pub fn error(&self, column: Column, fix: &str) -> anyhow::Error {
+        let value: String = self.text(column).chars().take(40).collect();
+        anyhow!("line {}, column {} ({}): {value:?} {fix}", self.0, column.0 + 1, column.1)
+    }
+
+    /// A whole number up to `most`. Spreadsheets may have added a zero fraction; `1.000` could mean either.
+    pub fn number(&self, column: Column, most: u64) -> anyhow::Result<u64> {
+        let text = self.text(column);
+        let digits = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(text);
+        let fix =
+            || self.error(column, &format!("is not allowed; use a whole number from 0 to {most}, in plain digits"));
+        digits.parse().ok().filter(|number| *number <= most).ok_or_else(fix)
+    }
+}

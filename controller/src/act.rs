@@ -1,0 +1,175 @@
+//! Performs the world's actions. Every write names the object's UID, and every write to a claim its version.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, Patch, PatchParams, PostParams};
+use kube::{Client, Resource};
+use serde_json::{Value, json};
+use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER, CONTROLLER, GATE};
+use tracing::Instrument;
+
+use crate::world::{Action, ClaimWrite, Fate, GpuKey, Version};
+use crate::{Controller, holders};
+
+const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+
+/// Bounds a request in time.
+pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    tokio::time::timeout(REQUEST_LIMIT, request).await.unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
+}
+
+/// The HTTP status with which the API server refused a request.
+pub fn refusal<T>(result: &kube::Result<T>) -> Option<u16> {
+    if let Err(kube::Error::Api(status)) = result {
+        Some(status.code).filter(|code| (400..500).contains(code))
+    } else {
+        None
+    }
+}
+
+pub fn params() -> PatchParams {
+    PatchParams { field_manager: Some(CONTROLLER.into()), ..Default::default() }
+}
+
+fn api<K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>>(
+    client: &Client,
+    object: &Version,
+) -> Api<K> {
+    Api::namespaced(client.clone(), object.key.namespace())
+}
+
+fn precondition(object: &Version) -> Value {
+    json!({"uid": object.uid, "resourceVersion": object.number.to_string()})
+}
+
+/// Takes our gate off a pod and returns the pod's new version.
+pub async fn ungate(client: &Client, pod: &Version) -> kube::Result<u64> {
+    let patch =
+        json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}});
+    let patched =
+        bounded(api::<Pod>(client, pod).patch_metadata(pod.key.name(), &params(), &Patch::Strategic(patch))).await?;
+    Ok(Version::of(pod.key.clone(), &patched.metadata).number)
+}
+
+async fn set_allocation(client: &Client, claim: &Version, allocation: Value) -> kube::Result<ResourceClaim> {
+    let patch = Patch::Merge(json!({"metadata": precondition(claim), "status": {"allocation": allocation}}));
+    bounded(api(client, claim).patch_status(claim.key.name(), &params(), &patch)).await
+}
+
+/// Adds the finalizer, without which Kubernetes never deallocates, and then the allocation.
+async fn write_claim(controller: &Controller, write: &ClaimWrite) -> anyhow::Result<()> {
+    let (client, mut claim) = (&controller.client, write.claim.clone());
+    if !write.has_finalizer {
+        let mut patch = json!({"metadata": precondition(&claim)});
+        patch["metadata"]["finalizers"] = json!([CLAIM_FINALIZER]);
+        let patched = bounded(api::<ResourceClaim>(client, &claim).patch_metadata(
+            claim.key.name(),
+            &params(),
+            &Patch::Strategic(patch),
+        ))
+        .await;
+        claim = Version::of(claim.key, &patched.context("adding the finalizer")?.metadata);
+    }
+    let mut allocation = write.allocation.clone();
+    allocation.allocation_timestamp = Some(Time(Timestamp::now()));
+    let written = set_allocation(client, &claim, json!(allocation)).await;
+    let fate = match &written {
+        Ok(stored) => Fate::Stored(stored),
+        Err(_) if refusal(&written).is_some() => Fate::Failed,
+        Err(_) => Fate::Unknown(claim.number),
+    };
+    controller.update(|world, now| world.settle_write(write, fate, now));
+    written.context("writing the allocation")?;
+    tracing::info!("allocated");
+    Ok(())
+}
+
+async fn allocate(controller: &Controller, holders: &[GpuKey], writes: &[ClaimWrite]) -> anyhow::Result<()> {
+    for gpu in holders {
+        holders::sync(controller, gpu).await?;
+    }
+    for write in writes {
+        let span = tracing::info_span!(
+            "claim",
+            name = write.claim.key.name(),
+            namespace = write.claim.key.namespace(),
+            uid = &*write.claim.uid
+        );
+        write_claim(controller, write).instrument(span).await.with_context(|| format!("claim {}", write.claim.key))?;
+    }
+    Ok(())
+}
+
+async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
+    let client = &controller.client;
+    match action {
+        Action::Serve { pod, holders, writes, ungate: gated, notice } => {
+            let allocated = allocate(controller, &holders, &writes).await;
+            let ungated =
+                if gated && allocated.is_ok() { Some(ungate(client, &pod).await).transpose() } else { Ok(None) };
+            controller.update(|world, now| {
+                if allocated.is_err() {
+                    // Those that were settled already have nothing left to give up.
+                    writes.iter().for_each(|write| world.settle_write(write, Fate::Failed, now));
+                }
+                notice.filter(|_| allocated.is_ok()).into_iter().for_each(|notice| world.tell(notice));
+                world.served(&pod, *ungated.as_ref().unwrap_or(&None), allocated.is_ok() && ungated.is_ok(), now);
+            });
+            allocated?;
+            ungated.with_context(|| format!("ungating pod {}", pod.key))?;
+        }
+        Action::Deallocate(claims) => {
+            for claim in claims {
+                let cleared = set_allocation(client, &claim, Value::Null)
+                    .await
+                    .with_context(|| format!("deallocating claim {}", claim.key))?;
+                controller.update(|world, now| world.apply_written(&cleared, now));
+            }
+        }
+        Action::Fence(claim) => {
+            let claims = api::<ResourceClaim>(client, &claim);
+            let mut patch = json!({"metadata": precondition(&claim)});
+            patch["metadata"]["annotations"] = json!({ANNOTATION_FENCE: claim.number.to_string()});
+            // After a success or a conflict the watch brings a later version, unless the claim is gone.
+            if bounded(claims.patch_metadata(claim.key.name(), &params(), &Patch::Merge(patch))).await.is_err() {
+                let current = bounded(claims.get_metadata_opt(claim.key.name()))
+                    .await
+                    .with_context(|| format!("fencing claim {}", claim.key))?;
+                if current
+                    .map(|it| Version::of(claim.key.clone(), &it.metadata))
+                    .is_none_or(|it| it.uid != claim.uid || it.number < claim.number)
+                {
+                    controller.update(|world, now| world.settle_gone(&claim, now));
+                }
+            }
+        }
+        Action::SyncHolder(gpu) => holders::sync(controller, &gpu).await?,
+        Action::Evict(pod) => {
+            let options = json!({"preconditions": {"uid": pod.uid}});
+            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.key.name()}, "deleteOptions": options});
+            let (pods, params) = (api::<Pod>(client, &pod), PostParams::default());
+            let evicted = pods.create_subresource::<_, Value>("eviction", pod.key.name(), &params, &eviction);
+            bounded(evicted).await.with_context(|| format!("evicting pod {}", pod.key))?;
+            tracing::warn!(pod = %pod.key, "evicted");
+        }
+    }
+    Ok(())
+}
+
+/// A failure is only logged: the world sees that nothing changed and asks again.
+pub async fn perform(controller: Arc<Controller>, action: Action) {
+    if let Err(error) = act(&controller, action).await {
+        match error.downcast_ref() {
+            Some(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+                tracing::debug!("{error:#}")
+            }
+            _ => tracing::warn!("{error:#}"),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The webhooks' certificate: self-signed, kept in a Secret, and renewed with no gap.
+//!
+//! The Secret holds the newest certificate and the one before. The API server is told to trust both, and replicas
+//! go on serving the older one until everyone has had time to learn of the newer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, PostParams};
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use tessera_api::names::CONTROLLER;
+use time::OffsetDateTime;
+
+use crate::Controller;
+use crate::act::bounded;
+
+/// The name of both webhook configurations.
+pub const WEBHOOKS: &str = "tessera";
+const SECRET: &str = "tessera-webhook-tls";
+const SECRET_KEY: &str = "certificates.json";
+const DAY: i64 = 86_400;
+const LIFE: i64 = 365 * DAY;
+const RENEW_AFTER: i64 = 240 * DAY;
+const SERVE_AFTER: i64 = 600;
+const CHECK_EVERY: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Issued {
+    name: String,
+    certificate: String,
+    key: String,
+    /// Seconds since 1970.
+    at: i64,
+}
+
+/// What a replica serves with, and what it trusts when it forwards to the leader.
+pub struct Tls {
+    pub server: Arc<ServerConfig>,
+    pub client: ClientConfig,
+}
+
+#[derive(Default)]
+pub struct Current(Mutex<Option<Arc<Tls>>>);
+
+impl Current {
+    pub fn get(&self) -> Option<Arc<Tls>> {
+        self.0.lock().clone()
+    }
+}
+
+/// The name under which the API server knows the webhooks.
+pub fn service_name(namespace: &str) -> String {
+    format!("{CONTROLLER}.{namespace}.svc")
+}
+
+fn issue(name: &str, now: i64) -> anyhow::Result<Issued> {
+    let (mut params, key) = (rcgen::CertificateParams::new([name.to_owned()])?, rcgen::KeyPair::generate()?);
+    params.distinguished_name.push(rcgen::DnType::CommonName, format!("tessera-{now}"));
+    params.not_before = OffsetDateTime::from_unix_timestamp(now - DAY)?;
+    params.not_after = OffsetDateTime::from_unix_timestamp(now + LIFE)?;
+    Ok(Issued { name: name.into(), certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem(), at: now })
+}
+
+/// The certificates to keep, oldest first.
+fn renewed(mut stored: Vec<Issued>, name: &str, now: i64) -> anyhow::Result<Vec<Issued>> {
+    stored
+        .retain(|it| it.name == name && now + SERVE_AFTER < it.at + LIFE && tls(std::slice::from_ref(it), now).is_ok());
+    if stored.last().is_none_or(|newest| now - newest.at >= RENEW_AFTER) {
+        stored = stored.pop().into_iter().chain([issue(name, now)?]).collect();
+    }
+    Ok(stored)
+}
+
+fn served(issued: &[Issued], now: i64) -> Option<&Issued> {
+    issued.iter().rfind(|it| now - it.at >= SERVE_AFTER).or(issued.first())
+}
+
+fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
+    let der = |it: &Issued| CertificateDer::from_pem_slice(it.certificate.as_bytes());
+    let own = served(issued, now).context("there is no certificate")?;
+    let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes())?;
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let mut server = server.with_no_client_auth().with_single_cert(vec![der(own)?], key)?;
+    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    let mut roots = RootCertStore::empty();
+    for it in issued {
+        roots.add(der(it)?)?;
+    }
+    let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    Ok(Tls { server: Arc::new(server), client: client.with_root_certificates(roots).with_no_client_auth() })
+}
+
+/// Puts the bundle into one kind of webhook configuration, unless that has it or is gone.
+macro_rules! trust {
+    ($kind:ty, $client:expr, $bundle:expr) => {
+        let api: Api<$kind> = Api::all($client.clone());
+        if let Some(mut it) = bounded(api.get_opt(WEBHOOKS)).await? {
+            let bundles = it.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config.ca_bundle);
+            if bundles
+                .map(|bundle| bundle.replace($bundle.clone()))
+                .filter(|old| old.as_ref() != Some(&$bundle))
+                .count()
+                > 0
+            {
+                bounded(api.replace(WEBHOOKS, &PostParams::default(), &it)).await?;
+            }
+        }
+    };
+}
+
+async fn refresh(controller: &Controller, loaded: &mut Option<(Vec<Issued>, Option<i64>)>) -> anyhow::Result<()> {
+    let (client, namespace, now) =
+        (&controller.client, &controller.settings.release.namespace, Timestamp::now().as_second());
+    let secrets: Api<Secret> = Api::namespaced(client.clone(), namespace);
+    let mut secret = bounded(secrets.get(SECRET)).await?;
+    let data = secret.data.get_or_insert_default();
+    let stored: Vec<Issued> =
+        data.get(SECRET_KEY).and_then(|bytes| serde_json::from_slice(&bytes.0).ok()).unwrap_or_default();
+    let issued = renewed(stored.clone(), &service_name(namespace), now)?;
+    if issued != stored {
+        data.insert(SECRET_KEY.into(), ByteString(serde_json::to_vec(&issued)?));
+        bounded(secrets.replace(SECRET, &PostParams::default(), &secret)).await?;
+        tracing::info!("renewed the webhooks' certificates");
+    }
+    let bundle = ByteString(issued.iter().flat_map(|it| it.certificate.bytes()).collect());
+    trust!(MutatingWebhookConfiguration, client, bundle);
+    trust!(ValidatingWebhookConfiguration, client, bundle);
+    let state = Some((issued.clone(), served(&issued, now).map(|it| it.at)));
+    if *loaded != state {
+        *controller.tls.0.lock() = Some(Arc::new(tls(&issued, now)?));
+        *loaded = state;
+    }
+    Ok(())
+}
+
+/// Every replica does this. Where two write at once, one gets a conflict and takes the other's certificate.
+pub async fn keep(controller: Arc<Controller>) {
+    let mut loaded = None;
+    loop {
+        let result = refresh(&controller, &mut loaded)
+            .await
+            .inspect_err(|error| tracing::warn!("keeping certificates: {error:#}"));
+        tokio::time::sleep(if result.is_ok() { CHECK_EVERY } else { Duration::from_millis(500) }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_certificate_is_trusted_before_it_is_served() {
+        let start = 1_800_000_000;
+        let first = renewed(Vec::new(), "a.svc", start).unwrap();
+        assert_eq!(served(&first, start), Some(&first[0]));
+        assert_eq!(renewed(first.clone(), "a.svc", start + RENEW_AFTER - 1).unwrap(), first);
+
+        let due = start + RENEW_AFTER;
+        let both = renewed(first.clone(), "a.svc", due).unwrap();
+        assert_eq!([served(&both, due), served(&both, due + SERVE_AFTER)], [Some(&first[0]), Some(&both[1])]);
+        assert_eq!(renewed(both.clone(), "a.svc", start + LIFE).unwrap(), both[1..]);
+    }
+
+    #[test]
+    fn a_broken_certificate_is_replaced() {
+        let broken = Issued { key: "?".into(), ..issue("a.svc", 0).unwrap() };
+        assert!(tls(&renewed(vec![broken], "a.svc", 1).unwrap(), 1).is_ok());
+    }
+}

@@ -1,0 +1,62 @@
+//! Flags.
+
+use std::net::IpAddr;
+
+use clap::Args;
+
+/// Where the chart put things.
+#[derive(Args, Clone, Debug)]
+pub struct Release {
+    /// The namespace of the controller and its holder claims.
+    #[arg(long, env = "POD_NAMESPACE")]
+    pub namespace: String,
+}
+
+/// The controller's flags.
+#[derive(Args, Clone, Debug)]
+pub struct Settings {
+    #[command(flatten)]
+    pub release: Release,
+    /// This replica's name.
+    #[arg(long, env = "POD_NAME")]
+    pub pod: String,
+    /// The address at which other replicas reach this one.
+    #[arg(long, env = "POD_IP")]
+    pub address: IpAddr,
+    /// The port of the webhooks.
+    #[arg(long, default_value_t = 9443)]
+    pub port: u16,
+    #[command(flatten)]
+    pub rules: Rules,
+}
+
+/// The flags that decisions depend on.
+#[derive(Args, Clone, Debug)]
+pub struct Rules {
+    /// The schedulers whose pods are served.
+    #[arg(long, value_delimiter = ',', default_value = "default-scheduler")]
+    pub schedulers: Vec<String>,
+    /// Seconds after which a pod's gate comes off, whatever the state of its claims.
+    #[arg(long, default_value_t = 30)]
+    pub gate_seconds: u64,
+    /// Seconds that a pod waits before GPUs are saved for it. 0 saves none.
+    #[arg(long, default_value_t = 30)]
+    pub save_after_seconds: u64,
+    /// Seconds after which saved GPUs are given back if their pod still does not fit.
+    #[arg(long, default_value_t = 1800)]
+    pub save_for_seconds: u64,
+    /// Seconds without a heartbeat after which a node gets no new claims.
+    #[arg(long, default_value_t = 30)]
+    pub silent_seconds: u64,
+}
+
+impl Default for Rules {
+    fn default() -> Rules {
+        #[derive(clap::Parser)]
+        struct Only {
+            #[command(flatten)]
+            rules: Rules,
+        }
+        <Only as clap::Parser>::parse_from([""]).rules
+    }
+}

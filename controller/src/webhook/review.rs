@@ -1,0 +1,54 @@
+//! The parts of an AdmissionReview that the webhooks use.
+
+use axum::Json;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::authentication::v1::UserInfo;
+use kube::core::ObjectMeta;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+#[derive(Deserialize)]
+pub struct Review<T> {
+    pub request: Request<T>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request<T> {
+    uid: String,
+    #[serde(default)]
+    pub namespace: String,
+    pub object: T,
+    pub old_object: Option<Old>,
+    #[serde(default)]
+    pub dry_run: bool,
+    pub user_info: UserInfo,
+}
+
+#[derive(Deserialize)]
+pub struct Old {
+    pub metadata: ObjectMeta,
+}
+
+impl<T> Request<T> {
+    fn answer(&self, mut response: Value) -> Json<Value> {
+        response["uid"] = self.uid.as_str().into();
+        Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+    }
+
+    /// Admits the object with these JSON Patch operations.
+    pub fn allow(&self, patch: Vec<Value>) -> Json<Value> {
+        if patch.is_empty() {
+            return self.answer(json!({"allowed": true}));
+        }
+        let patch = ByteString(Value::from(patch).to_string().into_bytes());
+        self.answer(json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}))
+    }
+
+    pub fn verdict(&self, verdict: Result<(), String>) -> Json<Value> {
+        match verdict {
+            Ok(()) => self.allow(Vec::new()),
+            Err(message) => self.answer(json!({"allowed": false, "status": {"code": 403, "message": message}})),
+        }
+    }
+}

@@ -88,7 +88,7 @@ fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
     let der = |it: &Issued| CertificateDer::from_pem_slice(it.certificate.as_bytes());
     let own = served(issued, now).context("there is no certificate")?;
     let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes())?;
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let mut server = server.with_no_client_auth().with_single_cert(vec![der(own)?], key)?;
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -170,6 +170,11 @@ impl World {
         }
     }
 
+    /// The same world under another placement policy, for comparisons. It must not have seen a node yet.
+    pub fn with_policy(self, policy: Policy) -> World {
+        World { allocator: Allocator::new(policy), ..self }
+    }
+
     /// Decides what to do next. Only the leader calls this.
     pub fn plan(&mut self, now: Instant) {
         self.learn_from_bound_pods();

@@ -1,0 +1,94 @@
+{{- $values := .Values.controller }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: tessera-controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: tessera-controller, app.kubernetes.io/part-of: tessera}
+    spec:
+      serviceAccountName: tessera-controller
+      {{- include "tessera.placement" (list . $values) | nindent 6 }}
+      affinity: {{ toJson $values.affinity }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: tessera-controller}
+      containers:
+        - name: controller
+          {{- include "tessera.image" . | nindent 10 }}
+          command: [tessera-controller, serve]
+          args:
+            - {{ printf "--schedulers=%s" (join "," $values.schedulers) | quote }}
+            - --gate-seconds={{ int $values.gateSeconds }}
+            - --save-after-seconds={{ int $values.saveAfterSeconds }}
+            - --save-for-seconds={{ int $values.saveForSeconds }}
+            - --silent-seconds={{ int $values.silentSeconds }}
+            {{- include "tessera.logFlags" . | nindent 12 }}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: webhooks, containerPort: 9443}
+          readinessProbe:
+            httpGet: {path: /ready, port: webhooks, scheme: HTTPS}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{ toJson $values.resources }}
+          {{- include "tessera.restricted" . | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
+spec:
+  selector: {app.kubernetes.io/name: tessera-controller}
+  ports:
+    - {name: webhooks, port: 443, targetPort: webhooks}
+{{- if gt (int $values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: tessera-controller}
+{{- end }}
+---
+# The controller fills these two in. Making them here spares it the right to create Secrets and Leases.
+apiVersion: v1
+kind: Secret
+metadata: {{- include "tessera.metadata" (list . "tessera-webhook-tls") | nindent 2 }}
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
+
+{{- define "tessera.controller.cluster" -}}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaimtemplates], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch]}
+# From Kubernetes 1.36 a change of the allocation also needs resourceclaims/binding.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  resourceNames: [tessera]
+  verbs: [get, update]
+{{- end }}
+{{- define "tessera.controller.local" -}}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, delete]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tessera-controller], verbs: [get, update]}
+- {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [get, update]}
+{{- end }}
+{{ include "tessera.account" (dict "root" . "name" "tessera-controller" "cluster" (include "tessera.controller.cluster" .) "local" (include "tessera.controller.local" .)) }}

@@ -1,0 +1,114 @@
+{{- $values := .Values.kubeletPlugin }}
+
+{{- /* What the plugin and the MPS supervisor have in common. Takes the root context and the name. */}}
+{{- define "tessera.nodePod" -}}
+{{- $root := index . 0 -}}
+metadata:
+  labels: {app.kubernetes.io/name: {{ index . 1 }}, app.kubernetes.io/part-of: tessera}
+spec:
+  # NVML and MPS name processes by their PIDs on the node.
+  hostPID: true
+  {{- include "tessera.placement" (list $root $root.Values.kubeletPlugin) | nindent 2 }}
+  affinity: {{ toJson $root.Values.kubeletPlugin.affinity }}
+{{- end }}
+{{- define "tessera.nodeFlags" -}}
+- --host-root=/host
+{{- with .Values.nvidiaDriverRoot }}
+- {{ printf "--driver-root=%s" . | quote }}
+{{- end }}
+{{ include "tessera.logFlags" . }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "tessera.metadata" (list . "tessera-kubelet-plugin") | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: tessera-kubelet-plugin}
+  updateStrategy: {{ toJson $values.updateStrategy }}
+  template:
+    {{- include "tessera.nodePod" (list . "tessera-kubelet-plugin") | nindent 4 }}
+      serviceAccountName: tessera-kubelet-plugin
+      containers:
+        - name: plugin
+          {{- include "tessera.image" . | nindent 10 }}
+          command: [tessera-kubelet-plugin, serve]
+          args:
+            {{- include "tessera.nodeFlags" . | nindent 12 }}
+            - {{ printf "--kubelet-dir=%s" $values.kubeletDir | quote }}
+            - {{ printf "--cdi-dir=/cdi-parent/%s" (base $values.cdiDir) | quote }}
+            - --uses{{ with .Values.gpus.uses }}={{ join "," . }}{{ end }}
+            - --quiet-seconds={{ int .Values.health.quietSeconds }}
+            - --hang-seconds={{ int .Values.health.hangSeconds }}
+            {{- with .Values.health.fatalXids }}
+            - --fatal-xids={{ join "," . }}
+            {{- end }}
+            {{- with .Values.health.ignoredXids }}
+            - --ignored-xids={{ join "," . }}
+            {{- end }}
+            {{- if .Values.hardware.readOnly }}
+            - --read-only
+            {{- end }}
+            {{- if eq .Values.shares.onOverrun "Report" }}
+            - --report-overruns-only
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            # Stops NVIDIA's container runtime, where it is the default, from adding its own driver files.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          resources: {{ toJson $values.resources }}
+          securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
+          volumeMounts:
+            # A driver container may mount its root after this pod has started.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: run, mountPath: /run/tessera}
+            - {name: state, mountPath: {{ printf "%s/plugins/gpu.nvidia.com" $values.kubeletDir | quote }}}
+            - {name: registry, mountPath: {{ printf "%s/plugins_registry" $values.kubeletDir | quote }}}
+            # The parent, so that the plugin can make the folder again if it is removed.
+            - {name: cdi-parent, mountPath: /cdi-parent, mountPropagation: HostToContainer}
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - {name: run, hostPath: {path: /run/tessera, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: {{ printf "%s/plugins/gpu.nvidia.com" $values.kubeletDir | quote }}, type: DirectoryOrCreate}}
+        - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $values.kubeletDir | quote }}, type: Directory}}
+        - {name: cdi-parent, hostPath: {path: {{ dir $values.cdiDir | quote }}}}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "tessera.metadata" (list . "tessera-mps") | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: tessera-mps}
+  # Restarting this pod ends the work of every MPS client on its node, so an upgrade leaves it alone.
+  updateStrategy: {type: OnDelete}
+  template:
+    {{- include "tessera.nodePod" (list . "tessera-mps") | nindent 4 }}
+      automountServiceAccountToken: false
+      containers:
+        - name: mps
+          {{- include "tessera.image" . | nindent 10 }}
+          command: [tessera-kubelet-plugin, mps]
+          args:
+            {{- include "tessera.nodeFlags" . | nindent 12 }}
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          resources: {requests: {cpu: 1m, memory: 16Mi}}
+          securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: run, mountPath: /run/tessera}
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - {name: run, hostPath: {path: /run/tessera, type: DirectoryOrCreate}}
+
+{{- define "tessera.plugin.cluster" -}}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch, create]}
+- {apiGroups: [tessera.dev], resources: [gpunodes/status], verbs: [update]}
+{{- end }}
+{{- define "tessera.plugin.local" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+{{- end }}
+{{ include "tessera.account" (dict "root" . "name" "tessera-kubelet-plugin" "cluster" (include "tessera.plugin.cluster" .) "local" (include "tessera.plugin.local" .)) }}

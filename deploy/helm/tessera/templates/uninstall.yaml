@@ -1,0 +1,33 @@
+{{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "tessera.metadata" (list . "tessera-uninstall") | nindent 2 }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-failed") $hook | toJson }}
+spec:
+  backoffLimit: 0
+  template:
+    spec:
+      serviceAccountName: tessera-uninstall
+      restartPolicy: Never
+      {{- include "tessera.placement" (list . .Values.controller) | nindent 6 }}
+      containers:
+        - name: uninstall
+          {{- include "tessera.image" . | nindent 10 }}
+          command: [tessera-controller, uninstall, --namespace={{ .Release.Namespace }}]
+          {{- include "tessera.restricted" . | nindent 10 }}
+
+{{- define "tessera.uninstall.cluster" -}}
+- {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  resourceNames: [tessera]
+  verbs: [delete]
+{{- end }}
+{{- define "tessera.uninstall.local" -}}
+- {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tessera-controller], verbs: [patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [deletecollection]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [deletecollection]}
+{{- end }}
+{{ include "tessera.account" (dict "root" . "name" "tessera-uninstall" "annotations" $hook "cluster" (include "tessera.uninstall.cluster" .) "local" (include "tessera.uninstall.local" .)) }}

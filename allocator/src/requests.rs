@@ -1,18 +1,24 @@
 //! The chart's DeviceClasses and the usual claims on them, for callers that have no cluster to read them from.
 
+use k8s_openapi::api::resource::v1::DeviceClass;
 use serde_json::{Value, json};
 use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, DRIVER};
 
 use crate::Catalog;
 
-/// A catalog with the classes for whole GPUs, slices and shares.
-pub fn standard_catalog() -> Catalog {
-    let mut catalog = Catalog::default();
-    for (name, kind) in [(CLASS_GPU, "gpu"), (CLASS_MIG, "mig"), (CLASS_SHARED, "share")] {
+/// The classes for whole GPUs, slices and shares.
+pub fn standard_classes() -> [DeviceClass; 3] {
+    [(CLASS_GPU, "gpu"), (CLASS_MIG, "mig"), (CLASS_SHARED, "share")].map(|(name, kind)| {
         let expression = format!("device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type == '{kind}'");
         let class = json!({"metadata": {"name": name}, "spec": {"selectors": [{"cel": {"expression": expression}}]}});
-        catalog.set_class(&serde_json::from_value(class).unwrap_or_default());
-    }
+        serde_json::from_value(class).unwrap_or_default()
+    })
+}
+
+/// A catalog with those classes.
+pub fn standard_catalog() -> Catalog {
+    let mut catalog = Catalog::default();
+    standard_classes().iter().for_each(|class| catalog.set_class(class));
     catalog
 }
 

@@ -9,7 +9,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams, PostParams};
-use kube::{Client, Resource};
+use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER, CONTROLLER, GATE};
 use tracing::Instrument;
@@ -18,6 +18,7 @@ use crate::world::{Action, ClaimWrite, Fate, GpuKey, Version};
 use crate::{Controller, holders};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+const CONFLICT_RETRIES: usize = 3;
 
 /// Bounds a request in time.
 pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
@@ -62,10 +63,16 @@ async fn set_allocation(client: &Client, claim: &Version, allocation: Value) -> 
     bounded(api(client, claim).patch_status(claim.key.name(), &params(), &patch)).await
 }
 
-/// Adds the finalizer, without which Kubernetes never deallocates, and then the allocation.
-async fn write_claim(controller: &Controller, write: &ClaimWrite) -> anyhow::Result<()> {
-    let (client, mut claim) = (&controller.client, write.claim.clone());
-    if !write.has_finalizer {
+/// Adds the finalizer, without which Kubernetes never deallocates, and then the allocation. `based_on` is set to the
+/// version that the allocation was sent for.
+async fn try_write(
+    client: &Client,
+    write: &ClaimWrite,
+    mut claim: Version,
+    has_finalizer: bool,
+    based_on: &mut Option<u64>,
+) -> kube::Result<ResourceClaim> {
+    if !has_finalizer {
         let mut patch = json!({"metadata": precondition(&claim)});
         patch["metadata"]["finalizers"] = json!([CLAIM_FINALIZER]);
         let patched = bounded(api::<ResourceClaim>(client, &claim).patch_metadata(
@@ -73,16 +80,39 @@ async fn write_claim(controller: &Controller, write: &ClaimWrite) -> anyhow::Res
             &params(),
             &Patch::Strategic(patch),
         ))
-        .await;
-        claim = Version::of(claim.key, &patched.context("adding the finalizer")?.metadata);
+        .await?;
+        claim = Version::of(claim.key, &patched.metadata);
     }
     let mut allocation = write.allocation.clone();
     allocation.allocation_timestamp = Some(Time(Timestamp::now()));
-    let written = set_allocation(client, &claim, json!(allocation)).await;
-    let fate = match &written {
-        Ok(stored) => Fate::Stored(stored),
-        Err(_) if refusal(&written).is_some() => Fate::Failed,
-        Err(_) => Fate::Unknown(claim.number),
+    *based_on = Some(claim.number);
+    set_allocation(client, &claim, json!(allocation)).await
+}
+
+async fn write_claim(controller: &Controller, write: &ClaimWrite) -> anyhow::Result<()> {
+    let (client, mut based_on) = (&controller.client, None);
+    let mut written = try_write(client, write, write.claim.clone(), write.has_finalizer, &mut based_on).await;
+    // kube-scheduler wakes for the same free GPU and adds its finalizer. Giving up would cost the pod its turn.
+    for _ in 0..CONFLICT_RETRIES {
+        if refusal(&written) != Some(409) {
+            break;
+        }
+        let Ok(fresh) = bounded(api::<ResourceClaim>(client, &write.claim).get(write.claim.key.name())).await else {
+            break;
+        };
+        let claim = Version::of(write.claim.key.clone(), &fresh.metadata);
+        if claim.uid != write.claim.uid || fresh.status.as_ref().is_some_and(|status| status.allocation.is_some()) {
+            break;
+        }
+        based_on = None;
+        written =
+            try_write(client, write, claim, fresh.finalizers().iter().any(|it| it == CLAIM_FINALIZER), &mut based_on)
+                .await;
+    }
+    let fate = match (&written, based_on) {
+        (Ok(stored), _) => Fate::Stored(stored),
+        (Err(_), Some(number)) if refusal(&written).is_none() => Fate::Unknown(number),
+        (Err(_), _) => Fate::Failed,
     };
     controller.update(|world, now| world.settle_write(write, fate, now));
     written.context("writing the allocation")?;

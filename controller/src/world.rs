@@ -97,7 +97,7 @@ pub struct ClaimWrite {
 /// Something to do in the cluster.
 #[derive(Debug)]
 pub enum Action {
-    /// In this order: make sure of the holders, write the allocations, take the gate off, tell the pod. Each write's
+    /// In this order: create or delete the holders, write the allocations, take the gate off, tell the pod. Each write's
     /// fate goes to [`World::settle_write`], and the end to [`World::served`].
     Serve {
         pod: Version,

@@ -92,7 +92,10 @@ impl registration::registration_server::Registration for Service {
         request: Request<registration::RegistrationStatus>,
     ) -> Result<Response<registration::RegistrationStatusResponse>, Status> {
         match request.into_inner() {
-            status if status.plugin_registered => tracing::info!("registered with the kubelet"),
+            status if status.plugin_registered => {
+                self.0.registered.send_replace(true);
+                tracing::info!("registered with the kubelet");
+            }
             status => tracing::error!("the kubelet refused the plugin: {}", status.error),
         }
         Ok(Response::new(registration::RegistrationStatusResponse {}))

@@ -44,13 +44,15 @@ async fn terminated() -> anyhow::Result<()> {
 pub async fn serve(settings: Settings) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context("connecting to the API server")?;
     let plugin = Arc::new(Plugin::open(settings, client)?);
-    tokio::select! {
+    let outcome = tokio::select! {
         result = kubelet::serve(plugin.clone()) => result.context("serving the kubelet"),
         result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
         result = publish::run(plugin.clone()) => result.context("publishing"),
         () = sweep::run(plugin.clone()) => Ok(()),
         result = terminated() => result,
-    }
+    };
+    publish::heartbeat::stop(&plugin).await;
+    outcome
 }
 
 /// Runs the MPS supervisor until it is told to stop.

@@ -36,6 +36,8 @@ pub struct Plugin {
     pub inventory: Mutex<Inventory>,
     /// Signals that something that is published may have changed.
     pub changed: watch::Sender<()>,
+    /// Whether the kubelet has accepted the plugin.
+    pub registered: watch::Sender<bool>,
     evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
     runtime: tokio::runtime::Handle,
     /// Locked for as long as this process owns the records.
@@ -58,6 +60,7 @@ impl Plugin {
             driver: Mutex::new(Err("the plugin is starting".into())),
             inventory: Mutex::default(),
             changed: watch::Sender::new(()),
+            registered: watch::Sender::new(false),
             evictions: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
             _owner: owner,

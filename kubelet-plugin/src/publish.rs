@@ -2,6 +2,7 @@
 //!
 //! All three are watched or rewritten on a timer, because the kubelet deletes a node's slices whenever it starts.
 
+pub mod heartbeat;
 mod slices;
 
 use std::collections::BTreeSet;
@@ -11,18 +12,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::ResourceSlice;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use k8s_openapi::jiff::Timestamp;
-use kube::api::{Api, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::api::{Api, PostParams};
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus};
-use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, PLUGIN, object_name};
+use tessera_api::names::DRIVER;
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -33,7 +31,6 @@ use crate::plugin::Plugin;
 
 const RESYNC_EVERY: Duration = Duration::from_secs(30);
 const PROBE_EVERY: Duration = Duration::from_secs(300);
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(8);
 /// A burst of changes is published as one.
 const SETTLE: Duration = Duration::from_millis(200);
 
@@ -82,7 +79,13 @@ pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     )?;
     plugin.scanned().await;
     publisher.recall_missing_gpus();
-    tokio::spawn(heartbeat(plugin.clone(), publisher.nodes.clone(), publisher.gpu_nodes.clone()));
+    plugin.registered.subscribe().wait_for(|registered| *registered).await?;
+    // A node with no GpuNode has no GPUs, and stays quiet.
+    let (nodes, gpu_nodes) = (publisher.nodes.clone(), publisher.gpu_nodes.clone());
+    let owner = move || nodes.state().pop().filter(|_| !gpu_nodes.is_empty())?.owner_ref(&());
+    // The task ends with this function, so that no renewal follows `heartbeat::stop`.
+    let mut tasks = tokio::task::JoinSet::new();
+    tasks.spawn(heartbeat::beat(plugin.clone(), owner));
     let mut changed = plugin.changed.subscribe();
     loop {
         changed.mark_unchanged();
@@ -168,30 +171,5 @@ impl Publisher {
             _ => None,
         };
         synced.context("publishing the ResourceSlices")
-    }
-}
-
-/// Renews a Lease, by which the controller knows that claims sent here will be prepared.
-async fn heartbeat(plugin: Arc<Plugin>, nodes: Store<Node>, gpu_nodes: Store<GpuNode>) {
-    let api: Api<Lease> = Api::default_namespaced(plugin.client.clone());
-    loop {
-        let Some(node) = nodes.state().pop().filter(|_| !gpu_nodes.is_empty()) else {
-            sleep(Duration::from_secs(1)).await;
-            continue;
-        };
-        let name = object_name(&node.name_any(), "plugin");
-        let metadata = ObjectMeta {
-            name: Some(name.clone()),
-            labels: Some([(LABEL_HEARTBEAT.into(), "true".into())].into()),
-            owner_references: node.owner_ref(&()).map(|owner| vec![owner]),
-            ..Default::default()
-        };
-        let renew_time = Some(MicroTime(Timestamp::now()));
-        let spec = Some(LeaseSpec { holder_identity: Some(node.name_any()), renew_time, ..Default::default() });
-        let (params, lease) = (PatchParams::apply(PLUGIN).force(), Patch::Apply(Lease { metadata, spec }));
-        if let Ok(Err(error)) = timeout(HEARTBEAT_EVERY, api.patch(&name, &params, &lease)).await {
-            tracing::warn!("renewing the heartbeat: {error}");
-        }
-        sleep(HEARTBEAT_EVERY).await;
     }
 }

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use k8s_openapi::jiff::Timestamp;
 use tessera_allocator::pod::{NodeFacts, Resources};
+use tessera_api::device_id::Part;
 use tessera_api::devices::is_published;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::usage::Usage;
@@ -81,7 +82,12 @@ impl World {
         let partitionable = fleet.node(name).is_some_and(|it| it.partitionable());
         let unpublished = self.ledger.on(name).filter(|hold| !is_published(hold.device.part, partitionable));
         let saved = self.savings.gpus_on(name);
-        node.carved = unpublished.map(|hold| &hold.device.gpu).chain(saved).cloned().collect();
+        // kube-scheduler keeps a set of allocated devices, not a count. If a holder and a claim named the same GPU,
+        // the end of either would make it look free.
+        let taken_whole =
+            |gpu: &&String| self.ledger.on(name).any(|it| it.device.part == Part::Whole && it.device.gpu == **gpu);
+        let saved_and_open = saved.iter().filter(|gpu| !taken_whole(gpu));
+        node.carved = unpublished.map(|hold| &hold.device.gpu).chain(saved_and_open).cloned().collect();
 
         let mut opened = false;
         fleet.update(name, |it| {
@@ -221,7 +227,8 @@ impl Observed for Lease {
         let node = world.nodes.by_name.entry(name.clone()).or_default();
         if node.heartbeat.is_none_or(|(before, _)| before != renewed) {
             node.heartbeat = Some((renewed, now));
-            if std::mem::take(&mut node.silent) {
+            // A plugin that stops takes the time away.
+            if std::mem::replace(&mut node.silent, renewed.is_none()) != node.silent {
                 world.refresh_node(&name);
             }
         }

@@ -297,7 +297,8 @@ impl World {
             .picks
             .iter()
             .map(|pick| GpuKey { node: placement.node.clone(), gpu: placement.device_id(pick).gpu });
-        let holders = gpus.filter(|gpu| self.holder(gpu).0).collect();
+        // A piece needs its holder to be there, and a whole GPU needs it to be gone.
+        let holders = gpus.filter(|gpu| self.holder(gpu) != (false, None)).collect();
         self.start_serving(waiter, holders, writes, Some(format!("Node {}. {}", placement.node, got.join(" "))));
     }
 

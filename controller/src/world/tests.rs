@@ -182,8 +182,9 @@ fn a_large_pod_is_not_starved_by_small_ones() {
     let mut test = Test::new(&["a"], 2);
     [("one", 1), ("two", 1), ("large", 2)].into_iter().for_each(|(name, gpus)| test.submit(name, 0, whole(gpus)));
     assert_eq!(test.serve(0).len(), 2);
-    assert_eq!(test.after(30).iter().filter(|action| matches!(action, Action::SyncHolder(_))).count(), 2);
+    assert!(test.after(30).is_empty(), "a GPU that a claim has whole gets no holder");
     test.finish("one");
+    assert!(matches!(&test.after(0)[..], [Action::SyncHolder(_)]));
     test.submit("small", 0, whole(1));
     assert!(test.serve(1).is_empty() && test.review("scheduler", false, true).is_err());
     test.finish("two");
@@ -204,7 +205,7 @@ fn a_share_needs_a_holder_until_it_ends() {
 #[test]
 fn a_silent_node_is_avoided_and_an_unused_allocation_collected() {
     let mut test = Test::new(&["a", "b"], 1);
-    test.put::<Lease>("a.plugin", json!({"spec": {"holderIdentity": "a"}}));
+    test.put::<Lease>("a.plugin", json!({"spec": {"holderIdentity": "a", "renewTime": "2026-01-01T00:00:00.000000Z"}}));
     test.submit("p", 0, whole(1));
     assert_eq!(test.serve(30), ["p@b"]);
     Pod::remove(&mut test.world, &Key::new("ns", "p"), test.now);

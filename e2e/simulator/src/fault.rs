@@ -8,6 +8,8 @@ use nvml_wrapper_sys::bindings::{nvmlEventTypeDoubleBitEccError, nvmlEventTypeXi
 use crate::state::{Event, GpuState, State};
 use crate::{mig, nvml};
 
+const XIDS_THAT_NEED_A_RESET: [u64; 10] = [48, 62, 64, 74, 79, 95, 109, 119, 120, 140];
+
 /// One thing that happens to the machine. GPUs are named by index.
 #[derive(Clone, Debug, PartialEq, Eq, Subcommand)]
 pub enum Fault {
@@ -19,7 +21,7 @@ pub enum Fault {
     Ecc { gpu: usize },
     /// Make a GPU fall off the bus
     Lose { gpu: usize },
-    /// Undo `lose`, `hang` and `busy`, as a reset does
+    /// Undo `xid`, `ecc`, `lose`, `hang` and `busy`, as a reset does
     Recover { gpu: usize },
     /// Make calls on a GPU block until `recover`
     Hang { gpu: usize },
@@ -54,7 +56,7 @@ impl Fault {
             |gpu, kind: u32, data| Event { sequence, gpu, kind: kind.into(), data, instance: None, compute: None };
         match *self {
             Self::Xid { gpu, code } => {
-                find(state, gpu)?;
+                find(state, gpu)?.needs_reset |= XIDS_THAT_NEED_A_RESET.contains(&code);
                 state.raise(event(gpu, nvmlEventTypeXidCriticalError, code));
             }
             Self::InstanceXid { gpu, instance, code } => {

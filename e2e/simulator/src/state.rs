@@ -51,6 +51,8 @@ pub struct GpuState {
     /// Double-bit errors so far. Each costs a memory row, which the next reset remaps.
     pub ecc_errors: u32,
     pub remap_pending: bool,
+    /// The driver's recovery action for this GPU is a reset.
+    pub needs_reset: bool,
     /// The last serial number given to an instance. Ids are reused; serial numbers are not.
     pub(crate) serial: u32,
     pub(crate) slot: Slot,
@@ -152,13 +154,15 @@ impl GpuState {
             busy: false,
             ecc_errors: 0,
             remap_pending: false,
+            needs_reset: false,
             serial: 0,
             slot: Slot::new(spec, index),
         }
     }
 
     pub(crate) fn recover(&mut self) {
-        (self.lost, self.hung, self.busy, self.remap_pending) = (false, false, false, false);
+        (self.lost, self.hung, self.busy) = (false, false, false);
+        (self.remap_pending, self.needs_reset) = (false, false);
     }
 
     /// Puts a MIG mode into effect, with no instances and the default compute mode.

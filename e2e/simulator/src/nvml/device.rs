@@ -1,14 +1,15 @@
 //! A GPU's identity, fixed properties, health and settings.
 
 use nvml_wrapper_sys::bindings::{
-    NVML_GSP_FIRMWARE_VERSION_BUF_SIZE, nvmlComputeMode_enum_NVML_COMPUTEMODE_DEFAULT as DEFAULT,
+    NVML_GSP_FIRMWARE_VERSION_BUF_SIZE, field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+    nvmlComputeMode_enum_NVML_COMPUTEMODE_DEFAULT as DEFAULT,
     nvmlComputeMode_enum_NVML_COMPUTEMODE_EXCLUSIVE_PROCESS as EXCLUSIVE_PROCESS,
-    nvmlComputeMode_enum_NVML_COMPUTEMODE_PROHIBITED as PROHIBITED, nvmlDeviceAddressingMode_v1_t,
-    nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED as UNCORRECTED,
+    nvmlComputeMode_enum_NVML_COMPUTEMODE_PROHIBITED as PROHIBITED, nvmlDeviceAddressingMode_v1_t, nvmlFieldValue_t,
+    nvmlMemoryErrorType_enum_NVML_MEMORY_ERROR_TYPE_UNCORRECTED as UNCORRECTED, nvmlValue_t,
 };
 
 use super::handle::Handle;
-use super::pointers::{Out, Versioned};
+use super::pointers::{InOut, Out, Versioned};
 use crate::error::Error;
 use crate::mig;
 
@@ -88,6 +89,16 @@ export!(
     fn nvmlDeviceGetTotalEccErrors(device: Handle, kind: u32, _counter: u32, out: Out<u64>) {
         let errors = device.gpu()?.gpu().ecc_errors;
         out.put(if kind == UNCORRECTED { errors.into() } else { 0 })
+    }
+
+    fn nvmlDeviceGetFieldValues(device: Handle, count: i32, fields: InOut<nvmlFieldValue_t>) {
+        let (target, mut field) = (device.gpu()?, fields.get()?);
+        if count != 1 || field.fieldId != NVML_FI_DEV_GET_GPU_RECOVERY_ACTION {
+            return Err(Error::NotSupported);
+        }
+        // 0 is no action and 1 a reset.
+        (field.nvmlReturn, field.value) = (0, nvmlValue_t { uiVal: target.gpu().needs_reset.into() });
+        fields.put(field)
     }
 
     fn nvmlDeviceGetRemappedRows(

@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# A real one-node Kubernetes cluster from plain processes, as the first process of private network, mount, PID and
+# UTS namespaces. Ending it ends all of it. No link leaves the namespace, and no setting of the machine is written.
+#
+# It runs in its state folder, with TOOLS, CGROUP, GATES and CONTROLLERS set. A service restarts when it ends,
+# unless hold/NAME exists, and its PID is in pid/NAME.
+set -euo pipefail
+state=$PWD
+export PATH=$TOOLS/bin:$PATH KUBECONFIG=$state/kubeconfig
+ip() { busybox ip "$@"; }
+mkdir -p log pki cni hold pid var/lib/gpusim var/log
+busybox hostname node-1
+
+# The kubelet refuses a loopback address. With the API server on its Service's own address, and webhooks reached by
+# their endpoints, nothing needs kube-proxy or iptables.
+ip link set lo up
+ip link add node0 type bridge
+ip addr add 192.0.2.1/24 dev node0
+ip addr add 198.51.100.1/32 dev node0
+ip link set node0 up
+
+mount --bind var/lib /var/lib
+mount --bind var/log /var/log
+mount -t tmpfs tmpfs /run
+# The kubelet rewrites these machine-wide settings, so it gets plain files in their place.
+for key in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_max{keys,bytes}; do
+  [ -e "/proc/sys/$key" ] || continue
+  cat "/proc/sys/$key" >"pki/${key//\//.}"
+  mount --bind "pki/${key//\//.}" "/proc/sys/$key"
+done
+mount --make-rshared /
+
+openssl genrsa -out pki/sa.key 2048 2>/dev/null
+token=$(openssl rand -hex 16)
+echo "$token,admin,admin,system:masters" >pki/tokens.csv
+cat >kubeconfig <<X
+{"apiVersion": "v1", "kind": "Config", "current-context": "dev",
+ "clusters": [{"name": "dev", "cluster": {"server": "https://192.0.2.1", "certificate-authority": "$state/pki/apiserver.crt"}}],
+ "users": [{"name": "admin", "user": {"token": "$token"}}],
+ "contexts": [{"name": "dev", "context": {"cluster": "dev", "user": "admin"}}]}
+X
+chmod 600 kubeconfig pki/tokens.csv
+
+service() {
+  local name=$1
+  shift
+  while true; do
+    while [ -e "hold/$name" ]; do sleep 0.1; done
+    "$@" >>"log/$name.log" 2>&1 &
+    echo $! >"pid/$name"
+    wait $! 2>/dev/null || true
+    rm -f "pid/$name"
+    sleep 0.2
+  done &
+}
+
+service etcd etcd --data-dir etcd --unsafe-no-fsync --log-level warn
+service kube-apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir pki --advertise-address 192.0.2.1 \
+  --secure-port 443 --token-auth-file pki/tokens.csv --authorization-mode Node,RBAC --allow-privileged \
+  --service-cluster-ip-range 198.51.100.0/24 --service-account-issuer https://kubernetes.default.svc \
+  --service-account-key-file pki/sa.key --service-account-signing-key-file pki/sa.key --enable-aggregator-routing \
+  --kubelet-preferred-address-types InternalIP --feature-gates "$GATES"
+
+cat >cni/pods.conflist <<X
+{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
+ "ipam": {"type": "host-local", "subnet": "203.0.113.0/24", "dataDir": "/run/cni", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+X
+cat >containerd.toml <<X
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "localhost/workload:dev"
+  enable_cdi = true
+  restrict_oom_score_adj = true      # there may be no CAP_SYS_RESOURCE
+  disable_hugetlb_controller = true
+  disable_apparmor = true
+  disable_cgroup = true              # no CPU or memory limits; device filters still apply
+  cni = { bin_dir = "$TOOLS/cni", conf_dir = "$state/cni" }
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  runtime_type = "io.containerd.runc.v2"
+  base_runtime_spec = "$state/base-spec.json"
+X
+service containerd "$(dirname "$0")/in-cgroup.sh" "$CGROUP" containerd --config containerd.toml
+until ctr -n k8s.io images ls >/dev/null 2>&1; do sleep 0.1; done
+for image in images/*.tar; do ctr -n k8s.io images import "$image" >/dev/null; done
+until kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.2; done
+
+service kube-controller-manager kube-controller-manager --kubeconfig kubeconfig --leader-elect=false --secure-port 0 \
+  --feature-gates "$GATES" --service-account-private-key-file pki/sa.key --root-ca-file pki/apiserver.crt \
+  --controllers "$CONTROLLERS" --kube-api-qps 1000 --kube-api-burst 1000 --flex-volume-plugin-dir /var/lib/flex
+service kube-scheduler kube-scheduler --config scheduler.json --secure-port 0 --feature-gates "$GATES"
+cat >kubelet.yaml <<X
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+cgroupDriver: cgroupfs
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+failSwapOn: false
+oomScoreAdj: 0
+maxPods: 240
+syncFrequency: 5s   # a failed prepare is retried only this often
+kubeAPIQPS: 500
+kubeAPIBurst: 500
+resolvConf: ""
+volumePluginDir: /var/lib/flex
+makeIPTablesUtilChains: false
+imageGCHighThresholdPercent: 100
+evictionHard: {nodefs.available: "0%", imagefs.available: "0%"}
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+X
+service kubelet kubelet --kubeconfig kubeconfig --config kubelet.yaml --node-ip 192.0.2.1 --feature-gates "$GATES"
+touch started
+wait

@@ -1,0 +1,89 @@
+//! Benchmarks. Each runs beside its baseline, prints the figures, and fails if their ratio misses its target.
+
+mod burst;
+pub mod chaos;
+mod churn;
+mod mix;
+mod prepare;
+mod rig;
+mod scale;
+mod trace;
+mod witness;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::Subcommand;
+pub use prepare::prepare_times;
+
+use crate::machine::Machine;
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Preparing a whole GPU, against one claim read and one synced write; and the plugin's memory
+    Prepare,
+    /// Preparing 56 slices on eight GPUs, against seven on one
+    Slices,
+    /// Packing and speed on a real control plane with hollow nodes, against kube-scheduler alone
+    Burst {
+        /// Run only this half.
+        #[arg(long, value_parser = ["packing", "speed"])]
+        only: Option<String>,
+    },
+    /// Waiting times under arrivals and departures, against first fit and best fit
+    Churn,
+    /// A decision on 5,000 nodes against one on 500; and the controller's memory for 100,000 claims
+    Scale,
+    /// Claims of all kinds under kills, outages and forced deletes, with and without the ledger's webhook
+    Chaos {
+        #[arg(long, default_value_t = 5000)]
+        claims: usize,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// Packing of Alibaba's GPU trace and of mixes made from it, against FGD, best fit and first fit
+    Trace {
+        /// The folder with openb_node_list_gpu_node.csv and openb_pod_list_default.csv.
+        folder: PathBuf,
+        /// Draw the results into this SVG file.
+        #[arg(long)]
+        chart: Option<PathBuf>,
+    },
+}
+
+pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
+    match bench {
+        Bench::Prepare => prepare::whole(machine),
+        Bench::Slices => prepare::slices(machine),
+        Bench::Burst { only } => burst::run(machine, only.as_deref()),
+        Bench::Churn => churn::run(),
+        Bench::Scale => scale::run(),
+        Bench::Chaos { claims, seed } => chaos::run(machine, *claims, *seed),
+        Bench::Trace { folder, chart } => trace::run(machine, folder, chart.as_deref()),
+    }
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len().max(1) as f64
+}
+
+fn quantile(values: &[f64], part: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get((sorted.len() as f64 * part) as usize).or(sorted.last()).copied().unwrap_or(f64::NAN)
+}
+
+/// The MiB in a field, such as `VmRSS`, of a process's status file.
+fn memory_mib(status: &str, field: &str) -> anyhow::Result<f64> {
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<f64>().ok());
+    Ok(kib.with_context(|| format!("no {field}"))? / 1024.0)
+}
+
+/// Prints each target with whether it was met, and fails if any was not.
+fn targets(targets: &[(bool, &str)]) -> anyhow::Result<()> {
+    targets.iter().for_each(|(met, target)| println!("{} {target}", if *met { "met:   " } else { "MISSED:" }));
+    ensure!(targets.iter().all(|(met, _)| *met), "a target was missed");
+    Ok(())
+}

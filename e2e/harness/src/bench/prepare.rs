@@ -1,0 +1,89 @@
+//! How long the plugin takes to prepare, called as the kubelet calls it.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use serde_json::Value;
+use tessera_allocator::requests;
+use tessera_kubelet_plugin::storage::replace_durably;
+use tessera_simulator::Fault;
+
+use super::{memory_mib, quantile, targets};
+use crate::cluster::local::Local;
+use crate::cluster::{self, Cluster, Options, PLUGIN_DIR};
+use crate::direct::{self, Kubelet};
+use crate::machine::Machine;
+use crate::workloads::path;
+
+const ROUNDS: usize = 400;
+
+fn millis(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// The median milliseconds of a prepare and of its floor, taken in turns, and the plugin's peak memory in MiB.
+pub fn prepare_times(c: &Cluster) -> Result<(f64, f64, f64)> {
+    let names = direct::gpu_names(c)?;
+    let claims: Vec<Value> =
+        names.iter().map(|gpu| direct::allocate(c, gpu, c.node(), &requests::whole(1), gpu)).collect::<Result<_>>()?;
+    let (kubelet, runtime, local) = (Kubelet::connect(c)?, &c.api.runtime, Local::find(&c.machine)?);
+    let file = local.file(PLUGIN_DIR).join("floor.json");
+    let (mut prepares, mut floors) = (Vec::new(), Vec::new());
+    // The runtime reloads the specs after each change, which must not fall into the next measurement.
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
+    for (name, claim) in names.iter().zip(&claims).cycle().take(ROUNDS) {
+        floors.push(millis(|| {
+            Ok(replace_durably(&file, &c.api.get_text(&path("resourceclaims", name))?.as_bytes()[..500])?)
+        })?);
+        std::fs::remove_file(&file)?;
+        pause();
+        prepares.push(millis(|| runtime.block_on(kubelet.clone().prepare(claim)))?);
+        runtime.block_on(kubelet.clone().unprepare(claim))?;
+        pause();
+    }
+    runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().prepare(claim))))?;
+    let pid = local.pids("tessera-kubelet-plugin\0serve").pop().context("the plugin is not running")?;
+    let memory = memory_mib(&std::fs::read_to_string(local.file(&format!("/proc/{pid}/status")))?, "VmHWM")?;
+    runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim))))?;
+    Ok((quantile(&prepares, 0.5), quantile(&floors, 0.5), memory))
+}
+
+pub fn whole(machine: &Machine) -> Result<()> {
+    let (prepare, floor, memory) = cluster::with(machine, &Options::of(&[]), prepare_times)?;
+    println!("Median of {ROUNDS}: prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
+    println!("The plugin's peak resident memory on eight GPUs: {memory:.1} MiB");
+    targets(&[
+        (prepare <= 2.0 * floor, "a prepare takes at most twice its floor"),
+        (memory < 25.0, "the plugin stays under 25 MiB"),
+    ])
+}
+
+pub fn slices(machine: &Machine) -> Result<()> {
+    let (one, eight) = cluster::with(machine, &Options::of(&[]), |c| {
+        let devices = direct::gpu_names(c)?
+            .into_iter()
+            .flat_map(|gpu| (0..7).map(move |start| format!("{gpu}-mig-1g10gb-19-{start}")));
+        let claims: Vec<Value> = devices
+            .map(|it| direct::allocate(c, &it, c.node(), &requests::slice("1g.10gb"), &it))
+            .collect::<Result<_>>()?;
+        let (kubelet, runtime) = (Kubelet::connect(c)?, &c.api.runtime);
+        let time = |claims: &[Value]| {
+            c.fault(Fault::Latency { millis: 100 })?;
+            let taken = millis(|| {
+                runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().prepare(claim)))).map(drop)
+            })?;
+            c.fault(Fault::Latency { millis: 0 })?;
+            runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim)))).map(|_| taken)
+        };
+        let rounds =
+            (0..3).map(|_| Ok((time(&claims[..7])?, time(&claims)?))).collect::<Result<(Vec<f64>, Vec<f64>)>>()?;
+        Ok((quantile(&rounds.0, 0.5), quantile(&rounds.1, 0.5)))
+    })?;
+    println!(
+        "Median of 3, with 100 ms for each change: 7 slices on one GPU {one:.0} ms, 56 on eight {eight:.0} ms, ratio {:.2}",
+        eight / one
+    );
+    targets(&[(eight <= 1.5 * one, "56 slices take at most 1.5 times what seven take")])
+}

@@ -1,0 +1,117 @@
+//! Watches for a device in two places: in two allocations, and in two containers.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, ResourceExt};
+use tokio::task::JoinHandle;
+
+use crate::agreement::{Device, clash};
+use crate::cluster::Cluster;
+use crate::cluster::local::Local;
+use crate::workloads::devices;
+
+const USABLE_MIB: u32 = 81_079;
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Findings {
+    /// By UID: the last devices of every claim that was ever allocated, and of those that are now.
+    ever: HashMap<String, Vec<Device>>,
+    now: HashMap<String, Vec<Device>>,
+    pub double_allocations: usize,
+    pub containers_seen: usize,
+    pub in_two_containers: BTreeSet<String>,
+}
+
+pub struct Witness {
+    findings: Arc<Mutex<Findings>>,
+    tasks: [JoinHandle<()>; 2],
+}
+
+fn lock(findings: &Mutex<Findings>) -> MutexGuard<'_, Findings> {
+    findings.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Findings {
+    /// One watch delivers changes in the order in which they were stored, so an overlap here did exist.
+    fn event(&mut self, event: Event<ResourceClaim>) {
+        match event {
+            Event::Init => self.now.clear(),
+            Event::Apply(claim) | Event::InitApply(claim) => {
+                let own: Vec<Device> =
+                    devices(&serde_json::json!(claim)).iter().map(|name| Device::named(name)).collect();
+                let uid = claim.uid().unwrap_or_default();
+                self.now.remove(&uid);
+                if !own.is_empty() {
+                    let on_its_gpus =
+                        self.now.values().flatten().filter(|other| own.iter().any(|it| it.gpu == other.gpu));
+                    let together: Vec<Device> = on_its_gpus.chain(&own).cloned().collect();
+                    let is_new = self.ever.insert(uid.clone(), own.clone()).as_ref() != Some(&own);
+                    self.double_allocations += usize::from(is_new && clash(&together, USABLE_MIB).is_some());
+                    self.now.insert(uid, own);
+                }
+            }
+            Event::Delete(claim) => drop(self.now.remove(&claim.uid().unwrap_or_default())),
+            Event::InitDone => {}
+        }
+    }
+}
+
+/// The claims that a process has, by the marks among its mounts.
+fn claims_of(local: &Local, pid: u32) -> Vec<String> {
+    let mounts = std::fs::read_to_string(local.file(&format!("/proc/{pid}/mountinfo"))).unwrap_or_default();
+    mounts.split(' ').filter_map(|word| word.strip_prefix("/run/tessera/claims/")).map(String::from).collect()
+}
+
+impl Witness {
+    /// `program` is how the command line of each workload's only process starts.
+    pub fn start(c: &Cluster, program: &'static str) -> anyhow::Result<Witness> {
+        let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&c.machine)?);
+        let (of_claims, of_containers) = (findings.clone(), findings.clone());
+        let mut events =
+            watcher::watcher(Api::<ResourceClaim>::namespaced(c.api.client.clone(), "default"), Default::default())
+                .boxed();
+        let claims = async move {
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(event) => lock(&of_claims).event(event),
+                    Err(_) => tokio::time::sleep(LOOK_EVERY).await,
+                }
+            }
+        };
+        let containers = async move {
+            let mut known: HashMap<u32, Vec<String>> = HashMap::new();
+            loop {
+                tokio::time::sleep(LOOK_EVERY).await;
+                // Only those that two scans in a row find were certainly there at one moment.
+                let (first, second) = (local.pids(program), local.pids(program));
+                let mut findings = lock(&of_containers);
+                known.retain(|pid, _| first.contains(pid) && second.contains(pid));
+                for pid in first.into_iter().filter(|pid| second.contains(pid)) {
+                    known.entry(pid).or_insert_with(|| {
+                        findings.containers_seen += 1;
+                        claims_of(&local, pid)
+                    });
+                }
+                let in_use: Vec<Device> =
+                    known.values().flatten().filter_map(|uid| findings.ever.get(uid)).flatten().cloned().collect();
+                findings.in_two_containers.extend(clash(&in_use, USABLE_MIB));
+            }
+        };
+        Ok(Witness { findings, tasks: [c.api.runtime.spawn(claims), c.api.runtime.spawn(containers)] })
+    }
+
+    pub fn doubles_so_far(&self) -> usize {
+        lock(&self.findings).double_allocations
+    }
+
+    pub fn finish(self) -> Findings {
+        self.tasks.iter().for_each(JoinHandle::abort);
+        std::mem::take(&mut lock(&self.findings))
+    }
+}

@@ -1,0 +1,168 @@
+//! Tessera's release in a development cluster: installing it, reading what it publishes, and stopping its parts.
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use tessera_api::names::GATE;
+use tessera_simulator::Spec;
+
+use super::{Cluster, DRIVER_DIR, NAMESPACE, PLUGIN_DIR, items, text};
+use crate::machine::{Run, eventually};
+use crate::{images, workloads};
+
+impl Cluster {
+    /// Installs or upgrades the chart with the cluster's values and then `values`, and waits until it serves.
+    pub fn install(&self, values: &[&str]) -> anyhow::Result<()> {
+        let mut helm = self.command("helm");
+        helm.args([
+            "upgrade",
+            "--install",
+            "tessera",
+            "--create-namespace",
+            "--reset-values",
+            "--force-conflicts",
+            "-n",
+            NAMESPACE,
+        ]);
+        helm.arg(self.machine.repo.join("deploy/helm/tessera"));
+        let driver = if self.options.is_real() {
+            "hardware.readOnly=true".into()
+        } else {
+            format!("nvidiaDriverRoot={DRIVER_DIR}")
+        };
+        let own = [format!("image.repository={}", images::TESSERA), "image.tag=dev".into(), driver];
+        for value in own.iter().chain(&self.options.set).map(String::as_str).chain(values.iter().copied()) {
+            helm.args(["--set", value]);
+        }
+        helm.output_of()?;
+        self.wait_until_serving()
+    }
+
+    /// Waits until the chart's pods are those that it asks for, the webhook answers, and each node's GPUs are listed.
+    pub fn wait_until_serving(&self) -> anyhow::Result<()> {
+        let replicas = eventually("Tessera's pods", || {
+            let deployment =
+                self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/deployments/tessera-controller"))?;
+            let plugins =
+                self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"))?;
+            let number = |value: &Value| value.as_u64().unwrap_or(0);
+            let (replicas, nodes) =
+                (number(&deployment["spec"]["replicas"]), number(&plugins["status"]["desiredNumberScheduled"]));
+            ensure!(
+                [&deployment, &plugins]
+                    .iter()
+                    .all(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"])
+            );
+            ensure!(
+                number(&deployment["status"]["updatedReplicas"]) == replicas
+                    && number(&plugins["status"]["updatedNumberScheduled"]) == nodes
+            );
+            let pods = self.api.list(&format!(
+                "/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/part-of=tessera"
+            ))?;
+            if let Some(pod) = pods.iter().find(|pod| !workloads::is_ready(pod)) {
+                anyhow::bail!("{} is not ready: {}", pod["metadata"]["name"], pod["status"]);
+            }
+            ensure!(nodes > 0 && pods.len() as u64 == replicas + 2 * nodes, "there are {} pods", pods.len());
+            Ok(replicas)
+        })?;
+        for node in &self.nodes {
+            eventually("the node's GPUs", || {
+                let status = self.gpu_node(node)?;
+                ensure!(
+                    status["driver"]["version"] != "" && !items(&status["gpus"]).is_empty(),
+                    "{}",
+                    status["summary"]
+                );
+                ensure!(!self.slices(node)?.is_empty(), "{}", status["summary"]);
+                let lease = self
+                    .api
+                    .get(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{node}.plugin"))?;
+                ensure!(!lease["spec"]["renewTime"].is_null(), "the plugin has no heartbeat");
+                Ok(())
+            })?;
+        }
+        eventually("the webhook", || {
+            let probe = workloads::pod("probe", json!([{"name": "gpu", "resourceClaimName": "probe"}]));
+            let admitted = self.api.create("/api/v1/namespaces/default/pods?dryRun=All", &probe)?;
+            ensure!(replicas == 0 || admitted["spec"]["schedulingGates"][0]["name"] == GATE, "the pod got no gate");
+            Ok(())
+        })
+    }
+
+    /// The status of a node's `GpuNode`.
+    pub fn gpu_node(&self, node: &str) -> anyhow::Result<Value> {
+        Ok(self.api.get(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{node}"))?["status"].take())
+    }
+
+    pub fn slices(&self, node: &str) -> anyhow::Result<Vec<Value>> {
+        self.api.list(&format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName={node}"))
+    }
+
+    /// The devices that a node publishes.
+    pub fn devices(&self, node: &str) -> anyhow::Result<Vec<Value>> {
+        Ok(self.slices(node)?.iter().flat_map(|slice| items(&slice["spec"]["devices"])).cloned().collect())
+    }
+
+    /// Tessera's pods of one kind, such as `tessera-controller`.
+    pub fn own_pods(&self, name: &str) -> anyhow::Result<Vec<Value>> {
+        self.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/name={name}"))
+    }
+
+    /// Replaces the plugin's pods, and waits for the new ones.
+    pub fn restart_plugins(&self) -> anyhow::Result<()> {
+        self.api.delete(&format!(
+            "/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/name=tessera-kubelet-plugin"
+        ))?;
+        self.wait_until_serving()
+    }
+
+    /// Stops the plugins while `work` runs, and starts them again.
+    pub fn without_plugins<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let place = |value: Value| {
+            let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {"paused": value}}}}});
+            self.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
+        };
+        place("true".into())?;
+        eventually("the plugins to stop", || holds!(self.own_pods("tessera-kubelet-plugin")?.is_empty()))?;
+        let result = work();
+        place(Value::Null)?;
+        result.and_then(|value| self.wait_until_serving().map(|()| value))
+    }
+
+    /// Gives a node other GPUs, as on a new machine.
+    pub fn set_gpus(&self, spec: &Spec) -> anyhow::Result<()> {
+        self.without_plugins(|| {
+            self.backend.install_gpus(spec)?;
+            self.backend.shell(
+                &spec.node,
+                &format!("rm -rf {PLUGIN_DIR}/health.json {PLUGIN_DIR}/claims /var/run/cdi/tessera*"),
+            )?;
+            self.api
+                .delete(&format!("/apis/tessera.dev/v1alpha1/gpunodes?fieldSelector=metadata.name={}", spec.node))?;
+            self.api
+                .delete(&format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName={}", spec.node))
+        })
+    }
+
+    /// Sets the controller's replicas. For 0 it waits until they have gone.
+    pub fn scale_controller(&self, replicas: u32) -> anyhow::Result<()> {
+        let path = format!("/apis/apps/v1/namespaces/{NAMESPACE}/deployments/tessera-controller/scale");
+        self.api.patch(&path, &json!({"spec": {"replicas": replicas}}))?;
+        eventually("the controller to stop", || holds!(replicas > 0 || self.own_pods("tessera-controller")?.is_empty()))
+    }
+
+    /// Stops the controller while `work` runs, and starts it again.
+    pub fn without_controller<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        self.scale_controller(0)?;
+        let result = work();
+        self.scale_controller(2)?;
+        result.and_then(|value| self.wait_until_serving().map(|()| value))
+    }
+
+    /// The name of the controller's leading pod.
+    pub fn leader(&self) -> anyhow::Result<String> {
+        let lease =
+            self.api.get(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/tessera-controller"))?;
+        Ok(text(&lease["spec"]["holderIdentity"]).split_once('_').context("there is no leader")?.0.into())
+    }
+}

@@ -1,0 +1,232 @@
+//! `./dev gpu-check`: Tessera on this machine's first real GPU, with `hardware.readOnly`.
+//!
+//! It needs a `python3` with PyTorch and Triton. The pods' image is made of this machine's files, less the driver.
+
+use std::process::Command;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{configured, one_of, request, share, whole};
+use tessera_api::names::CLASS_GPU;
+
+use crate::cluster::local::Local;
+use crate::cluster::{self, Cluster, Options, items, text};
+use crate::machine::{Machine, Run, eventually, require};
+use crate::workloads::{collection, pod};
+use crate::{agreement, bench, images};
+
+const IMAGE: &str = "localhost/host-python:dev";
+
+struct Check<'a> {
+    c: &'a Cluster,
+    /// Python's program and the folder of its environment.
+    python: [String; 2],
+    /// Selects the first GPU's shares.
+    first_gpu: String,
+}
+
+fn number_after(log: &str, word: &str) -> Result<f64> {
+    let number = log.rsplit_once(word).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+    number.with_context(|| format!("no number after {word:?} in {log}"))
+}
+
+impl Check<'_> {
+    /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`.
+    fn confine(&self, pod: &mut Value, script: &str) {
+        let ([python, prefix], workload) = (&self.python, self.c.machine.repo.join("e2e/gpu"));
+        let mut volumes =
+            vec![json!({"name": "tmp", "emptyDir": {}}), json!({"name": "work", "hostPath": {"path": workload}})];
+        let mut mounts = vec![
+            json!({"name": "tmp", "mountPath": "/tmp"}),
+            json!({"name": "work", "mountPath": "/work", "readOnly": true}),
+        ];
+        if prefix != "/usr" {
+            volumes.push(json!({"name": "python", "hostPath": {"path": prefix}}));
+            mounts.push(json!({"name": "python", "mountPath": prefix, "readOnly": true}));
+        }
+        let env =
+            [("HOME", "/tmp".into()), ("USER", "user".into()), ("WORK", format!("{python} -u /work/workload.py"))];
+        let container = &mut pod["spec"]["containers"][0];
+        (container["image"], container["command"]) =
+            (IMAGE.into(), json!(["sh", "-c", format!("{script}; echo ended with $?")]));
+        (container["volumeMounts"], container["env"]) =
+            (mounts.into(), json!(env.map(|(name, value)| json!({"name": name, "value": value}))));
+        container["securityContext"] =
+            json!({"runAsUser": 1000, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}});
+        (pod["spec"]["volumes"], pod["spec"]["restartPolicy"]) = (volumes.into(), "Never".into());
+    }
+
+    fn start(&self, name: &str, devices: &Value, script: &str) -> Result<()> {
+        self.c.submit_with(name, devices, |pod| self.confine(pod, script))
+    }
+
+    /// The log of a pod that ended well.
+    fn output(&self, name: &str) -> Result<String> {
+        let log = self.c.logged(name, "ended with")?;
+        ensure!(log.contains("ended with 0"), "{name}: {log}");
+        Ok(log)
+    }
+
+    fn share(&self, fields: Value) -> Value {
+        share(fields, &[&self.first_gpu])
+    }
+
+    fn frameworks(&self) -> Result<String> {
+        self.start("with", &request(CLASS_GPU, 1, &[]), "nvidia-smi -L && $WORK frameworks")?;
+        let mut without = pod("without", json!([]));
+        self.confine(&mut without, "! ls /dev/nvidia* && ! command -v nvidia-smi && ! $WORK fill 2");
+        self.c.api.create(&collection("pods", "without"), &without)?;
+        ensure!(self.output("without")?.contains("libcuda.so.1: cannot open"));
+        let log = self.output("with")?;
+        ensure!(
+            ["GPU 0:", "CUDA kernel ok", "PyTorch ok", "Triton ok"].iter().all(|words| log.contains(words)),
+            "{log}"
+        );
+        Ok("nvidia-smi, a CUDA kernel, PyTorch and Triton ran; a pod without a claim has no GPU and no driver".into())
+    }
+
+    fn memory_limits(&self) -> Result<String> {
+        let (names, four) = (["a", "b", "other/c", "other/d"], self.share(json!({"memory": "4Gi"})));
+        names.into_iter().try_for_each(|name| self.start(name, &four, "$WORK fill 12288"))?;
+        let got = names
+            .into_iter()
+            .map(|name| number_after(&self.c.logged(name, "got")?, "got"))
+            .collect::<Result<Vec<_>>>()?;
+        ensure!(got.iter().all(|mib| (3072.0..=4096.0).contains(mib)), "the pods got {got:?} MiB");
+        self.start("greedy", &four, "$WORK overrun 8192")?;
+        let log = self.c.logged("greedy", "ended with 137")?;
+        // It may be stopped before its first report.
+        let (event, held) = (self.c.told("greedy", &["GpuMemoryExceeded"])?, number_after(&log, "for").unwrap_or(0.0));
+        names.into_iter().try_for_each(|name| self.c.exec(name, "", "touch /tmp/stop").map(drop))?;
+        names.into_iter().try_for_each(|name| self.output(name).map(drop))?;
+        ensure!(held < 2.0, "the overrun lasted {held} s");
+        Ok(format!(
+            "four 4Gi shares asked for 12288 MiB, got {got:?} and finished correctly; a fifth left MPS and was stopped after {held} s ({event})"
+        ))
+    }
+
+    fn claim_limits(&self) -> Result<String> {
+        let sharing = json!({"strategy": "MPS", "mpsConfig": {"defaultPinnedDeviceMemoryLimit": "2Gi"}});
+        let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
+        self.start("a", &configured(whole(1), config), "touch /tmp/stop; $WORK fill 8192")?;
+        let got = number_after(&self.output("a")?, "got")?;
+        ensure!((1024.0..=2048.0).contains(&got), "it got {got} MiB");
+        Ok(format!("under a GpuConfig limit of 2Gi a process got {got} MiB"))
+    }
+
+    fn small_kernels(&self) -> Result<String> {
+        let total = |strategy: &str| {
+            let start = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs() + 10;
+            let (names, devices) = (["a", "b", "c", "d"], self.share(json!({"memory": "4Gi", "strategy": strategy})));
+            names
+                .into_iter()
+                .try_for_each(|name| self.start(name, &devices, &format!("$WORK small-kernels {start}")))?;
+            let total = names.into_iter().map(|name| number_after(&self.output(name)?, "ran")).sum::<Result<f64>>()?;
+            self.c.clear().map(|()| total)
+        };
+        let (sliced, mps) = (total("TimeSlicing")?, total("MPS")?);
+        let figures =
+            format!("four pods ran {mps} kernels in 3 s under MPS and {sliced} time-sliced, ratio {:.2}", mps / sliced);
+        ensure!(mps >= 4.0 * sliced, "{figures}");
+        Ok(figures)
+    }
+
+    fn geometry(&self) -> Result<String> {
+        let gpu = self.c.gpu_node(self.c.node())?["gpus"][0].take();
+        if gpu["mig"].is_null() {
+            let listed = Command::new("nvidia-smi")
+                .args(["mig", "-lgipp", "-i", text(&gpu["uuid"])])
+                .output_of()
+                .unwrap_or_default();
+            ensure!(!listed.contains("Profile ID"), "the plugin found no MIG, and nvidia-smi does");
+            return Ok("neither the plugin nor nvidia-smi finds MIG on this GPU".into());
+        }
+        let listed = Command::new("nvidia-smi").args(["mig", "-lgipp", "-i", text(&gpu["uuid"])]).output_of()?;
+        let theirs = listed
+            .lines()
+            .filter_map(|line| line.split_once("Profile ID"))
+            .map(|(_, rest)| rest.replace("Placements", "Placement").replace(' ', ""));
+        let ours = items(&gpu["mig"]["profiles"]).iter().map(|it| {
+            format!(
+                "{}Placement:{}:{}",
+                it["id"],
+                it["starts"].to_string().replace('[', "{").replace(']', "}"),
+                it["memorySlices"]
+            )
+        });
+        let (theirs, ours) =
+            (std::collections::BTreeSet::from_iter(theirs), std::collections::BTreeSet::from_iter(ours));
+        ensure!(theirs == ours, "nvidia-smi has {theirs:?}, and the plugin {ours:?}");
+        Ok(format!(
+            "the plugin's {} MIG profiles and their placements are those of `nvidia-smi mig -lgipp`",
+            ours.len()
+        ))
+    }
+
+    fn prepare_time(&self) -> Result<String> {
+        let (prepare, floor, memory) = bench::prepare_times(self.c)?;
+        Ok(format!("median prepare {prepare:.2} ms, floor {floor:.2} ms; the plugin's peak memory is {memory:.0} MiB"))
+    }
+}
+
+fn import_image(c: &Cluster) -> Result<()> {
+    let work = tempfile::tempdir_in(&c.machine.state)?;
+    let archive = work.path().join("image.tar");
+    Command::new(c.machine.repo.join("e2e/gpu/host-layer.sh")).arg(work.path().join("layer.tar")).output_of()?;
+    images::pack(work.path(), &[IMAGE], json!({"Env": ["PATH=/usr/bin:/usr/sbin"]}), &archive)?;
+    Local::find(&c.machine)?
+        .command("ctr")
+        .args(["-n", "k8s.io", "images", "import"])
+        .arg(archive)
+        .output_of()
+        .map(drop)
+}
+
+pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
+    require(&[("nvidia-smi", "nvidia-driver"), ("python3", "python3"), ("gcc", "gcc")])?;
+    let found = Command::new("python3")
+        .args(["-c", "import sys, torch, triton; print(sys.executable); print(sys.prefix)"])
+        .output_of();
+    let found = found.context("python3 needs PyTorch and Triton: pip install torch")?;
+    let (python, prefix) = found.trim().split_once('\n').context("python3 gave no paths")?;
+    type Step = fn(&Check) -> Result<String>;
+    let steps: [(&str, Step); 6] = [
+        ("geometry", |it| it.geometry()),
+        ("prepare", |it| it.prepare_time()),
+        ("frameworks", |it| it.frameworks()),
+        ("memory-limits", |it| it.memory_limits()),
+        ("claim-limits", |it| it.claim_limits()),
+        ("small-kernels", |it| it.small_kernels()),
+    ];
+    cluster::with(machine, &Options::of(&["--gpus=real"]), |c| {
+        import_image(c)?;
+        let status = eventually("the GPU", || c.gpu_node(c.node()))?;
+        println!(
+            "{}, driver {}: {}",
+            text(&status["gpus"][0]["productName"]),
+            text(&status["driver"]["version"]),
+            text(&status["summary"])
+        );
+        let check = Check {
+            c,
+            python: [python.into(), prefix.into()],
+            first_gpu: one_of("parentUUID", &[text(&status["gpus"][0]["uuid"])]),
+        };
+        let mut failed = 0;
+        for (name, step) in
+            steps.iter().filter(|(name, _)| only.is_empty() || only.iter().any(|word| name.contains(word)))
+        {
+            c.clear()?;
+            match step(&check) {
+                Ok(figures) => println!("ok      {name}: {figures}"),
+                Err(error) => {
+                    println!("FAILED  {name}: {error:#}");
+                    failed += 1;
+                }
+            }
+        }
+        c.clear().and_then(|()| agreement::settle(c))?;
+        holds!(failed == 0, "{failed} checks failed")
+    })
+}

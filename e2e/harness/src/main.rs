@@ -1,0 +1,135 @@
+//! What `./dev` hands over to: development clusters, end-to-end scenarios and benchmarks.
+
+/// `ensure!` as the last expression of a function or closure.
+macro_rules! holds {
+    ($($arguments:tt)*) => {{
+        anyhow::ensure!($($arguments)*);
+        anyhow::Ok(())
+    }};
+}
+
+mod agreement;
+mod bench;
+mod checks;
+mod cluster;
+mod demo;
+mod direct;
+mod gpu_check;
+mod hollow;
+mod images;
+mod machine;
+mod scenarios;
+mod workloads;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+
+use crate::cluster::{Cluster, Options};
+use crate::machine::Machine;
+
+#[derive(Parser)]
+#[command(name = "./dev", bin_name = "./dev", about = "Tessera's development clusters, tests and benchmarks")]
+enum Command {
+    /// Start a cluster with simulated GPUs, run the examples, show who got what, and clean up.
+    Demo,
+    /// Run the format check, the linters, the unit tests and the scenarios.
+    Test {
+        /// Run only the scenarios whose names contain one of these.
+        only: Vec<String>,
+        /// Run only the scenarios, all of them on kind.
+        #[arg(long)]
+        kind: bool,
+    },
+    /// Leave a cluster running with the chart installed.
+    Up(Options),
+    /// Run a command with KUBECONFIG set and kubectl, helm and kubectl-gpu on PATH.
+    Exec {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Make something happen to a node or its simulated GPUs, which are named by index.
+    Fault {
+        /// The first node with GPUs, unless given.
+        #[arg(long, global = true)]
+        node: Option<String>,
+        #[command(subcommand)]
+        fault: Fault,
+    },
+    /// Run one benchmark beside its baseline.
+    Bench {
+        #[command(subcommand)]
+        bench: bench::Bench,
+    },
+    /// Check Tessera against this machine's real GPU, changing none of its settings.
+    GpuCheck {
+        /// Run only the checks whose names contain one of these.
+        only: Vec<String>,
+    },
+    /// Copy the programs into a folder, for a machine with no Rust. There, set TESSERA_BUNDLE to it.
+    Bundle { folder: PathBuf },
+    /// Rewrite the files that are generated from the code.
+    Generate,
+    /// Remove the cluster.
+    Down,
+}
+
+#[derive(Subcommand)]
+enum Fault {
+    /// End every container, empty /run, and bring the GPUs back reset and with other device numbers
+    Reboot,
+    /// Restart the kubelet, which deletes the node's ResourceSlices
+    RestartKubelet,
+    #[command(flatten)]
+    Gpu(tessera_simulator::Fault),
+}
+
+fn fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Result<()> {
+    let node = node.as_deref().unwrap_or(cluster.node());
+    anyhow::ensure!(cluster.nodes().iter().any(|it| it == node), "--node: use one of {}", cluster.nodes().join(", "));
+    match fault {
+        Fault::Reboot => cluster.backend.reboot(node),
+        Fault::RestartKubelet => cluster.backend.restart_kubelet(node),
+        Fault::Gpu(fault) => cluster.backend.fault(node, fault),
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    let (command, machine) = (Command::parse(), Machine::find()?);
+    match command {
+        Command::Demo => demo::run(&machine),
+        Command::Test { only, kind } => {
+            if only.is_empty() && !kind {
+                checks::run(&machine)?;
+            }
+            scenarios::run(&machine, &only, kind)
+        }
+        Command::Up(options) => {
+            cluster::up(&machine, &options).map(|()| println!("Try: ./dev exec kubectl get gpunodes"))
+        }
+        Command::Exec { command } => cluster::enter(&machine, |cluster| {
+            Err(cluster.command(&command[0]).args(&command[1..]).exec())
+                .with_context(|| format!("running {}", command[0]))
+        }),
+        Command::Fault { node, fault: it } => cluster::enter(&machine, |cluster| fault(cluster, node, &it)),
+        Command::Bench { bench } => bench::run(&machine, &bench),
+        Command::GpuCheck { only } => gpu_check::run(&machine, &only),
+        Command::Bundle { folder } => machine.bundle(&folder),
+        Command::Generate => {
+            checks::generated(&machine).iter().try_for_each(|(path, content)| Ok(std::fs::write(path, content)?))
+        }
+        Command::Down => cluster::down(&machine),
+    }
+}
+
+fn main() -> std::process::ExitCode {
+    run().map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            std::process::ExitCode::FAILURE
+        },
+        |()| std::process::ExitCode::SUCCESS,
+    )
+}

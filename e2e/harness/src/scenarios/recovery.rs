@@ -1,0 +1,131 @@
+//! A node converges by itself after it has lost something.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{share, slice, whole};
+use tessera_simulator::Spec;
+
+use super::{Scenario, scenario};
+use crate::agreement::{self, check_whole};
+use crate::cluster::{Cluster, DRIVER_DIR, PLUGIN_DIR, text};
+use crate::machine::eventually;
+
+const PODS: [&str; 3] = ["whole", "slice", "share"];
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(specs_records_and_slices_come_back, "h100:4"),
+        scenario!(pods_end_with_no_driver_and_no_claim, "h100:4"),
+        scenario!(the_driver_is_replaced_under_a_running_plugin, "h100:4"),
+        scenario!(pods_come_back_after_a_reboot, "h100:4"),
+    ]
+}
+
+/// Runs a pod on a whole GPU, a slice and a share, and returns each one's containers.
+pub fn run_one_of_each(c: &Cluster) -> Result<Vec<Value>> {
+    let claims = [whole(1), slice("2g.20gb"), share(json!({"memory": "4Gi"}), &[])];
+    PODS.into_iter()
+        .zip(&claims)
+        .try_for_each(|(name, devices)| c.submit_running(name, devices, "gpu-load --memory 1Gi &"))?;
+    containers(c)
+}
+
+/// The containers of those pods, once each has its program on the GPU.
+pub fn containers(c: &Cluster) -> Result<Vec<Value>> {
+    let container = |name| {
+        eventually("the pod's program", || c.exec(name, "", "pidof gpu-load"))?;
+        Ok(c.running(name)?["status"]["containerStatuses"][0]["containerID"].take())
+    };
+    PODS.into_iter().map(container).collect()
+}
+
+fn specs_records_and_slices_come_back(c: &Cluster) -> Result<()> {
+    let (before, hardware) = (run_one_of_each(c)?, c.gpus()?.gpus);
+    c.shell("rm -r /var/run/cdi")?;
+    agreement::settle(c)?;
+
+    let record = |pod| {
+        Ok::<_, anyhow::Error>(format!("{PLUGIN_DIR}/claims/{}.json", text(&c.claim_of(pod)?["metadata"]["uid"])))
+    };
+    let damage = format!(
+        "truncate -s 100 {}; sed -i s/gpu-/gpv-/ {}; rm {}",
+        record("slice")?,
+        record("share")?,
+        record("whole")?
+    );
+    c.without_plugins(|| c.shell(&damage))?;
+    PODS.into_iter().try_for_each(|pod| c.told(pod, &["GpuRecordRebuilt"]).map(drop))?;
+    agreement::settle(c)?;
+
+    let slice = c.slices(c.node())?.remove(0);
+    c.backend.restart_kubelet(c.node())?;
+    eventually("new slices", || {
+        holds!(c.slices(c.node())?.first().is_some_and(|it| it["metadata"]["uid"] != slice["metadata"]["uid"]))
+    })?;
+    c.submit("later", &whole(1))?;
+    c.running("later")?;
+    ensure!(containers(c)? == before && c.gpus()?.gpus == hardware, "a workload was disturbed");
+    c.clear()?;
+    agreement::settle(c).and_then(|()| check_whole(c))
+}
+
+fn pods_end_with_no_driver_and_no_claim(c: &Cluster) -> Result<()> {
+    run_one_of_each(c)?;
+    c.shell(&format!("mv {DRIVER_DIR}/usr {DRIVER_DIR}/away"))?;
+    eventually("the driver to be missed", || {
+        holds!(text(&c.gpu_node(c.node())?["summary"]).contains("no GPU driver found"))
+    })?;
+    eventually("the devices to be withdrawn", || holds!(c.devices(c.node())?.is_empty()))?;
+    // A forced delete takes the claim away before the kubelet unprepares it.
+    c.api.delete("/api/v1/namespaces/default/pods/slice?gracePeriodSeconds=0")?;
+    c.clear()?;
+    eventually("the specs to go", || holds!(c.shell("ls /var/run/cdi")?.is_empty()))?;
+    c.shell(&format!("mv {DRIVER_DIR}/away {DRIVER_DIR}/usr"))?;
+    c.wait_until_serving()?;
+    agreement::settle(c).and_then(|()| check_whole(c))
+}
+
+fn the_driver_is_replaced_under_a_running_plugin(c: &Cluster) -> Result<()> {
+    let plugins = || {
+        Ok::<_, anyhow::Error>(
+            c.own_pods("tessera-kubelet-plugin")?
+                .iter()
+                .map(|it| it["status"]["containerStatuses"][0]["containerID"].clone())
+                .collect::<Vec<_>>(),
+        )
+    };
+    let before = plugins()?;
+    c.kubectl(&["cordon", c.node()])?;
+    eventually("the plugin to let go", || holds!(text(&c.gpu_node(c.node())?["summary"]).contains("has let go")))?;
+    c.backend.install_gpus(&Spec {
+        driver_version: "590.48.01".into(),
+        cuda_version: 13010,
+        ..Spec::parse(c.node(), "h100:4")?
+    })?;
+    c.kubectl(&["uncordon", c.node()])?;
+    eventually("the new version", || {
+        let devices = c.devices(c.node())?;
+        holds!(devices.len() == 4 && devices[0]["attributes"]["driverVersion"]["version"] == "590.48.1")
+    })?;
+    c.submit("a", &whole(1))?;
+    c.sees("a")?;
+    ensure!(c.exec("a", "", "ls /lib/firmware/nvidia")?.trim() == "590.48.01" && plugins()? == before);
+    Ok(())
+}
+
+fn pods_come_back_after_a_reboot(c: &Cluster) -> Result<()> {
+    let before = run_one_of_each(c)?;
+    let look = |script: &str| PODS.into_iter().map(|pod| c.exec(pod, "", script)).collect::<Result<Vec<_>>>();
+    let (gpu, numbers) = ("nvidia-smi -L | grep -o 'GPU-.*'", "stat -c '%n %t:%T' /dev/nvidia[0-9]* /dev/nvidia-uvm");
+    let (gpus, old_numbers) = (look(gpu)?, look(numbers)?);
+    c.backend.reboot(c.node())?;
+    eventually("new containers", || holds!(containers(c)?.iter().zip(&before).all(|(new, old)| new != old)))?;
+    ensure!(look(gpu)? == gpus, "a pod has another GPU");
+    ensure!(
+        look(numbers)?.concat().lines().zip(old_numbers.concat().lines()).all(|(new, old)| new != old),
+        "the numbers did not change"
+    );
+    ensure!(c.sees("slice")?[1].contains("2g.20gb"));
+    c.logged("share", "(MPS")?;
+    c.wait_until_serving()
+}

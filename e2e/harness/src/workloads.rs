@@ -1,0 +1,208 @@
+//! Pods and claims for scenarios and benchmarks. A name is `namespace/name`, or a name in the default namespace.
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use tessera_api::names::CONTROLLER;
+
+use crate::cluster::{Cluster, NAMESPACE, items, text};
+use crate::images::{IDLE, WORKLOAD};
+use crate::machine::eventually;
+
+/// The namespaces that workloads use.
+pub const NAMESPACES: [&str; 2] = ["default", "other"];
+
+fn split(name: &str) -> (&str, &str) {
+    name.split_once('/').unwrap_or(("default", name))
+}
+
+/// The path of a collection, such as `pods`, in the namespace of `name`.
+pub fn collection(kind: &str, name: &str) -> String {
+    let group = if kind.starts_with("resourceclaim") { "/apis/resource.k8s.io/v1" } else { "/api/v1" };
+    format!("{group}/namespaces/{}/{kind}", split(name).0)
+}
+
+pub fn path(kind: &str, name: &str) -> String {
+    format!("{}/{}", collection(kind, name), split(name).1)
+}
+
+/// A container that runs `script` and then waits, with these claims.
+pub fn container(name: &str, script: &str, claims: Value) -> Value {
+    json!({"name": name, "image": WORKLOAD, "command": ["sh", "-c", format!("{script}\n{IDLE}")], "resources": {"claims": claims}})
+}
+
+/// A pod whose one container has all of `claims`.
+pub fn pod(name: &str, claims: Value) -> Value {
+    let used = Value::from_iter(items(&claims).iter().map(|claim| json!({"name": claim["name"]})));
+    let spec = json!({"containers": [container("main", "", used)], "resourceClaims": claims, "terminationGracePeriodSeconds": 2, "automountServiceAccountToken": false});
+    json!({"metadata": {"name": split(name).1}, "spec": spec})
+}
+
+/// A pod with one claim, from this template.
+pub fn pod_of(name: &str, template: &str) -> Value {
+    pod(name, json!([{"name": "gpu", "resourceClaimTemplateName": split(template).1}]))
+}
+
+/// Has the pod's first container run `script` before it waits.
+pub fn set_script(pod: &mut Value, script: &str) {
+    pod["spec"]["containers"][0]["command"][2] = format!("{script}\n{IDLE}").into();
+}
+
+pub fn is_ready(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_null()
+        && items(&pod["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
+/// The names of the devices that a claim was given.
+pub fn devices(claim: &Value) -> Vec<String> {
+    items(&claim["status"]["allocation"]["devices"]["results"])
+        .iter()
+        .map(|result| text(&result["device"]).into())
+        .collect()
+}
+
+/// Whether the API server says that Tessera's controller wrote the claim's allocation.
+pub fn by_controller(claim: &Value) -> bool {
+    let wrote = |it: &Value| it["manager"] == CONTROLLER && !it["fieldsV1"]["f:status"]["f:allocation"].is_null();
+    items(&claim["metadata"]["managedFields"]).iter().any(wrote)
+}
+
+impl Cluster {
+    pub fn template(&self, name: &str, devices: &Value) -> anyhow::Result<()> {
+        let template = json!({"metadata": {"name": split(name).1}, "spec": {"spec": {"devices": devices}}});
+        self.api.create(&collection("resourceclaimtemplates", name), &template).map(drop)
+    }
+
+    /// Creates a template and a pod that uses it, after `adjust` has changed the pod.
+    pub fn submit_with(&self, name: &str, devices: &Value, adjust: impl FnOnce(&mut Value)) -> anyhow::Result<()> {
+        self.template(name, devices)?;
+        let mut pod = pod_of(name, name);
+        pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": self.node()});
+        adjust(&mut pod);
+        self.api.create(&collection("pods", name), &pod).map(drop)
+    }
+
+    /// Submits a pod for the first node.
+    pub fn submit(&self, name: &str, devices: &Value) -> anyhow::Result<()> {
+        self.submit_with(name, devices, |_| ())
+    }
+
+    pub fn submit_running(&self, name: &str, devices: &Value, script: &str) -> anyhow::Result<()> {
+        self.submit_with(name, devices, |pod| set_script(pod, script))
+    }
+
+    pub fn pod(&self, name: &str) -> anyhow::Result<Value> {
+        self.api.get(&path("pods", name))
+    }
+
+    /// Waits until the pod runs.
+    pub fn running(&self, name: &str) -> anyhow::Result<Value> {
+        eventually(&format!("pod {name} to run"), || {
+            let pod = self.pod(name)?;
+            ensure!(is_ready(&pod), "its events: {:?}", self.events(name)?);
+            Ok(pod)
+        })
+    }
+
+    /// Waits until the pod no longer exists.
+    pub fn gone(&self, name: &str) -> anyhow::Result<()> {
+        let query = format!("{}?fieldSelector=metadata.name={}", collection("pods", name), split(name).1);
+        eventually(&format!("pod {name} to go"), || {
+            holds!(self.api.list(&query)?.is_empty(), "its events: {:?}", self.events(name)?)
+        })
+    }
+
+    pub fn end(&self, name: &str) -> anyhow::Result<()> {
+        self.api.delete(&path("pods", name))
+    }
+
+    /// The pod's first claim.
+    pub fn claim_of(&self, name: &str) -> anyhow::Result<Value> {
+        let pod = self.pod(name)?;
+        let claim = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"].as_str();
+        let claim = claim
+            .or(pod["spec"]["resourceClaims"][0]["resourceClaimName"].as_str())
+            .context("the pod has no claim yet")?;
+        self.api.get(&format!("{}/{claim}", collection("resourceclaims", name)))
+    }
+
+    /// Runs a script in a container of the pod, or in its first if `container` is empty.
+    pub fn exec(&self, name: &str, container: &str, script: &str) -> anyhow::Result<String> {
+        let (namespace, name) = split(name);
+        self.kubectl(&["exec", "-n", namespace, name, "-c", container, "--", "sh", "-c", script])
+    }
+
+    /// Waits until the pod runs, and returns the lines of `nvidia-smi -L` in one of its containers.
+    pub fn sees_in(&self, name: &str, container: &str) -> anyhow::Result<Vec<String>> {
+        self.running(name)?;
+        Ok(self.exec(name, container, "nvidia-smi -L")?.lines().map(|line| line.trim().to_owned()).collect())
+    }
+
+    pub fn sees(&self, name: &str) -> anyhow::Result<Vec<String>> {
+        self.sees_in(name, "")
+    }
+
+    /// Waits until the pod's log has `words`, and returns the log.
+    pub fn logged(&self, name: &str, words: &str) -> anyhow::Result<String> {
+        eventually(&format!("{words:?} in the log of {name}"), || {
+            let log = self
+                .api
+                .get_text(&format!("{}/log", path("pods", name)))
+                .with_context(|| format!("{:?}", self.events(name)))?;
+            ensure!(log.contains(words), "it has: {log}");
+            Ok(log)
+        })
+    }
+
+    /// The pod's events, as `Reason: message`.
+    pub fn events(&self, name: &str) -> anyhow::Result<Vec<String>> {
+        let events = self.api.list(&format!(
+            "{}?fieldSelector=involvedObject.name={}",
+            collection("events", name),
+            split(name).1
+        ))?;
+        Ok(events.iter().map(|event| format!("{}: {}", text(&event["reason"]), text(&event["message"]))).collect())
+    }
+
+    /// Waits for one event of the pod that has all of `words`, and returns it.
+    pub fn told(&self, name: &str, words: &[&str]) -> anyhow::Result<String> {
+        eventually(&format!("an event with {words:?} on {name}"), || {
+            let events = self.events(name)?;
+            events
+                .iter()
+                .find(|event| words.iter().all(|word| event.contains(word)))
+                .cloned()
+                .with_context(|| format!("it has {events:#?}"))
+        })
+    }
+
+    /// The GPUs that have holder claims.
+    pub fn holders(&self) -> anyhow::Result<Vec<String>> {
+        Ok(self
+            .api
+            .list(&format!("/apis/resource.k8s.io/v1/namespaces/{NAMESPACE}/resourceclaims"))?
+            .iter()
+            .flat_map(devices)
+            .collect())
+    }
+
+    /// Removes all workloads, and waits until they have gone. Creates their namespaces if need be.
+    pub fn clear(&self) -> anyhow::Result<()> {
+        for namespace in NAMESPACES {
+            let name = format!("{namespace}/");
+            if self.api.get(&format!("/api/v1/namespaces/{namespace}")).is_err() {
+                self.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}))?;
+                eventually("a service account", || self.api.get(&path("serviceaccounts", &format!("{name}default"))))?;
+            }
+            self.api.delete(&format!("/apis/apps/v1/namespaces/{namespace}/deployments"))?;
+            for kind in ["pods", "resourceclaims", "resourceclaimtemplates"] {
+                eventually(&format!("the {kind} to go"), || {
+                    self.api.delete(&collection(kind, &name))?;
+                    let left = self.api.list(&collection(kind, &name))?;
+                    holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
+                })?;
+            }
+            self.api.delete(&collection("events", &name))?;
+        }
+        Ok(())
+    }
+}

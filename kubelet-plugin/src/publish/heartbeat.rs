@@ -1,0 +1,58 @@
+//! A Lease by which the controller knows that a claim sent here will be prepared.
+//!
+//! The kubelet retries a failed prepare only after a minute or more. So the Lease is renewed only while the kubelet
+//! knows the plugin, and a plugin that stops takes its `renewTime` away.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ObjectMeta, Patch, PatchParams};
+use tessera_api::names::{LABEL_HEARTBEAT, PLUGIN, object_name};
+use tokio::time::{sleep, timeout};
+
+use crate::plugin::Plugin;
+
+const EVERY: Duration = Duration::from_secs(8);
+const RETRY: Duration = Duration::from_secs(1);
+
+fn lease(plugin: &Plugin) -> (Api<Lease>, String) {
+    (Api::default_namespaced(plugin.client.clone()), object_name(&plugin.settings.node, "plugin"))
+}
+
+/// Renews the Lease for as long as `node` gives its owner.
+pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>) {
+    let (api, name) = lease(&plugin);
+    loop {
+        let Some(owner) = node() else {
+            sleep(RETRY / 10).await;
+            continue;
+        };
+        let metadata = ObjectMeta {
+            name: Some(name.clone()),
+            labels: Some([(LABEL_HEARTBEAT.into(), "true".into())].into()),
+            owner_references: Some(vec![owner]),
+            ..Default::default()
+        };
+        let (holder_identity, renew_time) = (Some(plugin.settings.node.clone()), Some(MicroTime(Timestamp::now())));
+        let lease = Patch::Apply(Lease {
+            metadata,
+            spec: Some(LeaseSpec { holder_identity, renew_time, ..Default::default() }),
+        });
+        match timeout(EVERY, api.patch(&name, &PatchParams::apply(PLUGIN).force(), &lease)).await {
+            Ok(Ok(_)) => sleep(EVERY).await,
+            failed => {
+                tracing::warn!("renewing the heartbeat: {failed:?}");
+                sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+/// Says that the plugin is stopping. If that fails, the controller notices the silence later.
+pub async fn stop(plugin: &Plugin) {
+    let ((api, name), patch) = (lease(plugin), Patch::Merge(serde_json::json!({"spec": {"renewTime": null}})));
+    let _ = timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await;
+}

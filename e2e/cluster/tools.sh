@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Fetches the programs of a development cluster into DIR/bin and DIR/cni. It installs nothing on the machine.
-# Usage: tools.sh DIR [cluster|linters]
+# Usage: tools.sh DIR [cluster|kind|linters]. The part `kind` goes into DIR/kind, and builds on `cluster`.
 set -euo pipefail
 dir=$(realpath -m "$1")
 part=${2:-cluster}
+kubernetes=1.34.3
 mkdir -p "$dir/bin" "$dir/cni"
 
 need() { command -v "$1" >/dev/null || { echo "$1 is missing: $2" >&2; exit 1; }; }
@@ -13,22 +14,66 @@ conda() {
   micromamba create -qy -p "$dir/conda-$part" -c conda-forge "$@"
 }
 
-# Unpacks packages of the machine's own release, or of Debian 13 if the first argument is "newer". Debian 12's
-# containerd has no CDI, and the builds of Debian 13 run on 12.
-debs() {
+# Sets `apt` to an apt-get that works in `work`, with the packages of the machine's own release, or of Debian 13 if the
+# first argument is "newer". Debian 12's containerd has no CDI, and the builds of Debian 13 run on 12.
+use_release() {
   need apt-get "put these on PATH yourself and name their folder in TESSERA_TOOLS: ${*:2}"
-  local work=$dir/apt-$1 mirror
-  local apt=(apt-get -qq "-oDir::State::Lists=$work/lists" "-oDir::Cache=$work/cache" "-oAPT::Sandbox::User=$(id -un)")
-  mkdir -p "$work/lists/partial" "$work/cache"
+  local mirror
+  work=$dir/apt-$1
+  apt=(apt-get -qq "-oDir::State::Lists=$work/lists" "-oDir::Cache=$work/cache" "-oAPT::Sandbox::User=$(id -un)")
+  mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
   if [ "$1" = newer ] && grep -q '^VERSION_CODENAME=bookworm' /etc/os-release; then
     # shellcheck disable=SC2016 # apt expands this
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$work/sources.list"
-    echo "$mirror" >"$dir/mirror"
     apt+=("-oDir::Etc::SourceList=$work/sources.list" -oDir::Etc::SourceParts=/dev/null)
   fi
-  (cd "$work" && "${apt[@]}" update && "${apt[@]}" download "${@:2}")
+  "${apt[@]}" update
+}
+
+# Unpacks packages of a release, without what they depend on.
+debs() {
+  use_release "$@"
+  (cd "$work" && "${apt[@]}" download "${@:2}")
   for deb in "$work"/*.deb; do dpkg -x "$deb" "$dir/debian" && rm "$deb"; done
+}
+
+# Lays out the root folder of a kind node in $1. Its packages are unpacked and not configured.
+node_root() {
+  use_release newer
+  "${apt[@]}" -oDir::State::status=/dev/null install --download-only --no-install-recommends -y base-files bash dash \
+    coreutils findutils grep sed libc-bin mount util-linux hostname procps iproute2 iptables containerd runc
+  for deb in "$work"/cache/archives/*.deb; do dpkg -x "$deb" "$1" && rm "$deb"; done
+  rm -rf "$1"/usr/share/{doc,info,locale,man} "$1/var/run"
+  ln -s /run "$1/var/run"
+  for name in ip{,6}tables{,-save,-restore}; do ln -sf xtables-nft-multi "$1/usr/sbin/$name"; done
+  echo 'root:x:0:0::/root:/bin/bash' >"$1/etc/passwd"
+  echo 'root:x:0:' >"$1/etc/group"
+  mkdir -p "$1"/{kind/manifests,usr/lib/cni}
+  cp -L "$dir"/bin/{kubelet,kubeadm,kubectl} "$1/usr/bin"
+  cp -L "$dir"/cni/* "$1/usr/lib/cni"
+  printf 'v%s' "$kubernetes" >"$1/kind/version"
+  echo '{"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "standard"}, "provisioner": "none"}' \
+    >"$1/kind/manifests/default-storage.yaml"
+}
+
+# Writes the archive $1 of one image that holds the control plane, under each name that kind.rs gives kubeadm.
+control_plane_image() {
+  local image=$1.parts architecture
+  "$(dirname "$0")/../../deploy/image-root.sh" "$image/root" "$dir"/bin/{etcd,kube-{apiserver,controller-manager,scheduler}}
+  cp -L "$(ldconfig -p | awk '$1 == "libresolv.so.2" && !seen++ {print $NF}')" "$image/root/usr/lib/$(uname -m)-linux-gnu"
+  tar -C "$image/root" -cf "$image/layer.tar" .
+  architecture=$(dpkg --print-architecture)
+  cat >"$image/config.json" <<X
+{"architecture": "$architecture", "os": "linux", "config": {"Env": ["PATH=/usr/bin"]},
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum <"$image/layer.tar" | cut -d' ' -f1)"]}}
+X
+  cat >"$image/manifest.json" <<X
+[{"Config": "config.json", "Layers": ["layer.tar"], "RepoTags": [
+  $(printf '"localhost/kube-%s", ' {apiserver,controller-manager,scheduler}":v$kubernetes") "localhost/etcd:3.5.16-0"]}]
+X
+  tar -C "$image" -cf "$1" manifest.json config.json layer.tar
+  rm -r "$image"
 }
 
 link() {
@@ -41,12 +86,20 @@ link() {
 
 case $part in
   cluster)
-    conda kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm kubernetes-kind cni-plugins strace
+    conda kubernetes-{server,client}=$kubernetes kubernetes-helm kubernetes-kind=0.31 cni-plugins strace
     debs own busybox-static runc
     debs newer containerd etcd-server
     link kube-apiserver kube-controller-manager kube-scheduler kubelet kubeadm kubectl helm kind strace
     link etcd containerd containerd-shim-runc-v2 ctr runc busybox
     ln -sf "$dir/conda-cluster/lib/cni"/{bridge,host-local,loopback} "$dir/cni"
+    ;;
+  kind)
+    rm -rf "$dir/kind"
+    mkdir -p "$dir"/kind/{bin,root}
+    debs newer docker.io docker-cli
+    ln -s "$dir"/debian/usr/{bin/docker,sbin/dockerd,sbin/docker-proxy} "$dir/kind/bin"
+    node_root "$dir/kind/root"
+    PATH=$PATH:/usr/sbin:/sbin control_plane_image "$dir/kind/control-plane.tar"
     ;;
   linters)
     conda shellcheck python=3.12 pip

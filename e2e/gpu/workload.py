@@ -83,7 +83,7 @@ def frameworks() -> None:
 
     globals()["tl"] = tl  # Triton looks a kernel's names up in its module.
 
-    def double(source: Any, target: Any) -> None:
+    def double(source: "Any", target: "Any") -> None:  # Triton would evaluate unquoted annotations.
         offsets = tl.arange(0, 512)
         tl.store(target + offsets, 2 * tl.load(source + offsets))
 

@@ -20,6 +20,8 @@ use crate::plugin::Plugin;
 use crate::record::{ClaimUid, Record};
 
 const TERMINATE_LIMIT: Duration = Duration::from_millis(700);
+/// NVML reports a few MiB more for a process than MPS counts against its limit.
+const SLACK_MIB: u64 = 16;
 
 /// A process on the GPU.
 pub struct Process {
@@ -70,7 +72,7 @@ pub fn overruns(shares: &BTreeMap<ClaimUid, u64>, processes: &[Process]) -> Vec<
         let share_mib = together.into_iter().filter_map(|claim| shares.get(claim)).sum();
         let used_mib = own().map(|process| process.bytes).sum::<u64>() / MIB;
         let pids = own().map(|process| process.pid).collect();
-        (used_mib > share_mib).then(|| Overrun { claim: claim.clone(), used_mib, share_mib, pids })
+        (used_mib > share_mib + SLACK_MIB).then(|| Overrun { claim: claim.clone(), used_mib, share_mib, pids })
     };
     shares.keys().filter_map(check).collect()
 }
@@ -138,7 +140,7 @@ mod tests {
         let processes = [
             process(1, 60, "a"),
             process(2, 60, "a"),
-            process(3, 100, "b"),
+            process(3, 102, "b"),
             process(4, 150, "cd"),
             process(5, 999, ""),
         ];

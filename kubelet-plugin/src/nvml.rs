@@ -73,7 +73,10 @@ impl Nvml {
     }
 
     pub fn driver(&self) -> anyhow::Result<Driver> {
-        let cuda = self.0.sys_cuda_driver_version().context("reading the CUDA version")?;
+        // The wrapper's call needs libcuda on the loader's path, which the plugin's container lacks. This one does not.
+        let mut cuda = 0;
+        // SAFETY: the pointer is to a number that outlives the call.
+        unsafe { raw!(self.0, nvmlSystemGetCudaDriverVersion(&mut cuda)) }.context("reading the CUDA version")?;
         Ok(Driver {
             version: self.0.sys_driver_version().context("reading the driver's version")?,
             cuda_version: format!("{}.{}", cuda / 1000, cuda % 1000 / 10),

@@ -1,6 +1,7 @@
 //! A development cluster: bringing it up, reaching it, and taking it down.
 
 mod api;
+pub mod kind;
 pub mod local;
 mod release;
 
@@ -40,6 +41,10 @@ pub struct Options {
     /// Set a Helm value.
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
+    /// On kind, count a node as dead after 20 s of silence instead of 50.
+    #[arg(skip)]
+    #[serde(default)]
+    pub watchful: bool,
 }
 
 impl Options {
@@ -90,12 +95,16 @@ pub fn up(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     if !options.is_real() {
         Spec::parse("node", &options.gpus).context("--gpus")?;
     }
-    local::check_machine()?;
+    if options.kind { kind::check_options(options) } else { local::check_machine() }?;
     machine.fetch("cluster")?;
+    let engine = options.kind.then(|| kind::Engine::choose(machine)).transpose()?;
     let start = || {
         images::write_all(machine, &machine.state.join("images"))?;
         fs::write(options_file(machine), serde_json::to_vec(options)?)?;
-        local::start(machine, options)?;
+        match engine {
+            Some(engine) => kind::start(machine, options, engine)?,
+            None => local::start(machine, options)?,
+        }
         enter(machine, |cluster| {
             cluster.install(&[])?;
             hollow::add_copies(cluster, 0..options.hollow_nodes)
@@ -116,12 +125,15 @@ pub fn keep_logs(machine: &Machine) {
         .args(["log", "var/log/pods"].map(|it| machine.state.join(it)))
         .arg(&kept)
         .output();
+    if let Ok(kind) = kind::Kind::find(machine) {
+        kind.copy_logs(&kept);
+    }
     eprintln!("The cluster's logs are in {}", kept.display());
 }
 
 pub fn down(machine: &Machine) -> anyhow::Result<()> {
     if machine.state.exists() {
-        local::stop(machine)?;
+        kind::Kind::find(machine).map_or_else(|_| local::stop(machine), |kind| kind.stop())?;
         fs::remove_dir_all(&machine.state).with_context(|| format!("removing {}", machine.state.display()))?;
     }
     Ok(())
@@ -131,7 +143,8 @@ pub fn down(machine: &Machine) -> anyhow::Result<()> {
 pub fn enter<T: Send>(machine: &Machine, work: impl FnOnce(&Cluster) -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
     let options = fs::read(options_file(machine)).ok().context("no cluster is running; start one with ./dev up")?;
     let options: Options = serde_json::from_slice(&options)?;
-    let backend: Box<dyn Backend> = Box::new(local::Local::find(machine)?);
+    let backend: Box<dyn Backend> =
+        if options.kind { Box::new(kind::Kind::reach(machine)?) } else { Box::new(local::Local::find(machine)?) };
     let inside = move || {
         if let Some(network) = backend.network() {
             let namespace = fs::File::open(network).context("entering the cluster needs root")?;

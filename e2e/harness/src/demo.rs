@@ -1,7 +1,7 @@
 //! `./dev demo`.
 
-use crate::cluster::{self, Cluster, Options, items, text};
-use crate::machine::Machine;
+use crate::cluster::{self, Cluster, Options, items, kind, text};
+use crate::machine::{Machine, is_root};
 use crate::workloads::devices;
 
 /// Applies the shipped examples, waits until their pods run, and returns the pods' names.
@@ -33,8 +33,14 @@ fn show(cluster: &Cluster) -> anyhow::Result<()> {
 }
 
 pub fn run(machine: &Machine) -> anyhow::Result<()> {
-    println!("Starting Kubernetes with eight simulated H100s, and installing Tessera");
-    cluster::with(machine, &Options::of(&[]), show)?;
-    println!("\nThe cluster is gone again. To get one that stays: ./dev up");
+    let kind = !is_root() && kind::has_docker();
+    let (cluster, flag) = if kind {
+        ("kind with eight simulated H100s on one worker and two T4s on another", " --kind")
+    } else {
+        ("Kubernetes with eight simulated H100s", "")
+    };
+    println!("Starting {cluster}, and installing Tessera");
+    cluster::with(machine, &Options { kind, ..Options::of(&[]) }, show)?;
+    println!("\nThe cluster is gone again. To get one that stays: ./dev up{flag}");
     Ok(())
 }

@@ -9,6 +9,7 @@ mod differential;
 mod health;
 mod lifecycle;
 mod mig;
+mod multi_node;
 mod recovery;
 mod shares;
 mod whole;
@@ -42,6 +43,8 @@ pub struct Scenario {
     beta: bool,
     /// Whether it reaches into the processes of a local cluster.
     local_only: bool,
+    /// Whether it needs both of kind's workers.
+    multi_node: bool,
     run: fn(&Cluster) -> anyhow::Result<()>,
 }
 
@@ -55,7 +58,7 @@ pub(crate) use scenario;
 
 impl Scenario {
     fn new(name: &'static str, gpus: &'static str, run: fn(&Cluster) -> anyhow::Result<()>) -> Scenario {
-        Scenario { name, gpus, beta: false, local_only: false, run }
+        Scenario { name, gpus, beta: false, local_only: false, multi_node: false, run }
     }
 
     fn title(&self) -> String {
@@ -74,6 +77,7 @@ fn all() -> Vec<Scenario> {
         health::all,
         crashes::all,
         lifecycle::all,
+        multi_node::all,
     ];
     lists.into_iter().flat_map(|list| list()).collect()
 }
@@ -134,6 +138,16 @@ fn play_until_failure(cluster: &Cluster, scenarios: &[Scenario]) -> anyhow::Resu
     Ok((scenarios.len(), None))
 }
 
+/// The cluster that a scenario runs in. With `kind` that is on kind even if one node would do.
+fn options_for(scenario: &Scenario, kind: bool) -> Options {
+    let gates = if scenario.beta { BETA_GATES } else { "" };
+    let mut flags = [&["--gpus", scenario.gpus, "--feature-gates", gates][..], &VALUES].concat();
+    if scenario.multi_node {
+        flags.extend(["--set", "controller.silentSeconds=20"]);
+    }
+    Options { kind: kind || scenario.multi_node, watchful: scenario.multi_node, ..Options::of(&flags) }
+}
+
 /// Runs the scenarios whose names contain one of `only`, or all. After a failure the rest get a new cluster.
 pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()> {
     let mut chosen = all();
@@ -142,14 +156,11 @@ pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()>
     });
     ensure!(!chosen.is_empty(), "no scenario has such a name");
     let mut failed = Vec::new();
-    for beta in [false, true] {
-        let mut left: Vec<Scenario> = chosen.iter().filter(|it| it.beta == beta).copied().collect();
+    for group in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut left: Vec<Scenario> = chosen.iter().filter(|it| (it.multi_node, it.beta) == group).copied().collect();
         while let Some(first) = left.first() {
-            let flags =
-                [&["--gpus", first.gpus, "--feature-gates", if beta { BETA_GATES } else { "" }][..], &VALUES].concat();
-            let (played, failure) = cluster::with(machine, &Options { kind, ..Options::of(&flags) }, |cluster| {
-                play_until_failure(cluster, &left)
-            })?;
+            let (played, failure) =
+                cluster::with(machine, &options_for(first, kind), |cluster| play_until_failure(cluster, &left))?;
             left.drain(..played);
             failed.extend(failure);
         }

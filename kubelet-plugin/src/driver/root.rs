@@ -78,13 +78,16 @@ impl Root {
     pub(super) fn find_for(host: &Host, arch: &str) -> anyhow::Result<Root> {
         let roots = host.driver_root.clone().map_or_else(usual_roots, |root| vec![root]);
         let dirs = library_dirs(arch);
-        for path in roots.iter().filter_map(|root| resolve(&host.host_root, root)) {
+        let installed = |path: PathBuf| {
             let root = Root { host_root: host.host_root.clone(), path, nvml: "".into(), library_dir: "".into() };
-            for dir in &dirs {
-                if let Some((nvml, library_dir)) = root.file(format!("{dir}/libnvidia-ml.so.1")).zip(root.file(dir)) {
-                    return Ok(Root { nvml, library_dir, ..root });
-                }
-            }
+            let in_dir = |dir: &String| root.file(format!("{dir}/libnvidia-ml.so.1")).zip(root.file(dir));
+            let (nvml, library_dir) = dirs.iter().find_map(in_dir)?;
+            Some(Root { nvml, library_dir, ..root })
+        };
+        let mut found = roots.iter().filter_map(|root| resolve(&host.host_root, root)).filter_map(installed);
+        if let Some(first) = found.next() {
+            // A node may only have links to, and wrapper scripts for, a driver that lives in a folder of its own.
+            return Ok(found.find(|other| other.nvml == first.nvml).unwrap_or(first));
         }
         let roots: Vec<_> = roots.iter().map(|root| root.display().to_string()).collect();
         bail!(
@@ -186,6 +189,15 @@ mod tests {
             assert_eq!((found.version(), &found.library_dir), ("580.65.06", &libraries));
             assert_eq!(found.program("nvidia-smi"), Some(programs.join("nvidia-smi")));
         }
+    }
+
+    #[test]
+    fn links_on_the_node_lead_to_the_drivers_own_folder() {
+        let node = tempfile::tempdir().unwrap();
+        ["usr/lib", "usr/local/nvidia/lib64"].iter().for_each(|it| fs::create_dir_all(node.path().join(it)).unwrap());
+        fs::write(node.path().join("usr/local/nvidia/lib64/libnvidia-ml.so.1"), "").unwrap();
+        symlink("/usr/local/nvidia/lib64/libnvidia-ml.so.1", node.path().join("usr/lib/libnvidia-ml.so.1")).unwrap();
+        assert_eq!(Root::find(&host(node.path())).unwrap().path, Path::new("/usr/local/nvidia"));
     }
 
     #[test]

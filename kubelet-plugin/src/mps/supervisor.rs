@@ -61,7 +61,8 @@ impl Supervisor {
             .stdout(writer.try_clone()?)
             .stderr(writer)
             .process_group(0)
-            .spawn()?;
+            .spawn()
+            .context("running nvidia-cuda-mps-control")?;
         let name = daemon.name.clone();
         let output = thread::spawn(move || {
             let lines = BufReader::new(reader).lines().map_while(Result::ok);

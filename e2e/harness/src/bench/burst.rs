@@ -20,12 +20,13 @@ use tessera_api::names::GATE;
 use super::mix::{self, KINDS, Kind, SLICES_PER_NODE};
 use super::{mean, targets};
 use crate::cluster::local::{Local, write_scheduler_config};
-use crate::cluster::{self, Cluster, Options};
+use crate::cluster::{self, Cluster, Options, items};
 use crate::machine::{Machine, eventually};
 use crate::{hollow, workloads};
 
 /// A run is over when no pod has been bound for this long, which is more than kube-scheduler's longest backoff.
 const QUIET: Duration = Duration::from_secs(12);
+const SPEED_LIMIT: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Contender {
@@ -81,24 +82,43 @@ fn create(c: &Cluster, pods: &[Kind], gated: bool) -> Result<()> {
     c.api.runtime.block_on(futures::stream::iter(creations).buffered(2).try_collect())
 }
 
-/// Runs `start`, waits until the bindings end, and returns the percent of compute slices allocated and the pods bound
-/// in a second between the first binding and nine tenths of them.
-fn measure(c: &Cluster, pods: &[Kind], start: impl FnOnce() -> Result<()>) -> Result<(f64, f64)> {
+/// Whether kube-scheduler has bound or refused every pod. It can spend many seconds on one that asks for several GPUs.
+fn all_judged(c: &Cluster) -> Result<bool> {
+    let unbound = c.api.list(&format!("{}?fieldSelector=spec.nodeName=", workloads::collection("pods", "")))?;
+    Ok(unbound.iter().all(|pod| items(&pod["status"]["conditions"]).iter().any(|it| it["reason"] != "SchedulingGated")))
+}
+
+struct Figures {
+    /// Of the compute slices asked for.
+    percent: f64,
+    /// Pods bound in a second, from the first binding to nine tenths of them.
+    rate: f64,
+    /// The same without the pauses of over a second.
+    rate_between_pauses: f64,
+}
+
+/// Runs `start`, and waits until the bindings end or have gone on for `limit`.
+fn measure(c: &Cluster, pods: &[Kind], limit: Duration, start: impl FnOnce() -> Result<()>) -> Result<Figures> {
     let (bindings, task) = watch_bindings(c);
     start()?;
     let bound = loop {
         std::thread::sleep(Duration::from_millis(500));
         let bound = bindings.lock().map(|list| list.clone()).unwrap_or_default();
-        if bound.len() == pods.len() || bound.last().is_some_and(|(when, _)| when.elapsed() > QUIET) {
+        let since = |binding: Option<&(Instant, usize)>| binding.map_or(Duration::ZERO, |(when, _)| when.elapsed());
+        if bound.len() == pods.len() || since(bound.first()) > limit || (since(bound.last()) > QUIET && all_judged(c)?)
+        {
             break bound;
         }
     };
     task.abort();
     let slices = |kinds: &mut dyn Iterator<Item = &Kind>| f64::from(kinds.map(|kind| kind.slices).sum::<u32>());
     let percent = 100.0 * slices(&mut bound.iter().map(|(_, number)| &pods[*number])) / slices(&mut pods.iter());
-    let most = bound.len() * 9 / 10;
-    c.clear()?;
-    Ok((percent, most as f64 / (bound[most].0 - bound[0].0).as_secs_f64()))
+    let gaps: Vec<f64> =
+        bound.windows(2).take(bound.len() * 9 / 10).map(|it| (it[1].0 - it[0].0).as_secs_f64()).collect();
+    let short: Vec<f64> = gaps.iter().copied().filter(|gap| *gap <= 1.0).collect();
+    // A scheduler in the middle of a long search would carry that into the next run.
+    Local::find(&c.machine)?.without("kube-scheduler", || c.clear())?;
+    Ok(Figures { percent, rate: 1.0 / mean(&gaps), rate_between_pauses: 1.0 / mean(&short) })
 }
 
 fn packing(c: &Cluster) -> Result<f64> {
@@ -111,7 +131,7 @@ fn packing(c: &Cluster) -> Result<f64> {
         contender.install(c)?;
         let one = |seed| {
             let pods = mix::fill(16, &mut StdRng::seed_from_u64(seed));
-            measure(c, &pods, || create(c, &pods, false))
+            measure(c, &pods, Duration::MAX, || create(c, &pods, false)).map(|it| (it.percent, it.rate))
         };
         let (percents, rates): (Vec<f64>, Vec<f64>) = (1..=3).map(one).collect::<Result<_>>()?;
         println!("  {:32} {:5.1}% {percents:.1?}  {:5.1} pods/s", contender.name(), mean(&percents), mean(&rates));
@@ -123,7 +143,7 @@ fn packing(c: &Cluster) -> Result<f64> {
 fn speed(c: &Cluster) -> Result<f64> {
     hollow::add_copies(c, 16..64)?;
     let (pods, local) = (mix::fill(64, &mut StdRng::seed_from_u64(1)), Local::find(&c.machine)?);
-    println!("64 nodes, a backlog of {} pods:", pods.len());
+    println!("64 nodes, a backlog of {} pods, for at most {SPEED_LIMIT:?}:", pods.len());
     let backlog = |gated| {
         create(c, &pods, gated)?;
         let named = |pod: &serde_json::Value| !pod["status"]["resourceClaimStatuses"].is_null();
@@ -132,14 +152,17 @@ fn speed(c: &Cluster) -> Result<f64> {
     let mut rates = Vec::new();
     for contender in [Contender::Tessera, DEFAULT] {
         contender.install(c)?;
-        let (percent, rate) = measure(c, &pods, || match contender {
+        let Figures { percent, rate, rate_between_pauses } = measure(c, &pods, SPEED_LIMIT, || match contender {
             Contender::Tessera => {
                 c.scale_controller(0)?;
                 backlog(true).and_then(|()| c.scale_controller(2))
             }
             Contender::Scheduler(_) => local.without("kube-scheduler", || backlog(false)),
         })?;
-        println!("  {:32} {percent:5.1}%  {rate:5.1} pods/s", contender.name());
+        println!(
+            "  {:32} {rate:5.1} pods/s ({rate_between_pauses:.1} between pauses), {percent:.1}% allocated",
+            contender.name()
+        );
         rates.push(rate);
     }
     println!("  ratio {:.2}", rates[0] / rates[1]);

@@ -139,13 +139,13 @@ fn a_worker_whose_plugin_is_stopped_is_avoided(c: &Cluster) -> Result<()> {
         let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {HOSTNAME: node}}}}});
         c.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
     };
-    let warnings = || {
-        let log = c.api.get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}/log", c.leader()?))?;
-        Ok(log.matches("the plugin stopped reporting").count())
-    };
-    let before = eventually("the leader's log", warnings)?;
     place_plugins(other.as_str().into())?;
-    eventually("the controller to notice", || holds!(warnings()? > before))?;
+    // A plugin that stops takes the time out of its Lease.
+    eventually("the plugin to stop", || {
+        let leases = c.api.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"))?;
+        ensure!(leases.iter().any(|it| it["spec"]["holderIdentity"] == silent && it["spec"]["renewTime"].is_null()));
+        holds!(c.own_pods("tessera-kubelet-plugin")?.iter().all(|pod| pod["spec"]["nodeName"] != silent))
+    })?;
 
     c.submit("pinned", &small_share())?;
     c.submit_with("free", &small_share(), |pod| prefer(pod, silent))?;

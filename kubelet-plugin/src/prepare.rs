@@ -72,9 +72,8 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
     let (shared, driver, uid) = (plugin.clone(), plugin.driver()?, record.uid.clone());
     let work = move |held: &mut Held| match shared.records.get(&uid) {
         Some(record) if record.releasing => apply::Job::new(&shared, &driver, held).release(&record),
-        Some(record) => apply::Job::new(&shared, &driver, held).converge(Record::clone(&record)).map(drop),
-        // It was released meanwhile, perhaps while its spec was being rewritten.
-        None => cdi::remove(&shared.settings.cdi_dir, &uid),
+        Some(record) => apply::Job::new(&shared, &driver, held).converge(Record::clone(&record), false).map(drop),
+        None => Ok(()),
     };
     plugin.locks.run(&record.gpus(), RELEASE_LIMIT, work).await
 }
@@ -84,8 +83,9 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
 pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
     let (shared, claim) = (plugin.clone(), uid.clone());
     let forget = move || {
-        cdi::remove(&shared.settings.cdi_dir, &claim)?;
-        shared.records.release(&claim)
+        // The record goes first, so that a repair that is under way removes the spec if it writes it again.
+        let unfinished = shared.records.release(&claim)?;
+        cdi::remove(&shared.settings.cdi_dir, &claim).map(|()| unfinished)
     };
     if let Some(record) = tokio::task::spawn_blocking(forget).await??
         && let Err(error) = repair(plugin, &record).await

@@ -180,6 +180,8 @@ fn decode(bytes: &[u8]) -> anyhow::Result<Record> {
 pub struct Store {
     folder: PathBuf,
     records: Mutex<BTreeMap<ClaimUid, Arc<Record>>>,
+    /// A release takes no GPU's lock, so this keeps a repair from writing a released record back.
+    changing: Mutex<()>,
 }
 
 impl Store {
@@ -207,7 +209,7 @@ impl Store {
                 }
             }
         }
-        Ok(Store { folder, records: Mutex::new(records) })
+        Ok(Store { folder, records: Mutex::new(records), changing: Mutex::default() })
     }
 
     fn path(&self, uid: &ClaimUid) -> PathBuf {
@@ -244,8 +246,21 @@ impl Store {
         Ok(())
     }
 
+    /// Whether the claim has a record and has not been released.
+    pub fn is_live(&self, uid: &ClaimUid) -> bool {
+        self.get(uid).is_some_and(|record| !record.releasing)
+    }
+
+    /// As [`Store::put`], unless the claim has been released since its record was read.
+    pub fn amend(&self, record: &Record) -> anyhow::Result<()> {
+        let _changing = self.changing.lock();
+        ensure!(self.is_live(&record.uid), "the claim was released meanwhile");
+        self.put(record)
+    }
+
     /// Ends a claim. Its record goes at once if there is nothing to undo. Otherwise it is marked, and returned.
     pub fn release(&self, uid: &ClaimUid) -> anyhow::Result<Option<Record>> {
+        let _changing = self.changing.lock();
         match self.get(uid).filter(|record| record.has_effects()) {
             Some(record) => {
                 let record = Record { releasing: true, ..Record::clone(&record) };
@@ -302,6 +317,16 @@ mod tests {
         fs::write(folder.path().join(format!("{bad}.json")), &V1[..100]).unwrap();
         let store = Store::open(folder.path().into()).unwrap();
         assert_eq!((store.all(), store.damaged()), (vec![Arc::new(good)], vec![bad]));
+    }
+
+    #[test]
+    fn a_repair_cannot_undo_a_release() {
+        let folder = tempfile::tempdir().unwrap();
+        let (store, record) = (Store::open(folder.path().into()).unwrap(), decode(V1.as_bytes()).unwrap());
+        store.put(&record).unwrap();
+        store.amend(&record).unwrap();
+        store.release(&record.uid).unwrap();
+        assert!(store.amend(&record).is_err() && !store.is_live(&record.uid));
     }
 
     #[test]

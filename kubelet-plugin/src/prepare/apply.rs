@@ -53,7 +53,7 @@ impl<'a> Job<'a> {
                 same && !stored.releasing,
                 "the claim's earlier devices are not released yet; this will be retried"
             );
-            return self.converge(Record { pods: record.pods, ..Record::clone(&stored) });
+            return self.converge(Record { pods: record.pods, ..Record::clone(&stored) }, false);
         }
         for name in &gpus {
             let (known, gpu) = self.open(name)?;
@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
             }
         }
         let uid = record.uid.clone();
-        let result = self.converge(record);
+        let result = self.converge(record, true);
         if result.is_err()
             && found == Found::Foreign
             && let Some(record) = self.plugin.records.release(&uid)?
@@ -97,7 +97,7 @@ impl<'a> Job<'a> {
     }
 
     /// Stores the record, with the settings that it is about to change, and then makes it true.
-    pub fn converge(&mut self, mut record: Record) -> anyhow::Result<Record> {
+    pub fn converge(&mut self, mut record: Record, is_new: bool) -> anyhow::Result<Record> {
         let gpus = record.gpus().iter().map(|name| self.open(name)).collect::<anyhow::Result<Vec<_>>>()?;
         let others = self.plugin.records.all();
         for (known, gpu) in &gpus {
@@ -112,8 +112,7 @@ impl<'a> Job<'a> {
                 record.restore.insert(known.name.clone(), original);
             }
         }
-        let is_new = self.plugin.records.get(&record.uid).is_none();
-        self.plugin.records.put(&record)?;
+        if is_new { self.plugin.records.put(&record) } else { self.plugin.records.amend(&record) }?;
 
         // The time slice cannot be read back, so it is set once in each run of the plugin.
         let first_time = self.plugin.inventory.lock().converged.insert(record.uid.clone()) || is_new;
@@ -145,6 +144,9 @@ impl<'a> Job<'a> {
         daemons.into_values().try_for_each(|daemon| mps::ensure(&self.plugin.settings.host.run_dir, daemon))?;
         let common = Edits::common(&record.uid, nodes.common()?, &self.driver.mounts, self.plugin.claim_mark());
         cdi::write(&self.plugin.settings.cdi_dir, &record.uid, &cdi::spec(&record.uid, &common, &edits))?;
+        if !self.plugin.records.is_live(&record.uid) {
+            cdi::remove(&self.plugin.settings.cdi_dir, &record.uid)?;
+        }
         Ok(record)
     }
 

@@ -60,18 +60,18 @@ struct Report {
 fn templates() -> [(&'static str, Value, u32); 6] {
     [
         ("whole", whole(1), 1),
-        ("small", slice("1g.10gb"), 8),
+        ("small", slice("1g.10gb"), 14),
         ("medium", slice("2g.20gb"), 2),
         ("large", slice("3g.40gb"), 1),
-        ("mps", share(json!({"memory": "6Gi"}), &[]), 5),
-        ("time-sliced", share(json!({"memory": "6Gi", "strategy": "TimeSlicing"}), &[]), 5),
+        ("mps", share(json!({"memory": "3Gi"}), &[]), 10),
+        ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[]), 10),
     ]
 }
 
 /// A part of the pods skip the gate and ask for one whole GPU, which kube-scheduler can allocate too.
 fn next_pod(name: &str, rng: &mut StdRng, ungated_part: f64) -> Value {
     let (ungated, templates) = (rng.random_bool(ungated_part), templates());
-    let count = if ungated { 1 } else { rng.random_range(1..=8) };
+    let count = if ungated { 1 } else { rng.random_range(1..=12) };
     let mut template =
         || templates.choose_weighted(rng, |it| it.2).ok().filter(|_| !ungated).map_or("whole", |it| it.0);
     let mut pod = pod(
@@ -212,7 +212,7 @@ fn show(Report { pods, claims, forced_deletes, faults, findings, .. }: &Report) 
 
 /// The run that is part of `./dev test`: one fault of each kind.
 pub fn short_run(c: &Cluster) -> Result<()> {
-    let report = play(c, &Plan { claims: 150, seed: 1, pods: 8, fault_every: Some(35) })?;
+    let report = play(c, &Plan { claims: 150, seed: 1, pods: 5, fault_every: Some(35) })?;
     show(&report);
     holds!(report.faults.len() == 3, "a kind of fault was not reached")
 }
@@ -220,7 +220,7 @@ pub fn short_run(c: &Cluster) -> Result<()> {
 pub fn run(machine: &Machine, claims: usize, seed: u64) -> Result<()> {
     let (with, without) = cluster::with(machine, &Options::of(&["--gpus=h100:16"]), |c| {
         println!("With the ledger's webhook:");
-        let with = play(c, &Plan { claims, seed, pods: 24, fault_every: Some((claims / 24).max(35)) }).inspect(show)?;
+        let with = play(c, &Plan { claims, seed, pods: 16, fault_every: Some((claims / 12).max(35)) }).inspect(show)?;
         c.clear()?;
         println!("Without it, and with no faults, until the third double allocation:");
         c.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;

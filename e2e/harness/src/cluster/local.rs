@@ -42,14 +42,11 @@ fn cgroup_name(machine: &Machine) -> String {
     format!("tessera-dev-{:08x}", hasher.finish() as u32)
 }
 
-/// Where the cluster's cgroup is in each hierarchy, below this process's own.
-fn cgroup_folders(machine: &Machine) -> anyhow::Result<Vec<PathBuf>> {
+/// Where the cgroup `name` below this process's own is, in each hierarchy.
+pub fn cgroup_folders(name: &str) -> anyhow::Result<Vec<PathBuf>> {
     let folder = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        Some(
-            Path::new(&format!("/sys/fs/cgroup/{}{path}", controllers.trim_start_matches("name=")))
-                .join(cgroup_name(machine)),
-        )
+        Some(Path::new(&format!("/sys/fs/cgroup/{}{path}", controllers.trim_start_matches("name="))).join(name))
     };
     Ok(fs::read_to_string("/proc/self/cgroup")?.lines().filter_map(folder).collect())
 }
@@ -86,7 +83,7 @@ pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     let state = &machine.state;
     fs::create_dir_all(state.join("log"))?;
     fs::write(state.join("base-spec.json"), base_spec(machine, !options.is_real())?.to_string())?;
-    fs::write(state.join("cgroups.json"), serde_json::to_vec(&cgroup_folders(machine)?)?)?;
+    fs::write(state.join("cgroups.json"), serde_json::to_vec(&cgroup_folders(&cgroup_name(machine))?)?)?;
     write_scheduler_config(machine, "LeastAllocated")?;
     if !options.is_real() {
         Local { machine: machine.clone(), pid: 0 }.install_gpus(&Spec::parse(NODE, &options.gpus)?)?;
@@ -139,12 +136,7 @@ fn remove_cgroup(folder: &Path) -> std::io::Result<()> {
     fs::remove_dir(folder)
 }
 
-/// Ends the first process, which ends all the others and their mounts, and then removes their cgroups.
-pub fn stop(machine: &Machine) -> anyhow::Result<()> {
-    if let Ok(local) = Local::find(machine) {
-        kill_process(Pid::from_raw(local.pid).context("no PID")?, Signal::KILL)?;
-        eventually("the cluster to end", || holds!(!Path::new(&format!("/proc/{}", local.pid)).exists()))?;
-    }
+fn remove_cgroups(machine: &Machine) -> anyhow::Result<()> {
     let folders: Vec<PathBuf> = fs::read(machine.state.join("cgroups.json"))
         .ok()
         .and_then(|it| serde_json::from_slice(&it).ok())
@@ -153,6 +145,15 @@ pub fn stop(machine: &Machine) -> anyhow::Result<()> {
         eventually("its cgroups to empty", || Ok(remove_cgroup(folder)?))?;
     }
     Ok(())
+}
+
+/// Ends the first process, which ends all the others and their mounts, and then removes their cgroups.
+pub fn stop(machine: &Machine) -> anyhow::Result<()> {
+    if let Ok(local) = Local::find(machine) {
+        kill_process(Pid::from_raw(local.pid).context("no PID")?, Signal::KILL)?;
+        eventually("the cluster to end", || holds!(!Path::new(&format!("/proc/{}", local.pid)).exists()))?;
+    }
+    remove_cgroups(machine)
 }
 
 /// A watcher that removes the cluster if this process ends, however that happens, before it is dropped.
@@ -276,6 +277,8 @@ impl Backend for Local {
         self.without("kubelet", || {
             self.without("containerd", || {
                 self.shell(NODE, &script)?;
+                // The kubelet would spend seconds on each cgroup that has no container.
+                remove_cgroups(&self.machine)?;
                 let simulated = self.stored(DRIVER_DIR).exists();
                 if simulated {
                     tessera_simulator::reboot(&self.stored(KERNEL_DIR), &self.stored(DRIVER_DIR))

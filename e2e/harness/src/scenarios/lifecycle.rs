@@ -56,17 +56,10 @@ fn a_standby_takes_over_and_a_deposed_leader_is_refused(c: &Cluster) -> Result<(
     )?;
     let free = crate::direct::gpu_names(c)?.pop().context("there is no GPU")?;
     let status = json!({"status": {"allocation": {"devices": {"results": [{"request": "gpu", "driver": DRIVER, "pool": c.node(), "device": free}]}}}});
-    let account = format!("--as=system:serviceaccount:{NAMESPACE}:tessera-controller");
-    let result = c.kubectl(&[
-        "patch",
-        "resourceclaim",
-        "b",
-        &account,
-        "--subresource=status",
-        "--type=merge",
-        "-p",
-        &status.to_string(),
-    ]);
+    let request = http::Request::patch(format!("{}/status", path("resourceclaims", "b")))
+        .header("content-type", "application/merge-patch+json")
+        .header("impersonate-user", format!("system:serviceaccount:{NAMESPACE}:tessera-controller"));
+    let result = c.api.runtime.block_on(c.api.client.request_text(request.body(status.to_string().into_bytes())?));
     ensure!(
         result.as_ref().is_err_and(|error| error.to_string().contains("not the leading controller's")),
         "{result:?}"

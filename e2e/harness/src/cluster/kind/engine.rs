@@ -33,15 +33,6 @@ pub fn has_docker() -> bool {
     docker_succeeds(&["version"])
 }
 
-/// Where the cgroup `name` below this process's own is, in each hierarchy.
-fn cgroup_folders(name: &str) -> anyhow::Result<Vec<String>> {
-    let folder = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        Some(format!("/sys/fs/cgroup/{}{path}/{name}", controllers.trim_start_matches("name=")))
-    };
-    Ok(fs::read_to_string("/proc/self/cgroup")?.lines().filter_map(folder).collect())
-}
-
 impl Engine {
     /// Picks the engine, and fetches what its node image needs.
     pub fn choose(machine: &Machine) -> anyhow::Result<Engine> {
@@ -90,7 +81,7 @@ impl Engine {
         }
         let (state, scripts) = (&machine.state, machine.repo.join("e2e/cluster"));
         fs::create_dir_all(state.join("log"))?;
-        fs::write(state.join("cgroups.json"), serde_json::to_vec(&cgroup_folders(name)?)?)?;
+        fs::write(state.join("cgroups.json"), serde_json::to_vec(&crate::cluster::local::cgroup_folders(name)?)?)?;
         let log = File::create(state.join("log/engine.log"))?;
         let mut child = Command::new("unshare")
             .args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])

@@ -210,6 +210,23 @@ impl<'a> Search<'a> {
             .any(|index| self.open(at, index).len() >= self.alternative(at, index).count.unwrap_or(1))
     }
 
+    /// Whether an `All` alternative reaches a device that breaks a `matchAttribute` before one that has no room.
+    fn breaks_own_constraint(&self, at: usize, index: usize) -> bool {
+        let (request, admin) = (&self.requests[at], self.alternative(at, index).admin);
+        let candidates = &request.choices[index].candidates;
+        let mut usage = self.usage.clone();
+        let mut reached = candidates.iter().take_while(|it| {
+            let gpu = &self.hardware.gpus()[it.gpu];
+            let fits = admin || usage[it.gpu].admits(gpu, it.part);
+            usage[it.gpu] = usage[it.gpu].with(gpu, it.part);
+            fits
+        });
+        reached.any(|it| {
+            let mut values = request.need.constraints.iter().zip(it.values.iter().zip(&candidates[0].values));
+            values.any(|(constraint, (own, first))| !constraint.distinct && own != first)
+        })
+    }
+
     fn request(&mut self, at: usize) {
         let Some(request) = self.requests.get(at) else { return self.leaf() };
         for index in 0..request.choices.len() {
@@ -218,6 +235,10 @@ impl<'a> Search<'a> {
             let present = |it: &&Candidate| alternative.admin || self.room.present & 1 << it.gpu != 0;
             let all = || request.choices[index].candidates.iter().filter(present).count().max(1);
             let count = alternative.count.unwrap_or_else(all);
+            // Kubernetes does not go on to the next alternative from here, so neither does this.
+            if alternative.count.is_none() && self.breaks_own_constraint(at, index) {
+                return;
+            }
             if count <= MAX_RESULTS {
                 self.pick(at, index, &open, count);
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
@@ -17,7 +17,7 @@ use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tessera_api::device_id::DeviceId;
-use tessera_api::names::{CONTROLLER, DRIVER, GATE, LABEL_HEARTBEAT, LABEL_HOLDER};
+use tessera_api::names::{CONTROLLER, DRIVER, GATE, LABEL_HEARTBEAT, LABEL_HOLDER, PLUGIN};
 
 use crate::act::{params, refusal, ungate};
 use crate::certificates::WEBHOOKS;
@@ -51,6 +51,19 @@ fn done<T>(result: kube::Result<T>) -> kube::Result<()> {
     if refusal(&result) == Some(404) { Ok(()) } else { result.map(drop) }
 }
 
+/// Gives the pods of a program a minute to go. One on a dead node never goes, and does nothing either.
+async fn wait_for_pods(client: &Client, namespace: &str, program: &str) -> kube::Result<()> {
+    let running =
+        ListParams::default().labels(&format!("app.kubernetes.io/name={program}")).fields("status.phase=Running");
+    for _ in 0..120 {
+        if Api::<Pod>::namespaced(client.clone(), namespace).list_metadata(&running).await?.items.is_empty() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    Ok(())
+}
+
 /// Runs the hook.
 pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
     let client = Client::try_default().await.context("connecting to the API server")?;
@@ -70,14 +83,7 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
 
     let none = Patch::Merge(json!({"spec": {"replicas": 0}}));
     done(Api::<Deployment>::namespaced(client.clone(), &namespace).patch_scale(CONTROLLER, &params(), &none).await)?;
-    let replicas = all().labels(&format!("app.kubernetes.io/name={CONTROLLER}")).fields("status.phase=Running");
-    // A replica on a dead node never goes, and allocates nothing either.
-    for _ in 0..120 {
-        if Api::<Pod>::namespaced(client.clone(), &namespace).list_metadata(&replicas).await?.items.is_empty() {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
+    wait_for_pods(&client, &namespace, CONTROLLER).await?;
 
     let gated = |pod: &Pod| {
         pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == GATE)
@@ -88,6 +94,10 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
     Api::<ResourceClaim>::namespaced(client.clone(), &namespace)
         .delete_collection(&delete, &all().labels(LABEL_HOLDER))
         .await?;
+
+    // A plugin that still ran would make its heartbeat again.
+    done(Api::<DaemonSet>::namespaced(client.clone(), &namespace).delete(PLUGIN, &delete).await)?;
+    wait_for_pods(&client, &namespace, PLUGIN).await?;
     Api::<Lease>::namespaced(client, &namespace).delete_collection(&delete, &all().labels(LABEL_HEARTBEAT)).await?;
     Ok(())
 }

@@ -21,6 +21,9 @@ use tokio::task::JoinSet;
 use crate::Controller;
 use crate::world::{Key, Observed, World};
 
+/// A slice with MIG placements takes most of a megabyte once it is read.
+const SLICE_PAGE: u32 = 20;
+
 /// Turns one kind's watch events into changes of the world. After a new listing it removes what has gone meanwhile.
 #[derive(Default)]
 pub struct Feed {
@@ -95,7 +98,12 @@ pub(crate) async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>)
     let listed = [
         follow::<Node>(controller, tasks, Api::all(client()), all()),
         follow::<GpuNode>(controller, tasks, Api::all(client()), all()),
-        follow::<ResourceSlice>(controller, tasks, Api::all(client()), all().labels(LABEL_PUBLISHED)),
+        follow::<ResourceSlice>(
+            controller,
+            tasks,
+            Api::all(client()),
+            all().labels(LABEL_PUBLISHED).page_size(SLICE_PAGE),
+        ),
         follow::<Lease>(controller, tasks, leases, all().labels(LABEL_HEARTBEAT)),
         follow::<DeviceClass>(controller, tasks, Api::all(client()), all()),
         follow::<ResourceClaimTemplate>(controller, tasks, Api::all(client()), all()),

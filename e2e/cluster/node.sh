@@ -59,7 +59,8 @@ service kube-apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --cer
   --secure-port 443 --token-auth-file pki/tokens.csv --authorization-mode Node,RBAC --allow-privileged \
   --service-cluster-ip-range 198.51.100.0/24 --service-account-issuer https://kubernetes.default.svc \
   --service-account-key-file pki/sa.key --service-account-signing-key-file pki/sa.key --enable-aggregator-routing \
-  --kubelet-preferred-address-types InternalIP --feature-gates "$GATES"
+  --kubelet-preferred-address-types InternalIP --feature-gates "$GATES" \
+  --runtime-config resource.k8s.io/v1alpha3=true # with DRADeviceTaints on, the scheduler waits for this API
 
 cat >cni/pods.conflist <<X
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,

@@ -45,9 +45,13 @@ fn resources(row: &Row, cpu: Column, memory: Column, pods: i64) -> anyhow::Resul
 }
 
 fn name(row: &Row, column: Column) -> anyhow::Result<String> {
-    Some(row.text(column).to_owned())
-        .filter(|name| !name.is_empty())
-        .ok_or_else(|| row.error(column, "is empty; give it a name"))
+    match row.text(column).to_lowercase().trim_end_matches(':') {
+        "" => Err(row.error(column, "is empty; give it a name")),
+        "total" | "totals" | "grand total" | "sum" => {
+            Err(row.error(column, "looks like a row of totals; remove the row"))
+        }
+        _ => Ok(row.text(column).into()),
+    }
 }
 
 pub fn nodes(table: &Table) -> anyhow::Result<Vec<Node>> {
@@ -135,6 +139,7 @@ mod tests {
             (CLEAN.replace("460", "1.000"), "line 2, column 5 (gpu_milli): \"1.000\" is not allowed"),
             (CLEAN.replace(",1,460", ",2,460"), "line 2, column 5 (gpu_milli): \"460\" is a share"),
             (CLEAN.replace("4000", "4,000"), "line 2, column 7: more cells"),
+            (CLEAN.replace("\nb,", "\nTotal,"), "line 3, column 1 (name): \"Total\" looks like a row of totals"),
             (CLEAN.replace("num_gpu", "gpus"), "the header has no column num_gpu"),
         ] {
             let message = read(&text).unwrap_err();

@@ -27,6 +27,7 @@ spec:
 {{- end }}
 {{- define "tessera.uninstall.local" -}}
 - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tessera-controller], verbs: [patch]}
+- {apiGroups: [apps], resources: [daemonsets], resourceNames: [tessera-kubelet-plugin], verbs: [delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [deletecollection]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [deletecollection]}
 {{- end }}

@@ -50,9 +50,10 @@ fn xid_79_takes_one_of_eight_gpus_out_until_it_recovers(c: &Cluster) -> Result<(
     sick(c, &[3])?;
     if !c.options.feature_gates.is_empty() {
         ensure!(c.devices(c.node())?.iter().any(|device| device["taints"][0]["key"] == "tessera.dev/unhealthy"));
+        // Kubelet 1.34 does not show the health of a claim from a template in the pod's status, but it does store it.
         eventually("the kubelet's word", || {
-            let status = c.pod("victim")?["status"]["containerStatuses"][0]["allocatedResourcesStatus"].take();
-            holds!(status[0]["resources"][0]["health"] == "Unhealthy", "{status}")
+            let stored = c.shell("cat /var/lib/kubelet/dra_health_state")?;
+            holds!(stored.contains("\"Unhealthy\"") && stored.contains(&gpu_names(c)?[3]), "{stored}")
         })?;
     }
     c.end("victim")?;

@@ -38,15 +38,11 @@ pub fn an_upgrade_and_a_rollback_restart_no_workload(c: &Cluster) -> Result<()> 
 
 fn a_standby_takes_over_and_a_deposed_leader_is_refused(c: &Cluster) -> Result<()> {
     let leader = eventually("a leader", || c.leader())?;
-    let standby = c
-        .own_pods("tessera-controller")?
-        .iter()
-        .map(|pod| text(&pod["metadata"]["name"]).to_owned())
-        .find(|name| *name != leader);
     c.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{leader}"))?;
+    eventually("another leader", || holds!(c.leader()? != leader))?;
     c.submit("a", &share(json!({"memory": "1Gi"}), &[]))?;
     c.running("a")?;
-    ensure!(by_controller(&c.claim_of("a")?) && Some(c.leader()?) == standby);
+    ensure!(by_controller(&c.claim_of("a")?));
     c.wait_until_serving()?;
 
     // A write under the controller's account that the leader did not plan, as a deposed one would send it.

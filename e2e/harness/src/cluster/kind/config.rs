@@ -74,6 +74,8 @@ pub fn cluster(kind: &Kind, options: &Options) -> anyhow::Result<Value> {
         "kind": "Cluster",
         "name": kind.name,
         "featureGates": feature_gates(&options.feature_gates)?,
+        // With DRADeviceTaints on, the scheduler waits for this API.
+        "runtimeConfig": {"resource.k8s.io/v1alpha3": "true"},
         "networking": if built { json!({"disableDefaultCNI": true, "kubeProxyMode": "none"}) } else { json!({}) },
         "kubeadmConfigPatches": [kubeadm.to_string(), kubelet.to_string()],
         "nodes": nodes,

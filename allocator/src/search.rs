@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use tessera_api::device_id::Part;
 use tessera_api::usage::Usage;
 
@@ -94,6 +95,8 @@ struct Search<'a> {
     score: &'a mut dyn FnMut(&[Usage]) -> Score,
     steps_left: u32,
     leaves: u32,
+    /// States at the start of a claim from which no set was found. Equal claims reach each in many orders.
+    dead_ends: FxHashSet<(usize, Vec<Usage>)>,
     best: Option<(Merit, Vec<Pick>)>,
 }
 
@@ -138,6 +141,7 @@ pub fn best(
         score,
         steps_left: STEPS_TO_FIND,
         leaves: 0,
+        dead_ends: FxHashSet::default(),
         best: None,
     };
     // One request that cannot be met alone would otherwise be found out under every choice for the others.
@@ -229,6 +233,17 @@ impl<'a> Search<'a> {
 
     fn request(&mut self, at: usize) {
         let Some(request) = self.requests.get(at) else { return self.leaf() };
+        // Earlier claims bear on this one only through the usage that they leave.
+        let state = (at > 0 && request.index == 0).then(|| (at, self.usage.clone()));
+        if state.as_ref().is_some_and(|state| self.dead_ends.contains(state)) {
+            return;
+        }
+        let leaves = self.leaves;
+        self.alternatives(at, request);
+        self.dead_ends.extend(state.filter(|_| self.leaves == leaves));
+    }
+
+    fn alternatives(&mut self, at: usize, request: &'a Request<'a>) {
         for index in 0..request.choices.len() {
             let (leaves, alternative) = (self.leaves, self.alternative(at, index));
             let open = self.open(at, index);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
-use rand::seq::{IndexedRandom, SliceRandom};
+use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tessera_allocator::requests::{share, slice, whole};
@@ -57,29 +57,32 @@ struct Report {
     findings: Findings,
 }
 
-fn templates() -> [(&'static str, Value, u32); 6] {
+fn templates() -> [(&'static str, Value); 6] {
     [
-        ("whole", whole(1), 1),
-        ("small", slice("1g.10gb"), 14),
-        ("medium", slice("2g.20gb"), 2),
-        ("large", slice("3g.40gb"), 1),
-        ("mps", share(json!({"memory": "3Gi"}), &[]), 10),
-        ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[]), 10),
+        ("whole", whole(1)),
+        ("small", slice("1g.10gb")),
+        ("medium", slice("2g.20gb")),
+        ("large", slice("3g.40gb")),
+        ("mps", share(json!({"memory": "3Gi"}), &[])),
+        ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[])),
     ]
 }
 
+/// The templates of a pod's claims, of which it takes the first few. Each list fits on two GPUs.
+const SHAPES: [&[&str]; 5] = [
+    &["whole", "small", "small"],
+    &["small"; 10],
+    &["large", "medium", "small", "medium", "small", "small"],
+    &["mps"; 12],
+    &["time-sliced"; 12],
+];
+
 /// A part of the pods skip the gate and ask for one whole GPU, which kube-scheduler can allocate too.
 fn next_pod(name: &str, rng: &mut StdRng, ungated_part: f64) -> Value {
-    let (ungated, templates) = (rng.random_bool(ungated_part), templates());
-    let count = if ungated { 1 } else { rng.random_range(1..=12) };
-    let mut template =
-        || templates.choose_weighted(rng, |it| it.2).ok().filter(|_| !ungated).map_or("whole", |it| it.0);
-    let mut pod = pod(
-        name,
-        Value::from_iter(
-            (0..count).map(|index| json!({"name": format!("c{index}"), "resourceClaimTemplateName": template()})),
-        ),
-    );
+    let (ungated, shape) = (rng.random_bool(ungated_part), SHAPES[rng.random_range(0..SHAPES.len())]);
+    let templates = if ungated { &["whole"] } else { &shape[..rng.random_range(shape.len() / 2..=shape.len())] };
+    let claim = |(index, template)| json!({"name": format!("c{index}"), "resourceClaimTemplateName": template});
+    let mut pod = pod(name, Value::from_iter(templates.iter().enumerate().map(claim)));
     pod["metadata"]["labels"] = Value::from_iter(ungated.then_some((UNGATED, "true")));
     pod["spec"]["containers"][0]["command"] = json!(PROGRAM.split('\0').collect::<Vec<_>>());
     (pod["spec"]["restartPolicy"], pod["spec"]["hostNetwork"]) = ("Never".into(), true.into());
@@ -98,6 +101,12 @@ fn kill(c: &Cluster, local: &Local, program: &str, pod: &str) -> Result<()> {
 }
 
 fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
+    // If the controller manager of 1.34.3 is cut off between two of a pod's claims, the pod's status never lists them
+    // all, and the pod is stuck with any driver.
+    let listed = |pod: &Value| {
+        items(&pod["status"]["resourceClaimStatuses"]).len() == items(&pod["spec"]["resourceClaims"]).len()
+    };
+    eventually("the pods' claims", || holds!(fault != Fault::ApiServerOutage || c.api.list(PODS)?.iter().all(listed)))?;
     eventually("a fault to be injected", || match fault {
         Fault::LeaderKill => kill(c, local, PROGRAMS[0], &c.leader()?),
         Fault::PluginKill => kill(
@@ -128,7 +137,7 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
     let mut hooks = c.api.get(webhooks)?["webhooks"].take();
     hooks[0]["objectSelector"] = json!({"matchExpressions": [{"key": UNGATED, "operator": "DoesNotExist"}]});
     c.api.patch(webhooks, &json!({"webhooks": hooks}))?;
-    templates().iter().try_for_each(|(name, devices, _)| c.template(name, devices))?;
+    templates().iter().try_for_each(|(name, devices)| c.template(name, devices))?;
 
     let (mut born, mut deck, mut last_fault) = (HashMap::<String, (Instant, bool)>::new(), Vec::new(), 0);
     loop {

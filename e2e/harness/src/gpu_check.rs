@@ -39,14 +39,14 @@ impl Check<'_> {
             vec![json!({"name": "tmp", "emptyDir": {}}), json!({"name": "work", "hostPath": {"path": workload}})];
         let mut mounts = vec![
             json!({"name": "tmp", "mountPath": "/tmp"}),
-            json!({"name": "work", "mountPath": "/work", "readOnly": true}),
+            json!({"name": "work", "mountPath": "/check", "readOnly": true}),
         ];
         if prefix != "/usr" {
             volumes.push(json!({"name": "python", "hostPath": {"path": prefix}}));
             mounts.push(json!({"name": "python", "mountPath": prefix, "readOnly": true}));
         }
         let env =
-            [("HOME", "/tmp".into()), ("USER", "user".into()), ("WORK", format!("{python} -u /work/workload.py"))];
+            [("HOME", "/tmp".into()), ("USER", "user".into()), ("WORK", format!("{python} -u /check/workload.py"))];
         let container = &mut pod["spec"]["containers"][0];
         (container["image"], container["command"]) =
             (IMAGE.into(), json!(["sh", "-c", format!("{script}; echo ended with $?")]));

@@ -6,7 +6,7 @@ use clap::{ArgAction, Subcommand};
 use nvml_wrapper_sys::bindings::{nvmlEventTypeDoubleBitEccError, nvmlEventTypeXidCriticalError};
 
 use crate::state::{Event, GpuState, State};
-use crate::{mig, nvml};
+use crate::{mig, nvml, vgpu};
 
 const XIDS_THAT_NEED_A_RESET: [u64; 10] = [48, 62, 64, 74, 79, 95, 109, 119, 120, 140];
 
@@ -46,6 +46,16 @@ pub enum Fault {
     Instance { gpu: usize, profile: String, start: u32 },
     /// As an administrator, destroy all of a GPU's instances
     ClearInstances { gpu: usize },
+    /// As an administrator, set a GPU's persistence mode (on or off)
+    Persistence {
+        gpu: usize,
+        #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+        on: bool,
+    },
+    /// As an administrator, make a vGPU of a type such as T4-4Q
+    Vgpu { gpu: usize, name: String },
+    /// As an administrator, remove all of a GPU's vGPUs
+    ClearVgpus { gpu: usize },
 }
 
 impl Fault {
@@ -89,7 +99,17 @@ impl Fault {
             Self::Instance { gpu, ref profile, start } => make_instance(find(state, gpu)?, profile, start)
                 .with_context(|| format!("make {profile} at {start} on GPU {gpu}"))?,
             Self::ClearInstances { gpu } => find(state, gpu)?.instances.clear(),
+            Self::Persistence { gpu, on } => {
+                let found = find(state, gpu)?;
+                ensure!(found.is_on_nvidia(), "GPU {gpu} is not bound to nvidia");
+                found.set_persistence(on);
+            }
+            Self::Vgpu { gpu, ref name } => {
+                make_vgpu(find(state, gpu)?, name).with_context(|| format!("make {name} on GPU {gpu}"))?
+            }
+            Self::ClearVgpus { gpu } => find(state, gpu)?.vgpus.clear(),
         }
+        state.vfio.follow(&state.gpus);
         Ok(())
     }
 }
@@ -97,6 +117,13 @@ impl Fault {
 fn find(state: &mut State, gpu: usize) -> anyhow::Result<&mut GpuState> {
     let count = state.gpus.len();
     state.gpus.get_mut(gpu).with_context(|| format!("there is no GPU {gpu}: the node has {count}, counted from 0"))
+}
+
+fn make_vgpu(gpu: &mut GpuState, name: &str) -> anyhow::Result<()> {
+    let names: Vec<_> = vgpu::supported(gpu).map(vgpu::Type::short_name).collect();
+    ensure!(!names.is_empty(), "it offers no vGPUs");
+    let kind = vgpu::named(gpu, name).with_context(|| format!("the types are {}", names.join(", ")))?;
+    vgpu::create_anywhere(gpu, kind).ok().context("it is full, has vGPUs of another size, or is not bound to nvidia")
 }
 
 fn make_instance(gpu: &mut GpuState, name: &str, start: u32) -> anyhow::Result<()> {

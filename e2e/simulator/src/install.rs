@@ -13,6 +13,7 @@ use crate::nodes::{self, Majors};
 use crate::processes;
 use crate::spec::Spec;
 use crate::state::State;
+use crate::sysfs::{self, Node};
 
 /// Replaces the contents of `kernel` and `root` with a new machine. This needs root, and `cc`.
 ///
@@ -22,21 +23,22 @@ pub fn install(spec: &Spec, kernel: &Path, root: &Path, library: &Path, program:
     for input in [library, program] {
         ensure!(input.is_file(), "{} is missing; build the package tessera-simulator", input.display());
     }
-    let state = State::new(spec);
+    let mut state = State::new(spec);
     empty(kernel)?;
     empty(root)?;
     set_mode(kernel, 0o777)?;
     set_mode(root, 0o755)?;
     driver_files::install(root, &spec.driver_version, library, program)?;
     write_sysfs(&root.join("sys"), &state)?;
-    boot(kernel, root, &state)?;
+    boot(kernel, root, &mut state)?;
     Machine::open(kernel).create(&state)
 }
 
 /// Does to the GPUs what a reboot does.
 ///
-/// Instances, settings, contexts and faults vanish, and MIG mode goes off on Hopper. The minors are reversed and the
-/// majors change, so that device numbers remembered from before are wrong.
+/// Instances, vGPUs, settings, contexts and faults vanish, every function returns to its own driver, and MIG mode goes
+/// off on Hopper. The minors are reversed and the majors change, so that device numbers remembered from before are
+/// wrong.
 pub fn reboot(kernel: &Path, root: &Path) -> anyhow::Result<()> {
     Machine::open(kernel).update(|state| {
         state.reboot();
@@ -45,9 +47,10 @@ pub fn reboot(kernel: &Path, root: &Path) -> anyhow::Result<()> {
 }
 
 /// Writes what lasts for one boot.
-fn boot(kernel: &Path, root: &Path, state: &State) -> anyhow::Result<()> {
+fn boot(kernel: &Path, root: &Path, state: &mut State) -> anyhow::Result<()> {
     let host_devices = fs::read_to_string("/proc/devices").context("read /proc/devices")?;
     let majors = Majors::choose(&host_devices, state.boots)?;
+    state.majors = majors;
     for dev in [kernel.join("dev"), root.join("dev")] {
         empty(&dev)?;
         majors.make_nodes(&dev, state)?;
@@ -69,18 +72,13 @@ fn boot(kernel: &Path, root: &Path, state: &State) -> anyhow::Result<()> {
 }
 
 fn write_sysfs(sys: &Path, state: &State) -> anyhow::Result<()> {
-    for gpu in &state.gpus {
-        let path = gpu.slot.sysfs_path();
-        let ids = gpu.model.sheet().pci_info.device;
-        for (name, value) in [
-            ("numa_node", gpu.slot.numa_node.to_string()),
-            ("vendor", format!("{:#06x}", ids & 0xffff)),
-            ("device", format!("{:#06x}", ids >> 16)),
-            ("class", "0x030200".to_owned()),
-        ] {
-            write(&sys.join(&path).join(name), value + "\n")?;
+    for (path, node) in sysfs::describe_fixed(state).nodes() {
+        let path = sys.join(path);
+        match node {
+            Node::Folder => make_folder(&path)?,
+            Node::Link(target) => link(&path, target)?,
+            Node::File { text, .. } => write(&path, text.as_deref().unwrap_or_default())?,
         }
-        link(&sys.join(format!("bus/pci/devices/{}", gpu.slot.address)), Path::new("../../..").join(path))?;
     }
     Ok(())
 }

@@ -8,6 +8,8 @@
 //!   [`processes`] and a second set of device [`nodes`]. Every process that uses the driver, in a container or not,
 //!   needs it writable at `$GPUSIM_DIR`, or else at `/var/lib/gpusim`.
 //!
+//! The driver root's `sys` is static. `gpusim sysfs` mounts a [`sysfs`] over it that reacts to writes.
+//!
 //! Tests look at the hardware and inject a [`Fault`] through a [`Machine`].
 
 mod driver_files;
@@ -19,15 +21,21 @@ mod mig;
 pub mod model;
 pub mod nodes;
 mod nvml;
+mod pci;
 pub mod processes;
 mod spec;
 mod state;
+pub mod sysfs;
 mod topology;
+mod vfio;
+mod vgpu;
 
 pub use error::Error;
 pub use fault::Fault;
 pub use install::{install, reboot};
 pub use machine::Machine;
 pub use model::Model;
-pub use spec::Spec;
+pub use pci::Function;
+pub use spec::{Spec, Virtualization};
 pub use state::{ComputeInstance, GpuState, Instance, State};
+pub use vgpu::Vgpu;

@@ -4,7 +4,7 @@
 //! need no lock. A reader keeps the file that it parsed open: while it does, the inode number cannot be reused, and an
 //! unchanged number means an unchanged state.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -20,6 +20,8 @@ use crate::state::{GpuState, State};
 
 const STATE: &str = "state.json";
 const STATE_LOCK: &str = "state.lock";
+/// Every NVML session holds this shared, which shows in all namespaces and ends with the process.
+const SESSIONS_LOCK: &str = "sessions.lock";
 
 /// How often a blocked call looks at the state again.
 pub(crate) const POLL: Duration = Duration::from_millis(20);
@@ -39,7 +41,7 @@ struct Parsed {
 }
 
 /// An `flock`, released explicitly because a child that another thread is starting shares the descriptor.
-struct Lock(File);
+pub(crate) struct Lock(File);
 
 impl Drop for Lock {
     fn drop(&mut self) {
@@ -133,7 +135,7 @@ impl Machine {
 
     /// Makes the lock files and the first state in an empty kernel folder.
     pub(crate) fn create(&self, state: &State) -> anyhow::Result<()> {
-        for name in (0..state.gpus.len()).map(gpu_lock).chain([STATE_LOCK.to_owned()]) {
+        for name in (0..state.gpus.len()).map(gpu_lock).chain([STATE_LOCK, SESSIONS_LOCK].map(String::from)) {
             let path = self.kernel.join(name);
             create_readable(&path).with_context(|| format!("create {}", path.display()))?;
         }
@@ -151,11 +153,31 @@ impl Machine {
         store().with_context(|| format!("write {}", path.display()))
     }
 
+    /// Marks an NVML session as open until the result is dropped.
+    pub(crate) fn hold_session(&self) -> anyhow::Result<Lock> {
+        self.wait_for(SESSIONS_LOCK, File::lock_shared)
+    }
+
+    /// Keeps NVML sessions from starting until the result is dropped, or gives none if one is open.
+    pub(crate) fn exclude_sessions(&self) -> anyhow::Result<Option<Lock>> {
+        let path = self.kernel.join(SESSIONS_LOCK);
+        let file = File::open(&path).with_context(|| format!("open {}", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Lock(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("lock {}", path.display())),
+        }
+    }
+
     fn lock(&self, name: &str) -> anyhow::Result<Lock> {
+        self.wait_for(name, File::lock)
+    }
+
+    fn wait_for(&self, name: &str, take: fn(&File) -> io::Result<()>) -> anyhow::Result<Lock> {
         let path = self.kernel.join(name);
         let file = File::open(&path).with_context(|| format!("open {}", path.display()))?;
         loop {
-            match file.lock() {
+            match take(&file) {
                 Ok(()) => return Ok(Lock(file)),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error).with_context(|| format!("lock {}", path.display())),

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use serde::{Deserialize, Serialize};
 
 use crate::state::{ComputeInstance, GpuState, Instance, State};
 
@@ -22,12 +23,16 @@ pub(crate) const INSTANCE_IDS: u32 = 15;
 const COMPUTE_IDS: u32 = 8;
 
 /// The character majors of one boot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Majors {
     gpu: u32,
     uvm: u32,
     caps: u32,
     imex: u32,
+    pub vfio_group: u32,
+    pub vfio_device: u32,
+    /// Stands for major 10, where a node would reach the host's own VFIO.
+    pub misc: u32,
 }
 
 impl Majors {
@@ -36,14 +41,15 @@ impl Majors {
         let characters = host_devices.lines().take_while(|line| !line.starts_with("Block"));
         let taken: Vec<u32> = characters.filter_map(|line| line.split_whitespace().next()?.parse().ok()).collect();
         let free: Vec<u32> = LOCAL_MAJORS.into_iter().filter(|major| !taken.contains(major)).collect();
-        ensure!(free.len() > 4, "this host's drivers use too many of the character majors 60-63 and 120-127");
-        let [gpu, uvm, caps, imex] = std::array::from_fn(|offset| free[(boots * 4 + offset) % free.len()]);
-        Ok(Self { gpu, uvm, caps, imex })
+        ensure!(free.len() >= 7, "this host's drivers use too many of the character majors 60-63 and 120-127");
+        let [gpu, uvm, caps, imex, vfio_group, vfio_device, misc] =
+            std::array::from_fn(|offset| free[(boots * 4 + offset) % free.len()]);
+        Ok(Self { gpu, uvm, caps, imex, vfio_group, vfio_device, misc })
     }
 
     /// The text of `/proc/devices`.
     pub fn proc_devices(self) -> String {
-        let Self { gpu, uvm, caps, imex } = self;
+        let Self { gpu, uvm, caps, imex, .. } = self;
         format!(
             "Character devices:\n  1 mem\n 10 misc\n{gpu:3} nvidia\n{gpu:3} nvidiactl\n{uvm:3} nvidia-uvm\n\
              {caps:3} nvidia-caps\n{imex:3} nvidia-caps-imex-channels\n\nBlock devices:\n  7 loop\n259 blkext\n"
@@ -108,7 +114,8 @@ pub(crate) fn may_open(kernel: &Path, node: &str) -> bool {
 
 /// The indexes of the GPUs that this process may use.
 pub(crate) fn visible_gpus(kernel: &Path, state: &State) -> Vec<usize> {
-    (0..state.gpus.len()).filter(|index| may_open(kernel, &gpu_node(&state.gpus[*index]))).collect()
+    let visible = |gpu: &GpuState| gpu.is_on_nvidia() && may_open(kernel, &gpu_node(gpu));
+    (0..state.gpus.len()).filter(|index| visible(&state.gpus[*index])).collect()
 }
 
 /// The MIG devices on a visible GPU that this process may use.
@@ -150,8 +157,8 @@ mod tests {
     #[test]
     fn majors_avoid_the_hosts_drivers_and_change_with_each_boot() {
         let host = "Character devices:\n120 lab\n\nBlock devices:\n121 disk\n";
-        let first = Majors::choose(host, 0).unwrap();
-        assert_eq!(first, Majors { gpu: 121, uvm: 122, caps: 123, imex: 124 });
-        assert_eq!(Majors::choose(host, 1).unwrap(), Majors { gpu: 125, uvm: 126, caps: 127, imex: 60 });
+        let [first, second] = [0, 1].map(|boots| Majors::choose(host, boots).unwrap());
+        assert_eq!([first.gpu, first.uvm, first.caps, first.imex, first.misc], [121, 122, 123, 124, 127]);
+        assert_eq!([second.gpu, second.uvm, second.caps, second.imex, second.misc], [125, 126, 127, 60, 63]);
     }
 }

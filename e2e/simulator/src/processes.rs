@@ -41,6 +41,8 @@ pub struct Context {
     pub devices: Vec<String>,
     /// Bytes on each device.
     pub memory: u64,
+    /// The percentage of the time for which it has work on the device.
+    pub utilization: u32,
     pub role: Role,
 }
 
@@ -103,6 +105,12 @@ pub(crate) fn memory_used(processes: &[Process], gpu: &GpuState, instance: Optio
     contexts.filter(|context| context.is_on(gpu, instance)).map(|context| context.memory).sum()
 }
 
+/// The percentage of the time for which `processes` keep `instance` busy, or with none given, `gpu`.
+pub(crate) fn utilization(processes: &[Process], gpu: &GpuState, instance: Option<&Instance>) -> u32 {
+    let contexts = processes.iter().map(|process| &process.context);
+    contexts.filter(|context| context.is_on(gpu, instance)).map(|context| context.utilization).sum::<u32>().min(100)
+}
+
 /// This process's own context, which lasts until this is dropped or the process ends.
 #[derive(Debug)]
 pub struct Registration {
@@ -155,7 +163,8 @@ impl Registration {
 }
 
 fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, Option<&'a Instance>)> {
-    state.gpus.iter().find_map(|gpu| match gpu.mig_devices().find(|(_, compute)| compute.uuid == uuid) {
+    let mut bound = state.gpus.iter().filter(|gpu| gpu.is_on_nvidia());
+    bound.find_map(|gpu| match gpu.mig_devices().find(|(_, compute)| compute.uuid == uuid) {
         Some((instance, _)) => Some((gpu, Some(instance))),
         None => (gpu.uuid == uuid && !gpu.mig_enabled).then_some((gpu, None)),
     })
@@ -184,7 +193,7 @@ mod tests {
     use crate::{Fault, Spec};
 
     fn context(uuid: &str, gib: u64, role: Role) -> Context {
-        Context { devices: vec![uuid.to_owned()], memory: gib << 30, role }
+        Context { devices: vec![uuid.to_owned()], memory: gib << 30, utilization: 60, role }
     }
 
     fn running(context: Context) -> [Process; 1] {
@@ -200,6 +209,15 @@ mod tests {
         assert!(admit(&state, &[], &context(uuid, 1, Role::Direct)).is_ok());
         assert!(admit(&state, &server, &context(uuid, 1, Role::Direct)).is_err());
         assert!(admit(&state, &server, &context(uuid, 1, Role::MpsClient("first".to_owned()))).is_ok());
+    }
+
+    #[test]
+    fn utilization_adds_up_to_at_most_100_on_each_gpu() {
+        let state = State::new(&Spec::parse("n", "t4:2").unwrap());
+        let [one] = running(context(&state.gpus[0].uuid, 1, Role::Direct));
+        let two = [one.clone(), one];
+        assert_eq!(utilization(&two[..1], &state.gpus[0], None), 60);
+        assert_eq!([0, 1].map(|index| utilization(&two, &state.gpus[index], None)), [100, 0]);
     }
 
     #[test]

@@ -1,10 +1,26 @@
 //! The description of a node to simulate.
 
 use anyhow::{Context, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
+use crate::vgpu;
 
 const MAX_GPUS: usize = 16;
+
+/// A node's part in NVIDIA vGPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Virtualization {
+    /// The ordinary driver
+    #[default]
+    None,
+    /// The vGPU manager, with virtual functions enabled at every boot
+    Host,
+    /// A virtual machine, each of whose GPUs is a vGPU that fills a card
+    Guest,
+}
 
 /// A node's GPUs and driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +33,7 @@ pub struct Spec {
     pub cuda_version: i32,
     /// Bridge GPUs 0 and 1, 2 and 3 and so on, in place of an NVSwitch.
     pub nvlink_pairs: bool,
+    pub virtualization: Virtualization,
 }
 
 impl Spec {
@@ -36,6 +53,7 @@ impl Spec {
             driver_version: "580.178.04".to_owned(),
             cuda_version: 13000,
             nvlink_pairs: false,
+            virtualization: Virtualization::None,
         };
         spec.validate()?;
         Ok(spec)
@@ -48,6 +66,11 @@ impl Spec {
             driver_version.contains('.') && driver_version.split('.').all(|part| part.parse::<u32>().is_ok()),
             "driver version {driver_version:?} is not of the form 580.178.04"
         );
+        if self.virtualization == Virtualization::Guest {
+            for model in gpus {
+                ensure!(vgpu::Type::all(*model).next().is_some(), "the {model} has no vGPU types, so no guest has one");
+            }
+        }
         Ok(())
     }
 }

@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Memory, Model};
-use crate::spec::Spec;
+use crate::nodes::Majors;
+use crate::pci::{Function, NVIDIA, Part};
+use crate::spec::{Spec, Virtualization};
 use crate::topology::Slot;
+use crate::vfio;
+use crate::vgpu::{self, Vgpu};
 
 /// Older events are dropped, as from a driver's ring buffer.
 const EVENTS_KEPT: usize = 256;
@@ -16,8 +20,8 @@ const EVENTS_KEPT: usize = 256;
 pub struct State {
     /// In PCI order.
     pub gpus: Vec<GpuState>,
-    /// How many calls have tried to change a GPU since installation, whether or not they succeeded. Faults and
-    /// reboots do not count.
+    /// How many calls and sysfs writes have tried to change a GPU since installation, whether or not they succeeded.
+    /// Faults and reboots do not count.
     pub changes: u64,
     pub driver_version: String,
     pub cuda_version: i32,
@@ -27,6 +31,8 @@ pub struct State {
     /// How many more times each NVML function fails.
     pub failures: BTreeMap<String, u32>,
     pub(crate) events: Vec<Event>,
+    pub(crate) majors: Majors,
+    pub(crate) vfio: vfio::Numbers,
 }
 
 /// One GPU.
@@ -42,7 +48,22 @@ pub struct GpuState {
     pub compute_mode: u32,
     /// 0 is the default; 1 to 3 are short, medium and long.
     pub time_slice: u32,
+    /// Whether persistence mode is on, as it is after a boot.
+    pub persistence: bool,
+    /// `persistence` as an `nvmlEnableState_t`.
     pub persistence_mode: u32,
+    /// The kernel driver that it is bound to. Only on `nvidia` do NVML and CUDA know it.
+    pub driver: Option<String>,
+    pub driver_override: Option<String>,
+    /// Function 1 of the card, in the GPU's IOMMU group.
+    pub audio: Option<Function>,
+    /// A PCI bridge in the GPU's IOMMU group.
+    pub bridge: Option<Function>,
+    /// The enabled virtual functions, by index.
+    pub functions: Vec<Function>,
+    /// Oldest first.
+    pub vgpus: Vec<Vgpu>,
+    pub virtualization: Virtualization,
     /// In order of id.
     pub instances: Vec<Instance>,
     pub lost: bool,
@@ -124,13 +145,10 @@ impl State {
         self.latency_millis = 0;
         self.mps_fails = false;
         self.failures.clear();
+        self.vfio = vfio::Numbers::default();
         let count = self.gpus.len() as u32;
         for gpu in &mut self.gpus {
-            let sheet = gpu.model.sheet();
-            gpu.recover();
-            gpu.reset_into(gpu.mig_pending && !sheet.mig_mode_is_volatile());
-            gpu.time_slice = 0;
-            gpu.persistence_mode = sheet.persistence_mode;
+            gpu.boot();
             gpu.minor = count - 1 - gpu.minor;
         }
     }
@@ -139,7 +157,7 @@ impl State {
 impl GpuState {
     fn new(spec: &Spec, index: usize) -> Self {
         let model = spec.gpus[index];
-        Self {
+        let mut gpu = Self {
             model,
             uuid: uuid("GPU", &format!("{}/{index}", spec.node)),
             minor: index as u32,
@@ -147,7 +165,15 @@ impl GpuState {
             mig_pending: false,
             compute_mode: 0,
             time_slice: 0,
-            persistence_mode: model.sheet().persistence_mode,
+            persistence: false,
+            persistence_mode: 0,
+            driver: None,
+            driver_override: None,
+            audio: None,
+            bridge: None,
+            functions: Vec::new(),
+            vgpus: Vec::new(),
+            virtualization: spec.virtualization,
             instances: Vec::new(),
             lost: false,
             hung: false,
@@ -157,7 +183,39 @@ impl GpuState {
             needs_reset: false,
             serial: 0,
             slot: Slot::new(spec, index),
-        }
+        };
+        gpu.boot();
+        gpu
+    }
+
+    fn boot(&mut self) {
+        self.recover();
+        self.forget_settings();
+        self.set_persistence(self.model.sheet().persistence_mode != 0);
+        (self.driver, self.driver_override) = (Some(NVIDIA.to_owned()), None);
+        // The A10G has company in its IOMMU group for the sake of coverage. This is not a fact about that card.
+        let company = self.model == Model::A10g && self.virtualization != Virtualization::Guest;
+        [self.audio, self.bridge] = [Part::Audio, Part::Bridge].map(|part| company.then(|| Function::new(part)));
+        self.vgpus.clear();
+        self.enable_functions(vgpu::total_functions(self));
+    }
+
+    /// Drops what lasts only while the driver has the GPU.
+    pub(crate) fn forget_settings(&mut self) {
+        self.reset_into(self.mig_pending && !self.model.sheet().mig_mode_is_volatile());
+        self.time_slice = 0;
+    }
+
+    pub(crate) fn set_persistence(&mut self, on: bool) {
+        (self.persistence, self.persistence_mode) = (on, on.into());
+    }
+
+    pub(crate) fn enable_functions(&mut self, count: u32) {
+        self.functions = (0..count).map(|index| Function::new(Part::Virtual(index))).collect();
+    }
+
+    pub(crate) fn is_on_nvidia(&self) -> bool {
+        self.driver.as_deref() == Some(NVIDIA)
     }
 
     pub(crate) fn recover(&mut self) {
@@ -178,7 +236,9 @@ impl GpuState {
 
     /// The memory of one instance, or of the whole GPU.
     pub(crate) fn memory(&self, instance: Option<&Instance>) -> Memory {
-        instance.map_or(self.model.sheet().memory_info, |part| Memory { total: part.memory_mib << 20, reserved: 0 })
+        let card = self.model.sheet().memory_info;
+        let whole = vgpu::guest_type(self).map_or(card, |kind| Memory { total: kind.bytes(), ..card });
+        instance.map_or(whole, |part| Memory { total: part.memory_mib << 20, reserved: 0 })
     }
 }
 

@@ -71,6 +71,11 @@ impl Slot {
         }
     }
 
+    /// The port above the GPU, or for a GPU on the root bus, one beside it.
+    pub fn bridge(&self) -> Address {
+        self.bridges.last().copied().unwrap_or(Address { bus: self.root_bus, device: 1 })
+    }
+
     /// The GPU's folder, relative to `/sys`.
     pub fn sysfs_path(&self) -> PathBuf {
         let mut path = PathBuf::from(format!("devices/pci0000:{:02x}", self.root_bus));

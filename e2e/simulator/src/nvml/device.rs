@@ -11,7 +11,7 @@ use nvml_wrapper_sys::bindings::{
 use super::handle::Handle;
 use super::pointers::{InOut, Out, Versioned};
 use crate::error::Error;
-use crate::mig;
+use crate::{mig, vgpu};
 
 const CELSIUS: u32 = 35;
 
@@ -19,7 +19,7 @@ export!(
     fn nvmlDeviceGetName(device: Handle, out: Out<u8>, capacity: u32) {
         let target = device.device()?;
         let part = target.mig_device()?.map(|(instance, compute)| mig::device_name(instance, compute.slices));
-        let name = &target.sheet().name;
+        let name = vgpu::guest_type(target.gpu()).map_or_else(|| target.sheet().name.clone(), vgpu::Type::name);
         out.put_text(capacity, &part.map_or_else(|| name.clone(), |part| format!("{name} MIG {part}")))
     }
 
@@ -55,10 +55,6 @@ export!(
         out.put(1, |version| nvmlDeviceAddressingMode_v1_t { version, value })
     }
 
-    fn nvmlDeviceGetVirtualizationMode(device: Handle, out: Out<u32>) {
-        out.put(device.sheet()?.virtualization_mode)
-    }
-
     fn nvmlDeviceGetVbiosVersion(device: Handle, out: Out<u8>, capacity: u32) {
         out.put_text(capacity, &device.sheet()?.vbios_version)
     }
@@ -81,13 +77,13 @@ export!(
     }
 
     fn nvmlDeviceGetEccMode(device: Handle, current: Out<u32>, pending: Out<u32>) {
-        let modes = device.sheet()?.ecc_mode;
+        let modes = device.physical()?.sheet().ecc_mode;
         current.put(modes.0)?;
         pending.put(modes.1)
     }
 
     fn nvmlDeviceGetTotalEccErrors(device: Handle, kind: u32, _counter: u32, out: Out<u64>) {
-        let errors = device.gpu()?.gpu().ecc_errors;
+        let errors = device.physical()?.gpu().ecc_errors;
         out.put(if kind == UNCORRECTED { errors.into() } else { 0 })
     }
 
@@ -108,7 +104,7 @@ export!(
         pending: Out<u32>,
         failed: Out<u32>,
     ) {
-        let target = device.gpu()?;
+        let target = device.physical()?;
         let idle = target.sheet().remapped_rows.get()?;
         correctable.put(idle[0])?;
         uncorrectable.put(idle[1] + target.gpu().ecc_errors)?;
@@ -121,7 +117,7 @@ export!(
     }
 
     fn nvmlDeviceSetComputeMode(device: Handle, mode: u32) {
-        device.gpu()?.change(|gpu| {
+        device.physical()?.change(|gpu| {
             match mode {
                 DEFAULT => {}
                 PROHIBITED | EXCLUSIVE_PROCESS if gpu.mig_enabled => return Err(Error::NotSupported),
@@ -139,7 +135,7 @@ export!(
 
     fn nvmlDeviceSetPersistenceMode(device: Handle, mode: u32) {
         device.gpu()?.change(|gpu| {
-            gpu.persistence_mode = Some(mode).filter(|mode| *mode <= 1).ok_or(Error::InvalidArgument)?;
+            gpu.set_persistence(Some(mode).filter(|mode| *mode <= 1).ok_or(Error::InvalidArgument)? == 1);
             Ok(())
         })
     }

@@ -54,7 +54,7 @@ fn take_next(set: usize) -> Result<Option<Event>> {
 
 export!(
     fn nvmlDeviceGetSupportedEventTypes(device: Handle, out: Out<u64>) {
-        out.put(device.sheet()?.supported_event_types)
+        out.put(device.physical()?.sheet().supported_event_types)
     }
 
     fn nvmlEventSetCreate(out: Out<usize>) {
@@ -66,7 +66,7 @@ export!(
     }
 
     fn nvmlDeviceRegisterEvents(device: Handle, kinds: u64, set: usize) {
-        let target = device.gpu()?;
+        let target = device.physical()?;
         if kinds & !target.sheet().supported_event_types != 0 {
             return Err(Error::NotSupported);
         }

@@ -9,6 +9,7 @@ use super::session;
 use crate::error::{Error, Result};
 use crate::machine::Machine;
 use crate::model::Sheet;
+use crate::spec::Virtualization;
 use crate::state::{ComputeInstance, GpuState, Instance, State};
 
 /// What NVML reports in place of an instance id where there is none.
@@ -52,11 +53,21 @@ impl Handle {
         }
         let machine = session::machine()?;
         let index = (self.0 >> 8) & 0xff;
+        if !session::is_attached(index) {
+            return Err(Error::InvalidArgument);
+        }
         Ok(Target { state: machine.reach(index)?, machine, index, serial: (self.0 >> 16) as u32 })
     }
 
     pub fn gpu(self) -> Result<Target> {
         self.open(Kind::Gpu)
+    }
+
+    /// Looks up a GPU for a call that a vGPU guest lacks.
+    pub fn physical(self) -> Result<Target> {
+        Some(self.gpu()?)
+            .filter(|target| target.gpu().virtualization != Virtualization::Guest)
+            .ok_or(Error::NotSupported)
     }
 
     /// Looks up either a GPU or a MIG device.

@@ -22,6 +22,7 @@ macro_rules! export {
 mod compute_instances;
 mod device;
 mod events;
+mod gpm;
 mod gpu_instances;
 mod handle;
 mod links;
@@ -30,6 +31,7 @@ mod pointers;
 mod session;
 mod system;
 mod usage;
+mod vgpus;
 
 /// The name that all versions of a function share, under which a fault finds it.
 pub(crate) fn family(function: &str) -> &str {
@@ -43,11 +45,13 @@ pub(crate) fn can_fail(function: &str) -> bool {
         compute_instances::EXPORTS,
         device::EXPORTS,
         events::EXPORTS,
+        gpm::EXPORTS,
         gpu_instances::EXPORTS,
         links::EXPORTS,
         mig_devices::EXPORTS,
         system::EXPORTS,
         usage::EXPORTS,
+        vgpus::EXPORTS,
     ];
     modules.into_iter().flatten().any(|export| family(export) == family(function))
 }

@@ -5,13 +5,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{events, family};
 use crate::error::{self, Error, Result};
-use crate::machine::Machine;
+use crate::machine::{Lock, Machine};
+use crate::state::GpuState;
 
 pub(super) const INIT: &str = "nvmlInit";
 
 struct Session {
     users: usize,
     machine: Machine,
+    /// Whether each GPU was bound to the driver when the session began. One that comes later stays unknown to it.
+    attached: Vec<bool>,
+    _open: Lock,
 }
 
 fn session() -> MutexGuard<'static, Option<Session>> {
@@ -21,6 +25,10 @@ fn session() -> MutexGuard<'static, Option<Session>> {
 
 pub(super) fn machine() -> Result<Machine> {
     session().as_ref().map(|session| session.machine.clone()).ok_or(Error::Uninitialized)
+}
+
+pub(super) fn is_attached(index: usize) -> bool {
+    session().as_ref().is_some_and(|session| session.attached.get(index) == Some(&true))
 }
 
 pub(super) fn enter(function: &str) -> Result<()> {
@@ -44,7 +52,9 @@ fn init() -> Result<()> {
     let machine = machine().unwrap_or_else(|_| Machine::from_env());
     machine.snapshot().map_err(|_| Error::DriverNotLoaded)?;
     inject_failure(&machine, INIT)?;
-    session().get_or_insert(Session { users: 0, machine }).users += 1;
+    let open = machine.hold_session()?;
+    let attached = machine.snapshot()?.gpus.iter().map(GpuState::is_on_nvidia).collect();
+    session().get_or_insert(Session { users: 0, machine, attached, _open: open }).users += 1;
     Ok(())
 }
 

@@ -1,12 +1,12 @@
 //! The driver's versions, and finding devices.
 //!
-//! A process finds only the devices that it may open, and indexes count only those.
+//! A process finds only the devices that it may open and that its session began with, and indexes count only those.
 
 use std::ffi::c_char;
 
 use super::handle::{Handle, Kind};
 use super::pointers::{In, Out};
-use super::session::machine;
+use super::session::{is_attached, machine};
 use crate::error::{Error, Result};
 use crate::nodes::{visible_gpus, visible_mig_devices};
 use crate::state::GpuState;
@@ -14,14 +14,14 @@ use crate::topology::Address;
 
 fn visible() -> Result<Vec<usize>> {
     let machine = machine()?;
-    Ok(visible_gpus(machine.kernel(), &*machine.snapshot()?))
+    Ok(visible_gpus(machine.kernel(), &*machine.snapshot()?).into_iter().filter(|index| is_attached(*index)).collect())
 }
 
 /// Gives out the first handle that `pick` finds on a visible GPU, once that GPU answers.
 fn look_up(out: &Out<Handle>, pick: impl Fn(usize, &GpuState) -> Option<Handle>) -> Result<()> {
     let machine = machine()?;
     let state = machine.snapshot()?;
-    let mut candidates = visible_gpus(machine.kernel(), &state).into_iter();
+    let mut candidates = visible()?.into_iter();
     let handle = candidates.find_map(|index| pick(index, &state.gpus[index])).ok_or(Error::NotFound)?;
     handle.device()?;
     out.put(handle)

@@ -22,6 +22,9 @@ struct Options {
     /// How much to take, such as 3Gi
     #[arg(long, value_parser = cuda::parse_size)]
     memory: u64,
+    /// The percentage of the time to keep the device busy; 0 holds the memory and does no work
+    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = clap::value_parser!(u32).range(..=100))]
+    utilization: u32,
     /// Exit after this long, and not only when killed
     #[arg(long)]
     seconds: Option<u64>,
@@ -31,7 +34,7 @@ struct Options {
 }
 
 pub fn run() -> anyhow::Result<()> {
-    let Options { memory, seconds, ignore_errors } = Options::parse();
+    let Options { memory, utilization, seconds, ignore_errors } = Options::parse();
     let machine = Machine::from_env();
     let devices = cuda::devices(&machine)?;
     let device = &devices[0];
@@ -46,7 +49,8 @@ pub fn run() -> anyhow::Result<()> {
         }
         None => (Role::Direct, "no MPS".to_owned()),
     };
-    let registration = Registration::new(&machine, Context { devices: vec![device.clone()], memory, role })?;
+    let registration =
+        Registration::new(&machine, Context { devices: vec![device.clone()], memory, utilization, role })?;
     println!("holding {} MiB on {device} ({how})", memory >> 20);
 
     let start = Instant::now();

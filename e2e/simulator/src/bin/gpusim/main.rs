@@ -3,11 +3,13 @@
 mod admin;
 mod cuda;
 mod load;
+mod mount;
 mod mps_control;
 mod mps_daemon;
 mod mps_server;
 mod signals;
 mod smi;
+mod sysfs;
 
 use std::path::Path;
 use std::process::ExitCode;

@@ -18,8 +18,10 @@ const MEMORY: u64 = 30 << 20;
 
 pub fn run(devices: &[&str]) -> anyhow::Result<()> {
     let devices = devices.iter().map(ToString::to_string).collect();
-    let registration =
-        Registration::new(&Machine::from_env(), Context { devices, memory: MEMORY, role: Role::MpsServer });
+    let registration = Registration::new(
+        &Machine::from_env(),
+        Context { devices, memory: MEMORY, utilization: 0, role: Role::MpsServer },
+    );
     let answer = registration.as_ref().map(Registration::name).map_err(|error| format!("{error:#}"));
     println!("{}", serde_json::to_string(&answer)?);
     io::copy(&mut io::stdin(), &mut io::sink())?;

@@ -4,9 +4,12 @@
 set -euo pipefail
 root=$1
 libraries=usr/lib/$(uname -m)-linux-gnu
-mkdir -p "$root"/{usr/bin,usr/lib64,"$libraries",etc,tmp}
+mkdir -p "$root"/{usr/bin,usr/lib64,"$libraries",etc,tmp,run,var}
 chmod 1777 "$root/tmp"
 for link in bin lib lib64; do ln -sfn "usr/$link" "$root/$link"; done
+ln -sfn ../run "$root/var/run"
+# NVML looks for nvidia-persistenced here. The plugin points the other end at the node's.
+ln -sfn tessera/persistenced "$root/run/nvidia-persistenced"
 cp "${@:2}" "$root/usr/bin/"
 
 linked=$(ldd "$2")

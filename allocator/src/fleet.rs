@@ -96,6 +96,12 @@ impl Fleet {
         self.by_name.is_empty()
     }
 
+    /// The memory of the largest GPU.
+    pub fn largest_gpu_mib(&self) -> u32 {
+        let in_use = self.kinds.values().filter(|hardware| Arc::strong_count(hardware) > 1);
+        in_use.flat_map(|hardware| hardware.gpus()).map(|gpu| gpu.usable_mib).max().unwrap_or(0)
+    }
+
     pub(crate) fn slots(&self) -> (&[Option<Node>], &[u64]) {
         (&self.slots, &self.versions)
     }

@@ -118,30 +118,50 @@ impl Hardware {
             let mut listings = Vec::new();
             for (index, gpu) in self.gpus().iter().enumerate() {
                 let mut parts = gpu.offered_parts();
-                parts.extend((gpu.offers_shares(Strategy::Mps) || gpu.offers_shares(Strategy::TimeSlicing)).then_some(ANY_SHARE));
-                let alike = |a: &Part, b: &Part| matches!((a, b), (Part::Slice { profile: a, .. }, Part::Slice { profile: b, .. }) if a == b);
+                parts.extend(
+                    (gpu.offers_shares(Strategy::Mps) || gpu.offers_shares(Strategy::TimeSlicing)).then_some(ANY_SHARE),
+                );
+                let alike = |a: &Part, b: &Part| match (a, b) {
+                    (Part::Slice { profile: a, .. }, Part::Slice { profile: b, .. })
+                    | (Part::Vgpu { kind: a, .. }, Part::Vgpu { kind: b, .. }) => a == b,
+                    _ => false,
+                };
                 for parts in parts.chunk_by(alike) {
                     let device = device(&self.status.driver, gpu, parts[0]);
-                    listings.push(Listing { gpu: index, parts: parts.to_vec(), view: DeviceView::new(DRIVER, &device), device });
+                    listings.push(Listing {
+                        gpu: index,
+                        parts: parts.to_vec(),
+                        view: DeviceView::new(DRIVER, &device),
+                        device,
+                    });
                 }
             }
             listings
         })
     }
 
-    /// How much of a GPU `part` is: by compute slices for MIG, by memory for a share.
+    /// How much of a GPU `part` is: by compute slices for MIG, by memory for a share or a vGPU.
     pub fn size(&self, gpu: usize, part: Part) -> f64 {
         match (part, self.gpus()[gpu].profile_of(part)) {
             (Part::Share(share), _) => f64::from(share.memory_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1)),
+            (Part::Vgpu { .. }, _) => self.vgpu_size(gpu, self.gpus()[gpu].memory_of(part)),
             (_, Some(profile)) => f64::from(profile.compute_slices) / f64::from(self.compute_slices[gpu]),
             (_, None) => 1.0,
         }
+    }
+
+    fn vgpu_size(&self, gpu: usize, memory_mib: u32) -> f64 {
+        let alike = self.gpus()[gpu].vgpu_types.iter().filter(|it| it.memory_mib == memory_mib);
+        1.0 / f64::from(alike.map(|it| it.max_instances).max().unwrap_or(1).max(1))
     }
 
     /// How much of a GPU is free, in the same terms.
     pub fn free(&self, gpu: usize, usage: &Usage) -> f64 {
         if usage.whole || usage.statics != 0 {
             return 0.0;
+        }
+        if usage.vgpus != 0 {
+            return (1.0 - f64::from(usage.vgpus.count_ones()) * self.vgpu_size(gpu, usage.vgpu_mib)).max(0.0);
         }
         let sliced = f64::from(usage.compute_slices) / f64::from(self.compute_slices[gpu]);
         (1.0 - sliced - f64::from(usage.share_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1))).max(0.0)

@@ -6,8 +6,10 @@
 //! Inside, `offers` lists what each kind of hardware could give a need, `search` finds the best set of those on one
 //! node, [`policy`] scores it, and `ranking` remembers the scores so that only changed nodes are searched again.
 
+pub mod capacity;
 mod fleet;
 mod hardware;
+pub mod lint;
 mod need;
 mod offers;
 mod placement;
@@ -20,6 +22,7 @@ mod saving;
 mod search;
 pub mod selector;
 
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 pub use fleet::{Fleet, Node};
@@ -31,6 +34,7 @@ pub use refusal::{Reason, Refusal};
 pub use saving::Saving;
 use search::{Outcome, Room};
 use tessera_api::device_id::Part;
+use tessera_api::names::CLASS_GPU;
 
 /// Everything that one pod asks of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -106,6 +110,25 @@ impl Allocator {
     /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet.
     pub fn choose_saving(&mut self, demand: &Demand, avoid: &[String]) -> Option<Saving> {
         saving::choose(&self.fleet, demand, avoid, &mut self.offers)
+    }
+
+    /// The models of GPU that could hold a piece of `demand` that autoscalers cannot see. `None` if it needs no such
+    /// piece, and empty if the fleet has no GPU to tell by.
+    pub fn models_for_unpublished(&mut self, demand: &Demand) -> Option<BTreeSet<String>> {
+        let (mut models, mut seen, mut published) = (BTreeSet::new(), HashSet::new(), false);
+        for node in self.fleet.nodes().filter(|node| demand.rules.check(node).is_ok() && seen.insert(node.hardware.id))
+        {
+            if let Outcome::Found(_, picks) =
+                search::any(node, demand, &self.offers.of(demand, node), Room::emptied(node))
+            {
+                let placement = Placement::new(node, picks);
+                published |= placement.is_published();
+                models.extend(placement.picks.iter().map(|pick| node.gpus()[pick.gpu].product_name.clone()));
+            }
+        }
+        let only_whole =
+            demand.needs.iter().flat_map(|need| need.requests.iter().flatten()).all(|it| it.class_name == CLASS_GPU);
+        (!published && !only_whole).then_some(models)
     }
 
     /// Adds a pod that got `parts` on `node` to the mix of requests that the policy expects more of.

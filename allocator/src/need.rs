@@ -9,7 +9,8 @@ use k8s_openapi::api::resource::v1::{
     DeviceSubRequest, DeviceToleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use tessera_api::config::{ConfigError, Configs};
+use tessera_api::config::{ConfigError, Configs, ShareRequest};
+use tessera_api::device_id::Strategy;
 use tessera_api::devices::IDENTITY_ATTRIBUTES;
 use tessera_api::names::{ANNOTATION_PLACEMENT, DRIVER};
 
@@ -100,6 +101,16 @@ impl Need {
 }
 
 impl Alternative {
+    /// What it asks of a GPU as a share.
+    pub fn share(&self) -> Result<ShareRequest, ConfigError> {
+        let share = self.configs.share(&self.name, &self.capacity)?;
+        if self.count.is_none_or(|count| count > 1 && share.strategy == Strategy::Mps) {
+            let fix = "an MPS share is part of one GPU; use count 1 and a request for each container, or strategy TimeSlicing";
+            return Err(ConfigError { field: format!("request {}", self.name), problem: fix.into() });
+        }
+        Ok(share)
+    }
+
     /// Whether a list of request names, in a constraint or config, covers this one. An empty list covers all.
     pub fn is_among(&self, names: &[String]) -> bool {
         names.is_empty()
@@ -113,11 +124,11 @@ pub fn is_ours(class: &DeviceClassSpec) -> bool {
     expressions(&class.selectors).any(|expression| quoted.iter().any(|name| expression.contains(name)))
 }
 
-fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Iterator<Item = &String> {
+pub(crate) fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Iterator<Item = &String> {
     selectors.iter().flatten().filter_map(|selector| Some(&selector.cel.as_ref()?.expression))
 }
 
-fn spreads(field: String, placement: Option<&str>) -> Result<Option<bool>, ConfigError> {
+pub(crate) fn spreads(field: String, placement: Option<&str>) -> Result<Option<bool>, ConfigError> {
     match placement.map(|text| text.trim().to_ascii_lowercase()).as_deref() {
         None => Ok(None),
         Some("pack") => Ok(Some(false)),
@@ -127,7 +138,7 @@ fn spreads(field: String, placement: Option<&str>) -> Result<Option<bool>, Confi
 }
 
 /// The entries of a request in one form, each with its path, its full name and whether it has admin access.
-fn alternatives(index: usize, request: &DeviceRequest) -> Vec<(String, String, bool, DeviceSubRequest)> {
+pub(crate) fn alternatives(index: usize, request: &DeviceRequest) -> Vec<(String, String, bool, DeviceSubRequest)> {
     let path = format!("spec.devices.requests[{index}]");
     let exact = request.exactly.clone().map(|it| {
         let entry = DeviceSubRequest {
@@ -148,7 +159,7 @@ fn alternatives(index: usize, request: &DeviceRequest) -> Vec<(String, String, b
     exact.into_iter().chain(listed).collect()
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Class {
     spec: Arc<DeviceClassSpec>,
     placement: Option<String>,
@@ -171,6 +182,11 @@ impl Catalog {
         self.needs.clear();
     }
 
+    /// A catalog with the same classes, for work that must not hold this one up.
+    pub fn with_same_classes(&self) -> Catalog {
+        Catalog { classes: self.classes.clone(), ..Default::default() }
+    }
+
     /// Forgets the classes whose names `keep` rejects.
     pub fn retain_classes(&mut self, keep: impl Fn(&str) -> bool) {
         self.classes.retain(|name, _| keep(name));
@@ -180,6 +196,11 @@ impl Catalog {
     /// Whether the class is known to be another driver's.
     pub fn is_foreign(&self, class: &str) -> bool {
         self.classes.get(class).is_some_and(|class| !is_ours(&class.spec))
+    }
+
+    /// The names of all classes.
+    pub fn class_names(&self) -> impl Iterator<Item = &str> {
+        self.classes.keys().map(String::as_str)
     }
 
     /// The names of the classes that a claim uses.

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use k8s_openapi::api::resource::v1::DeviceAttribute;
 use rustc_hash::FxHashMap;
 use tessera_api::config::ConfigError;
-use tessera_api::device_id::{Part, Strategy};
+use tessera_api::device_id::Part;
 use tessera_api::devices::{device, in_words, is_published};
 use tessera_api::gpunode::{Gpu, GpuNodeStatus};
-use tessera_api::names::DRIVER;
+use tessera_api::names::{CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
 use crate::hardware::{Hardware, Listing};
@@ -78,6 +78,17 @@ fn quoted(test: &Test) -> String {
     format!("{} `{}{}`", test.field, &text[..cut], if cut < text.len() { "..." } else { "" })
 }
 
+fn unsatisfied(alternative: &Alternative, index: usize, test: &Test) -> String {
+    let off = |name| {
+        format!("no GPU is offered for {name}; add it to the Helm value gpus.uses, and see `kubectl gpu doctor`")
+    };
+    match (index, alternative.class_name.as_str()) {
+        (0, CLASS_VFIO) => off("VFIO"),
+        (0, CLASS_VGPU) => off("VGPU"),
+        _ => format!("no device satisfies {}", quoted(test)),
+    }
+}
+
 struct Builder<'a> {
     need: &'a Need,
     hardware: &'a Hardware,
@@ -99,7 +110,7 @@ impl<'a> Builder<'a> {
             };
             match result {
                 Ok(true) => {}
-                Ok(false) => return Err(Miss::Selector(index, format!("no device satisfies {}", quoted(test)))),
+                Ok(false) => return Err(Miss::Selector(index, unsatisfied(alternative, index, test))),
                 Err(error) => {
                     let message = format!("{}: {error}", quoted(test));
                     if is_published(listing.parts[0], self.hardware.status.partitionable) {
@@ -115,12 +126,8 @@ impl<'a> Builder<'a> {
 
     fn share(alternative: &Alternative, gpu: &Gpu) -> Result<Part, Miss> {
         let config = |error: ConfigError| Miss::Config(error.to_string());
-        let share = alternative.configs.share(&alternative.name, &alternative.capacity).map_err(config)?;
-        let share = share.on(gpu.usable_mib).map_err(config)?;
-        if alternative.count.is_none_or(|count| count > 1 && share.strategy == Strategy::Mps) {
-            let fix = "an MPS share is part of one GPU; use count 1 and a request for each container, or strategy TimeSlicing";
-            Err(Miss::Config(format!("request {}: {fix}", alternative.name)))
-        } else if !gpu.offers_shares(share.strategy) {
+        let share = alternative.share().and_then(|share| share.on(gpu.usable_mib)).map_err(config)?;
+        if !gpu.offers_shares(share.strategy) {
             Err(Miss::Lacks(format!("no matching GPU may be used for {}", share.strategy)))
         } else if share.memory_mib > gpu.usable_mib {
             let (asked, most) = (in_words(share.memory_mib), in_words(gpu.usable_mib));
@@ -137,7 +144,7 @@ impl<'a> Builder<'a> {
     fn parts(&mut self, alternative: &Alternative, listing: &Listing) -> Result<Vec<Part>, Miss> {
         self.select(alternative, listing)?;
         let (gpu, first) = (&self.hardware.gpus()[listing.gpu], listing.parts[0]);
-        if alternative.admin && matches!(first, Part::Slice { .. } | Part::Share(_)) {
+        if alternative.admin && !matches!(first, Part::Whole | Part::Static { .. }) {
             return Err(Miss::Lacks("admin access is for whole GPUs and existing MIG instances".into()));
         }
         if let Part::Share(_) = first {
@@ -206,6 +213,9 @@ impl<'a> Builder<'a> {
 fn tier(gpu: &Gpu, part: Part) -> i32 {
     match (part, gpu.profile_of(part)) {
         (Part::Whole, _) => 0,
+        // A class that allows several types gets a device for a virtual machine last.
+        (Part::Vfio, _) => 1 << 11,
+        (Part::Vgpu { .. }, _) => (1 << 12) + (gpu.memory_of(part) / 256) as i32,
         (_, Some(profile)) => {
             let (on_demand, media) = (matches!(part, Part::Slice { .. }), profile.capacity.ofa_engines > 0);
             (((profile.memory_slices.min(15) * 16 + profile.compute_slices.min(15)) * 2 + u32::from(media)) * 2

@@ -5,10 +5,12 @@ use std::hash::{Hash, Hasher};
 use std::ops::{Add, AddAssign, Sub};
 
 use k8s_openapi::api::core::v1::{
-    self as core, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, ResourceRequirements, Taint,
-    Toleration,
+    self as core, Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, ResourceRequirements,
+    Taint, Toleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use tessera_api::cuda::Cuda;
 use tessera_api::quantity;
 
 use crate::Node;
@@ -141,6 +143,7 @@ pub struct NodeRules {
     selector: BTreeMap<String, String>,
     affinity: NodeAffinity,
     tolerations: Vec<Toleration>,
+    cuda: Option<Cuda>,
     /// The above as text, since Kubernetes' types have no hash.
     key: String,
 }
@@ -164,12 +167,15 @@ impl Hash for NodeRules {
 pub enum Exclusion<'a> {
     Selector,
     Taint(&'a Taint),
+    /// The node's driver runs this version, and the pod needs that one.
+    Cuda(Cuda, Cuda),
 }
 
 impl std::fmt::Display for Exclusion<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Exclusion::Selector => f.write_str("does not match the pod's nodeSelector or affinity"),
+            Exclusion::Cuda(has, needs) => write!(f, "has a driver for CUDA {has}, and the pod needs {needs}"),
             Exclusion::Taint(taint) if taint.key == CORDON => f.write_str("is cordoned"),
             Exclusion::Taint(taint) => {
                 write!(f, "has the taint {}:{}, which the pod does not tolerate", taint.key, taint.effect)
@@ -214,11 +220,33 @@ impl NodeRules {
         let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.clone()).unwrap_or_default();
         let tolerations = spec.tolerations.clone().unwrap_or_default();
         let key = serde_json::to_string(&(&selector, &affinity, &tolerations)).unwrap_or_default();
-        NodeRules { selector, affinity, tolerations, key }
+        NodeRules { selector, affinity, tolerations, cuda: None, key }
+    }
+
+    /// The rules of a pod with this metadata, which may state a CUDA version.
+    pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> NodeRules {
+        let cuda = metadata.annotations.as_ref().and_then(|it| Cuda::needed(it).ok().flatten());
+        let rules = NodeRules::of_pod(spec);
+        NodeRules { cuda, key: format!("{}{cuda:?}", rules.key), ..rules }
+    }
+
+    /// The spec of a pod that accepts the same nodes.
+    pub fn as_spec(&self) -> PodSpec {
+        PodSpec {
+            node_selector: Some(self.selector.clone()),
+            affinity: Some(Affinity { node_affinity: Some(self.affinity.clone()), ..Default::default() }),
+            tolerations: Some(self.tolerations.clone()),
+            ..Default::default()
+        }
     }
 
     /// The weight of the pod's preferences that `node` meets, or why the pod cannot go there.
     pub fn check<'a>(&self, node: &'a Node) -> Result<i32, Exclusion<'a>> {
+        if let Some(needs) = self.cuda
+            && let Some(has) = Cuda::parse(&node.hardware.status.driver.cuda_version).filter(|has| *has < needs)
+        {
+            return Err(Exclusion::Cuda(has, needs));
+        }
         let required = &self.affinity.required_during_scheduling_ignored_during_execution;
         if !self.selector.iter().all(|(key, value)| node.facts.labels.get(key) == Some(value))
             || required.as_ref().is_some_and(|it| !it.node_selector_terms.iter().any(|term| term_matches(term, node)))

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::hardware::{GpuSet, members};
 use crate::offers::{self, Miss, Offers};
@@ -13,7 +13,7 @@ use crate::search::{self, Outcome, Room};
 use crate::{Demand, Leeway, Node};
 
 /// What stands in the way on a node. A later variant is nearer to a fit, and the nearest speaks for the fleet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Reason {
     NoDevices,
     NoMatch,
@@ -30,12 +30,19 @@ pub enum Reason {
     SelectorFailed,
     /// Only kube-scheduler can evaluate the claim.
     Unjudged,
+    /// A ResourceQuota on an old resource name is used up. Only the controller knows this one.
+    Quota,
+    /// A claim of the pod does not exist yet. Only the controller knows this one.
+    NoClaim,
 }
 
 impl Reason {
     /// Whether the demand can come to fit with no change to it or to the nodes.
     pub fn waiting_helps(self) -> bool {
-        matches!(self, Reason::Busy | Reason::Fragmented | Reason::GaveUp | Reason::Saved | Reason::NoCpuOrMemory)
+        matches!(
+            self,
+            Reason::Quota | Reason::Busy | Reason::Fragmented | Reason::GaveUp | Reason::Saved | Reason::NoCpuOrMemory
+        )
     }
 
     /// The headline, the words for a count of nodes, and what to do.
@@ -66,9 +73,11 @@ impl Reason {
                 "excluded",
                 "Waiting will not help; change the pod or the nodes.",
             ),
-            Reason::Unhealthy => {
-                ("The GPUs that it needs are unhealthy", "unhealthy", "Waiting helps only if they recover.")
-            }
+            Reason::Unhealthy => (
+                "The GPUs that it needs are unhealthy or cordoned",
+                "unhealthy or cordoned",
+                "Waiting helps only if they come back.",
+            ),
             Reason::Busy => ("All matching GPUs are busy", "busy", wait),
             Reason::Fragmented => ("There is enough free GPU capacity, but it is fragmented", "fragmented", wait),
             Reason::GaveUp => (
@@ -88,6 +97,8 @@ impl Reason {
             Reason::Unjudged => {
                 ("Left to kube-scheduler", "not judged", "It allocates whole GPUs and published slices only.")
             }
+            Reason::Quota => ("The namespace's quota is used up", "over quota", wait),
+            Reason::NoClaim => ("A claim does not exist yet", "without a claim", "See the pod's events."),
         }
     }
 }
@@ -215,6 +226,9 @@ fn judge(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Verdict {
     let untouched = members(healthy).filter(|&gpu| node.usage[gpu].is_free()).count();
     let (closeness, detail) = if wanted >= 1.0 {
         (untouched as f64, format!("comes nearest with {untouched} of the {} free GPUs needed", rounded(wanted)))
+    } else if roomiest + 1e-6 >= wanted {
+        let why = "its compute is taken, no MIG placement fits, or it is shared in another way";
+        (roomiest, format!("comes nearest with {:.0}% of a GPU free, but {why}", roomiest * 100.0))
     } else {
         (
             roomiest,
@@ -238,6 +252,8 @@ pub fn explain<'a>(
     let mut by_state: FxHashMap<u64, Verdict> = FxHashMap::default();
     let (mut counts, mut free) = (BTreeMap::new(), 0.0);
     let mut nearest: Option<(Verdict, &str)> = None;
+    // The nearest of the nodes that the pod accepts.
+    let mut accepted = nearest.clone();
     for node in nodes {
         if by_identity {
             by_state.clear();
@@ -255,6 +271,9 @@ pub fn explain<'a>(
             ),
             _ => devices.clone(),
         };
+        if demand.rules.check(node).is_ok() && accepted.as_ref().is_none_or(|(best, _)| it.reason > best.reason) {
+            accepted = Some((it.clone(), &node.name));
+        }
         *counts.entry(it.reason).or_insert(0) += 1;
         free += it.free;
         if nearest.as_ref().is_none_or(|(best, _)| (it.reason, it.closeness) > (best.reason, best.closeness)) {
@@ -264,8 +283,12 @@ pub fn explain<'a>(
     let Some((it, node)) = nearest else {
         return Refusal { reason: Reason::NoDevices, nodes: counts, nearest: String::new(), waiting_helps: false };
     };
-    let mut nearest = if it.about_node { format!("node {node} {}", it.detail) } else { it.detail };
-    let mut reason = it.reason;
+    let in_words =
+        |it: &Verdict, node| if it.about_node { format!("node {node} {}", it.detail) } else { it.detail.clone() };
+    let (mut nearest, mut reason) = (in_words(&it, node), it.reason);
+    if let Some((other, node)) = accepted.filter(|(other, _)| reason == Reason::NodeExcluded && other.reason < reason) {
+        nearest += &format!("; where the pod may go, {}", in_words(&other, node));
+    }
     if reason == Reason::Busy && it.wanted > 0.0 && free + 1e-6 >= it.wanted {
         reason = Reason::Fragmented;
         nearest += &format!(", and {} GPUs' worth is free in all", rounded(free));

@@ -2,13 +2,15 @@
 
 use k8s_openapi::api::resource::v1::DeviceClass;
 use serde_json::{Value, json};
-use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, DRIVER};
+use tessera_api::config::Memory;
+use tessera_api::legacy::{Ask, Kind};
+use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, CLASSES, DRIVER};
 
 use crate::Catalog;
 
-/// The classes for whole GPUs, slices and shares.
-pub fn standard_classes() -> [DeviceClass; 3] {
-    [(CLASS_GPU, "gpu"), (CLASS_MIG, "mig"), (CLASS_SHARED, "share")].map(|(name, kind)| {
+/// The chart's classes.
+pub fn standard_classes() -> [DeviceClass; 5] {
+    CLASSES.map(|(name, kind)| {
         let expression = format!("device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type == '{kind}'");
         let class = json!({"metadata": {"name": name}, "spec": {"selectors": [{"cel": {"expression": expression}}]}});
         serde_json::from_value(class).unwrap_or_default()
@@ -53,5 +55,32 @@ pub fn share(mut fields: Value, selectors: &[&str]) -> Value {
 /// `devices` with one opaque config.
 pub fn configured(mut devices: Value, parameters: Value) -> Value {
     devices["config"] = json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}]);
+    devices
+}
+
+/// `spec.devices` for what a container asked for by an old resource name.
+pub fn translated(Ask { kind, count }: &Ask) -> Value {
+    let mut devices = match kind {
+        Kind::Whole => whole(1),
+        // A resource name cannot hold the plus of `1g.10gb+me`, and has a dot in its place.
+        Kind::Slice(profile) => slice(&profile.replacen("gb.", "gb+", 1)),
+        Kind::Replica(of) => {
+            share(json!({"memory": format!("{}%", f64::from(10_000 / of) / 100.0), "strategy": "TimeSlicing"}), &[])
+        }
+        Kind::Share(memory, compute) => {
+            let memory = match memory {
+                Memory::Mib(mib) => format!("{mib}Mi"),
+                Memory::BasisPoints(points) => format!("{}%", points / 100),
+            };
+            // CUDA talks to one MPS daemon, and each GPU has its own.
+            let fields = match (count, compute) {
+                (1, 0) => json!({"memory": memory}),
+                (1, _) => json!({"memory": memory, "compute": compute}),
+                _ => json!({"memory": memory, "strategy": "TimeSlicing"}),
+            };
+            share(fields, &[])
+        }
+    };
+    devices["requests"][0]["exactly"]["count"] = (*count).into();
     devices
 }

@@ -28,7 +28,7 @@ fn occupants(usage: &Usage) -> i32 {
     i32::from(usage.whole)
         + i32::from(usage.shares)
         + (i32::from(usage.compute_slices) + 1) / 2
-        + usage.statics.count_ones() as i32
+        + (usage.statics.count_ones() + usage.vgpus.count_ones()) as i32
 }
 
 pub fn choose(fleet: &Fleet, demand: &Demand, avoid: &[String], offers: &mut offers::Cache) -> Option<Saving> {

@@ -1,4 +1,4 @@
-//! The opaque config of claims and DeviceClasses: NVIDIA's `GpuConfig` and `MigDeviceConfig`, and `GpuShare`.
+//! The opaque config of claims and DeviceClasses: `GpuShare`, and NVIDIA's kinds.
 //!
 //! [`parse`] reads one entry. [`Configs`] holds all that apply to a claim and works out what a request gets.
 
@@ -8,7 +8,7 @@ mod resolve;
 
 use std::collections::BTreeMap;
 
-pub use parse::parse;
+pub use parse::{FIELDS, parse};
 pub use resolve::{Configs, ShareRequest};
 
 /// One config entry.
@@ -19,6 +19,17 @@ pub enum Config {
     Gpu(Option<Sharing>),
     /// `MigDeviceConfig`.
     Mig(Option<Sharing>),
+    /// `VfioDeviceConfig`.
+    Vfio(Iommu),
+}
+
+/// Through which of the kernel's interfaces a virtual machine gets its device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Iommu {
+    /// Use iommufd where the kernel has it.
+    pub prefer_iommufd: bool,
+    /// With iommufd, also hand over `/dev/iommu`.
+    pub api_device: bool,
 }
 
 /// A request for part of a GPU. A field that is left out comes from the DeviceClass or `capacity.requests`.

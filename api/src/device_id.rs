@@ -9,6 +9,8 @@
 //! | MIG slice: profile, its ID, first memory slice | `gpu-0000-65-00-0-mig-1g10gb-19-3` |
 //! | Administrator's instance: the same, and the compute instance | `gpu-0000-65-00-0-static-1g10gb-19-3-0` |
 //! | Share: strategy, MiB, percent of compute (0 for no limit) | `gpu-0000-65-00-0-mps-10240-25` |
+//! | Passed through | `gpu-0000-65-00-0-vfio` |
+//! | vGPU: type, its ID, slot | `gpu-0000-65-00-0-vgpu-a10-4q-592-0` |
 
 use std::fmt;
 use std::str::FromStr;
@@ -22,7 +24,7 @@ pub struct DeviceId {
     /// The name of the whole GPU.
     pub gpu: String,
     pub part: Part,
-    /// The MIG profile's slug, for people. Empty for other parts.
+    /// The slug of the MIG profile or vGPU type, for people. Empty for other parts.
     pub label: String,
 }
 
@@ -42,6 +44,31 @@ pub enum Part {
         compute: u32,
     },
     Share(Share),
+    /// The whole GPU, bound to vfio-pci.
+    Vfio,
+    /// A vGPU made on demand. On a GPU with virtual functions, the slot is the function's index.
+    Vgpu {
+        kind: u32,
+        slot: u32,
+    },
+}
+
+impl Part {
+    /// The `type` attribute of such a device.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Part::Whole => "gpu",
+            Part::Slice { .. } | Part::Static { .. } => "mig",
+            Part::Share(_) => "share",
+            Part::Vfio => "vfio",
+            Part::Vgpu { .. } => "vgpu",
+        }
+    }
+
+    /// Whether a virtual machine uses it, through VFIO.
+    pub fn is_for_vm(self) -> bool {
+        matches!(self, Part::Vfio | Part::Vgpu { .. })
+    }
 }
 
 /// A granted share.
@@ -71,6 +98,12 @@ pub fn gpu_name(pci_bus_id: &str) -> String {
     format!("gpu-{}", pci_bus_id.to_ascii_lowercase().replace([':', '.'], "-"))
 }
 
+/// A profile's or type's name in the characters that a device name allows: `1g10gb-me` for `1g.10gb+me`.
+pub fn slug(name: &str) -> String {
+    let legal = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    name.chars().filter(|&c| c != '.').map(legal).take(20).collect()
+}
+
 impl fmt::Display for Strategy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -91,6 +124,8 @@ impl fmt::Display for DeviceId {
                 let kind = if strategy == Strategy::Mps { "mps" } else { "timeslice" };
                 write!(f, "{gpu}-{kind}-{memory_mib}-{compute}")
             }
+            Part::Vfio => write!(f, "{gpu}-vfio"),
+            Part::Vgpu { kind, slot } => write!(f, "{gpu}-vgpu-{label}-{kind}-{slot}"),
         }
     }
 }
@@ -120,6 +155,8 @@ fn parse(name: &str) -> Option<DeviceId> {
         }
         ["mps", memory, compute] => (share(Strategy::Mps, memory, compute)?, &[][..]),
         ["timeslice", memory, compute] => (share(Strategy::TimeSlicing, memory, compute)?, &[][..]),
+        ["vfio"] => (Part::Vfio, &[][..]),
+        ["vgpu", label @ .., kind, slot] => (Part::Vgpu { kind: number(kind)?, slot: number(slot)? }, label),
         _ => return None,
     };
     let id = DeviceId { gpu: address.join("-"), part, label: label.join("-") };
@@ -164,7 +201,9 @@ mod tests {
         assert_eq!(part("-static-3g40gb-9-4-1"), Some(Part::Static { profile: 9, start: 4, compute: 1 }));
         let share = Share { strategy: Strategy::Mps, memory_mib: 10240, compute: 25 };
         assert_eq!(part("-mps-10240-25"), Some(Part::Share(share)));
-        for bad in ["-mps-0-0", "-mps-1-101", "-mig-19", "-mps-01-0", "/../x", "-vfio"] {
+        assert_eq!(part("-vfio"), Some(Part::Vfio));
+        assert_eq!(part("-vgpu-a10-4q-592-3"), Some(Part::Vgpu { kind: 592, slot: 3 }));
+        for bad in ["-mps-0-0", "-mps-1-101", "-mig-19", "-mps-01-0", "/../x", "-vfio-0"] {
             assert_eq!(part(bad), None, "{bad}");
         }
         assert!("gpu-0".parse::<DeviceId>().is_err());
@@ -173,7 +212,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
         #[test]
-        fn a_name_has_one_spelling(name in "gpu(-[0-9a-g]{0,4}){3,4}(-(mig|static|mps|timeslice))?(-[0-9g]{0,3}){0,5}") {
+        fn a_name_has_one_spelling(name in "gpu(-[0-9a-g]{0,4}){3,4}(-(mig|static|mps|timeslice|vfio|vgpu))?(-[0-9g]{0,3}){0,5}") {
             if let Ok(id) = name.parse::<DeviceId>() {
                 prop_assert_eq!(id.to_string(), name);
             }

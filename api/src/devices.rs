@@ -6,10 +6,11 @@ use k8s_openapi::api::resource::v1::{Device, DeviceAttribute, DeviceCapacity};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::MIB;
-use crate::device_id::{DeviceId, Part, Share, Strategy};
+use crate::device_id::{DeviceId, Part, Share, Strategy, slug};
 use crate::gpunode::{Driver, Gpu, Use};
 use crate::mig::{Capacity, Profile};
 use crate::quantity::format_bytes;
+use crate::vgpu::MAX_SLOTS;
 
 /// The attributes that differ between nodes with the same hardware.
 pub const IDENTITY_ATTRIBUTES: [&str; 2] = ["uuid", "parentUUID"];
@@ -18,10 +19,14 @@ pub const IDENTITY_ATTRIBUTES: [&str; 2] = ["uuid", "parentUUID"];
 pub const ANY_SHARE: Part = Part::Share(Share { strategy: Strategy::Mps, memory_mib: 1, compute: 0 });
 
 impl Gpu {
-    /// The whole GPU, the administrator's instances and every MIG placement, as far as they are offered. Smaller
+    /// Every part but shares, as far as it is offered. Smaller MIG
     /// profiles come first, so that kube-scheduler's first fit takes the smallest that will do.
     pub fn offered_parts(&self) -> Vec<Part> {
         let mut parts = Vec::from_iter(self.uses.contains(&Use::Whole).then_some(Part::Whole));
+        parts.extend(self.uses.contains(&Use::Vfio).then_some(Part::Vfio));
+        for it in self.vgpu_types.iter().filter(|_| self.uses.contains(&Use::Vgpu)) {
+            parts.extend((0..it.max_instances.min(MAX_SLOTS)).map(|slot| Part::Vgpu { kind: it.id, slot }));
+        }
         let Some(mig) = &self.mig else { return parts };
         for instance in mig.instances.iter().filter(|_| self.offers_instances) {
             let (profile, start) = (instance.profile_id, instance.start);
@@ -49,25 +54,45 @@ impl Gpu {
     pub fn profile_of(&self, part: Part) -> Option<&Profile> {
         match part {
             Part::Slice { profile, .. } | Part::Static { profile, .. } => self.mig.as_ref()?.profile(profile),
-            Part::Whole | Part::Share(_) => None,
+            _ => None,
+        }
+    }
+
+    /// The name of the MIG profile or vGPU type of `part`, if it has one.
+    pub fn profile_name(&self, part: Part) -> Option<&str> {
+        match part {
+            Part::Vgpu { kind, .. } => Some(&self.vgpu_type(kind)?.name),
+            _ => Some(&self.profile_of(part)?.name),
+        }
+    }
+
+    /// The memory of `part`.
+    pub fn memory_of(&self, part: Part) -> u32 {
+        match part {
+            Part::Whole | Part::Vfio => self.memory_mib,
+            Part::Share(share) => share.memory_mib,
+            Part::Vgpu { kind, .. } => self.vgpu_type(kind).map_or(0, |it| it.memory_mib),
+            Part::Slice { .. } | Part::Static { .. } => self.profile_of(part).map_or(0, |it| it.capacity.memory_mib),
         }
     }
 
     /// The name under which `part` is allocated.
     pub fn device_id(&self, part: Part) -> DeviceId {
-        DeviceId { gpu: self.name.clone(), part, label: self.profile_of(part).map(Profile::slug).unwrap_or_default() }
+        DeviceId { gpu: self.name.clone(), part, label: self.profile_name(part).map(slug).unwrap_or_default() }
     }
 
     /// `part` in words, such as `a 1g.10gb slice of NVIDIA H100 80GB HBM3`.
     pub fn describe(&self, part: Part) -> String {
         let model = &self.product_name;
-        match (part, self.profile_of(part)) {
+        match (part, self.profile_name(part)) {
+            (Part::Vfio, _) => format!("a whole {model}, passed through"),
+            (Part::Vgpu { .. }, name) => format!("a vGPU of type {} on {model}", name.unwrap_or("unknown")),
             (Part::Share(share), _) => {
                 let compute =
                     if share.compute > 0 { format!(" and {}% compute", share.compute) } else { String::new() };
                 format!("{}{compute} of {model} ({})", in_words(share.memory_mib), share.strategy)
             }
-            (_, Some(profile)) => format!("a {} slice of {model}", profile.name),
+            (_, Some(profile)) => format!("a {profile} slice of {model}"),
             (_, None) => format!("a whole {model}"),
         }
     }
@@ -83,7 +108,7 @@ pub fn is_published(part: Part, partitionable: bool) -> bool {
     match part {
         Part::Whole | Part::Static { .. } => true,
         Part::Slice { .. } => partitionable,
-        Part::Share(_) => false,
+        Part::Share(_) | Part::Vfio | Part::Vgpu { .. } => false,
     }
 }
 
@@ -168,18 +193,27 @@ pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
     it.int("resource.kubernetes.io/numaNode", gpu.numa_node);
     it.string("tessera.dev/rawDriverVersion", &driver.version);
     it.int("tessera.dev/nvlinkGroup", gpu.nvlink_group);
-    it.string(if part == Part::Whole { "uuid" } else { "parentUUID" }, &gpu.uuid);
+    it.string(if matches!(part, Part::Whole | Part::Vfio) { "uuid" } else { "parentUUID" }, &gpu.uuid);
+    it.string("type", part.kind());
     match part {
-        Part::Whole => {
-            it.string("type", "gpu");
+        Part::Whole => it.capacity("memory", in_words(gpu.memory_mib)),
+        Part::Vfio => {
+            it.string("vendorID", "0x10de");
+            it.string("deviceID", gpu.pci_device_id.as_deref().unwrap_or_default());
+            it.attributes
+                .insert("iommuFDEnabled".into(), DeviceAttribute { bool: Some(gpu.iommufd), ..Default::default() });
+            it.capacity("addressableMemory", in_words(gpu.memory_mib));
             it.capacity("memory", in_words(gpu.memory_mib));
         }
+        Part::Vgpu { .. } => {
+            it.string("profile", gpu.profile_name(part).unwrap_or_default());
+            it.capacity("memory", in_words(gpu.memory_of(part)));
+        }
         Part::Share(_) => {
-            it.string("type", "share");
             it.capacity("memory", in_words(gpu.usable_mib));
             it.capacity("compute", 100);
         }
-        Part::Slice { .. } | Part::Static { .. } => it.string("type", "mig"),
+        Part::Slice { .. } | Part::Static { .. } => {}
     }
     if let Some(profile) = gpu.profile_of(part) {
         it.mig(profile);
@@ -189,6 +223,15 @@ pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
     }
     let name = gpu.device_id(part).to_string();
     Device { name, attributes: Some(it.attributes), capacity: Some(it.capacity), ..Default::default() }
+}
+
+/// One device of each kind, with every attribute and capacity that such a device can have.
+pub fn samples() -> Vec<(Part, Device)> {
+    let node = crate::fixtures::every_kind();
+    let mut parts = node.gpus[0].offered_parts();
+    parts.push(ANY_SHARE);
+    parts.dedup_by_key(|part| std::mem::discriminant(part));
+    parts.into_iter().map(|part| (part, device(&node.driver, &node.gpus[0], part))).collect()
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::core::ObjectMeta;
 
 use crate::gpunode::PodRef;
-use crate::names::object_name;
+use crate::names::{ANNOTATION_OBSTACLE, object_name};
 
 const MAX_MESSAGE: usize = 1024;
 
@@ -18,6 +18,8 @@ pub struct Notice {
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
+    /// For a pod that waits, what stands in its way, in one word.
+    pub obstacle: Option<String>,
 }
 
 impl Notice {
@@ -28,6 +30,7 @@ impl Notice {
             metadata: ObjectMeta {
                 name: Some(object_name(&self.pod.name, &format!("{uid}-{}", self.reason.to_ascii_lowercase()))),
                 namespace: Some(self.namespace.clone()),
+                annotations: self.obstacle.clone().map(|word| [(ANNOTATION_OBSTACLE.into(), word)].into()),
                 ..Default::default()
             },
             involved_object: ObjectReference {

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::mig::Mig;
+use crate::vgpu::VgpuType;
 
 /// The most GPUs of one node that Tessera serves.
 pub const MAX_GPUS: usize = 64;
@@ -30,6 +31,10 @@ pub struct GpuNodeSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub gpus: Vec<GpuWish>,
+    /// The device names of GPUs that take no new work, as `kubectl gpu cordon` sets them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub cordoned: Vec<String>,
 }
 
 /// What one GPU may be used for.
@@ -56,11 +61,17 @@ pub enum Use {
     #[serde(rename = "MPS")]
     Mps,
     TimeSlicing,
+    #[serde(rename = "VFIO")]
+    Vfio,
+    #[serde(rename = "VGPU")]
+    Vgpu,
 }
 
 impl Use {
+    /// The uses by containers, which are the default.
+    pub const CONTAINERS: [Use; 4] = [Use::Whole, Use::Mig, Use::Mps, Use::TimeSlicing];
     /// Every use.
-    pub const ALL: [Use; 4] = [Use::Whole, Use::Mig, Use::Mps, Use::TimeSlicing];
+    pub const ALL: [Use; 6] = [Use::Whole, Use::Mig, Use::Mps, Use::TimeSlicing, Use::Vfio, Use::Vgpu];
 }
 
 impl FromStr for Use {
@@ -68,7 +79,10 @@ impl FromStr for Use {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let named = |it: &Use| format!("{it:?}").eq_ignore_ascii_case(text.trim());
-        Use::ALL.into_iter().find(named).ok_or_else(|| format!("{text:?} is not one of Whole, MIG, MPS, TimeSlicing"))
+        Use::ALL
+            .into_iter()
+            .find(named)
+            .ok_or_else(|| format!("{text:?} is not one of Whole, MIG, MPS, TimeSlicing, VFIO, VGPU"))
     }
 }
 
@@ -85,6 +99,52 @@ pub struct GpuNodeStatus {
     pub gpus: Vec<Gpu>,
     /// Claims whose pods cannot run here. The controller evicts those pods.
     pub evictions: Vec<Eviction>,
+    /// The outcome of each of the plugin's checks of the node.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Check>,
+}
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Level {
+    #[default]
+    Ok,
+    Warning,
+    Error,
+}
+
+/// The outcome of one check. While a check of a node is at `Error`, the node offers nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Check {
+    /// What was checked, such as `cdi`.
+    pub name: String,
+    pub level: Level,
+    pub message: String,
+    /// What to do about it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub fix: String,
+}
+
+impl Check {
+    pub fn ok(name: &str, message: impl Into<String>) -> Check {
+        Check { name: name.into(), message: message.into(), ..Default::default() }
+    }
+
+    pub fn warning(name: &str, message: impl Into<String>, fix: impl Into<String>) -> Check {
+        Check { level: Level::Warning, fix: fix.into(), ..Check::ok(name, message) }
+    }
+
+    pub fn error(name: &str, message: impl Into<String>, fix: impl Into<String>) -> Check {
+        Check { level: Level::Error, ..Check::warning(name, message, fix) }
+    }
+}
+
+impl GpuNodeStatus {
+    /// Whether the node offers nothing, for the reason in `summary`.
+    pub fn is_withdrawn(&self) -> bool {
+        self.driver.version.is_empty() || self.checks.iter().any(|check| check.level == Level::Error)
+    }
 }
 
 /// The node's GPU driver.
@@ -115,6 +175,9 @@ pub struct Gpu {
     pub usable_mib: u32,
     #[serde(rename = "pciBusID")]
     pub pci_bus_id: String,
+    /// Such as `0x2330`.
+    #[serde(rename = "pciDeviceID", skip_serializing_if = "Option::is_none")]
+    pub pci_device_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pcie_root: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -127,13 +190,39 @@ pub struct Gpu {
     /// Absent if the GPU has no MIG.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mig: Option<Mig>,
+    /// Empty unless the host has NVIDIA's vGPU manager.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub vgpu_types: Vec<VgpuType>,
+    /// Whether the node's kernel has iommufd.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub iommufd: bool,
     /// The uses that are both allowed and possible. `MIG` stands for slices made on demand.
     pub uses: Vec<Use>,
     /// Whether the administrator's own MIG instances are offered.
     pub offers_instances: bool,
-    /// Why the GPU is not offered although it is allowed. Absent while it is healthy.
+    /// Why the GPU is not offered although it is allowed: a fault, or else `cordoned`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unhealthy: Option<String>,
+}
+
+/// What [`Gpu::unhealthy`] says of a sound GPU that is cordoned.
+pub const CORDONED: &str = "cordoned";
+
+impl Gpu {
+    /// What is wrong with the GPU itself, if anything.
+    pub fn fault(&self) -> Option<&str> {
+        self.unhealthy.as_deref().filter(|why| *why != CORDONED)
+    }
+
+    /// Whether `id` is the GPU's device name, UUID or PCI address.
+    pub fn answers_to(&self, id: &str) -> bool {
+        [&self.name, &self.uuid, &self.pci_bus_id].iter().any(|own| own.eq_ignore_ascii_case(id.trim()))
+    }
+
+    /// Looks a vGPU type up by NVML's ID.
+    pub fn vgpu_type(&self, id: u32) -> Option<&VgpuType> {
+        self.vgpu_types.iter().find(|it| it.id == id)
+    }
 }
 
 /// A request to evict the pods of a claim.
@@ -161,7 +250,7 @@ pub struct PodRef {
 impl GpuWish {
     /// Whether this wish is about `gpu`.
     pub fn names(&self, gpu: &Gpu) -> bool {
-        [&gpu.name, &gpu.uuid, &gpu.pci_bus_id].iter().any(|id| id.eq_ignore_ascii_case(self.gpu.trim()))
+        gpu.answers_to(&self.gpu)
     }
 }
 
@@ -191,6 +280,7 @@ mod tests {
                 GpuWish { gpu: gpus[0].uuid.to_lowercase(), uses: Some(vec![Use::Mps]), exclude: false },
                 GpuWish { gpu: gpus[1].pci_bus_id.clone(), uses: None, exclude: true },
             ],
+            cordoned: Vec::new(),
         };
         let allowed: Vec<_> = gpus.iter().map(|gpu| spec.allowed(gpu, &Use::ALL)).collect();
         assert_eq!(allowed, [&[Use::Mps][..], &[], &[Use::Mig]]);

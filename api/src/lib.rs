@@ -2,19 +2,24 @@
 //!
 //! A plugin describes its node in a [`gpunode::GpuNode`]. From that description [`devices`] derives what each GPU
 //! offers and [`slices`] lays out what is published. An allocation refers to an offer by a [`device_id::DeviceId`],
-//! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims.
+//! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims,
+//! and [`legacy`] the resource names from before DRA.
 
+pub mod activity;
 pub mod config;
+pub mod cuda;
 pub mod device_id;
 pub mod devices;
 pub mod event;
 pub mod fixtures;
 pub mod gpunode;
+pub mod legacy;
 pub mod mig;
 pub mod names;
 pub mod quantity;
 pub mod slices;
 pub mod usage;
+pub mod vgpu;
 
 /// Bytes in a mebibyte, the unit in which GPU memory is handed out.
 pub const MIB: u64 = 1 << 20;

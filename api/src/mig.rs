@@ -87,8 +87,7 @@ impl Profile {
 
     /// The name in the characters that a device name allows: `1g10gb-me` for `1g.10gb+me`.
     pub fn slug(&self) -> String {
-        let legal = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-        self.name.chars().filter(|&c| c != '.').map(legal).take(20).collect()
+        crate::device_id::slug(&self.name)
     }
 }
 

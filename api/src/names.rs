@@ -8,6 +8,13 @@ pub const CLASS_GPU: &str = "gpu.nvidia.com";
 pub const CLASS_MIG: &str = "mig.nvidia.com";
 /// The DeviceClass of shares.
 pub const CLASS_SHARED: &str = "shared.tessera.dev";
+/// The DeviceClass of GPUs that are passed through to virtual machines.
+pub const CLASS_VFIO: &str = "vfio.gpu.nvidia.com";
+/// The DeviceClass of vGPUs.
+pub const CLASS_VGPU: &str = "vgpu.tessera.dev";
+/// The chart's DeviceClasses, each with the `type` attribute of its devices.
+pub const CLASSES: [(&str, &str); 5] =
+    [(CLASS_GPU, "gpu"), (CLASS_MIG, "mig"), (CLASS_SHARED, "share"), (CLASS_VFIO, "vfio"), (CLASS_VGPU, "vgpu")];
 
 /// The scheduling gate that keeps kube-scheduler off a pod until the controller has looked at it.
 pub const GATE: &str = "tessera.dev/allocation";
@@ -26,7 +33,23 @@ pub const LABEL_HOLDER: &str = "tessera.dev/holder";
 pub const ANNOTATION_PLACEMENT: &str = "tessera.dev/placement";
 /// Annotation that the controller changes on a claim to make a write of unknown fate fail.
 pub const ANNOTATION_FENCE: &str = "tessera.dev/fence";
+/// Label on a namespace whose pods' resource names from before DRA become claims.
+pub const LABEL_TRANSLATE: &str = "tessera.dev/translate";
+/// Annotation on a pod that states the CUDA version it needs, such as `12.4`.
+pub const ANNOTATION_CUDA: &str = "tessera.dev/cuda-version";
+/// Label on a node: the newest CUDA that its driver runs, as a number such as `12040`.
+pub const LABEL_CUDA: &str = "tessera.dev/cuda";
+/// Label on the pods that stand in, for autoscalers, for pods that wait for a piece of a GPU.
+pub const LABEL_PLACEHOLDER: &str = "tessera.dev/placeholder";
+/// Label on a claim, template or class. With the value `false`, admission does not check it.
+pub const LABEL_CHECK: &str = "tessera.dev/check";
+/// Annotation on a `GpuPending` event that names the obstacle in one word.
+pub const ANNOTATION_OBSTACLE: &str = "tessera.dev/obstacle";
+/// Kubernetes' annotation on a claim that was made from a template: the claim's name in its pod.
+pub const ANNOTATION_POD_CLAIM: &str = "resource.kubernetes.io/pod-claim-name";
 
+/// The name of both webhook configurations.
+pub const WEBHOOKS: &str = "tessera";
 /// The controller's name as a field manager and source of events.
 pub const CONTROLLER: &str = "tessera-controller";
 /// The plugin's name as a field manager and source of events.

@@ -83,7 +83,7 @@ fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, taints: bool, prep
         let footprint = match part {
             Part::Whole => mig.map(|mig| mig.extent()),
             Part::Slice { start, .. } => gpu.profile_of(part).map(|profile| profile.footprint(start)),
-            Part::Static { .. } | Part::Share(_) => None,
+            _ => None,
         };
         let consumes_counters = footprint.map(|footprint| {
             let counter_set = gpu.name.clone();

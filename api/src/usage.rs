@@ -5,6 +5,7 @@
 use crate::device_id::{Part, Share, Strategy};
 use crate::gpunode::Gpu;
 use crate::mig::Footprint;
+use crate::vgpu::{MAX_SLOTS, VgpuType};
 
 /// The most shares on one GPU: an MPS server takes no more clients.
 pub const MAX_SHARES: u8 = 48;
@@ -12,6 +13,7 @@ pub const MAX_SHARES: u8 = 48;
 /// What is taken of one GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Usage {
+    /// By a container, or passed through.
     pub whole: bool,
     /// What slices made on demand cover.
     pub slices: Footprint,
@@ -24,10 +26,18 @@ pub struct Usage {
     pub share_compute: u32,
     /// The strategy of the shares, if there are any.
     pub strategy: Strategy,
+    /// One bit for each slot that has a vGPU.
+    pub vgpus: u64,
+    /// The memory of each of those.
+    pub vgpu_mib: u32,
 }
 
 fn static_bit(start: u32, compute: u32) -> u64 {
     1 << ((start % 8) * 8 + compute % 8)
+}
+
+fn slot_bit(slot: u32) -> u64 {
+    1 << (slot % MAX_SLOTS)
 }
 
 /// A profile that the GPU does not list is taken to cover everything.
@@ -43,29 +53,37 @@ impl Usage {
 
     /// Whether nothing is taken.
     pub fn is_free(&self) -> bool {
-        !self.whole && self.slices == 0 && self.statics == 0 && self.shares == 0
+        !self.whole && self.slices == 0 && self.statics == 0 && self.shares == 0 && self.vgpus == 0
     }
 
     /// Whether `part` fits beside what is taken.
     pub fn admits(&self, gpu: &Gpu, part: Part) -> bool {
         match part {
-            Part::Whole => self.is_free(),
+            Part::Whole | Part::Vfio => self.is_free(),
             Part::Slice { profile, start } => self.admits_slice(footprint(gpu, profile, start)),
             Part::Static { profile, start, compute } => {
                 self.admits_slice(footprint(gpu, profile, start)) && self.statics & static_bit(start, compute) == 0
             }
             Part::Share(share) => self.room_for_shares(gpu.usable_mib, share) > 0,
+            Part::Vgpu { kind, slot } => {
+                let alike =
+                    |it: &VgpuType| it.memory_mib == self.vgpu_mib && self.vgpus.count_ones() < it.max_instances;
+                let only_vgpus = Usage { vgpus: 0, ..*self }.is_free();
+                only_vgpus
+                    && self.vgpus & slot_bit(slot) == 0
+                    && (self.vgpus == 0 || gpu.vgpu_type(kind).is_some_and(alike))
+            }
         }
     }
 
     /// Whether a slice with this footprint fits.
     pub fn admits_slice(&self, footprint: Footprint) -> bool {
-        !self.whole && self.shares == 0 && self.slices & footprint == 0
+        !self.whole && self.shares == 0 && self.vgpus == 0 && self.slices & footprint == 0
     }
 
     /// How many more such shares fit on a GPU with `usable_mib`.
     pub fn room_for_shares(&self, usable_mib: u32, share: Share) -> u32 {
-        if self.whole || self.slices != 0 || self.statics != 0 || (self.shares > 0 && self.strategy != share.strategy) {
+        if !(Usage { shares: 0, ..*self }).is_free() || (self.shares > 0 && self.strategy != share.strategy) {
             return 0;
         }
         let by_memory = usable_mib.saturating_sub(self.share_mib) / share.memory_mib.max(1);
@@ -77,7 +95,7 @@ impl Usage {
     #[must_use]
     pub fn with(mut self, gpu: &Gpu, part: Part) -> Usage {
         match part {
-            Part::Whole => self.whole = true,
+            Part::Whole | Part::Vfio => self.whole = true,
             Part::Slice { profile, start } => {
                 self.slices |= footprint(gpu, profile, start);
                 let compute = gpu.mig.as_ref().and_then(|mig| mig.profile(profile)).map_or(0, |p| p.compute_slices);
@@ -90,6 +108,10 @@ impl Usage {
                 self.share_compute = self.share_compute.saturating_add(share.compute);
                 self.strategy = share.strategy;
             }
+            Part::Vgpu { kind, slot } => {
+                self.vgpus |= slot_bit(slot);
+                self.vgpu_mib = gpu.vgpu_type(kind).map_or(gpu.memory_mib, |it| it.memory_mib);
+            }
         }
         self
     }
@@ -101,7 +123,7 @@ mod tests {
     use crate::fixtures;
 
     fn fits(parts: &[Part]) -> bool {
-        let gpu = &fixtures::h100_node("n", 1).gpus[0];
+        let gpu = &fixtures::every_kind().gpus[0];
         let (last, earlier) = parts.split_last().unwrap();
         Usage::of(gpu, earlier.iter().copied()).admits(gpu, *last)
     }
@@ -119,6 +141,19 @@ mod tests {
         assert!(!fits(&[slice(20, 0), slice(20, 1)]));
         assert!(!fits(&[slice(19, 0), Part::Whole]));
         assert!(!fits(&[Part::Whole, slice(19, 0)]));
+    }
+
+    #[test]
+    fn vgpus_of_one_size_fit_together_and_beside_nothing_else() {
+        let vgpu = |kind, slot| Part::Vgpu { kind, slot };
+        assert!(fits(&[vgpu(1, 0), vgpu(2, 1)]));
+        assert!(!fits(&[vgpu(1, 0), vgpu(2, 0)]) && !fits(&[vgpu(1, 0), vgpu(3, 1)]));
+        assert!(!fits(&[vgpu(3, 0), vgpu(3, 1), vgpu(3, 2)]));
+        for other in [Part::Whole, Part::Vfio, Part::Slice { profile: 19, start: 0 }, share(Strategy::Mps, 1, 0)] {
+            for vm in [vgpu(1, 0), Part::Vfio] {
+                assert!(!fits(&[vm, other]) && !fits(&[other, vm]), "{vm:?} {other:?}");
+            }
+        }
     }
 
     #[test]

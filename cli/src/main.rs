@@ -1,33 +1,95 @@
 //! `kubectl-gpu`: parses flags and hands over to one module for each command.
 
+mod cluster;
+mod complete;
+mod cordon;
+mod doctor;
+mod files;
+mod fit;
+mod lint;
+mod manifests;
+mod output;
 mod simulate;
+mod snapshot;
+mod status;
+mod top;
+mod why;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+/// Shows who has which GPUs, what is free, why a pod waits and what is wasted.
 #[derive(Parser)]
-#[command(name = "kubectl-gpu", bin_name = "kubectl gpu", version, about)]
+#[command(name = "kubectl-gpu", bin_name = "kubectl gpu", version)]
+#[command(after_help = "Exit status: 0 on success, 1 if a check failed or a drain did not finish, 2 on any error.")]
 struct Arguments {
+    #[command(flatten)]
+    connection: cluster::Connection,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Place the pods of a CSV file on the nodes of another, with the controller's own allocator.
+    /// Show each GPU with its slices and shares, their owners, and what is free
+    Status(status::Arguments),
+    /// Explain why a pod waits, and what to do
+    Why(why::Arguments),
+    /// Count how many more of a request would fit now
+    Fit(fit::Arguments),
+    /// Show each pod's use against its allocation, and what idle pods could do with
+    Top(top::Arguments),
+    /// Keep new work off one GPU
+    Cordon(cordon::Target),
+    /// Cordon one GPU and evict its pods, within their disruption budgets
+    Drain(cordon::Drain),
+    /// Let a GPU take work again
+    Uncordon(cordon::Target),
+    /// Check the cluster, Tessera and each GPU node
+    Doctor(doctor::Arguments),
+    /// Check manifests, with no cluster
+    Lint(lint::Arguments),
+    /// Place the pods of a CSV file on the nodes of another, with the controller's own allocator
     Simulate(simulate::Arguments),
+    /// Print a script that completes commands
+    Completion(complete::Arguments),
+    #[command(name = complete::COMMAND, hide = true)]
+    Complete {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
 }
 
-fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
-        Command::Simulate(arguments) => simulate::run(&arguments),
-    };
-    result.map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
+/// Whether a command that ran to its end found things as they should be.
+type Passed = bool;
+
+async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Passed> {
+    let cluster = || connection.open();
+    match command {
+        Command::Status(it) => status::run(&cluster().await?, &it).await?,
+        Command::Why(it) => why::run(&cluster().await?, &it).await?,
+        Command::Fit(it) => return fit::run(&cluster().await?, &it).await,
+        Command::Top(it) => top::run(&cluster().await?, &it).await?,
+        Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
+        Command::Drain(it) => return cordon::drain(&cluster().await?, &it).await,
+        Command::Uncordon(it) => cordon::set(&cluster().await?, &it, false).await.map(drop)?,
+        Command::Doctor(it) => return doctor::run(&cluster().await?, &it).await,
+        Command::Lint(it) => return lint::run(&it),
+        Command::Simulate(it) => simulate::run(&it)?,
+        Command::Completion(it) => complete::script(&it)?,
+        Command::Complete { words } => complete::candidates(&words).await?,
+    }
+    Ok(true)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match run(Arguments::parse()).await {
+        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Err(error) => {
+            eprintln!("error: {}", output::plain(&format!("{error:#}")));
             ExitCode::from(2)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }

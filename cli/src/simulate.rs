@@ -9,6 +9,8 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 
+use crate::output::Format;
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 enum Policy {
@@ -27,6 +29,7 @@ enum Policy {
 enum Output {
     Text,
     Json,
+    Yaml,
 }
 
 #[derive(Args)]
@@ -76,8 +79,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         write().with_context(|| format!("writing {}", path.display()))?;
     }
     match arguments.output {
-        Output::Text => print!("{report}"),
-        Output::Json => println!("{}", serde_json::to_string_pretty(&report)?),
+        Output::Text => Format::Text,
+        Output::Json => Format::Json,
+        Output::Yaml => Format::Yaml,
     }
-    Ok(())
+    .show(&report, |_| report.to_string())
 }

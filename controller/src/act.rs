@@ -1,21 +1,22 @@
 //! Performs the world's actions. Every write names the object's UID, and every write to a claim its version.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Api, Patch, PatchParams, PostParams};
+use kube::api::{Api, DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
+use tessera_allocator::requests::translated;
 use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER, CONTROLLER, GATE};
 use tracing::Instrument;
 
 use crate::world::{Action, ClaimWrite, Fate, GpuKey, Version};
-use crate::{Controller, holders};
+use crate::{Controller, holders, placeholders};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 const CONFLICT_RETRIES: usize = 3;
@@ -139,8 +140,13 @@ async fn allocate(controller: &Controller, holders: &[GpuKey], writes: &[ClaimWr
 async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
     let client = &controller.client;
     match action {
-        Action::Serve { pod, holders, writes, ungate: gated, notice } => {
+        Action::Serve { pod, since, holders, writes, ungate: gated, notice } => {
+            let start = Instant::now();
             let allocated = allocate(controller, &holders, &writes).await;
+            if allocated.is_ok() && !writes.is_empty() {
+                controller.metrics.writing.observe(start.elapsed().as_secs_f64());
+                controller.metrics.waited.observe(since.elapsed().as_secs_f64());
+            }
             let ungated =
                 if gated && allocated.is_ok() { Some(ungate(client, &pod).await).transpose() } else { Ok(None) };
             controller.update(|world, now| {
@@ -187,6 +193,39 @@ async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
             let evicted = pods.create_subresource::<_, Value>("eviction", pod.key.name(), &params, &eviction);
             bounded(evicted).await.with_context(|| format!("evicting pod {}", pod.key))?;
             tracing::warn!(pod = %pod.key, "evicted");
+            controller.metrics.evictions.inc();
+        }
+        Action::ListClaims(pod, claims) => {
+            let statuses =
+                Value::from_iter(claims.iter().map(|(name, claim)| json!({"name": name, "resourceClaimName": claim})));
+            let patch = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"uid": pod.uid}, "status": {"resourceClaimStatuses": statuses}});
+            bounded(api::<Pod>(client, &pod).patch_status(
+                pod.key.name(),
+                &PatchParams::apply(CONTROLLER).force(),
+                &Patch::Apply(patch),
+            ))
+            .await
+            .with_context(|| format!("listing the claims of pod {} in its status", pod.key))?;
+            tracing::info!(pod = %pod.key, "completed the list of its claims");
+        }
+        Action::CreateTemplate(key, ask) => {
+            let metadata = json!({"name": key.name(), "labels": {"app.kubernetes.io/managed-by": CONTROLLER}});
+            let template =
+                serde_json::from_value(json!({"metadata": metadata, "spec": {"spec": {"devices": translated(&ask)}}}))?;
+            let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());
+            bounded(templates.create(&PostParams::default(), &template))
+                .await
+                .with_context(|| format!("creating template {key}"))?;
+        }
+        Action::DeleteTemplate(key) => {
+            let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());
+            bounded(templates.delete(key.name(), &DeleteParams::default()))
+                .await
+                .with_context(|| format!("deleting template {key}"))?;
+        }
+        Action::CreatePlaceholder(it) => placeholders::create(controller, &it).await.context("making a placeholder")?,
+        Action::DeletePlaceholder(name) => {
+            placeholders::delete(controller, &name).await.context("deleting a placeholder")?
         }
     }
     Ok(())
@@ -196,7 +235,7 @@ async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
 pub async fn perform(controller: Arc<Controller>, action: Action) {
     if let Err(error) = act(&controller, action).await {
         match error.downcast_ref() {
-            Some(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+            Some(kube::Error::Api(status)) if [404, 409].contains(&status.code) => {
                 tracing::debug!("{error:#}")
             }
             _ => tracing::warn!("{error:#}"),

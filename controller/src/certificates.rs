@@ -17,14 +17,12 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
-use tessera_api::names::CONTROLLER;
+use tessera_api::names::{CONTROLLER, WEBHOOKS};
 use time::OffsetDateTime;
 
 use crate::Controller;
 use crate::act::bounded;
 
-/// The name of both webhook configurations.
-pub const WEBHOOKS: &str = "tessera";
 const SECRET: &str = "tessera-webhook-tls";
 const SECRET_KEY: &str = "certificates.json";
 const DAY: i64 = 86_400;

@@ -1,7 +1,7 @@
 //! Tessera's controller.
 //!
 //! Every replica feeds its watches into one [`world::World`], which does no I/O. The leader asks the world what to
-//! do and hands the answers to `act`. The `webhook`s gate new pods and pass every allocation, whoever makes it,
+//! do and hands the answers to `act`. The `webhook`s translate and gate new pods, check new claims, and pass every allocation, whoever makes it,
 //! through the leader's ledger.
 
 mod act;
@@ -9,6 +9,9 @@ mod certificates;
 mod events;
 mod holders;
 mod leader;
+mod metrics;
+mod namespace;
+mod placeholders;
 pub mod settings;
 mod uninstall;
 pub mod watch;
@@ -41,6 +44,7 @@ struct Controller {
     leadership: leader::Leadership,
     tls: certificates::Current,
     holder_locks: holders::Locks,
+    metrics: metrics::Metrics,
 }
 
 impl Controller {
@@ -57,7 +61,9 @@ async fn plan(controller: Arc<Controller>) {
         let _ = tokio::time::timeout(TICK, controller.wake.notified()).await;
         if controller.leadership.may_allocate() {
             let mut world = controller.world.lock();
-            world.plan(Instant::now());
+            let start = Instant::now();
+            world.plan(start);
+            controller.metrics.planning.observe(start.elapsed().as_secs_f64());
             for action in world.take_actions() {
                 tokio::spawn(act::perform(controller.clone(), action));
             }
@@ -76,10 +82,14 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
         leadership: Default::default(),
         tls: Default::default(),
         holder_locks: Default::default(),
+        metrics: Default::default(),
         settings,
     });
     let mut tasks = tokio::task::JoinSet::new();
     tasks.spawn(certificates::keep(controller.clone()));
+    if controller.settings.label_namespace {
+        tokio::spawn(namespace::allow_privileged(controller.clone()));
+    }
     tokio::select! {
         () = watch::start(&controller, &mut tasks) => tracing::info!("the caches are filled"),
         _ = terminate.recv() => return Ok(()),
@@ -91,6 +101,7 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
     tokio::pin!(serving);
     tokio::select! {
         result = &mut serving => return result.context("serving the webhooks"),
+        result = metrics::serve(controller.clone()) => return result.context("serving the metrics"),
         ended = tasks.join_next() => anyhow::bail!("a background task ended: {ended:?}"),
         _ = terminate.recv() => campaign.abort(),
     }

@@ -2,17 +2,13 @@
 
 use clap::{Parser, Subcommand};
 use tessera_controller::settings::{Release, Settings};
-use tracing_subscriber::EnvFilter;
+use tessera_runtime::logs::Logs;
 
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {
-    /// Which messages to log, such as `info` or `warn,tessera_controller=debug`.
-    #[arg(long, global = true, default_value = "info")]
-    log_level: String,
-    /// Log one JSON object a line.
-    #[arg(long, global = true)]
-    log_json: bool,
+    #[command(flatten)]
+    logs: Logs,
     #[command(subcommand)]
     command: Command,
 }
@@ -28,12 +24,7 @@ enum Command {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::try_new(&arguments.log_level)?).with_ansi(false);
-    if arguments.log_json {
-        logs.json().init()
-    } else {
-        logs.init()
-    }
+    arguments.logs.start()?;
     match arguments.command {
         Command::Serve(settings) => tessera_controller::serve(settings).await,
         Command::Uninstall(release) => tessera_controller::uninstall(release).await,

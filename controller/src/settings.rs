@@ -26,6 +26,12 @@ pub struct Settings {
     /// The port of the webhooks.
     #[arg(long, default_value_t = 9443)]
     pub port: u16,
+    /// The port of the metrics.
+    #[arg(long, default_value_t = tessera_runtime::metrics::PORT)]
+    pub metrics_port: u16,
+    /// Label the namespace so that Pod Security Admission lets the plugin's privileged pods in.
+    #[arg(long)]
+    pub label_namespace: bool,
     #[command(flatten)]
     pub rules: Rules,
 }
@@ -48,6 +54,12 @@ pub struct Rules {
     /// Seconds without a heartbeat after which a node gets no new claims.
     #[arg(long, default_value_t = 30)]
     pub silent_seconds: u64,
+    /// How many of `nvidia.com/gpu.shared` make one GPU.
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=48))]
+    pub shared_replicas: u32,
+    /// Keep placeholder pods of this image while pods wait for pieces that autoscalers cannot see.
+    #[arg(long, value_name = "IMAGE")]
+    pub placeholder_image: Option<String>,
 }
 
 impl Default for Rules {

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice};
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tessera_api::gpunode::GpuNode;
-use tessera_api::names::{LABEL_HEARTBEAT, LABEL_PUBLISHED};
+use tessera_api::names::{LABEL_HEARTBEAT, LABEL_PUBLISHED, LABEL_TRANSLATE};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -105,6 +105,8 @@ pub(crate) async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>)
             all().labels(LABEL_PUBLISHED).page_size(SLICE_PAGE),
         ),
         follow::<Lease>(controller, tasks, leases, all().labels(LABEL_HEARTBEAT)),
+        follow::<Namespace>(controller, tasks, Api::all(client()), all().labels(&format!("{LABEL_TRANSLATE}=true"))),
+        follow::<ResourceQuota>(controller, tasks, Api::all(client()), all()),
         follow::<DeviceClass>(controller, tasks, Api::all(client()), all()),
         follow::<ResourceClaimTemplate>(controller, tasks, Api::all(client()), all()),
         follow::<ResourceClaim>(controller, tasks, Api::all(client()), all()),

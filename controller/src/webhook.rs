@@ -1,21 +1,21 @@
 //! The HTTPS server of the admission webhooks. All of them fail open, so nothing waits on a controller that is down.
 
+mod checks;
 mod ledger;
 mod pods;
 mod review;
+mod translate;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::{get, post};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tessera_runtime::metrics::listen;
 use tokio_rustls::TlsAcceptor;
 
 use crate::Controller;
@@ -24,17 +24,13 @@ use crate::Controller;
 const MAX_BODY: usize = 7 << 20;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
-/// Listens on `port` in the address family of the pod.
-pub async fn listen(address: IpAddr, port: u16) -> anyhow::Result<TcpListener> {
-    let any = if address.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-    TcpListener::bind((any, port)).await.with_context(|| format!("listening on port {port}"))
-}
-
 pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let listener = listen(controller.settings.address, controller.settings.port).await?;
     let router = Router::new()
         .route("/ready", get(|| async { "ok" }))
         .route("/pods", post(pods::mutate))
+        .route("/translate", post(pods::translate))
+        .route("/check", post(checks::validate))
         .with_state(controller.clone())
         .merge(ledger::routes(controller.clone()))
         .layer(DefaultBodyLimit::max(MAX_BODY));

@@ -8,9 +8,15 @@ mod chores;
 mod claims;
 mod ledger;
 mod nodes;
+mod placeholders;
 mod planner;
 mod pods;
+mod quotas;
+mod report;
 mod savings;
+mod statuses;
+mod telling;
+mod translation;
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fmt;
@@ -20,10 +26,12 @@ use std::time::Instant;
 use k8s_openapi::api::resource::v1::{AllocationResult, DeviceClass, ResourceClaimTemplate};
 use kube::core::ObjectMeta;
 pub use ledger::Fate;
+pub use placeholders::Placeholder;
 use tessera_allocator::policy::Policy;
 use tessera_allocator::{Allocator, Catalog};
 use tessera_api::event::Notice;
 use tessera_api::gpunode::PodRef;
+use tessera_api::legacy::Ask;
 
 use crate::settings::Rules;
 
@@ -101,6 +109,8 @@ pub enum Action {
     /// fate goes to [`World::settle_write`], and the end to [`World::served`].
     Serve {
         pod: Version,
+        /// Since when the pod has waited.
+        since: Instant,
         holders: Vec<GpuKey>,
         writes: Vec<ClaimWrite>,
         ungate: bool,
@@ -113,6 +123,13 @@ pub enum Action {
     /// Create or delete a GPU's holder claim, as [`World::holder`] says.
     SyncHolder(GpuKey),
     Evict(Version),
+    /// Write the claim of each of a pod's templates into its status.
+    ListClaims(Version, BTreeMap<String, String>),
+    /// Make the template that translated pods name.
+    CreateTemplate(Key, Ask),
+    DeleteTemplate(Key),
+    CreatePlaceholder(Placeholder),
+    DeletePlaceholder(String),
 }
 
 /// A kind of object that the world follows.
@@ -139,6 +156,10 @@ pub struct World {
     /// Pods that are bound and whose devices the policy has yet to learn from.
     unlearned: HashSet<Key>,
     savings: savings::Savings,
+    statuses: statuses::Statuses,
+    quotas: quotas::Quotas,
+    translation: translation::Translation,
+    placeholders: placeholders::Placeholders,
     chores: chores::Chores,
     /// How many `Serve` actions are under way.
     serving: usize,
@@ -163,6 +184,10 @@ impl World {
             openings: 0,
             unlearned: HashSet::new(),
             savings: Default::default(),
+            statuses: Default::default(),
+            quotas: Default::default(),
+            translation: Default::default(),
+            placeholders: Default::default(),
             chores: Default::default(),
             serving: 0,
             actions: Vec::new(),
@@ -187,6 +212,11 @@ impl World {
         std::mem::take(&mut self.actions)
     }
 
+    /// A catalog of the cluster's classes.
+    pub fn classes(&self) -> Catalog {
+        self.catalog.with_same_classes()
+    }
+
     /// Whether allocations are being written.
     pub fn is_busy(&self) -> bool {
         self.serving > 0
@@ -207,7 +237,7 @@ impl World {
 
 fn notice(pod: &Version, warning: bool, reason: &'static str, message: String) -> Notice {
     let (namespace, name) = (pod.key.namespace().into(), pod.key.name().into());
-    Notice { namespace, pod: PodRef { name, uid: pod.uid.to_string() }, warning, reason, message }
+    Notice { namespace, pod: PodRef { name, uid: pod.uid.to_string() }, warning, reason, message, obstacle: None }
 }
 
 impl Observed for DeviceClass {
@@ -222,12 +252,14 @@ impl Observed for DeviceClass {
 }
 
 impl Observed for ResourceClaimTemplate {
-    fn apply(&self, world: &mut World, key: Key, _: Instant) {
+    fn apply(&self, world: &mut World, key: Key, now: Instant) {
+        world.translation.set_template(&key, true, now);
         let devices = self.spec.as_ref().and_then(|it| it.spec.as_ref()?.devices.as_ref());
         world.templates.insert(key, devices.map(Catalog::classes_of).unwrap_or_default());
     }
 
-    fn remove(world: &mut World, key: &Key, _: Instant) {
+    fn remove(world: &mut World, key: &Key, now: Instant) {
+        world.translation.set_template(key, false, now);
         world.templates.remove(key);
     }
 }

@@ -2,12 +2,9 @@
 # The first process of a kind node whose image was built from packages. It does what kind's own image has systemd,
 # kindnet and kube-proxy for. It runs at every boot, with /run empty and /var kept.
 set -euo pipefail
-# The kubelet rewrites these machine-wide settings, so it gets plain files in their place.
-for key in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_max{keys,bytes}; do
-  [ -e "/proc/sys/$key" ] || continue
-  cat "/proc/sys/$key" >"/run/${key//\//.}"
-  mount --bind "/run/${key//\//.}" "/proc/sys/$key"
-done
+# shellcheck source=e2e/cluster/node-common.sh
+source /node-common.sh
+shield_sysctls /run
 mount --make-rshared /
 
 address_of() {
@@ -31,20 +28,7 @@ cluster=${HOSTNAME%-worker*}
 iptables -t nat -A PREROUTING -d 10.96.0.1 -p tcp --dport 443 \
   -j DNAT --to-destination "$(address_of "${cluster%-control-plane}-control-plane"):6443"
 
-cat >/etc/containerd/config.toml <<X
-version = 2
-[plugins."io.containerd.grpc.v1.cri"]
-  sandbox_image = "localhost/workload:dev"
-  enable_cdi = true
-  restrict_oom_score_adj = true      # there may be no CAP_SYS_RESOURCE
-  disable_hugetlb_controller = true
-  disable_apparmor = true
-  disable_cgroup = true              # no CPU or memory limits; device filters still apply
-  cni = { bin_dir = "/usr/lib/cni" }
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
-  runtime_type = "io.containerd.runc.v2"
-  base_runtime_spec = "/etc/containerd/cri-base.json"
-X
+containerd_config /usr/lib/cni /etc/cni/net.d /etc/containerd/cri-base.json >/etc/containerd/config.toml
 containerd >>/var/log/containerd.log 2>&1 &
 until ctr -n k8s.io images ls >/dev/null 2>&1; do sleep 0.1; done
 if [ ! -e /var/lib/imported ]; then

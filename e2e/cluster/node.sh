@@ -2,9 +2,11 @@
 # A real one-node Kubernetes cluster from plain processes, as the first process of private network, mount, PID and
 # UTS namespaces. Ending it ends all of it. No link leaves the namespace, and no setting of the machine is written.
 #
-# It runs in its state folder, with TOOLS, CGROUP, GATES and CONTROLLERS set. A service restarts when it ends,
-# unless hold/NAME exists, and its PID is in pid/NAME.
+# It runs in its state folder, with TOOLS, CGROUP, GATES, CONTROLLERS, KUBELET_DIR and POD_SECURITY set. A service
+# restarts when it ends, unless hold/NAME exists, and its PID is in pid/NAME.
 set -euo pipefail
+# shellcheck source=e2e/cluster/node-common.sh
+source "$(dirname "$0")/node-common.sh"
 state=$PWD
 export PATH=$TOOLS/bin:$PATH KUBECONFIG=$state/kubeconfig
 ip() { busybox ip "$@"; }
@@ -22,12 +24,7 @@ ip link set node0 up
 mount --bind var/lib /var/lib
 mount --bind var/log /var/log
 mount -t tmpfs tmpfs /run
-# The kubelet rewrites these machine-wide settings, so it gets plain files in their place.
-for key in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_max{keys,bytes}; do
-  [ -e "/proc/sys/$key" ] || continue
-  cat "/proc/sys/$key" >"pki/${key//\//.}"
-  mount --bind "pki/${key//\//.}" "/proc/sys/$key"
-done
+shield_sysctls pki
 mount --make-rshared /
 
 openssl genrsa -out pki/sa.key 2048 2>/dev/null
@@ -54,33 +51,30 @@ service() {
   done &
 }
 
+cat >admission.yaml <<X
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins:
+  - name: PodSecurity
+    configuration:
+      apiVersion: pod-security.admission.config.k8s.io/v1
+      kind: PodSecurityConfiguration
+      defaults: {enforce: $POD_SECURITY}
+      exemptions: {namespaces: [default]}
+X
 service etcd etcd --data-dir etcd --unsafe-no-fsync --log-level warn
 service kube-apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 --cert-dir pki --advertise-address 192.0.2.1 \
   --secure-port 443 --token-auth-file pki/tokens.csv --authorization-mode Node,RBAC --allow-privileged \
   --service-cluster-ip-range 198.51.100.0/24 --service-account-issuer https://kubernetes.default.svc \
   --service-account-key-file pki/sa.key --service-account-signing-key-file pki/sa.key --enable-aggregator-routing \
-  --kubelet-preferred-address-types InternalIP --feature-gates "$GATES" \
+  --kubelet-preferred-address-types InternalIP --feature-gates "$GATES" --admission-control-config-file admission.yaml \
   --runtime-config resource.k8s.io/v1alpha3=true # with DRADeviceTaints on, the scheduler waits for this API
 
 cat >cni/pods.conflist <<X
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "isGateway": true,
  "ipam": {"type": "host-local", "subnet": "203.0.113.0/24", "dataDir": "/run/cni", "routes": [{"dst": "0.0.0.0/0"}]}}]}
 X
-cat >containerd.toml <<X
-version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
-[plugins."io.containerd.grpc.v1.cri"]
-  sandbox_image = "localhost/workload:dev"
-  enable_cdi = true
-  restrict_oom_score_adj = true      # there may be no CAP_SYS_RESOURCE
-  disable_hugetlb_controller = true
-  disable_apparmor = true
-  disable_cgroup = true              # no CPU or memory limits; device filters still apply
-  cni = { bin_dir = "$TOOLS/cni", conf_dir = "$state/cni" }
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
-  runtime_type = "io.containerd.runc.v2"
-  base_runtime_spec = "$state/base-spec.json"
-X
+containerd_config "$TOOLS/cni" "$state/cni" "$state/base-spec.json" >containerd.toml
 service containerd "$(dirname "$0")/in-cgroup.sh" "$CGROUP" containerd --config containerd.toml
 until ctr -n k8s.io images ls >/dev/null 2>&1; do sleep 0.1; done
 for image in images/*.tar; do ctr -n k8s.io images import "$image" >/dev/null; done
@@ -111,6 +105,7 @@ evictionHard: {nodefs.available: "0%", imagefs.available: "0%"}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 X
-service kubelet kubelet --kubeconfig kubeconfig --config kubelet.yaml --node-ip 192.0.2.1 --feature-gates "$GATES"
+service kubelet kubelet --kubeconfig kubeconfig --config kubelet.yaml --node-ip 192.0.2.1 --feature-gates "$GATES" \
+  --root-dir "$KUBELET_DIR"
 touch started
 wait

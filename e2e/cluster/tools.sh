@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fetches the programs of a development cluster into DIR/bin and DIR/cni. It installs nothing on the machine.
-# Usage: tools.sh DIR [cluster|kind|linters]. The part `kind` goes into DIR/kind, and builds on `cluster`.
+# Usage: tools.sh DIR [cluster|kind|linters|scenarios]. The part `kind` goes into DIR/kind, and builds on `cluster`.
 set -euo pipefail
 dir=$(realpath -m "$1")
 part=${2:-cluster}
@@ -106,6 +106,15 @@ case $part in
     "$dir/conda-linters/bin/python" -m pip install -q --root-user-action ignore 'mypy>=1.13' 'nvidia-ml-py>=13.580'
     link shellcheck mypy
     ln -sf "$dir/conda-linters/bin/python" "$dir/bin/tessera-python"
+    ;;
+  scenarios)
+    # Prometheus, and the C libraries of Red Hat's family and of Alpine, for images of their kind.
+    conda prometheus libgcc "sysroot_linux-$(uname -m | sed s/x86_//)=2.34"
+    debs newer musl promtool
+    link prometheus promtool
+    mkdir -p "$dir/libc/redhat"
+    cp -L "$dir"/conda-scenarios/{*/sysroot/lib64/{ld-linux-*.so.?,lib[cm].so.6},lib/libgcc_s.so.1} "$dir/libc/redhat"
+    cp -L "$dir"/debian/usr/lib/*-linux-musl/libc.so "$dir/libc/ld-musl"
     ;;
   *) echo "unknown part $part" >&2; exit 1 ;;
 esac

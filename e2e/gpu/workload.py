@@ -102,6 +102,13 @@ def fill(most_mib: int) -> None:
     print(f"finished {gpu.launched} kernels correctly")
 
 
+def hold(mib: int) -> None:
+    """Takes memory, and then does nothing."""
+    gpu = Gpu()
+    print(f"got {gpu.take(mib, mib)} MiB")
+    time.sleep(86400)
+
+
 def overrun(mib: int) -> None:
     """Leaves MPS, takes too much, and reports for how long it has had it."""
     os.environ["CUDA_MPS_PIPE_DIRECTORY"] = "/tmp/elsewhere"
@@ -126,4 +133,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "frameworks":
         frameworks()
     else:
-        {"fill": fill, "overrun": overrun, "small-kernels": small_kernels}[sys.argv[1]](int(sys.argv[2]))
+        {"fill": fill, "hold": hold, "overrun": overrun, "small-kernels": small_kernels}[sys.argv[1]](int(sys.argv[2]))

@@ -28,15 +28,18 @@ pub struct Edits {
 
 impl Edits {
     /// What every container of a claim gets. `mark` is any empty file of the node.
-    pub fn common(uid: &ClaimUid, nodes: Vec<DeviceNode>, driver: &[Mount], mark: PathBuf) -> Edits {
+    pub fn bare(uid: &ClaimUid, mark: PathBuf) -> Edits {
         let mark = Mount { host: mark, container: format!("{CLAIM_MARKS}/{uid}").into() };
-        let env = vec![
-            // Stops NVIDIA's container runtime, where it is installed, from adding more GPUs.
-            "NVIDIA_VISIBLE_DEVICES=void".into(),
-            // Triton would otherwise look for the driver in ld.so.cache.
-            format!("TRITON_LIBCUDA_PATH={}", container_library_dir()),
-        ];
-        Edits { nodes, mounts: driver.iter().cloned().chain([mark]).collect(), env }
+        // The variable stops NVIDIA's container runtime, where it is installed, from adding more GPUs.
+        Edits { nodes: Vec::new(), mounts: vec![mark], env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()] }
+    }
+
+    /// The same, with the driver's common nodes and its files.
+    pub fn common(uid: &ClaimUid, nodes: Vec<DeviceNode>, driver: &[Mount], mark: PathBuf) -> Edits {
+        let Edits { mounts, mut env, .. } = Edits::bare(uid, mark);
+        // Triton would otherwise look for the driver in ld.so.cache.
+        env.push(format!("TRITON_LIBCUDA_PATH={}", container_library_dir()));
+        Edits { nodes, mounts: [driver, &mounts].concat(), env }
     }
 
     fn json(&self) -> Value {

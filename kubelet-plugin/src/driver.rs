@@ -6,37 +6,71 @@
 mod files;
 mod nodes;
 mod root;
+mod sysfs;
 mod tools;
 
 pub use files::{Mount, container_library_dir};
 pub use nodes::{DeviceNode, Nodes};
-pub use root::Root;
+pub use root::{Root, on_node};
+pub use sysfs::Sysfs;
 pub use tools::Tools;
 
-use anyhow::Context;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use parking_lot::Mutex;
 
 use crate::nvml::Nvml;
 use crate::settings::Host;
 
+const CLOSE_LIMIT: Duration = Duration::from_secs(5);
+
 /// A driver that was found and loaded.
 pub struct Driver {
     pub root: Root,
-    pub nvml: Nvml,
+    /// Absent after [`Driver::without_nvml`], until it is next needed.
+    session: Mutex<Option<Nvml>>,
     pub info: tessera_api::gpunode::Driver,
     /// What every container gets.
     pub mounts: Vec<Mount>,
     pub tools: Tools,
 }
 
+fn start_nvml(root: &Root) -> anyhow::Result<Nvml> {
+    Nvml::open(&root.visible(&root.nvml))
+        .with_context(|| format!("starting NVML from {}; is the kernel module loaded?", root.nvml.display()))
+}
+
 impl Driver {
     /// Finds the driver and starts an NVML session.
     pub fn open(host: &Host) -> anyhow::Result<Driver> {
         let root = Root::find(host)?;
-        let nvml = Nvml::open(&root.visible(&root.nvml))
-            .with_context(|| format!("starting NVML from {}; is the kernel module loaded?", root.nvml.display()))?;
+        let nvml = start_nvml(&root)?;
         let info = nvml.driver()?;
         let mounts = files::mounts(&root);
         let tools = Tools::new(&root, &host.run_dir)?;
-        Ok(Driver { root, nvml, info, mounts, tools })
+        Ok(Driver { root, session: Mutex::new(Some(nvml)), info, mounts, tools })
+    }
+
+    /// The NVML session. This blocks while a GPU is changing its kernel driver.
+    pub fn nvml(&self) -> anyhow::Result<Nvml> {
+        let mut session = self.session.lock();
+        match &*session {
+            Some(nvml) => Ok(nvml.clone()),
+            None => Ok(session.insert(start_nvml(&self.root)?).clone()),
+        }
+    }
+
+    /// Runs `work` with NVML shut down. A session keeps every GPU open, and does not see one that comes back.
+    pub fn without_nvml<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let (mut session, start) = (self.session.lock(), Instant::now());
+        while session.as_ref().is_some_and(Nvml::is_shared) {
+            if start.elapsed() > CLOSE_LIMIT {
+                bail!("NVML cannot be shut down while a call to another GPU is under way; this will be retried");
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        *session = None;
+        work()
     }
 }

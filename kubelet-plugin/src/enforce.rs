@@ -1,7 +1,7 @@
 //! Holds shares to their memory.
 //!
 //! MPS limits each process, and a process can step outside MPS. So the memory that NVML reports for each process is
-//! also added up for each claim. A process belongs to the claims whose marks are mounted in its container.
+//! also added up for each claim.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,22 +13,15 @@ use rustix::process::{Pid, Signal, kill_process};
 use tessera_api::MIB;
 use tessera_api::device_id::Part;
 
-use crate::cdi::CLAIM_MARKS;
 use crate::driver::Tools;
 use crate::mps;
 use crate::plugin::Plugin;
+use crate::processes::Process;
 use crate::record::{ClaimUid, Record};
 
 const TERMINATE_LIMIT: Duration = Duration::from_millis(700);
 /// NVML reports a few MiB more for a process than MPS counts against its limit.
 const SLACK_MIB: u64 = 16;
-
-/// A process on the GPU.
-pub struct Process {
-    pub pid: u32,
-    pub bytes: u64,
-    pub claims: BTreeSet<ClaimUid>,
-}
 
 /// A claim that holds more than its share.
 #[derive(Debug, PartialEq)]
@@ -50,18 +43,6 @@ pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, u64> {
         }
     }
     shares
-}
-
-fn claims_in(mountinfo: &str) -> BTreeSet<ClaimUid> {
-    let claim =
-        |line: &str| line.split(' ').nth(4)?.strip_prefix(CLAIM_MARKS)?.strip_prefix('/')?.to_owned().try_into().ok();
-    mountinfo.lines().filter_map(claim).collect()
-}
-
-/// Looks up the claims of each process.
-pub fn attribute(memory: BTreeMap<u32, u64>) -> Vec<Process> {
-    let claims = |pid| claims_in(&std::fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default());
-    memory.into_iter().map(|(pid, bytes)| Process { pid, bytes, claims: claims(pid) }).collect()
 }
 
 /// A container with several shares of one GPU may use their sum.
@@ -96,6 +77,7 @@ fn stop(tools: &Tools, pipes: &Path, pids: &[u32]) {
 pub async fn punish(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
     let (Some(record), Ok(driver)) = (plugin.records.get(&overrun.claim), plugin.driver()) else { return };
     let Overrun { used_mib, share_mib, pids, .. } = overrun;
+    plugin.metrics.overruns.inc();
     let stopping = !plugin.settings.report_overruns_only;
     if stopping {
         let pipes = mps::pipes(&plugin.settings.host.run_dir, gpu);
@@ -134,8 +116,12 @@ mod tests {
 
     #[test]
     fn a_claims_processes_count_together() {
-        let process =
-            |pid, mib: u64, claims: &str| Process { pid, bytes: mib * MIB, claims: claims.chars().map(uid).collect() };
+        let process = |pid, mib: u64, claims: &str| Process {
+            pid,
+            bytes: mib * MIB,
+            claims: claims.chars().map(uid).collect(),
+            ..Default::default()
+        };
         let shares = [(uid('a'), 100), (uid('b'), 100), (uid('c'), 100), (uid('d'), 100)].into();
         let processes = [
             process(1, 60, "a"),
@@ -148,14 +134,5 @@ mod tests {
             overruns(&shares, &processes),
             [Overrun { claim: uid('a'), used_mib: 120, share_mib: 100, pids: vec![1, 2] }]
         );
-    }
-
-    #[test]
-    fn marks_are_read_from_mount_points() {
-        let mountinfo = format!(
-            "1 2 8:1 /mark {CLAIM_MARKS}/{} ro - ext4 /dev/vda rw\n3 2 0:5 / /proc rw - proc proc rw",
-            uid('a')
-        );
-        assert_eq!(claims_in(&mountinfo), [uid('a')].into());
     }
 }

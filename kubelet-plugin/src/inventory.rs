@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use tessera_api::gpunode::{Gpu, GpuNodeSpec, MAX_GPUS, Use};
+use tessera_api::gpunode::{CORDONED, Check, Gpu, GpuNodeSpec, MAX_GPUS, Use};
 
-use crate::nvml::{COMPUTE_DEFAULT, Observed};
+use crate::nvml::{COMPUTE_DEFAULT, Observed, Virtualization};
 use crate::record::ClaimUid;
 
 /// How long only the current MIG mode is offered after a switch failed.
@@ -42,7 +42,7 @@ pub struct Policy<'a> {
 impl Entry {
     /// The uses that work without a reset, and without a change where none is allowed.
     fn possible(&self, policy: &Policy, it: Use) -> bool {
-        let Observed { gpu, switches_mig_live, compute_mode, .. } = &self.observed;
+        let Observed { gpu, switches_mig_live, compute_mode, virtualization, obstacles, .. } = &self.observed;
         let stuck = self.mig_switch_failed.is_some_and(|when| when.elapsed() < STUCK_FOR);
         let can_be = |enabled: bool| match &gpu.mig {
             Some(mig) if mig.enabled == enabled => true,
@@ -50,6 +50,12 @@ impl Entry {
             None => !enabled,
         };
         match it {
+            Use::Vfio | Use::Vgpu => {
+                !policy.read_only && can_be(false) && obstacles.iter().all(|(barred, _)| *barred != it)
+            }
+            _ if *virtualization != Virtualization::None => {
+                *virtualization == Virtualization::Guest && it == Use::Whole
+            }
             Use::Whole => can_be(false),
             Use::Mig => can_be(true) && !policy.read_only,
             Use::Mps => can_be(false) && policy.has_mps,
@@ -87,11 +93,38 @@ impl Inventory {
                 nvlink_group,
                 uses: Use::ALL.into_iter().filter(|it| allowed.contains(it) && entry.possible(policy, *it)).collect(),
                 offers_instances: allowed.contains(&Use::Mig),
-                unhealthy: mark(&gpu.name).or_else(|| entry.trouble.clone()),
+                unhealthy: mark(&gpu.name).or_else(|| entry.trouble.clone()).or(policy
+                    .spec
+                    .cordoned
+                    .iter()
+                    .any(|id| gpu.answers_to(id))
+                    .then(|| CORDONED.into())),
                 ..gpu.clone()
             }
         };
         entries.into_iter().zip(groups).map(report).collect()
+    }
+
+    /// Why GPUs are not offered to virtual machines where they should be, each reason once.
+    pub fn obstacles(&self, policy: &Policy) -> Vec<Check> {
+        let mut checks: Vec<Check> = Vec::new();
+        for Observed { gpu, obstacles, virtualization, .. } in self.gpus.values().map(|entry| &entry.observed) {
+            let allowed = policy.spec.allowed(gpu, policy.fleet);
+            let unused =
+                *virtualization == Virtualization::Host && !allowed.is_empty() && !allowed.contains(&Use::Vgpu);
+            let unused = unused.then(|| {
+                Check::warning(
+                    "vgpu",
+                    "the node runs NVIDIA's vGPU manager, which has no CUDA",
+                    "add VGPU to the Helm value gpus.uses",
+                )
+            });
+            for check in obstacles.iter().filter(|(it, _)| allowed.contains(it)).map(|(_, check)| check).chain(&unused)
+            {
+                checks.extend((!checks.contains(check)).then(|| check.clone()));
+            }
+        }
+        checks
     }
 }
 
@@ -120,7 +153,7 @@ mod tests {
         let mut entry =
             Entry { observed: Observed { gpu, switches_mig_live: true, ..Default::default() }, ..Default::default() };
         change(&mut entry);
-        let policy = Policy { spec: &GpuNodeSpec::default(), fleet: &Use::ALL, read_only, has_mps: true };
+        let policy = Policy { spec: &GpuNodeSpec::default(), fleet: &Use::CONTAINERS, read_only, has_mps: true };
         Inventory { gpus: [("a".into(), entry)].into(), ..Default::default() }.report(&policy, |_| None).remove(0).uses
     }
 
@@ -128,13 +161,15 @@ mod tests {
     fn only_what_works_without_a_reset_is_offered() {
         let no_mig = [Use::Whole, Use::Mps, Use::TimeSlicing];
         let mig_on = |entry: &mut Entry| entry.observed.gpu.mig.as_mut().unwrap().enabled = true;
-        assert_eq!(uses(false, |_| ()), Use::ALL);
-        assert_eq!(uses(false, mig_on), Use::ALL);
+        assert_eq!(uses(false, |_| ()), Use::CONTAINERS);
+        assert_eq!(uses(false, mig_on), Use::CONTAINERS);
         assert_eq!(uses(true, |_| ()), no_mig);
         assert_eq!(uses(true, mig_on), []);
         assert_eq!(uses(false, |entry| entry.observed.gpu.mig = None), no_mig);
         assert_eq!(uses(false, |entry| entry.observed.switches_mig_live = false), no_mig);
         assert_eq!(uses(false, |entry| entry.mig_switch_failed = Some(Instant::now())), no_mig);
+        assert_eq!(uses(false, |entry| entry.observed.virtualization = Virtualization::Guest), [Use::Whole]);
+        assert_eq!(uses(false, |entry| entry.observed.virtualization = Virtualization::Host), []);
         let partitioned = |entry: &mut Entry| {
             mig_on(entry);
             entry.observed.gpu.mig.as_mut().unwrap().instances.push(StaticInstance::default());

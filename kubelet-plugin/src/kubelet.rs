@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures::StreamExt;
@@ -14,6 +14,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
+use crate::metrics::call_labels;
 use crate::plugin::Plugin;
 use crate::record::ClaimUid;
 use crate::{cdi, prepare, storage};
@@ -54,10 +55,21 @@ fn listen(path: &Path) -> anyhow::Result<(SocketFile, UnixListenerStream)> {
     Ok((SocketFile(path.into()), UnixListenerStream::new(listener)))
 }
 
-/// Registers with the kubelet and serves it.
+/// Serves the kubelet, unless and until NVIDIA's DRA driver does. The kubelet would send its claims here.
 pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     // A prepare that came before the first look at the GPUs would fail, and the kubelet is slow to retry.
     let _ = tokio::time::timeout(Duration::from_secs(30), plugin.scanned()).await;
+    let (mut starts, mut stops) = (plugin.yields.subscribe(), plugin.yields.subscribe());
+    loop {
+        starts.wait_for(|yields| *yields == Some(false)).await?;
+        tokio::select! {
+            result = register(&plugin) => return result,
+            _ = stops.wait_for(|yields| *yields == Some(true)) => plugin.registered.send_replace(false),
+        };
+    }
+}
+
+async fn register(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     let service = Service(plugin.clone());
     let (_dra_file, dra) = listen(&plugin.settings.state_dir().join(SOCKET))?;
     // The kubelet sends the escaped path as the HTTP/2 authority, which h2 accepts only as user info, before an `@`.
@@ -94,6 +106,7 @@ impl registration::registration_server::Registration for Service {
         match request.into_inner() {
             status if status.plugin_registered => {
                 self.0.registered.send_replace(true);
+                self.0.changed.send_replace(());
                 tracing::info!("registered with the kubelet");
             }
             status => tracing::error!("the kubelet refused the plugin: {}", status.error),
@@ -104,12 +117,15 @@ impl registration::registration_server::Registration for Service {
 
 /// Runs one claim's part of a call in a span of its own. A failure becomes that claim's error text.
 async fn for_claim<T: Default>(
+    plugin: &Plugin,
     call: &'static str,
     claim: &dra::Claim,
     work: impl AsyncFnOnce(ClaimUid) -> anyhow::Result<T>,
 ) -> (T, String) {
     let span = tracing::info_span!("claim", call, name = claim.name, namespace = claim.namespace, uid = claim.uid);
+    let start = Instant::now();
     let result = async { work(claim.uid.clone().try_into()?).await }.instrument(span.clone()).await;
+    plugin.metrics.calls.get_or_create(&call_labels(call, result.is_err())).observe(start.elapsed().as_secs_f64());
     let _entered = span.enter();
     match result {
         Ok(value) => {
@@ -135,12 +151,13 @@ impl Service {
             });
             Ok(devices.collect())
         };
-        let (devices, error) = for_claim("prepare", &claim, work).await;
+        let (devices, error) = for_claim(&self.0, "prepare", &claim, work).await;
         (claim.uid, dra::NodePrepareResourceResponse { devices, error })
     }
 
     async fn unprepare(&self, claim: dra::Claim) -> (String, dra::NodeUnprepareResourceResponse) {
-        let ((), error) = for_claim("unprepare", &claim, async |uid| prepare::unprepare(&self.0, &uid).await).await;
+        let ((), error) =
+            for_claim(&self.0, "unprepare", &claim, async |uid| prepare::unprepare(&self.0, &uid).await).await;
         (claim.uid, dra::NodeUnprepareResourceResponse { error })
     }
 

@@ -2,26 +2,31 @@
 //!
 //! State is intent and hardware is truth. Each claim has one durable `record`, written before anything is done for
 //! it. `prepare` makes the hardware and the claim's `cdi` spec match the record, and does so again at start-up and
-//! on a timer. `monitor` follows each GPU, and `publish` tells the cluster. All work on a GPU happens under that
+//! on a timer. `monitor` follows each GPU, `checks` the node around them, and `publish` tells the cluster. All work on a GPU happens under that
 //! GPU's lock, so one that hangs delays only its own claims.
 
+mod activity;
 mod cdi;
+mod checks;
 mod driver;
 mod enforce;
 mod health;
 mod inventory;
 pub mod kubelet;
 mod locks;
+mod metrics;
 mod monitor;
 mod mps;
 mod nvml;
 mod plugin;
 mod prepare;
+mod processes;
 mod publish;
 mod record;
 pub mod settings;
 pub mod storage;
 mod sweep;
+mod vm;
 
 use std::sync::Arc;
 
@@ -48,6 +53,8 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
         result = kubelet::serve(plugin.clone()) => result.context("serving the kubelet"),
         result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
         result = publish::run(plugin.clone()) => result.context("publishing"),
+        result = metrics::serve(plugin.clone()) => result.context("serving the metrics"),
+        () = checks::run(plugin.clone()) => Ok(()),
         () = sweep::run(plugin.clone()) => Ok(()),
         result = terminated() => result,
     };

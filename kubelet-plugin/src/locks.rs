@@ -11,12 +11,13 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::nvml::EventSet;
+use crate::nvml::{EventSet, Meter};
 
 /// What the plugin keeps open on a GPU between operations.
 #[derive(Default)]
 pub struct Handles {
     pub events: Option<EventSet>,
+    pub meter: Option<Meter>,
 }
 
 #[derive(Clone, Default)]
@@ -29,6 +30,11 @@ struct Lock {
 pub struct Held(Vec<(String, OwnedMutexGuard<Handles>, Lock)>);
 
 impl Held {
+    /// Closes what is kept open on all of these GPUs.
+    pub fn close_all(&mut self) {
+        self.0.iter_mut().for_each(|(_, handles, _)| **handles = Handles::default());
+    }
+
     /// The handles of `gpu`, if its lock is among these.
     pub fn handles(&mut self, gpu: &str) -> Option<&mut Handles> {
         self.0.iter_mut().find(|(name, ..)| name == gpu).map(|(_, handles, _)| &mut **handles)

@@ -1,22 +1,22 @@
 //! Follows the driver and each GPU: what it is, whether it answers, its faults, and its shares' memory.
 
+mod inspect;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::jiff::Timestamp;
-use tessera_api::device_id::{Part, gpu_name};
-use tessera_api::mig::StaticInstance;
+use tessera_api::device_id::gpu_name;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
+use self::inspect::inspect;
 use crate::driver::{Driver, Root};
-use crate::enforce::{self, Process};
-use crate::health::{Evidence, Mark, verdict};
 use crate::locks::Held;
-use crate::nvml::{self, Instance, Observed};
 use crate::plugin::Plugin;
+use crate::processes::Process;
 use crate::record::ClaimUid;
+use crate::{enforce, nvml};
 
 /// Calls that are about no single GPU take this lock.
 const DRIVER_LOCK: &str = "the GPU driver";
@@ -58,8 +58,10 @@ async fn refresh_driver(plugin: &Arc<Plugin>) {
         let old = std::mem::replace(&mut *plugin.driver.lock(), Err("the GPU driver is being replaced".into()));
         let gpus: Vec<String> = plugin.inventory.lock().gpus.keys().cloned().collect();
         for gpu in gpus {
-            let name = gpu.clone();
-            let release = move |held: &mut Held| Ok(held.handles(&name).map(|handles| handles.events = None));
+            let release = |held: &mut Held| {
+                held.close_all();
+                Ok(())
+            };
             let _ = plugin.locks.run(&[gpu], ANSWER_LIMIT, release).await;
         }
         let _ = tokio::time::timeout(ANSWER_LIMIT, tokio::task::spawn_blocking(move || drop(old))).await;
@@ -89,13 +91,25 @@ async fn addresses(plugin: &Arc<Plugin>) -> Vec<String> {
     let Ok(driver) = plugin.driver() else { return Vec::new() };
     let mut known: Vec<String> =
         plugin.inventory.lock().gpus.values().map(|it| it.observed.gpu.pci_bus_id.clone()).collect();
-    let nvml = driver.nvml.clone();
-    let count = plugin.locks.run(&[DRIVER_LOCK.into()], ANSWER_LIMIT, move |_| nvml.count()).await.unwrap_or(0);
-    let answering = plugin.inventory.lock().gpus.values().filter(|it| it.trouble.is_none()).count();
+    let shared = driver.clone();
+    let count =
+        plugin.locks.run(&[DRIVER_LOCK.into()], ANSWER_LIMIT, move |_| shared.nvml()?.count()).await.unwrap_or(0);
+    let answering = plugin
+        .inventory
+        .lock()
+        .gpus
+        .iter()
+        .filter(|(name, it)| it.trouble.is_none() && !plugin.is_passed_through(name))
+        .count();
     if answering != count as usize {
         let ask = |index| {
-            let nvml = driver.nvml.clone();
-            async move { plugin.locks.run(&[format!("GPU {index}")], ANSWER_LIMIT, move |_| nvml.address_of(index)).await }
+            let driver = driver.clone();
+            async move {
+                plugin
+                    .locks
+                    .run(&[format!("GPU {index}")], ANSWER_LIMIT, move |_| driver.nvml()?.address_of(index))
+                    .await
+            }
         };
         known.extend(futures::future::join_all((0..count).map(ask)).await.into_iter().flatten());
     }
@@ -162,72 +176,4 @@ async fn look(plugin: &Arc<Plugin>, address: &str, describe: bool) -> Vec<Proces
         plugin.changed.send_replace(());
     }
     processes
-}
-
-fn inspect(
-    plugin: &Plugin,
-    driver: &Driver,
-    held: &mut Held,
-    address: &str,
-    describe: bool,
-) -> anyhow::Result<Vec<Process>> {
-    let (name, settings) = (gpu_name(address), &plugin.settings);
-    let boot_id = || std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
-    let known = plugin.inventory.lock().gpus.get(&name).map(|it| (it.observed.gpu.uuid.clone(), it.trouble.is_some()));
-    let (known_uuid, troubled) = known.unwrap_or_default();
-    let mark = |reason, uuid: &str| {
-        plugin
-            .marks
-            .set(&name, Some(Mark { reason, uuid: uuid.into(), boot_id: boot_id(), at: Timestamp::now().as_second() }))
-    };
-    let Some(handles) = held.handles(&name) else { return Ok(Vec::new()) };
-    let faults = handles.events.as_mut().map(|events| events.drain()).unwrap_or_default();
-    if let Some(reason) = faults.iter().find_map(|&it| verdict(it, &settings.fatal_xids, &settings.ignored_xids)) {
-        mark(reason, &known_uuid)?;
-    }
-
-    let gpu = driver.nvml.gpu(address)?;
-    // A subscription does not outlive the GPU's reset.
-    if handles.events.is_none() || troubled {
-        handles.events = Some(gpu.subscribe()?);
-    }
-    if describe || troubled {
-        let observed = observe(plugin, driver, &gpu)?;
-        let (uuid, needs_recovery) = (&observed.gpu.uuid, gpu.needs_recovery()?);
-        let evidence = Evidence { uuid, boot_id: &boot_id(), now: Timestamp::now().as_second(), needs_recovery };
-        match plugin.marks.get(&name) {
-            Some(mark) if mark.is_cleared_by(&evidence, settings.quiet_seconds) => plugin.marks.set(&name, None)?,
-            None if needs_recovery == Some(true) && settings.ignored_xids.is_empty() => {
-                mark("the driver says that the GPU needs a reset".into(), uuid)?;
-            }
-            _ => {}
-        }
-        let mut inventory = plugin.inventory.lock();
-        let entry = inventory.gpus.entry(name.clone()).or_default();
-        if entry.trouble.take().is_some() || entry.observed != observed {
-            entry.observed = observed;
-            plugin.changed.send_replace(());
-        }
-    }
-    if enforce::shares(&plugin.records.all(), &name).is_empty() {
-        return Ok(Vec::new());
-    }
-    Ok(enforce::attribute(gpu.processes().inspect_err(|error| tracing::debug!("{error:#}")).unwrap_or_default()))
-}
-
-fn observe(plugin: &Plugin, driver: &Driver, gpu: &nvml::Gpu) -> anyhow::Result<Observed> {
-    let mut observed = gpu.describe()?;
-    let it = &mut observed.gpu;
-    (it.pcie_root, it.numa_node) = driver.root.pci_position(&it.pci_bus_id);
-    if let Some(mig) = &mut it.mig {
-        let records = plugin.records.all();
-        let ours = |Instance { profile, start, .. }: &Instance| {
-            let part = Part::Slice { profile: *profile, start: *start };
-            records.iter().flat_map(|record| record.held_on(&it.name)).any(|device| device.id.part == part)
-        };
-        let foreign = gpu.instances(&mig.profiles)?.into_iter().filter(|instance| !ours(instance));
-        let describe = |it: Instance| StaticInstance { profile_id: it.profile, start: it.start, devices: it.devices };
-        mig.instances = foreign.map(describe).collect();
-    }
-    Ok(observed)
 }

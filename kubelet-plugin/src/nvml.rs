@@ -15,19 +15,19 @@ macro_rules! raw {
 mod describe;
 mod events;
 mod mig;
+mod usage;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-pub use describe::Observed;
+pub use describe::{Observed, Virtualization};
 pub use events::{EventSet, Fault};
 pub use mig::Instance;
-use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings as sys;
 use tessera_api::gpunode::Driver;
+pub use usage::{Load, Meter, Process};
 
 /// NVML's number for the compute mode in which any number of processes may use the GPU.
 pub const COMPUTE_DEFAULT: u32 = 0;
@@ -70,6 +70,11 @@ pub fn is_absent(error: &anyhow::Error) -> bool {
 impl Nvml {
     pub fn open(library: &Path) -> anyhow::Result<Nvml> {
         Ok(Nvml(Arc::new(nvml_wrapper::Nvml::builder().lib_path(library.as_os_str()).init()?)))
+    }
+
+    /// Whether something else keeps the session open too.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     pub fn driver(&self) -> anyhow::Result<Driver> {
@@ -130,15 +135,12 @@ impl Gpu<'_> {
         unsafe { raw!(self.nvml(), nvmlDeviceSetComputeMode(self.handle(), mode)) }.context("setting the compute mode")
     }
 
-    /// The bytes that each process holds on the GPU. MPS clients are listed one by one.
-    pub fn processes(&self) -> anyhow::Result<BTreeMap<u32, u64>> {
-        let compute = self.device.running_compute_processes().context("listing the GPU's processes")?;
-        let graphics = self.device.running_graphics_processes().unwrap_or_default();
-        let memory = compute.into_iter().chain(graphics).filter_map(|process| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some((process.pid, bytes)),
-            UsedGpuMemory::Unavailable => None,
-        });
-        Ok(memory.collect())
+    pub fn is_persistent(&self) -> anyhow::Result<bool> {
+        Ok(optional(self.device.is_in_persistent_mode()).context("reading the persistence mode")? == Some(true))
+    }
+
+    pub fn set_persistent(&mut self, enabled: bool) -> anyhow::Result<()> {
+        self.device.set_persistent(enabled).context("setting the persistence mode")
     }
 }
 

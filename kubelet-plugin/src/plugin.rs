@@ -11,15 +11,18 @@ use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
 use parking_lot::Mutex;
+use tessera_api::device_id::Part;
 use tessera_api::event::Notice;
-use tessera_api::gpunode::Eviction;
+use tessera_api::gpunode::{Check, Eviction, Level};
 use tessera_api::names::PLUGIN;
 use tokio::sync::watch;
 
+use crate::activity::Tracker;
 use crate::driver::Driver;
 use crate::health::Marks;
 use crate::inventory::Inventory;
 use crate::locks::Locks;
+use crate::metrics::Metrics;
 use crate::record::{ClaimUid, Record, Store};
 use crate::settings::Settings;
 
@@ -38,6 +41,14 @@ pub struct Plugin {
     pub changed: watch::Sender<()>,
     /// Whether the kubelet has accepted the plugin.
     pub registered: watch::Sender<bool>,
+    /// Whether it leaves the kubelet to NVIDIA's DRA driver, which has the same name. Unknown at first.
+    pub yields: watch::Sender<Option<bool>>,
+    /// The node's object and the ResourceSlices on it that another driver published, once they have been read.
+    pub surroundings: Mutex<crate::checks::Surroundings>,
+    /// The outcome of the checks of the node.
+    pub checks: Mutex<Vec<Check>>,
+    pub activity: Tracker,
+    pub metrics: Metrics,
     evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
     runtime: tokio::runtime::Handle,
     /// Locked for as long as this process owns the records.
@@ -61,6 +72,11 @@ impl Plugin {
             inventory: Mutex::default(),
             changed: watch::Sender::new(()),
             registered: watch::Sender::new(false),
+            yields: watch::Sender::new(None),
+            surroundings: Mutex::default(),
+            checks: Mutex::default(),
+            activity: Tracker::open(settings.host.run_dir.join("activity.json")),
+            metrics: Metrics::default(),
             evictions: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
             _owner: owner,
@@ -90,6 +106,16 @@ impl Plugin {
         self.marks.get(gpu).map(|mark| mark.reason).or_else(|| self.inventory.lock().gpus.get(gpu)?.trouble.clone())
     }
 
+    /// Whether `gpu` is away from NVIDIA's driver for a virtual machine, or on its way there or back.
+    pub fn is_passed_through(&self, gpu: &str) -> bool {
+        self.records.all().iter().any(|record| record.held_on(gpu).any(|device| device.id.part == Part::Vfio))
+    }
+
+    /// The failed check for which the node takes no new work, if there is one.
+    pub fn blocker(&self) -> Option<Check> {
+        self.checks.lock().iter().find(|check| check.level == Level::Error).cloned()
+    }
+
     /// Leaves a warning on each of the claim's pods, in the background.
     pub fn warn_pods(&self, record: &Record, reason: &'static str, message: &str) {
         self.tell_pods(record, true, reason, message);
@@ -101,7 +127,8 @@ impl Plugin {
         for pod in &record.pods {
             let namespace = record.namespace.clone();
             let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);
-            let notice = Notice { namespace, pod: pod.clone(), warning, reason, message: message.into() };
+            let notice =
+                Notice { namespace, pod: pod.clone(), warning, reason, message: message.into(), obstacle: None };
             let event = notice.event(PLUGIN, Timestamp::now());
             self.runtime.spawn(async move {
                 let name = event.metadata.name.as_deref().unwrap_or_default();

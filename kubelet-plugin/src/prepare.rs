@@ -1,16 +1,20 @@
-//! Prepare and unprepare: `plan` decides, `apply` acts, and this file takes the locks between them.
+//! Prepare and unprepare: `plan` decides, `apply` acts for containers and `machine` for virtual machines, and this
+//! file takes the locks between them.
 
 mod apply;
+mod machine;
 mod plan;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 pub use plan::pods_of;
+use tessera_api::gpunode::Gpu;
 
-use crate::cdi;
+use crate::cdi::{self, Edits};
+use crate::checks::forget_nvidias_claim;
 use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::record::{ClaimUid, Record};
@@ -42,6 +46,52 @@ pub enum Found {
     Ours,
 }
 
+/// The claim's record, with the pods of `wanted`, if it has been prepared before.
+fn stored(plugin: &Plugin, wanted: &Record) -> anyhow::Result<Option<Record>> {
+    let Some(stored) = plugin.records.get(&wanted.uid) else { return Ok(None) };
+    let same = stored.devices.iter().map(|it| &it.id).eq(wanted.devices.iter().map(|it| &it.id));
+    ensure!(same && !stored.releasing, "the claim's earlier devices are not released yet; this will be retried");
+    Ok(Some(Record { pods: wanted.pods.clone(), ..Record::clone(&stored) }))
+}
+
+/// Refuses a claim that overlaps a prepared one, and new work on a sick GPU or a node that failed a check.
+fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, found: Found) -> anyhow::Result<()> {
+    plan::check_overlap(record, gpu, &plugin.records.all())?;
+    if found == Found::Foreign && record.held_on(&gpu.name).next().is_some() {
+        if let Some(mark) = plugin.marks.get(&gpu.name) {
+            bail!(Refusal::new(format!("{} is unhealthy: {}", gpu.name, mark.reason)));
+        }
+        if let Some(check) = plugin.blocker() {
+            bail!(Refusal::new(check.message));
+        }
+    }
+    Ok(())
+}
+
+/// Writes the claim's spec, and takes it away again if the claim was released meanwhile.
+fn write_spec(plugin: &Plugin, uid: &ClaimUid, common: &Edits, devices: &[Edits]) -> anyhow::Result<()> {
+    cdi::write(&plugin.settings.cdi_dir, uid, &cdi::spec(uid, common, devices))?;
+    if plugin.records.is_live(uid) { Ok(()) } else { cdi::remove(&plugin.settings.cdi_dir, uid) }
+}
+
+/// Ends a claim whose first prepare failed.
+fn undo(plugin: &Plugin, uid: &ClaimUid, release: impl FnOnce(&Record) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    if let Some(Err(error)) = plugin.records.release(uid)?.as_ref().map(release) {
+        tracing::warn!("undoing a failed prepare will be retried: {error:#}");
+    }
+    Ok(())
+}
+
+/// Runs `work` with what it takes to act on a container's devices.
+fn for_containers<T>(
+    plugin: &Plugin,
+    held: &mut Held,
+    work: impl FnOnce(apply::Job) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let driver = plugin.driver()?;
+    work(apply::Job::new(plugin, &driver, &driver.nvml()?, held))
+}
+
 /// Makes the claim's devices ready and returns its record.
 pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &ClaimUid) -> anyhow::Result<Record> {
     let claims: kube::Api<ResourceClaim> = kube::Api::namespaced(plugin.client.clone(), namespace);
@@ -54,11 +104,20 @@ pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &Cl
 
 /// As [`prepare`], for a claim that has been read.
 pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: Found) -> anyhow::Result<Record> {
-    let driver = plugin.driver()?;
+    plugin.driver()?;
     let wanted = plan::record(claim, &plugin.settings, &plugin.inventory.lock())?;
+    // A change between containers and a virtual machine takes other locks than the claim's own.
+    for other in plugin.records.all().iter().filter(|it| it.releasing && (it.is_for_vm() || wanted.is_for_vm())) {
+        if other.gpus().iter().any(|gpu| wanted.gpus().contains(gpu)) {
+            repair(plugin, other).await.context("an earlier claim's work on this GPU could not be undone yet")?;
+        }
+    }
     let (shared, record) = (plugin.clone(), wanted.clone());
-    let work = move |held: &mut Held| apply::Job::new(&shared, &driver, held).prepare(record, found);
-    let result = plugin.locks.run(&wanted.gpus(), PREPARE_LIMIT, work).await;
+    let work = move |held: &mut Held| match record.is_for_vm() {
+        true => machine::Job::new(&shared, held)?.prepare(record, found),
+        false => for_containers(&shared, held, |mut job| job.prepare(record, found)),
+    };
+    let result = plugin.locks.run(&machine::gpus_to_lock(plugin, &wanted), PREPARE_LIMIT, work).await;
     match result.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
         Ok(_) => plugin.withdraw_eviction(&wanted.uid),
         Err(Some(refusal)) => plugin.request_eviction(&wanted, &refusal.message, refusal.blocked_by.as_ref()),
@@ -69,13 +128,17 @@ pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: F
 
 /// Makes the hardware and the spec match the claim's record again, or finishes its release.
 pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()> {
-    let (shared, driver, uid) = (plugin.clone(), plugin.driver()?, record.uid.clone());
-    let work = move |held: &mut Held| match shared.records.get(&uid) {
-        Some(record) if record.releasing => apply::Job::new(&shared, &driver, held).release(&record),
-        Some(record) => apply::Job::new(&shared, &driver, held).converge(Record::clone(&record), false).map(drop),
-        None => Ok(()),
+    let (shared, uid) = (plugin.clone(), record.uid.clone());
+    let work = move |held: &mut Held| {
+        let Some(record) = shared.records.get(&uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
+        match (record.is_for_vm(), record.releasing) {
+            (true, true) => machine::Job::new(&shared, held)?.release(&record),
+            (true, false) => machine::Job::new(&shared, held)?.converge(record).map(drop),
+            (false, true) => for_containers(&shared, held, |mut job| job.release(&record)),
+            (false, false) => for_containers(&shared, held, |mut job| job.converge(record, false).map(drop)),
+        }
     };
-    plugin.locks.run(&record.gpus(), RELEASE_LIMIT, work).await
+    plugin.locks.run(&machine::gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
 }
 
 /// Lets go of the claim. This needs neither the claim object nor a GPU that answers: what cannot be undone now stays
@@ -85,6 +148,7 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     let forget = move || {
         // The record goes first, so that a repair that is under way removes the spec if it writes it again.
         let unfinished = shared.records.release(&claim)?;
+        forget_nvidias_claim(&shared.settings.cdi_dir, &claim)?;
         cdi::remove(&shared.settings.cdi_dir, &claim).map(|()| unfinished)
     };
     if let Some(record) = tokio::task::spawn_blocking(forget).await??

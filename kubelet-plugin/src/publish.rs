@@ -1,8 +1,9 @@
-//! Tells the cluster what this node has: its `GpuNode`, its ResourceSlices and a heartbeat.
+//! Tells the cluster what this node has: its `GpuNode`, its ResourceSlices, a heartbeat and a few labels.
 //!
-//! All three are watched or rewritten on a timer, because the kubelet deletes a node's slices whenever it starts.
+//! All are watched or rewritten on a timer, because the kubelet deletes a node's slices whenever it starts.
 
 pub mod heartbeat;
+mod node;
 mod slices;
 
 use std::collections::BTreeSet;
@@ -19,11 +20,13 @@ use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use tessera_api::devices::is_published;
 use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus};
-use tessera_api::names::DRIVER;
+use tessera_api::names::{DRIVER, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::checks::{self, Surroundings};
 use crate::driver::Root;
 use crate::inventory::{self, Entry, Policy};
 use crate::nvml::Observed;
@@ -79,10 +82,10 @@ pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     )?;
     plugin.scanned().await;
     publisher.recall_missing_gpus();
-    plugin.registered.subscribe().wait_for(|registered| *registered).await?;
     // A node with no GpuNode has no GPUs, and stays quiet.
-    let (nodes, gpu_nodes) = (publisher.nodes.clone(), publisher.gpu_nodes.clone());
-    let owner = move || nodes.state().pop().filter(|_| !gpu_nodes.is_empty())?.owner_ref(&());
+    let (nodes, gpu_nodes, registered) =
+        (publisher.nodes.clone(), publisher.gpu_nodes.clone(), plugin.registered.subscribe());
+    let owner = move || nodes.state().pop().filter(|_| !gpu_nodes.is_empty() && *registered.borrow())?.owner_ref(&());
     // The task ends with this function, so that no renewal follows `heartbeat::stop`.
     let mut tasks = tokio::task::JoinSet::new();
     tasks.spawn(heartbeat::beat(plugin.clone(), owner));
@@ -106,7 +109,8 @@ impl Publisher {
         let mut inventory = self.plugin.inventory.lock();
         for gpu in self.gpu_nodes.state().iter().flat_map(|it| &it.status).flat_map(|status| &status.gpus) {
             let observed = Observed { gpu: gpu.clone(), ..Default::default() };
-            let entry = Entry { observed, trouble: Some("the GPU does not answer".into()), mig_switch_failed: None };
+            let trouble = (!self.plugin.is_passed_through(&gpu.name)).then(|| "the GPU does not answer".into());
+            let entry = Entry { observed, trouble, mig_switch_failed: None };
             inventory.gpus.entry(gpu.name.clone()).or_insert(entry);
         }
     }
@@ -116,15 +120,18 @@ impl Publisher {
         let driver = self.plugin.driver();
         let has_mps = driver.as_ref().is_ok_and(|driver| driver.tools.has_mps());
         let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, has_mps };
-        let mut gpus = self.plugin.inventory.lock().report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason));
-        let summary = match (&driver, &self.rejected) {
-            (Err(why), _) => {
-                gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
-                why.to_string()
-            }
-            (_, Some(why)) => why.clone(),
-            _ => inventory::summary(&gpus, spec),
+        let mut checks = self.plugin.checks.lock().clone();
+        let mut gpus = {
+            let inventory = self.plugin.inventory.lock();
+            checks.extend(inventory.obstacles(&policy));
+            inventory.report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason))
         };
+        let blocker = self.plugin.blocker().map(|it| format!("{}; {}", it.message, it.fix));
+        let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
+        if withdrawn.is_some() {
+            gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
+        }
+        let summary = withdrawn.or(self.rejected.clone()).unwrap_or_else(|| inventory::summary(&gpus, spec));
         let driver = driver.map(|driver| driver.info.clone()).unwrap_or_default();
         GpuNodeStatus {
             summary,
@@ -132,6 +139,7 @@ impl Publisher {
             partitionable: layout != Layout::Plain,
             gpus,
             evictions: self.plugin.evictions(),
+            checks,
         }
     }
 
@@ -139,6 +147,15 @@ impl Publisher {
         let plugin = self.plugin.clone();
         let node = self.nodes.state().pop().context("this node is not in the API; check --node")?;
         plugin.inventory.lock().cordoned = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+        let foreign = self.slices.state().into_iter().filter(|slice| !slice.labels().contains_key(LABEL_PUBLISHED));
+        let foreign_slices = foreign.map(|slice| slice.name_any()).collect();
+        *plugin.surroundings.lock() = Surroundings { node: Some(node.clone()), foreign_slices };
+        // Nothing is offered before the kubelet can have it prepared, or before the node has been checked.
+        let is_ready =
+            *plugin.registered.borrow() && (plugin.driver().is_err() || checks::are_complete(&plugin.checks.lock()));
+        if !is_ready && plugin.blocker().is_none() {
+            return Ok(());
+        }
         let api: Api<GpuNode> = Api::all(plugin.client.clone());
         let mut gpu_node = match self.gpu_nodes.state().pop() {
             Some(existing) => GpuNode::clone(&existing),
@@ -157,7 +174,14 @@ impl Publisher {
         let status = self.status(&gpu_node.spec, features.layout);
         let records = plugin.records.all();
         let prepared: BTreeSet<_> = records.iter().flat_map(|it| &it.devices).map(|device| device.id.clone()).collect();
-        let wanted = pool(&node, &status, features.layout, features.taints, &prepared);
+        // NVIDIA's pool has the same name as ours, so even an empty slice would spoil it.
+        let wanted = if plugin.blocker().is_some() {
+            Vec::new()
+        } else {
+            pool(&node, &status, features.layout, features.taints, &prepared)
+        };
+        let labels = node::labels(&status, plugin.settings.label_node);
+        let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable));
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);
             let written = api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node).await;
@@ -170,6 +194,8 @@ impl Publisher {
             }
             _ => None,
         };
-        synced.context("publishing the ResourceSlices")
+        synced.context("publishing the ResourceSlices")?;
+        let marked = node::sync(&plugin.client, &node, labels, carved && plugin.settings.protect_carved_node).await;
+        marked.context("labelling the node")
     }
 }

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use k8s_openapi::api::resource::v1::DeviceAttribute;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -55,7 +56,7 @@ pub struct Record {
     pub uid: ClaimUid,
     pub namespace: String,
     pub name: String,
-    /// The pods that had reserved the claim when it was prepared.
+    /// The pods that had reserved the claim when it was last read.
     pub pods: Vec<PodRef>,
     pub devices: Vec<Device>,
     /// For each GPU, the settings to put back after its last user.
@@ -85,8 +86,28 @@ pub struct Device {
     pub settings: GpuSettings,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps: Option<Mps>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vm: Option<Vm>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
+}
+
+/// How a device goes to a virtual machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Vm {
+    /// The GPU's PCI address.
+    pub address: String,
+    /// The name of the vGPU's type. Empty for passthrough.
+    pub vgpu_type: String,
+    pub iommufd: bool,
+    pub api_device: bool,
+    /// Whether to turn persistence mode on again when the GPU is back.
+    pub persistent: bool,
+    /// The claim's name in its pod, if it came from a template.
+    pub pod_claim: Option<String>,
+    /// For the metadata file.
+    pub attributes: BTreeMap<String, DeviceAttribute>,
 }
 
 /// The MPS daemon through which a device is used, and the limits that the daemon sets for every client.
@@ -147,9 +168,16 @@ impl Record {
         self.devices.iter().filter(move |device| device.id.gpu == gpu && !device.admin_access)
     }
 
+    /// Whether its devices are for a virtual machine. A claim has only such devices, or none.
+    pub fn is_for_vm(&self) -> bool {
+        self.devices.iter().any(|device| device.vm.is_some())
+    }
+
     /// Whether releasing the claim takes more than removing files.
     pub fn has_effects(&self) -> bool {
-        let made = |device: &Device| device.mps.is_some() || matches!(device.id.part, Part::Slice { .. });
+        let made = |device: &Device| {
+            device.mps.is_some() || device.vm.is_some() || matches!(device.id.part, Part::Slice { .. })
+        };
         !self.restore.is_empty() || self.devices.iter().any(made)
     }
 }
@@ -258,6 +286,12 @@ impl Store {
         self.put(record)
     }
 
+    /// Notes which pods use the claim now.
+    pub fn set_pods(&self, uid: &ClaimUid, pods: Vec<PodRef>) -> anyhow::Result<()> {
+        let _changing = self.changing.lock();
+        self.get(uid).map_or(Ok(()), |record| self.put(&Record { pods, ..Record::clone(&record) }))
+    }
+
     /// Ends a claim. Its record goes at once if there is nothing to undo. Otherwise it is marked, and returned.
     pub fn release(&self, uid: &ClaimUid) -> anyhow::Result<Option<Record>> {
         let _changing = self.changing.lock();
@@ -281,66 +315,4 @@ impl Store {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    const V1: &str = include_str!("../fixtures/record-v1.json");
-
-    #[test]
-    fn a_version_1_record_opens_whole() {
-        let record = decode(V1.as_bytes()).unwrap();
-        assert_eq!(record.devices[0].id.part, Part::Slice { profile: 19, start: 6 });
-        assert_eq!(record.restore["gpu-0000-10-00-0"].mig, Some(false));
-        assert!(record.unknown.is_empty() && record.devices.iter().all(|device| device.unknown.is_empty()));
-        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), V1.trim_end());
-    }
-
-    #[test]
-    fn fields_of_a_later_version_survive_a_rewrite() {
-        let mut later = serde_json::to_value(decode(V1.as_bytes()).unwrap()).unwrap();
-        later["version"] = 2.into();
-        later["colour"] = "red".into();
-        later["devices"][0]["weight"] = 3.into();
-        let rewritten = decode(&encode(&serde_json::from_value(later.clone()).unwrap()).unwrap()).unwrap();
-        assert_eq!(serde_json::to_value(rewritten).unwrap(), later);
-    }
-
-    #[test]
-    fn a_damaged_record_is_set_aside_and_the_others_load() {
-        let folder = tempfile::tempdir().unwrap();
-        let good = decode(V1.as_bytes()).unwrap();
-        Store::open(folder.path().into()).unwrap().put(&good).unwrap();
-        let bad = ClaimUid("0".repeat(36));
-        fs::write(folder.path().join(format!("{bad}.json")), &V1[..100]).unwrap();
-        let store = Store::open(folder.path().into()).unwrap();
-        assert_eq!((store.all(), store.damaged()), (vec![Arc::new(good)], vec![bad]));
-    }
-
-    #[test]
-    fn a_repair_cannot_undo_a_release() {
-        let folder = tempfile::tempdir().unwrap();
-        let (store, record) = (Store::open(folder.path().into()).unwrap(), decode(V1.as_bytes()).unwrap());
-        store.put(&record).unwrap();
-        store.amend(&record).unwrap();
-        store.release(&record.uid).unwrap();
-        assert!(store.amend(&record).is_err() && !store.is_live(&record.uid));
-    }
-
-    #[test]
-    fn a_uid_cannot_leave_the_folder() {
-        assert!(ClaimUid::try_from(format!("../{}", "0".repeat(33))).is_err());
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-        #[test]
-        fn any_changed_byte_is_noticed(at in 0..V1.trim_end().len(), flip in 1u8..) {
-            let mut bytes = V1.as_bytes().to_vec();
-            bytes[at] ^= flip;
-            prop_assert!(decode(&bytes).is_err());
-        }
-    }
-}
+mod tests;

@@ -1,5 +1,6 @@
 //! Flags.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -33,6 +34,9 @@ pub struct Settings {
     /// Where the container runtime looks for CDI specs.
     #[arg(long, default_value = "/var/run/cdi")]
     pub cdi_dir: PathBuf,
+    /// The same folder as the node sees it, if it is mounted at another path.
+    #[arg(long)]
+    pub node_cdi_dir: Option<PathBuf>,
     /// Change no GPU setting, and offer only what works without one.
     #[arg(long)]
     pub read_only: bool,
@@ -54,6 +58,18 @@ pub struct Settings {
     /// Seconds that one operation on a GPU may take before the GPU counts as hung.
     #[arg(long, default_value_t = 60)]
     pub hang_seconds: u64,
+    /// Give the node the `nvidia.com/gpu.*` labels that it lacks.
+    #[arg(long)]
+    pub label_node: bool,
+    /// Tell autoscalers to keep the node while it has devices in use that they cannot see.
+    #[arg(long)]
+    pub protect_carved_node: bool,
+    /// This pod's address, which tells the address family of the metrics port.
+    #[arg(long, env = "POD_IP", default_value = "0.0.0.0")]
+    pub address: IpAddr,
+    /// The port of the metrics.
+    #[arg(long, default_value_t = tessera_runtime::metrics::PORT)]
+    pub metrics_port: u16,
 }
 
 impl Settings {

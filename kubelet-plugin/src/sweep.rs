@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::api::{Api, ListParams};
+use tessera_runtime::listing::list;
 use tracing::Instrument;
 
 use crate::plugin::Plugin;
@@ -23,7 +24,9 @@ pub async fn run(plugin: Arc<Plugin>) {
     let mut asked = Instant::now();
     let mut gone_since: HashMap<ClaimUid, Instant> = HashMap::new();
     loop {
-        while !plugin.inventory.lock().scanned || plugin.driver().is_err() {
+        let can_work =
+            || plugin.driver().is_ok() || plugin.records.all().iter().any(|it| it.is_for_vm() && it.releasing);
+        while !plugin.inventory.lock().scanned || !can_work() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         if let Err(error) = recover_lost_records(&plugin).await {
@@ -32,9 +35,17 @@ pub async fn run(plugin: Arc<Plugin>) {
         let records = plugin.records.all();
         plugin.inventory.lock().converged.retain(|uid| records.iter().any(|record| record.uid == *uid));
         futures::future::join_all(records.iter().map(|record| repair(&plugin, record))).await;
-        if asked.elapsed() >= ASK_API_EVERY {
-            asked = Instant::now();
-            release_forgotten(&plugin, &mut gone_since).await;
+        let ask_for_all = asked.elapsed() >= ASK_API_EVERY;
+        asked = if ask_for_all { Instant::now() } else { asked };
+        gone_since.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
+        // Pods can join and leave a claim that is not a pod's own, with no call from the kubelet.
+        for record in
+            records.iter().filter(|it| ask_for_all || it.pods.iter().all(|pod| !it.name.starts_with(&pod.name)))
+        {
+            follow_claim(&plugin, record, &mut gone_since).await;
+        }
+        if let Err(error) = plugin.activity.save() {
+            tracing::warn!("saving the pods' activity: {error:#}");
         }
         tokio::time::sleep(EVERY).await;
     }
@@ -43,7 +54,9 @@ pub async fn run(plugin: Arc<Plugin>) {
 async fn repair(plugin: &Arc<Plugin>, record: &Record) {
     let span = tracing::info_span!("repair", claim = record.name, namespace = record.namespace);
     if let Err(error) = prepare::repair(plugin, record).instrument(span.clone()).await {
-        span.in_scope(|| tracing::warn!("{error:#}"));
+        if plugin.records.get(&record.uid).is_some_and(|now| now.releasing == record.releasing) {
+            span.in_scope(|| tracing::warn!("{error:#}"));
+        }
         if let Some(refusal) = error.downcast_ref::<Refusal>().filter(|_| !record.releasing) {
             plugin.request_eviction(record, &refusal.to_string(), None);
         }
@@ -54,21 +67,19 @@ async fn repair(plugin: &Arc<Plugin>, record: &Record) {
 async fn recover_lost_records(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     let known = cdi::claims(&plugin.settings.cdi_dir).into_iter().chain(plugin.records.damaged());
     let mut lost: BTreeSet<ClaimUid> = known.filter(|uid| plugin.records.get(uid).is_none()).collect();
-    let api: Api<ResourceClaim> = Api::all(plugin.client.clone());
-    let mut page = Some(ListParams::default().limit(200)).filter(|_| !lost.is_empty());
-    while let Some(params) = page.take() {
-        let list = api.list(&params).await?;
-        page = list.metadata.continue_.filter(|token| !token.is_empty()).map(|token| params.continue_token(&token));
-        for claim in list.items.iter().filter(|claim| !prepare::pods_of(claim).is_empty()) {
-            let Ok(uid) = claim.metadata.uid.clone().unwrap_or_default().try_into() else { continue };
-            // The spec may have gone meanwhile, in an ordinary release.
-            let traces = || plugin.records.was_damaged(&uid) || cdi::claims(&plugin.settings.cdi_dir).contains(&uid);
-            if lost.remove(&uid) && traces() {
-                let record = prepare::prepare_claim(plugin, claim, Found::Ours).await?;
-                let message =
-                    "The node's record of this pod's GPUs was damaged or lost, and was rebuilt from the claim.";
-                plugin.warn_pods(&record, "GpuRecordRebuilt", message);
-            }
+    if lost.is_empty() {
+        return Ok(());
+    }
+    let is_lost = |claim: ResourceClaim| {
+        let uid = ClaimUid::try_from(claim.metadata.uid.clone()?).ok()?;
+        (!prepare::pods_of(&claim).is_empty() && lost.remove(&uid)).then_some((uid, claim))
+    };
+    for (uid, claim) in list(&Api::all(plugin.client.clone()), ListParams::default(), is_lost).await? {
+        // The spec may have gone meanwhile, in an ordinary release.
+        if plugin.records.was_damaged(&uid) || cdi::claims(&plugin.settings.cdi_dir).contains(&uid) {
+            let record = prepare::prepare_claim(plugin, &claim, Found::Ours).await?;
+            let message = "The node's record of this pod's GPUs was damaged or lost, and was rebuilt from the claim.";
+            plugin.warn_pods(&record, "GpuRecordRebuilt", message);
         }
     }
     for uid in lost.iter().filter(|uid| plugin.records.get(uid).is_none()) {
@@ -80,20 +91,21 @@ async fn recover_lost_records(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn release_forgotten(plugin: &Arc<Plugin>, gone_since: &mut HashMap<ClaimUid, Instant>) {
-    let earlier = std::mem::take(gone_since);
-    for record in plugin.records.all() {
-        let api: Api<ResourceClaim> = Api::namespaced(plugin.client.clone(), &record.namespace);
-        let Ok(claim) = api.get_opt(&record.name).await else { continue };
-        if claim.is_some_and(|it| it.metadata.uid == Some(record.uid.to_string()) && !prepare::pods_of(&it).is_empty())
-        {
-            continue;
+/// Notes which pods use the claim, and releases it once none has for a long time.
+async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut HashMap<ClaimUid, Instant>) {
+    let api: Api<ResourceClaim> = Api::namespaced(plugin.client.clone(), &record.namespace);
+    let Ok(Ok(claim)) = tokio::time::timeout(EVERY, api.get_opt(&record.name)).await else { return };
+    let claim = claim.filter(|it| it.metadata.uid == Some(record.uid.to_string()));
+    let result = match claim.as_ref().map(prepare::pods_of).filter(|pods| !pods.is_empty()) {
+        Some(pods) => {
+            gone_since.remove(&record.uid);
+            plugin.records.set_pods(&record.uid, pods)
         }
-        let since = earlier.get(&record.uid).copied().unwrap_or_else(Instant::now);
-        gone_since.insert(record.uid.clone(), since);
-        if since.elapsed() >= FORGOTTEN_AFTER {
+        None if gone_since.entry(record.uid.clone()).or_insert_with(Instant::now).elapsed() >= FORGOTTEN_AFTER => {
             tracing::warn!(claim = record.name, namespace = record.namespace, "releasing a claim that no pod uses");
-            prepare::unprepare(plugin, &record.uid).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            prepare::unprepare(plugin, &record.uid).await
         }
-    }
+        None => Ok(()),
+    };
+    result.unwrap_or_else(|error| tracing::warn!("{error:#}"));
 }

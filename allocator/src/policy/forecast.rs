@@ -116,7 +116,7 @@ impl Cut {
 impl Model {
     fn gap(&self, gpu: &Gpu, usage: &Usage) -> Gap {
         let fixed = gpu.mig.as_ref().filter(|mig| !mig.instances.is_empty());
-        if usage.whole || gpu.uses.is_empty() {
+        if usage.whole || usage.vgpus != 0 || gpu.uses.is_empty() {
             Gap::None
         } else if usage.shares > 0 {
             let memory = steps(gpu.usable_mib.saturating_sub(usage.share_mib), gpu.usable_mib, MEMORY_STEPS);

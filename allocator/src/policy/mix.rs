@@ -61,7 +61,7 @@ impl Mix {
     }
 
     pub fn learn(&mut self, node: &Node, parts: &[(usize, Part)], resources: Resources) {
-        let whole = parts.iter().filter(|(_, part)| *part == Part::Whole).count() as u32;
+        let whole = parts.iter().filter(|(_, part)| matches!(part, Part::Whole | Part::Vfio)).count() as u32;
         if whole > 0 {
             self.count(Ask::Whole(whole), f64::from(whole));
         }

@@ -118,19 +118,7 @@ fn capacity(name: &str, capacity: &DeviceCapacity) -> Converted {
 
 /// The fewest insertions, deletions, replacements and swaps of neighbours that turn `a` into `b`, ignoring case.
 fn edit_distance(a: &str, b: &str) -> usize {
-    let (a, b) = (a.as_bytes().to_ascii_lowercase(), b.as_bytes().to_ascii_lowercase());
-    let mut table: Vec<Vec<usize>> = (0..=a.len()).map(|i| (i..=i + b.len()).collect()).collect();
-    for i in 0..a.len() {
-        for j in 0..b.len() {
-            let replace = table[i][j] + usize::from(a[i] != b[j]);
-            let mut best = replace.min(table[i][j + 1] + 1).min(table[i + 1][j] + 1);
-            if i > 0 && j > 0 && a[i] == b[j - 1] && a[i - 1] == b[j] {
-                best = best.min(table[i - 1][j - 1] + 1);
-            }
-            table[i + 1][j + 1] = best;
-        }
-    }
-    table[a.len()][b.len()]
+    strsim::osa_distance(&a.to_ascii_lowercase(), &b.to_ascii_lowercase())
 }
 
 /// Lends `device` to the interpreter without a copy.

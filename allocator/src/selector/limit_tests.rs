@@ -1,6 +1,5 @@
 //! That no expression exhausts the stack, runs away or panics.
 
-use cel::{Context, Program, Value};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -112,11 +111,6 @@ fn expressions() -> impl Strategy<Value = String> {
     (tree.clone(), tree).prop_map(|(left, right)| format!("cel.bind(x, 1, [{left}] == [{right}])"))
 }
 
-fn patterns() -> impl Strategy<Value = String> {
-    let pieces = r"a b A . ^ $ | ( ) (a|b) (?:ab|a) (?i) * + ? *? {2} {1,2} {0,} [ab] [^a] [a-c] \d \W \b \. - é";
-    prop::collection::vec(select(pieces.split(' ').collect::<Vec<_>>()), 0..6).prop_map(|pieces| pieces.concat())
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
@@ -148,17 +142,7 @@ proptest! {
     #[test]
     fn mangled_patterns_never_panic(source in r"[\]\[(){}|*+?^$\\:,.ai019é-]{0,12}", subject in "[a0é]{0,5}") {
         if let Ok(pattern) = Pattern::compile(&source) {
-            pattern.find(&subject.chars().collect::<Vec<_>>(), 0);
-        }
-    }
-
-    /// The two dialects agree on these patterns and on ASCII subjects.
-    #[test]
-    fn patterns_agree_with_the_crate(source in patterns(), subject in "[abAc1 .-]{0,6}") {
-        if let Ok(pattern) = Pattern::compile(&source) {
-            let reference = Program::compile(&format!("'{subject}'.matches(r'{source}')")).unwrap();
-            let found = pattern.find(&subject.chars().collect::<Vec<_>>(), 0).is_some();
-            prop_assert_eq!(reference.execute(&Context::default()), Ok(Value::Bool(found)));
+            prop_assert!(pattern.find_all(&subject).is_ok_and(|mut found| found.all(|it| subject.contains(it))) == subject.is_ascii());
         }
     }
 }

@@ -84,33 +84,23 @@ fn render(value: &dyn Val, verb: char) -> Option<String> {
         .or_else(|| value.downcast_ref::<CelBool>().map(|flag| flag.inner().to_string()))
 }
 
-fn subject_and_pattern(function: &str, args: &[CowVal]) -> Result<(Vec<char>, Pattern), ExecutionError> {
-    let subject = text_arg(function, args, 0)?.chars().collect();
-    Ok((subject, Pattern::compile(text_arg(function, args, 1)?).map_err(decline)?))
+/// The first matches of the second argument in the first.
+fn found(function: &str, args: &[CowVal], limit: usize) -> Result<Vec<String>, ExecutionError> {
+    let (subject, pattern) =
+        (text_arg(function, args, 0)?, Pattern::compile(text_arg(function, args, 1)?).map_err(decline)?);
+    Ok(pattern.find_all(subject).map_err(decline)?.take(limit).map(String::from).collect())
 }
 
 pub(super) fn matches<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
-    let (subject, pattern) = subject_and_pattern("matches", &args)?;
-    Ok(boolean(pattern.find(&subject, 0).is_some()))
+    Ok(boolean(!found("matches", &args, 1)?.is_empty()))
 }
 
 pub(super) fn find<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
-    let (subject, pattern) = subject_and_pattern("find", &args)?;
-    Ok(text(subject[pattern.find(&subject, 0).unwrap_or_default()].iter().collect()))
+    Ok(text(found("find", &args, 1)?.concat()))
 }
 
-/// Successive matches up to the limit, if that is not negative. An empty match right after another is passed over.
+/// Successive matches up to the limit, if that is not negative.
 pub(super) fn find_all<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
-    let (subject, pattern) = subject_and_pattern("findAll", &args)?;
     let limit = optional_int_arg("findAll", &args, 2)?.and_then(|limit| usize::try_from(limit).ok());
-    let (mut found, mut from, mut previous_end) = (Vec::new(), 0, None);
-    while limit != Some(found.len())
-        && let Some(span) = pattern.find(&subject, from)
-    {
-        from = span.end + usize::from(span.is_empty());
-        if previous_end.replace(span.end) != Some(span.end) {
-            found.push(text(subject[span].iter().collect()).into_owned());
-        }
-    }
-    Ok(list(found.into_iter()))
+    Ok(list(found("findAll", &args, limit.unwrap_or(usize::MAX))?.into_iter().map(|it| text(it).into_owned())))
 }

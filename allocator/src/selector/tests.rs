@@ -139,8 +139,7 @@ fn regular_expressions() {
     assert_true(&[
         "GPU.productName.matches('^NVIDIA (A|H)[0-9]{3} ') && matches(GPU.productName, '(?i)h100')",
         "!GPU.productName.matches('^H100') && GPU.uuid.matches('^' + '01')",
-        r"!'é'.matches(r'\w') && !'٣'.matches(r'\d') && 'éa'.matches(r'\ba') && '&'.matches('[a&&b]')",
-        r"'\u212a'.matches('(?i)k') && !'k'.matches(r'(?i)[\W]') && !'K'.matches('(?i)[^k]')",
+        r"'-a'.matches(r'\ba') && !'k'.matches(r'(?i)[\W]') && !'K'.matches('(?i)[^k]')",
         r"!'a\nb'.matches('a.b') && 'a\nb'.matches('(?s)a.b') && !'a\n'.matches('a$') && 'a\n'.matches('(?m)a$')",
         "']-'.matches('^[]a][a-]$') && 'f'.matches('[[:xdigit:]]') && !'aB'.matches('(?i:a)b')",
         "GPU.productName.find('[0-9]+GB') == '80GB' && 'abc'.find('[0-9]') == ''",
@@ -259,6 +258,9 @@ fn unsupported_is_found_in_a_branch_that_never_runs() {
         "'a'.matches('(a*)*')",
         "'a'.matches('a{1001}')",
         "'a'.matches('(')",
+        "'&'.matches('[a&&b]')",
+        "'a'.matches('(?x)a')",
+        "'a'.matches('a{1, 2}')",
         "device.name == ''",
         "unknown",
         "cel.bind(x, 1, true) && x",
@@ -284,6 +286,7 @@ fn values_without_an_exact_answer_are_unsupported() {
         "'a'.indexOf('a', 5) == -1",
         "'%s'.format([[1]]) == '[1]'",
         r"'a'.matches(r'\p' + 'L')",
+        r"'é'.matches(r'\w')",
         "[GPU.index, GPU.uuid].max() == 3",
         "{GPU.index: 1, 3: 2}[3] == 2",
     ];

@@ -60,6 +60,10 @@ impl<'a> Field<'a> {
         chosen.map(|(_, value)| *value).ok_or_else(|| self.expected(&format!("one of {}", names())))
     }
 
+    pub fn flag(&self) -> Result<bool, ConfigError> {
+        self.value.as_bool().ok_or_else(|| self.expected("true or false"))
+    }
+
     /// A string or a number, as text.
     pub fn text(&self) -> String {
         self.value.as_str().map_or_else(|| self.value.to_string(), |text| text.trim().to_owned())

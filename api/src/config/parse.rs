@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::fields::Field;
-use super::{Config, ConfigError, GpuShare, Memory, MpsLimits, Sharing};
+use super::{Config, ConfigError, GpuShare, Iommu, Memory, MpsLimits, Sharing};
 use crate::device_id::Strategy;
 
 const NVIDIA_API: &str = "resource.nvidia.com/v1beta1";
@@ -11,11 +11,29 @@ const TESSERA_API: &str = "tessera.dev/v1alpha1";
 const STRATEGIES: [(&str, Strategy); 2] = [("MPS", Strategy::Mps), ("TimeSlicing", Strategy::TimeSlicing)];
 const QUANTITY: &str = "a quantity of at least 1Mi, such as 10Gi";
 
+const KINDS: [&str; 4] = ["GpuShare", "GpuConfig", "MigDeviceConfig", "VfioDeviceConfig"];
+const SHARE: [&str; 5] = ["apiVersion", "kind", "memory", "compute", "strategy"];
+const SHARED: [&str; 3] = ["apiVersion", "kind", "sharing"];
+const SHARING: [&str; 3] = ["strategy", "timeSlicingConfig", "mpsConfig"];
+const TIME_SLICING: [&str; 1] = ["interval"];
+const MPS: [&str; 4] = [
+    "defaultActiveThreadPercentage",
+    "defaultPinnedDeviceMemoryLimit",
+    "defaultPerDevicePinnedMemoryLimit",
+    "multiUser",
+];
+const VFIO: [&str; 3] = ["apiVersion", "kind", "iommu"];
+const IOMMU: [&str; 2] = ["backendPolicy", "enableAPIDevice"];
+
+/// The name of every kind and field that is read.
+pub const FIELDS: [&[&str]; 8] = [&KINDS, &SHARE, &SHARED, &SHARING, &TIME_SLICING, &MPS, &VFIO, &IOMMU];
+
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Share,
     Gpu,
     Mig,
+    Vfio,
 }
 
 /// Parses the `parameters` of an opaque config. Errors name their field below `path`.
@@ -26,20 +44,24 @@ pub fn parse(path: &str, parameters: &Value) -> Result<Config, ConfigError> {
         let found = members.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
         found.map(|(_, field)| field).ok_or_else(|| root.missing(name, fix))
     };
-    let kinds = [("GpuShare", Kind::Share), ("GpuConfig", Kind::Gpu), ("MigDeviceConfig", Kind::Mig)];
-    let kind = member("kind", "GpuShare, GpuConfig or MigDeviceConfig")?.choice(&kinds)?;
+    let kinds = Vec::from_iter(KINDS.into_iter().zip([Kind::Share, Kind::Gpu, Kind::Mig, Kind::Vfio]));
+    let kind = member("kind", &format!("one of {}", KINDS.join(", ")))?.choice(&kinds)?;
     let version = if kind == Kind::Share { TESSERA_API } else { NVIDIA_API };
     member("apiVersion", version)?.choice(&[(version, ())])?;
 
     if kind == Kind::Share {
-        let [_, _, memory, compute, strategy] = root.fields(["apiVersion", "kind", "memory", "compute", "strategy"])?;
+        let [_, _, memory, compute, strategy] = root.fields(SHARE)?;
         return Ok(Config::Share(GpuShare {
             memory: memory.as_ref().map(share_memory).transpose()?,
             compute: compute.map(|field| field.percent(1)).transpose()?,
             strategy: strategy.map(|field| field.choice(&STRATEGIES)).transpose()?,
         }));
     }
-    let [_, _, field] = root.fields(["apiVersion", "kind", "sharing"])?;
+    if kind == Kind::Vfio {
+        let [_, _, field] = root.fields(VFIO)?;
+        return Ok(Config::Vfio(field.as_ref().map(iommu).transpose()?.unwrap_or_default()));
+    }
+    let [_, _, field] = root.fields(SHARED)?;
     let sharing = field.map(|field| sharing(&field, kind)).transpose()?;
     Ok(if kind == Kind::Gpu { Config::Gpu(sharing) } else { Config::Mig(sharing) })
 }
@@ -57,8 +79,16 @@ pub(super) fn share_memory(field: &Field) -> Result<Memory, ConfigError> {
     }
 }
 
+fn iommu(field: &Field) -> Result<Iommu, ConfigError> {
+    let [policy, api_device] = field.fields(IOMMU)?;
+    Ok(Iommu {
+        prefer_iommufd: policy.map_or(Ok(false), |it| it.choice(&[("LegacyOnly", false), ("PreferIommuFD", true)]))?,
+        api_device: api_device.map_or(Ok(false), |it| it.flag())?,
+    })
+}
+
 fn sharing(field: &Field, kind: Kind) -> Result<Sharing, ConfigError> {
-    let [strategy, time_slicing, mps] = field.fields(["strategy", "timeSlicingConfig", "mpsConfig"])?;
+    let [strategy, time_slicing, mps] = field.fields(SHARING)?;
     let strategy = strategy.ok_or_else(|| field.missing("strategy", "MPS or TimeSlicing"))?.choice(&STRATEGIES)?;
     match (strategy, time_slicing, mps) {
         (Strategy::Mps, Some(other), _) | (Strategy::TimeSlicing, _, Some(other)) => {
@@ -69,7 +99,7 @@ fn sharing(field: &Field, kind: Kind) -> Result<Sharing, ConfigError> {
             Err(config.error("a MIG slice has no interval of its own; remove this field"))
         }
         (Strategy::TimeSlicing, Some(config), None) => {
-            let [interval] = config.fields(["interval"])?;
+            let [interval] = config.fields(TIME_SLICING)?;
             let intervals = [("Default", 0), ("Short", 1), ("Medium", 2), ("Long", 3)];
             Ok(Sharing::TimeSlicing(interval.map_or(Ok(0), |field| field.choice(&intervals))?))
         }
@@ -78,16 +108,9 @@ fn sharing(field: &Field, kind: Kind) -> Result<Sharing, ConfigError> {
 }
 
 fn mps_limits(field: &Field) -> Result<MpsLimits, ConfigError> {
-    let [threads, memory, by_device, multi_user] = field.fields([
-        "defaultActiveThreadPercentage",
-        "defaultPinnedDeviceMemoryLimit",
-        "defaultPerDevicePinnedMemoryLimit",
-        "multiUser",
-    ])?;
+    let [threads, memory, by_device, multi_user] = field.fields(MPS)?;
     // Every server is multi-user, so the field is only checked.
-    if let Some(field) = multi_user.filter(|field| !field.value.is_boolean()) {
-        return Err(field.expected("true or false"));
-    }
+    multi_user.map(|field| field.flag()).transpose()?;
     let mut limits = MpsLimits {
         threads: threads.map(|field| field.percent(0)).transpose()?.filter(|&percent| percent > 0),
         memory_mib: memory.map(|field| field.mebibytes(QUANTITY)).transpose()?,

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::fields::Field;
 use super::parse::{parse, share_memory};
-use super::{Config, ConfigError, GpuShare, Memory, MpsLimits, Sharing};
+use super::{Config, ConfigError, GpuShare, Iommu, Memory, MpsLimits, Sharing};
 use crate::device_id::{Part, Share, Strategy};
 use crate::devices::in_words;
 use crate::names::DRIVER;
@@ -71,6 +71,7 @@ impl Entry {
             (Config::Gpu(_), Part::Whole)
                 | (Config::Mig(_), Part::Slice { .. } | Part::Static { .. })
                 | (Config::Share(_), Part::Share(_))
+                | (Config::Vfio(_), Part::Vfio | Part::Vgpu { .. })
         )
     }
 }
@@ -124,6 +125,7 @@ impl Configs {
                     Part::Whole => ("a whole GPU", "GpuConfig"),
                     Part::Share(_) => ("a share", "GpuShare"),
                     Part::Slice { .. } | Part::Static { .. } => ("a MIG slice", "MigDeviceConfig"),
+                    Part::Vfio | Part::Vgpu { .. } => ("a device for a virtual machine", "VfioDeviceConfig"),
                 };
                 let problem = format!("request {request} selects {device}; use {kind} or another deviceClassName");
                 return Err(error(&format!("{}.opaque.parameters.kind", entry.path), problem));
@@ -137,7 +139,7 @@ impl Configs {
     pub fn sharing(&self, request: &str, part: Part) -> Result<Option<(usize, Sharing)>, ConfigError> {
         let sharing = |index: usize| match &self.0[index].config {
             Config::Gpu(sharing) | Config::Mig(sharing) => sharing.clone().map(|sharing| (index, sharing)),
-            Config::Share(_) => None,
+            Config::Share(_) | Config::Vfio(_) => None,
         };
         let [class, claim] = self.winners(request, part)?;
         Ok(match (class.and_then(sharing), claim.map(sharing)) {
@@ -149,6 +151,15 @@ impl Configs {
             }
             (_, Some(own)) => own,
             (class, None) => class,
+        })
+    }
+
+    /// How a virtual machine reaches `part`.
+    pub fn iommu(&self, request: &str, part: Part) -> Result<Iommu, ConfigError> {
+        let [class, claim] = self.winners(request, part)?;
+        Ok(match claim.or(class).map(|index| &self.0[index].config) {
+            Some(Config::Vfio(iommu)) => *iommu,
+            _ => Iommu::default(),
         })
     }
 

@@ -1,12 +1,11 @@
 //! Reads a CSV file as people save it: with a BOM or in UTF-16, with any line ending, with commas, semicolons or
 //! tabs, with a title above the header, and with headers in any letter case.
 
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_MIB: u64 = 256;
 /// The header is looked for in this many lines.
 const HEADER_WITHIN: usize = 20;
 /// Both kinds of file have this column, so it marks the header.
@@ -29,12 +28,7 @@ fn normal(name: &str) -> String {
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Table> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "the file is larger than 256 MiB; split it");
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "the file is not UTF-8; save it as CSV UTF-8");
-    parse(&text)
+    parse(&crate::files::read(path, MAX_MIB)?)
 }
 
 pub fn parse(text: &str) -> anyhow::Result<Table> {

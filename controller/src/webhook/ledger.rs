@@ -77,13 +77,14 @@ impl Ledger {
         let verdict =
             controller.update(|world, now| world.review(&request.object, based_on, by_controller, binding, now));
         if let Err(why) = &verdict {
+            controller.metrics.refusals.inc();
             tracing::info!(
                 claim = request.object.metadata.name,
                 namespace = request.namespace,
                 "refused an allocation: {why}"
             );
         }
-        Ok(request.verdict(verdict))
+        Ok(request.verdict(verdict, &[]))
     }
 }
 

@@ -31,24 +31,26 @@ pub struct Old {
 }
 
 impl<T> Request<T> {
-    fn answer(&self, mut response: Value) -> Json<Value> {
-        response["uid"] = self.uid.as_str().into();
+    fn answer(&self, mut response: Value, warnings: &[String]) -> Json<Value> {
+        (response["uid"], response["warnings"]) = (self.uid.as_str().into(), warnings.into());
         Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
     }
 
     /// Admits the object with these JSON Patch operations.
-    pub fn allow(&self, patch: Vec<Value>) -> Json<Value> {
+    pub fn allow(&self, patch: Vec<Value>, warnings: &[String]) -> Json<Value> {
         if patch.is_empty() {
-            return self.answer(json!({"allowed": true}));
+            return self.answer(json!({"allowed": true}), warnings);
         }
         let patch = ByteString(Value::from(patch).to_string().into_bytes());
-        self.answer(json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}))
+        self.answer(json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}), warnings)
     }
 
-    pub fn verdict(&self, verdict: Result<(), String>) -> Json<Value> {
+    pub fn verdict(&self, verdict: Result<(), String>, warnings: &[String]) -> Json<Value> {
         match verdict {
-            Ok(()) => self.allow(Vec::new()),
-            Err(message) => self.answer(json!({"allowed": false, "status": {"code": 403, "message": message}})),
+            Ok(()) => self.allow(Vec::new(), warnings),
+            Err(message) => {
+                self.answer(json!({"allowed": false, "status": {"code": 403, "message": message}}), warnings)
+            }
         }
     }
 }

@@ -56,6 +56,9 @@ impl World {
         self.notice_silence(now);
         self.fence_stale_approvals(now);
         self.collect_unused(now);
+        self.collect_templates(now);
+        self.mend_missed_pods(now);
+        self.sync_placeholders(now);
         self.chores.evicted.retain(|_, when| now - *when < EVICT_AGAIN_AFTER);
         for (pod, why) in [self.refused_by_plugins(now), self.bound_astray(now)].concat() {
             if !self.chores.evicted.contains_key(&pod.uid) {

@@ -148,6 +148,7 @@ impl Observed for ResourceClaim {
         } else {
             world.claims.unreserved.remove(&key);
         }
+        world.statuses.set(&key, Some(self).filter(|_| !claim.reserved));
         world.claims.by_key.insert(key, claim);
         // A write that was based on an earlier version has either led to this one or failed.
         let settled = |basis: Basis| matches!(basis, Basis::Approved(based_on) if based_on < version.number);
@@ -164,6 +165,7 @@ impl Observed for ResourceClaim {
             world.set_holder(&gpu, None);
         }
         world.claims.unreserved.remove(key);
+        world.statuses.set(key, None);
         if let Some(claim) = world.claims.by_key.remove(key) {
             world.enter(&claim.version, |_| true, None, now);
         }

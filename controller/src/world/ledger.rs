@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
 use tessera_api::config::Configs;
 use tessera_api::device_id::DeviceId;
-use tessera_api::names::DRIVER;
+use tessera_api::names::{DRIVER, LABEL_PLACEHOLDER};
 use tessera_api::usage::Usage;
 
 use super::claims::held;
@@ -152,7 +153,9 @@ impl World {
             let mut beside =
                 others.chain(&devices[..index]).filter(|other| other.gpu == device.gpu).map(|other| other.part);
             let fits = match node.and_then(|node| Some(&node.gpus()[node.gpu_of(device)?])) {
-                Some(gpu) if gpu.unhealthy.is_some() => return Some(format!("{} on {name} is unhealthy", gpu.name)),
+                Some(gpu) if gpu.unhealthy.is_some() => {
+                    return Some(format!("{} on {name} is unhealthy or cordoned", gpu.name));
+                }
                 Some(gpu) => Usage::of(gpu, beside).admits(gpu, device.part),
                 None => beside.next().is_none(),
             };
@@ -173,6 +176,9 @@ impl World {
         let Some(allocation) = claim.status.as_ref().and_then(|status| status.allocation.as_ref()) else {
             return Ok(());
         };
+        if claim.namespace().as_ref() == Some(&self.namespace) && claim.labels().contains_key(LABEL_PLACEHOLDER) {
+            return Err("a placeholder only stands in for other pods, and gets no GPU".into());
+        }
         let Some((node, devices)) = held(allocation) else { return Ok(()) };
         let version = Version { number: based_on, ..Version::of(Key::of(&claim.metadata), &claim.metadata) };
         if by_controller {

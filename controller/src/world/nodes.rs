@@ -20,8 +20,8 @@ const HOLDER_RETRY: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Node {
     facts: Option<NodeFacts>,
-    /// Why the plugin offers nothing, if its driver is not loaded.
-    no_driver: Option<String>,
+    /// Why the plugin offers nothing, if it has no driver or a check of the node failed.
+    withdrawn: Option<String>,
     /// The generation and slice count that each of its slices states.
     slices: BTreeMap<Key, (i64, i64)>,
     /// The heartbeat's last value, and when that was first seen. The node's clock is not trusted.
@@ -40,7 +40,7 @@ impl Node {
         let current = || self.slices.values().filter(|(it, _)| Some(*it) == generation);
         if self.facts.is_none() {
             Some("is not in the cluster".into())
-        } else if let Some(why) = &self.no_driver {
+        } else if let Some(why) = &self.withdrawn {
             Some(format!("says: {why}"))
         } else if self.silent {
             Some("has a plugin that stopped reporting".into())
@@ -111,6 +111,7 @@ impl World {
                 (old.whole && !new.whole)
                     || old.slices & !new.slices != 0
                     || old.statics & !new.statics != 0
+                    || old.vgpus & !new.vgpus != 0
                     || old.shares > new.shares
             };
             opened |= before.0.iter().zip(&it.usage).any(shrank) || before.1 & !it.saved != 0;
@@ -193,8 +194,8 @@ impl Observed for GpuNode {
         let Some(status) = &self.status else { return Self::remove(world, &key, now) };
         world.openings += u64::from(world.allocator.fleet.set_gpus(key.name(), status));
         world.chores.set_evictions(key.name(), &status.evictions, now);
-        let no_driver = status.driver.version.is_empty().then(|| status.summary.clone());
-        world.change_node(key.name(), |node| node.no_driver = no_driver);
+        let withdrawn = status.is_withdrawn().then(|| status.summary.clone());
+        world.change_node(key.name(), |node| node.withdrawn = withdrawn);
     }
 
     fn remove(world: &mut World, key: &Key, now: Instant) {

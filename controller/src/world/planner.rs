@@ -10,7 +10,7 @@ use tessera_api::device_id::Part;
 
 use super::claims::Place;
 use super::ledger::Basis;
-use super::pods::{Attempt, Gate, Told, Waiter};
+use super::pods::{Attempt, Gate, Waiter};
 use super::{Action, ClaimWrite, GpuKey, Key, Version, World, notice};
 
 /// How many pods are served at once. The rest stay undecided, so a pod of higher priority can still pass them.
@@ -22,14 +22,11 @@ const TAKE_BACK_AFTER: Duration = Duration::from_secs(12);
 /// Its message need not change when it fails again.
 const TAKE_BACK_ANYWAY_AFTER: Duration = Duration::from_secs(60);
 const AVOID_FOR: Duration = Duration::from_secs(120);
-/// An explanation is rewritten at most this often: when its reason changes, when only its figures do, and unchanged
-/// so that the event does not expire.
-const RETELL: [Duration; 3] = [Duration::from_secs(2), Duration::from_secs(30), Duration::from_secs(1200)];
 
 /// The state of a pod's claims.
 #[derive(Default)]
-struct Claims {
-    unallocated: Vec<Key>,
+pub struct Claims {
+    pub unallocated: Vec<Key>,
     /// The node that the allocated ones tie the pod to.
     node: Option<String>,
     /// Those of our allocations that can still be taken back.
@@ -39,7 +36,7 @@ struct Claims {
 }
 
 /// What was found out about demands in this round. Room only shrinks within one.
-type Refused = HashMap<Demand, Option<Refusal>>;
+pub type Refused = HashMap<Demand, Option<Refusal>>;
 
 /// What to do with a pod after a look at it.
 enum Next {
@@ -61,11 +58,22 @@ impl World {
             let resting = waiter
                 .rest
                 .is_some_and(|(until, openings)| now < until && openings.is_none_or(|it| it == self.openings));
-            if waiter.in_flight || resting || waiter.wishes.gate == Gate::Others {
+            if waiter.in_flight || resting {
+                continue;
+            }
+            // Kueue reads a pod's templates before it takes its own gate off.
+            self.create_templates(&waiter.key, now);
+            if waiter.wishes.gate == Gate::Others {
+                waiter.rest = Some((now + RECHECK, Some(self.openings)));
                 continue;
             }
             let gated = waiter.wishes.gate == Gate::Ours;
-            let overdue = gated && (now - waiter.since).as_secs() >= self.rules.gate_seconds;
+            if let Err(why) = self.quotas.admit(&waiter.key, || self.allocator.fleet.largest_gpu_mib()) {
+                self.explain(waiter, Reason::Quota, why, now);
+                (waiter.rest, waiter.gate_from) = (Some((now + RECHECK, None)), now);
+                continue;
+            }
+            let overdue = gated && (now - waiter.since.max(waiter.gate_from)).as_secs() >= self.rules.gate_seconds;
             let next = if overdue { Next::Release } else { self.consider(waiter, priority.0, &mut refused, now) };
             waiter.rest = (!matches!(next, Next::Watch)).then_some((now + RECHECK, Some(self.openings)));
             match next {
@@ -78,7 +86,7 @@ impl World {
     }
 
     /// `None` while a claim is missing or its allocation is in doubt.
-    fn claims_of(&self, waiter: &Waiter) -> Option<Claims> {
+    pub(super) fn claims_of(&self, waiter: &Waiter) -> Option<Claims> {
         let mut claims = Claims::default();
         for key in &self.pods.get(&waiter.key).filter(|_| waiter.wishes.named)?.claims {
             let claim = self.claims.by_key.get(key).filter(|claim| !claim.deleting)?;
@@ -96,6 +104,7 @@ impl World {
 
     fn consider(&mut self, waiter: &mut Waiter, priority: i32, refused: &mut Refused, now: Instant) -> Next {
         let Some(claims) = self.claims_of(waiter) else {
+            self.mend_status(waiter, now);
             return if now - waiter.since < RECHECK * 5 { Next::Watch } else { Next::Rest };
         };
         if self.review_attempt(waiter, &claims, now) {
@@ -112,9 +121,11 @@ impl World {
                 }
                 Err(Problem::NotOurs) => unjudged = true,
                 Err(problem) => {
-                    let left = matches!(problem, Problem::Unjudged(_));
-                    let outcome = if left { "is left to kube-scheduler" } else { "cannot be allocated" };
-                    self.explain(waiter, None, !left, format!("Claim {} {outcome}: {problem}", key.name()), now);
+                    let (reason, outcome) = match problem {
+                        Problem::Unjudged(_) => (Reason::Unjudged, "is left to kube-scheduler"),
+                        _ => (Reason::InvalidConfig, "cannot be allocated"),
+                    };
+                    self.explain(waiter, reason, format!("Claim {} {outcome}: {problem}", key.name()), now);
                     return Next::Release;
                 }
             }
@@ -123,6 +134,7 @@ impl World {
         self.charge(&waiter.key, claims.node.as_deref().filter(|_| needs.is_empty()));
         if needs.is_empty() {
             self.stop_saving(&waiter.key);
+            waiter.placeholder = None;
             return Next::Release;
         }
 
@@ -135,8 +147,7 @@ impl World {
                 let what = waiter.wishes.unjudged.unwrap_or("another driver's claim");
                 self.explain(
                     waiter,
-                    None,
-                    false,
+                    Reason::Unjudged,
                     format!("The claims are left to kube-scheduler: the pod has {what}."),
                     now,
                 );
@@ -210,62 +221,6 @@ impl World {
             .or_else(|| saved_for_it.iter().filter(|node| !avoid.contains(node)).find_map(|node| on(self, node, false)))
     }
 
-    fn refuse(
-        &mut self,
-        waiter: &mut Waiter,
-        demand: &Demand,
-        tied: Option<&str>,
-        avoid: &[String],
-        refused: &mut Refused,
-        now: Instant,
-    ) {
-        // An explanation costs a look at every node, so a large fleet gets one less often.
-        let every = RETELL[0] * (1 + self.allocator.fleet.len() as u32 / 250);
-        if waiter.told.as_ref().is_some_and(|told| now - told.checked < every) {
-            return;
-        }
-        let mut refusal = match refused.get_mut(demand).filter(|_| tied.is_none() && avoid.is_empty()) {
-            Some(shared) => shared.get_or_insert_with(|| self.allocator.explain(demand, &[], None)).clone(),
-            None => self.allocator.explain(demand, avoid, tied),
-        };
-        if let Some(node) = tied {
-            refusal.nearest += &format!("; the pod must run on {node}, where another of its claims is allocated");
-        }
-        let message = match self.savings.of(&waiter.key) {
-            Some((node, gpus)) => format!(
-                "This pod is next on node {node}, where {gpus} GPUs are being saved for it as they become free."
-            ),
-            None => refusal.to_string(),
-        };
-        self.explain(waiter, Some(refusal.reason), refusal.reason != Reason::Unjudged, message, now);
-    }
-
-    /// Tells the pod why it waits, unless it has been told too recently.
-    fn explain(&mut self, waiter: &mut Waiter, reason: Option<Reason>, warning: bool, message: String, now: Instant) {
-        if let Some(told) = &mut waiter.told {
-            told.checked = now;
-            let novelty = if told.reason != reason {
-                0
-            } else if told.message != message {
-                1
-            } else {
-                2
-            };
-            if now - told.at < RETELL[novelty] {
-                return;
-            }
-        }
-        if let Some(pod) = self.pods.get(&waiter.key) {
-            self.tell(notice(
-                &pod.version,
-                warning,
-                if warning { "GpuPending" } else { "GpuLeftToScheduler" },
-                message.clone(),
-            ));
-        }
-        waiter.told = Some(Told { reason, message, at: now, checked: now });
-    }
-
     fn allocate(&mut self, waiter: &mut Waiter, placement: &Placement, claims: &[Key], demand: &Demand, now: Instant) {
         let (mut writes, mut got) = (Vec::new(), Vec::new());
         for (index, (key, need)) in claims.iter().zip(&demand.needs).enumerate() {
@@ -289,6 +244,7 @@ impl World {
             got.push(format!("Claim {} got {}{ignored}.", key.name(), placement.describe(index)));
         }
         self.stop_saving(&waiter.key);
+        waiter.placeholder = None;
         self.charge(&waiter.key, Some(&placement.node));
         if self.pods.get_mut(&waiter.key).is_some_and(|pod| !std::mem::replace(&mut pod.learned, true)) {
             self.allocator.learn(&placement.node, &placement.held(), demand.resources);
@@ -313,7 +269,14 @@ impl World {
         waiter.in_flight = true;
         self.serving += 1;
         let notice = got.map(|message| notice(&pod, false, "GpuAllocated", message));
-        self.actions.push(Action::Serve { pod, holders, writes, ungate: waiter.wishes.gate == Gate::Ours, notice });
+        self.actions.push(Action::Serve {
+            pod,
+            since: waiter.since,
+            holders,
+            writes,
+            ungate: waiter.wishes.gate == Gate::Ours,
+            notice,
+        });
     }
 
     /// Ends a `Serve` action. `ungated` is the pod's version after its gate came off.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use k8s_openapi::api::core::v1 as core;
-use tessera_allocator::Reason;
+use kube::ResourceExt;
 use tessera_allocator::pod::{self, NodeRules, Resources};
-use tessera_api::names::GATE;
+use tessera_api::names::{GATE, LABEL_PLACEHOLDER};
 
 use super::claims::Place;
-use super::{Key, Observed, Version, World};
+use super::telling::Told;
+use super::{Key, Observed, Placeholder, Version, World};
 
 /// Higher priority first, then the older pod. The last number is the pod's version when it was first seen.
 pub type Order = (Reverse<i32>, i64, u64, Key);
@@ -43,6 +44,8 @@ pub struct Wishes {
     pub gate: Gate,
     /// Whether the names of all its claims are known.
     pub named: bool,
+    /// How many of them come from templates.
+    pub templates: usize,
     pub rules: Arc<NodeRules>,
     /// What only kube-scheduler can judge of it.
     pub unjudged: Option<&'static str>,
@@ -65,6 +68,10 @@ pub struct Waiter {
     pub wishes: Wishes,
     /// Since when no other controller has held it back.
     pub since: Instant,
+    /// When its status was last completed.
+    pub mended: Option<Instant>,
+    /// When a quota last held it back. The deadline of its gate runs from then.
+    pub gate_from: Instant,
     /// Whether a `Serve` action for it is under way.
     pub in_flight: bool,
     /// It needs no look before this time, unless room opens after this count of openings.
@@ -75,14 +82,7 @@ pub struct Waiter {
     /// From when GPUs may be saved for it.
     pub save_from: Option<Instant>,
     pub told: Option<Told>,
-}
-
-/// The last explanation that a pod was given.
-pub struct Told {
-    pub reason: Option<Reason>,
-    pub message: String,
-    pub at: Instant,
-    pub checked: Instant,
+    pub placeholder: Option<Box<Placeholder>>,
 }
 
 /// The pod's claims, and whether that is all of them.
@@ -108,21 +108,26 @@ fn claims(pod: &core::Pod, spec: &core::PodSpec, namespace: &str) -> (Vec<Key>, 
     (keys, named)
 }
 
+/// kube-scheduler's message, if it has found the pod unschedulable.
+pub fn unschedulable(pod: &core::Pod) -> Option<String> {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let found = conditions.find(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable"));
+    found.map(|it| it.message.clone().unwrap_or_default())
+}
+
 fn wishes(pod: &core::Pod, spec: &core::PodSpec, named: bool) -> Wishes {
     let gate = match spec.scheduling_gates.as_deref().unwrap_or_default() {
         [] => Gate::Open,
         [only] if only.name == GATE => Gate::Ours,
         _ => Gate::Others,
     };
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let unschedulable =
-        conditions.find(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable"));
     Wishes {
         gate,
         named,
-        rules: Arc::new(NodeRules::of_pod(spec)),
+        templates: spec.resource_claims.iter().flatten().filter(|it| it.resource_claim_template_name.is_some()).count(),
+        rules: Arc::new(NodeRules::of(&pod.metadata, spec)),
         unjudged: pod::unjudged(spec),
-        unschedulable: unschedulable.map(|it| it.message.clone().unwrap_or_default()),
+        unschedulable: unschedulable(pod),
         nominated: pod
             .status
             .as_ref()
@@ -149,7 +154,7 @@ impl World {
     }
 
     /// Whether the pod is unbound and its scheduler is one that we work with.
-    fn serves(&self, spec: &core::PodSpec) -> bool {
+    pub(super) fn serves(&self, spec: &core::PodSpec) -> bool {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or("default-scheduler");
         spec.node_name.as_deref().is_none_or(str::is_empty) && self.rules.schedulers.iter().any(|it| it == scheduler)
     }
@@ -183,12 +188,17 @@ impl World {
 impl Observed for core::Pod {
     fn apply(&self, world: &mut World, key: Key, now: Instant) {
         let Some(spec) = &self.spec else { return };
+        if key.namespace() == world.namespace && self.labels().contains_key(LABEL_PLACEHOLDER) {
+            world.placeholders.existing.insert(key.name().into());
+            return;
+        }
         let version = Version::of(key.clone(), &self.metadata);
         match world.pods.get(&key) {
             Some(known) if version.precedes(&known.version) => return,
             Some(known) if known.version.uid != version.uid => Self::remove(world, &key, now),
             _ => {}
         }
+        world.note_old_names(&version, self, spec, now);
         let old = world.pods.remove(&key);
         let (claims, named) = claims(self, spec, key.namespace());
         let (node, deleting) =
@@ -213,12 +223,15 @@ impl Observed for core::Pod {
                         key,
                         wishes,
                         since: now,
+                        gate_from: now,
+                        mended: None,
                         in_flight: false,
                         rest: None,
                         attempt: None,
                         avoid,
                         save_from: None,
                         told: None,
+                        placeholder: None,
                     };
                     world.queue.insert(order.clone(), waiter);
                 }
@@ -243,6 +256,10 @@ impl Observed for core::Pod {
     }
 
     fn remove(world: &mut World, key: &Key, now: Instant) {
+        if key.namespace() == world.namespace {
+            world.placeholders.existing.remove(key.name());
+        }
+        world.forget_old_names(key);
         world.charge(key, None);
         world.stop_saving(key);
         world.chores.set_starting(key, false, now);

@@ -89,8 +89,7 @@ impl World {
         }
         if self.savings.0.len() >= (self.allocator.fleet.len() / NODES_PER_SAVING).max(1) {
             let lowest = self.savings.0.values().filter(|it| it.priority < priority).min_by_key(|it| it.priority);
-            let waiting_helps =
-                waiter.told.as_ref().and_then(|told| told.reason).is_some_and(|reason| reason.waiting_helps());
+            let waiting_helps = waiter.told.as_ref().is_some_and(|told| told.reason.waiting_helps());
             let Some(pod) = lowest.filter(|_| waiting_helps).map(|saving| saving.pod.clone()) else { return };
             self.stop_saving(&pod);
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::Resource;
 use serde::de::DeserializeOwned;
@@ -210,4 +210,34 @@ fn a_silent_node_is_avoided_and_an_unused_allocation_collected() {
     assert_eq!(test.serve(30), ["p@b"]);
     Pod::remove(&mut test.world, &Key::new("ns", "p"), test.now);
     assert!(matches!(&test.after(10)[..], [Action::Deallocate(_)]));
+}
+
+#[test]
+fn a_translated_pod_keeps_its_gate_until_its_quota_has_room() {
+    let mut test = Test::new(&["a"], 8);
+    let scope = json!({"matchExpressions": [{"scopeName": "PriorityClass", "operator": "NotIn", "values": ["free"]}]});
+    test.put::<ResourceQuota>(
+        "gpus",
+        json!({"spec": {"hard": {"requests.nvidia.com/gpu": "1"}, "scopeSelector": scope}}),
+    );
+    for (name, class) in [("first", ""), ("second", ""), ("exempt", "free")] {
+        test.put::<ResourceClaim>(name, json!({"spec": {"devices": whole(1)}}));
+        let claims = json!([{"name": "gpu", "resourceClaimTemplateName": "tessera-translated.gpu.x1"}]);
+        let spec = json!({"containers": [], "resourceClaims": claims, "schedulingGates": [{"name": GATE}], "priorityClassName": class});
+        test.put::<Pod>(
+            name,
+            json!({"spec": spec, "status": {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": name}]}}),
+        );
+    }
+    assert_eq!(test.serve(0), ["first@a", "exempt@a"]);
+    assert!(
+        test.world
+            .take_notice()
+            .unwrap()
+            .message
+            .contains("quota gpus: it asks for 1 of requests.nvidia.com/gpu, and 1 of 1")
+    );
+    assert!(!test.after(100).iter().any(|it| matches!(it, Action::Serve { pod, .. } if pod.key.name() == "second")));
+    test.finish("first");
+    assert_eq!(test.serve(1), ["second@a"]);
 }

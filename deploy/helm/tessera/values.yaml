@@ -1,29 +1,64 @@
 image:
-  # Build deploy/Dockerfile, push it where your nodes can pull it, and name it here.
+  # Where your nodes can pull the image.
   repository: tessera
   # The chart's version if empty.
   tag: ""
+  # Always, IfNotPresent or Never.
   pullPolicy: IfNotPresent
+# For all of the chart's pods.
 imagePullSecrets: []
 
 # The folder of the node that holds the GPU driver. If empty, the usual places are tried.
 nvidiaDriverRoot: ""
 
 hardware:
-  # Change no GPU setting (MIG mode, instances, compute mode, time slice), and offer only what works without one.
+  # Change no GPU setting (MIG, compute mode, time slice, PCI binding), and offer only what works without one.
   readOnly: false
 
 gpus:
-  # What GPUs may be used for. A GpuNode's spec overrides this for its node or for single GPUs.
+  # What GPUs may be used for. Add VFIO or VGPU for virtual machines. A GpuNode's spec overrides this.
   uses: [Whole, MIG, MPS, TimeSlicing]
+
+deviceClasses:
+  # Classes not to create. One that another release owns, such as NVIDIA's driver, is left to it anyway.
+  skip: []
+  # Where the cluster has DRAExtendedResource, serve nvidia.com/gpu in every namespace.
+  extendedResource: true
+
+translation:
+  # How many of nvidia.com/gpu.shared make one GPU.
+  sharedReplicas: 4
+
+nodeLabels:
+  # Give GPU nodes the nvidia.com/gpu.* labels that they lack.
+  enabled: false
+
+autoscaler:
+  # Keep a placeholder pod while pods wait for a share or an unpublished slice, so that a node is added.
+  placeholders: false
+  # Annotate a node that runs such pods, so that it is not removed as empty.
+  protectCarvedNodes: true
+
+podSecurity:
+  # If the release is in this namespace, the controller labels it to allow privileged pods. Empty for none.
+  privilegedNamespace: tessera-system
+
+metrics:
+  # Create a PodMonitor and a PrometheusRule for the Prometheus Operator.
+  prometheusOperator: false
+  # Create a ConfigMap with the dashboard, for Grafana's sidecar.
+  dashboard: false
+  # Labels for those objects, by which your Prometheus or Grafana selects them.
+  labels: {}
 
 shares:
   # Stop or Report: what happens to a share that uses more than its memory.
   onOverrun: Stop
 
 health:
-  # XID codes to treat as faults of the GPU beside the built-in ones, and codes never to treat so.
+  # XID codes to treat as faults of the GPU, beside the built-in ones.
   fatalXids: []
+  # XID codes never to treat so.
   ignoredXids: []
   # How long a GPU must be free of faults, and called sound by the driver, before it is offered again.
   quietSeconds: 60
@@ -31,7 +66,9 @@ health:
   hangSeconds: 60
 
 log:
+  # Such as debug, or warn,tessera_controller=debug.
   level: info
+  # One JSON object a line. Work on a claim is in a span with its name, namespace and UID.
   json: false
 
 controller:
@@ -41,11 +78,15 @@ controller:
   schedulers: [default-scheduler]
   # A pod's gate comes off after this long, whatever the state of its claims.
   gateSeconds: 30
-  # GPUs are saved for a pod that has waited this long (0 saves none), and given back after saveForSeconds.
+  # GPUs are saved for a pod that has waited this long (0 saves none).
   saveAfterSeconds: 30
+  # They are given back after this long.
   saveForSeconds: 1800
   # A node whose plugin has been silent this long gets no new claims.
   silentSeconds: 30
+  # For an API server that cannot reach pods' addresses, as on EKS with an overlay network. Takes ports 9443 and 9400.
+  hostNetwork: false
+  # This and the next four go into the controller's pods as they are.
   priorityClassName: system-cluster-critical
   resources:
     requests: {cpu: 50m, memory: 64Mi}
@@ -54,17 +95,20 @@ controller:
   tolerations: []
 
 kubeletPlugin:
+  # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
   # Where the container runtime looks for CDI specs.
   cdiDir: /var/run/cdi
-  priorityClassName: system-node-critical
+  # The plugin's container.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
-  # These three also place the MPS supervisor.
+  # This and the next three also place the MPS supervisor.
+  priorityClassName: system-node-critical
   nodeSelector: {}
   affinity: {}
   tolerations:
     - operator: Exists
+  # The plugin's DaemonSet.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 10%}

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use crate::cluster::{Cluster, PLUGIN_DIR, items, text};
+use crate::cluster::{Cluster, items, text};
 use crate::machine::eventually;
 use crate::workloads::devices;
 
@@ -14,9 +14,9 @@ use crate::workloads::devices;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub gpu: String,
-    /// `whole`, `mig`, `static`, `mps` or `timeslice`.
+    /// `whole`, `mig`, `static`, `mps`, `timeslice`, `vfio` or `vgpu`.
     pub kind: String,
-    /// The memory slices of a MIG device, or the MiB of a share as `0..MiB`.
+    /// The memory slices of a MIG device, the slot of a vGPU, or the MiB of a share as `0..MiB`.
     pub extent: std::ops::Range<u32>,
 }
 
@@ -30,7 +30,8 @@ impl Device {
         };
         let kind = words.get(5).copied().unwrap_or("whole");
         let extent = match kind {
-            "whole" => 0..0,
+            "whole" | "vfio" => 0..0,
+            "vgpu" => number(1)..number(1) + 1,
             "mig" => slice(number(2), number(1)),
             "static" => slice(number(3), number(2)),
             _ => 0..number(2),
@@ -49,9 +50,10 @@ pub fn clash(devices: &[Device], usable_mib: u32) -> Option<String> {
         let beside = || devices[..index].iter().filter(|b| b.gpu == a.gpu);
         let overlaps = |b: &&Device| match (a.is_mig(), b.is_mig()) {
             (true, true) => a.extent.start < b.extent.end && b.extent.start < a.extent.end,
+            _ if a.kind == "vgpu" && b.kind == "vgpu" => a.extent == b.extent,
             _ => {
                 a.kind != b.kind
-                    || a.kind == "whole"
+                    || a.extent.is_empty()
                     || beside().map(|it| it.extent.end).sum::<u32>() + a.extent.end > usable_mib
             }
         };
@@ -76,7 +78,7 @@ fn files(cluster: &Cluster, node: &str, pattern: &str) -> anyhow::Result<BTreeMa
 pub fn check_claims(cluster: &Cluster, node: &str, claims: &[Value]) -> anyhow::Result<()> {
     let wanted: BTreeMap<String, Vec<String>> =
         claims.iter().map(|claim| (text(&claim["metadata"]["uid"]).into(), devices(claim))).collect();
-    let records = files(cluster, node, &format!("{PLUGIN_DIR}/claims/*.json {PLUGIN_DIR}/claims/*.tmp"))?;
+    let records = files(cluster, node, &format!("{0}/claims/*.json {0}/claims/*.tmp", cluster.plugin_dir()))?;
     let specs = files(cluster, node, "/var/run/cdi/tessera*")?;
     let recorded =
         |record: &Value| items(&record["record"]["devices"]).iter().map(|it| text(&it["id"]).to_owned()).collect();
@@ -124,7 +126,16 @@ pub fn check_claims(cluster: &Cluster, node: &str, claims: &[Value]) -> anyhow::
             "{} is left at {settings:?}",
             listed["name"]
         );
-        for (uid, names) in &wanted {
+        let count = |kind: &str| in_use.iter().filter(|it| it.kind == kind).count();
+        let (driver, forced) = if count("vfio") > 0 { ("vfio-pci", Some("vfio-pci")) } else { ("nvidia", None) };
+        ensure!(
+            (gpu.driver.as_deref(), gpu.driver_override.as_deref(), gpu.persistence)
+                == (Some(driver), forced, forced.is_none())
+                && gpu.audio.iter().all(|it| it.driver.is_some() && it.driver_override.as_deref() == forced)
+                && gpu.vgpus.len() == count("vgpu"),
+            "for {in_use:?} the GPU is {gpu:?}"
+        );
+        for (uid, names) in wanted.iter().filter(|_| count("vfio") + count("vgpu") == 0) {
             for (index, _) in names.iter().enumerate().filter(|(_, name)| name.starts_with(text(&listed["name"]))) {
                 let node = &specs[uid]["devices"][index]["containerEdits"]["deviceNodes"][0];
                 ensure!(

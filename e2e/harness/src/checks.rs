@@ -9,13 +9,17 @@ use tessera_api::gpunode::GpuNode;
 use tessera_simulator::Spec;
 
 use crate::machine::{Machine, Run, is_root};
+use crate::reference;
 
 /// The files that are generated from the code, with what they should hold.
-pub fn generated(machine: &Machine) -> Vec<(PathBuf, String)> {
-    vec![(
-        machine.repo.join("deploy/helm/tessera/files/gpunodes.json"),
-        format!("{:#}\n", serde_json::json!(GpuNode::crd())),
-    )]
+pub fn generated(machine: &Machine) -> anyhow::Result<Vec<(PathBuf, String)>> {
+    Ok(vec![
+        (
+            machine.repo.join("deploy/helm/tessera/files/gpunodes.json"),
+            format!("{:#}\n", serde_json::json!(GpuNode::crd())),
+        ),
+        (machine.repo.join("docs/values.md"), reference::values_page(machine)?),
+    ])
 }
 
 /// NVIDIA's own binding must read from the simulator what it read from the real GPUs.
@@ -43,8 +47,7 @@ fn check_abi(machine: &Machine, model: &str) -> anyhow::Result<()> {
 
 pub fn run(machine: &Machine) -> anyhow::Result<()> {
     ensure!(is_root(), "the scenarios need root: run `sudo -E env PATH=\"$PATH\" ./dev test`");
-    machine.fetch("cluster")?;
-    machine.fetch("linters")?;
+    ["cluster", "linters", "scenarios"].into_iter().try_for_each(|part| machine.fetch(part))?;
     let tracked = |patterns: &[&str]| {
         Command::new("git")
             .args(["ls-files", "-co", "--exclude-standard"])
@@ -52,23 +55,28 @@ pub fn run(machine: &Machine) -> anyhow::Result<()> {
             .current_dir(&machine.repo)
             .output_of()
     };
-    let lines = [
+    let lint = "helm lint --strict --kube-version 1.34.0 deploy/helm/tessera";
+    let mut lines = vec![
         "cargo fmt --all --check".into(),
         "cargo clippy --workspace --all-targets --locked -- -D warnings".into(),
         "cargo check --workspace --all-targets --locked".into(),
         format!("shellcheck {}", tracked(&["*.sh", "dev", ".ci/run"])?),
         format!("mypy --strict --ignore-missing-imports {}", tracked(&["*.py"])?),
-        "helm lint --strict --kube-version 1.34.0 deploy/helm/tessera".into(),
+        format!("{lint} --set metrics.prometheusOperator=true,metrics.dashboard=true,autoscaler.placeholders=true"),
+        "promtool test rules e2e/alerts.test.yaml".into(),
         String::from("cargo test --workspace --locked"),
     ];
+    lines.extend(tracked(&[":(glob)deploy/values/*.yaml"])?.lines().map(|file| format!("{lint} --values {file}")));
     for line in &lines {
         let words: Vec<&str> = line.split_whitespace().collect();
         println!("== {}", words.join(" "));
         machine.command(words[0]).args(&words[1..]).current_dir(&machine.repo).shown()?;
     }
-    for (path, content) in generated(machine) {
+    for (path, content) in generated(machine)? {
         ensure!(std::fs::read_to_string(&path)? == content, "{} is out of date; run ./dev generate", path.display());
     }
+    println!("== the reference pages against the code");
+    reference::check(machine)?;
     println!("== nvidia-ml-py against the simulator");
     ["h100", "h200"].into_iter().try_for_each(|model| check_abi(machine, model))
 }

@@ -3,6 +3,7 @@
 mod api;
 pub mod kind;
 pub mod local;
+mod namespaces;
 mod release;
 
 use std::fs;
@@ -22,7 +23,7 @@ pub const NAMESPACE: &str = "tessera-system";
 /// Where a node has the simulated kernel's state, which every container sees too, and the simulated driver.
 pub const KERNEL_DIR: &str = "/var/lib/gpusim";
 pub const DRIVER_DIR: &str = "/var/lib/gpu-driver";
-pub const PLUGIN_DIR: &str = "/var/lib/kubelet/plugins/gpu.nvidia.com";
+const KUBELET_DIR: &str = "/var/lib/kubelet";
 
 #[derive(Args, Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
@@ -41,6 +42,15 @@ pub struct Options {
     /// Set a Helm value.
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
+    /// The kubelet's folder, below /var/lib. Not on kind.
+    #[arg(long, default_value = KUBELET_DIR, conflicts_with = "kind")]
+    pub kubelet_dir: String,
+    /// The Pod Security profile of namespaces that have no label, but for `default`. Not on kind.
+    #[arg(long, default_value = "privileged", value_parser = ["privileged", "baseline", "restricted"], conflicts_with = "kind")]
+    pub pod_security: String,
+    /// Do not install the chart.
+    #[arg(long, conflicts_with = "hollow_nodes")]
+    pub bare: bool,
     /// On kind, count a node as dead after 20 s of silence instead of 50.
     #[arg(skip)]
     #[serde(default)]
@@ -104,6 +114,9 @@ pub fn up(machine: &Machine, options: &Options) -> anyhow::Result<()> {
         match engine {
             Some(engine) => kind::start(machine, options, engine)?,
             None => local::start(machine, options)?,
+        }
+        if options.bare {
+            return Ok(());
         }
         enter(machine, |cluster| {
             cluster.install(&[])?;
@@ -179,6 +192,11 @@ impl Cluster {
     /// The first node with GPUs.
     pub fn node(&self) -> &str {
         &self.nodes[0]
+    }
+
+    /// The plugin's own folder on a node.
+    pub fn plugin_dir(&self) -> String {
+        format!("{}/plugins/gpu.nvidia.com", self.options.kubelet_dir)
     }
 
     /// A command with `KUBECONFIG` set.

@@ -1,12 +1,17 @@
 //! `./dev demo`.
 
+use std::path::Path;
+
 use crate::cluster::{self, Cluster, Options, items, kind, text};
-use crate::machine::{Machine, is_root};
-use crate::workloads::devices;
+use crate::machine::{Machine, Run, is_root};
 
 /// Applies the shipped examples, waits until their pods run, and returns the pods' names.
 pub fn run_examples(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
-    let examples = cluster.machine.repo.join("deploy/examples");
+    run_examples_in(cluster, &cluster.machine.repo.join("deploy/examples"))
+}
+
+pub fn run_examples_in(cluster: &Cluster, examples: &Path) -> anyhow::Result<Vec<String>> {
+    cluster.translate("default", true)?;
     let applied = cluster.kubectl(&["apply", "-o", "name", "-f", &examples.to_string_lossy()])?;
     let pods: Vec<String> = applied.lines().filter_map(|line| line.strip_prefix("pod/")).map(String::from).collect();
     pods.iter().try_for_each(|pod| cluster.running(pod).map(drop))?;
@@ -15,21 +20,13 @@ pub fn run_examples(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
 
 fn show(cluster: &Cluster) -> anyhow::Result<()> {
     println!("Running the examples in deploy/examples. Each container lists the GPUs that it can open:\n");
-    let mut rows = vec![["POD".to_owned(), "NODE".into(), "CLASS".into(), "DEVICES".into()]];
     for name in run_examples(cluster)? {
-        let (pod, claim) = (cluster.pod(&name)?, cluster.claim_of(&name)?);
-        for container in items(&pod["spec"]["containers"]).iter().map(|it| text(&it["name"])) {
+        for container in items(&cluster.pod(&name)?["spec"]["containers"]).iter().map(|it| text(&it["name"])) {
             println!("{name} ({container})\n    {}", cluster.sees_in(&name, container)?.join("\n    "));
         }
-        let class = text(&claim["spec"]["devices"]["requests"][0]["exactly"]["deviceClassName"]);
-        rows.push([name, text(&pod["spec"]["nodeName"]).into(), class.into(), devices(&claim).join(", ")]);
     }
-    println!("\nWho got what:\n");
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    for [pod, node, class, devices] in &rows {
-        println!("{pod:0$}   {node:1$}   {class:2$}   {devices}", width(0), width(1), width(2));
-    }
-    Ok(())
+    println!("\nWho got what, by `kubectl gpu status`:\n");
+    cluster.command("kubectl").args(["gpu", "status"]).shown()
 }
 
 pub fn run(machine: &Machine) -> anyhow::Result<()> {

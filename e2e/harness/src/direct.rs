@@ -10,7 +10,7 @@ use tessera_kubelet_plugin::kubelet::dra::{Claim, NodePrepareResourcesRequest, N
 use tonic::transport::Channel;
 
 use crate::cluster::local::Local;
-use crate::cluster::{Cluster, PLUGIN_DIR, items, text};
+use crate::cluster::{Cluster, items, text};
 use crate::workloads::{collection, path};
 
 /// Creates a claim and allocates `device` of `node` to it.
@@ -45,7 +45,7 @@ fn reference(claim: &Value) -> Vec<Claim> {
 
 impl Kubelet {
     pub fn connect(cluster: &Cluster) -> anyhow::Result<Kubelet> {
-        let socket = Local::find(&cluster.machine)?.file(PLUGIN_DIR).join(SOCKET);
+        let socket = Local::find(&cluster.machine)?.file(&cluster.plugin_dir()).join(SOCKET);
         Ok(Kubelet(cluster.api.runtime.block_on(DraPluginClient::connect(format!("unix://{}", socket.display())))?))
     }
 

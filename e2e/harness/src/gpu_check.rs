@@ -3,7 +3,7 @@
 //! It needs a `python3` with PyTorch and Triton. The pods' image is made of this machine's files, less the driver.
 
 use std::process::Command;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -132,6 +132,43 @@ impl Check<'_> {
         Ok(figures)
     }
 
+    /// Waits until `top` shows that each pod is busy or not, and holds about this much. Returns its table.
+    fn top_shows(&self, pods: &[(&str, bool, u64)]) -> Result<String> {
+        for &(name, _, mib) in pods {
+            self.c.logged(name, &format!("got {mib}"))?;
+        }
+        // What a pod did while it started must have passed.
+        std::thread::sleep(Duration::from_secs(7));
+        let table = eventually("top", || {
+            let (rows, table) = (
+                self.c.kubectl(&["gpu", "top", "-o", "json"])?.parse::<Value>()?,
+                self.c.kubectl(&["gpu", "top", "-o", "wide"])?,
+            );
+            for &(name, busy, mib) in pods {
+                let seen = &items(&rows["items"]).iter().find(|row| row["pod"] == name).context("a pod is missing")?["activity"];
+                let memory = seen["memoryMiB"].as_u64().unwrap_or(0);
+                ensure!((mib..mib + 1024).contains(&memory) && seen["idleSeconds"].is_null() == busy, "{table}");
+            }
+            Ok(table)
+        })?;
+        self.c.clear().map(|()| table)
+    }
+
+    fn top(&self) -> Result<String> {
+        let mut tables = String::new();
+        for strategy in ["MPS", "TimeSlicing"] {
+            let devices = self.share(json!({"memory": "16Gi", "strategy": strategy}));
+            self.start("busy", &devices, "$WORK fill 6144")?;
+            self.start("idle", &devices, "$WORK hold 2048")?;
+            tables += &self.top_shows(&[("busy", true, 6144), ("idle", false, 2048)])?;
+        }
+        for (name, script, busy) in [("busy", "$WORK fill 4096", true), ("idle", "$WORK hold 4096", false)] {
+            self.start(name, &whole(1), script)?;
+            tables += &self.top_shows(&[(name, busy, 4096)])?;
+        }
+        Ok(format!("it tells busy pods from idle ones\n{tables}{}", self.c.kubectl(&["gpu", "doctor", "--smoke"])?))
+    }
+
     fn geometry(&self) -> Result<String> {
         let gpu = self.c.gpu_node(self.c.node())?["gpus"][0].take();
         if gpu["mig"].is_null() {
@@ -175,12 +212,7 @@ fn import_image(c: &Cluster) -> Result<()> {
     let archive = work.path().join("image.tar");
     Command::new(c.machine.repo.join("e2e/gpu/host-layer.sh")).arg(work.path().join("layer.tar")).output_of()?;
     images::pack(work.path(), &[IMAGE], json!({"Env": ["PATH=/usr/bin:/usr/sbin"]}), &archive)?;
-    Local::find(&c.machine)?
-        .command("ctr")
-        .args(["-n", "k8s.io", "images", "import"])
-        .arg(archive)
-        .output_of()
-        .map(drop)
+    Local::find(&c.machine)?.import(&archive)
 }
 
 pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
@@ -191,13 +223,14 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
     let found = found.context("python3 needs PyTorch and Triton: pip install torch")?;
     let (python, prefix) = found.trim().split_once('\n').context("python3 gave no paths")?;
     type Step = fn(&Check) -> Result<String>;
-    let steps: [(&str, Step); 6] = [
+    let steps: [(&str, Step); 7] = [
         ("geometry", |it| it.geometry()),
         ("prepare", |it| it.prepare_time()),
         ("frameworks", |it| it.frameworks()),
         ("memory-limits", |it| it.memory_limits()),
         ("claim-limits", |it| it.claim_limits()),
         ("small-kernels", |it| it.small_kernels()),
+        ("top", |it| it.top()),
     ];
     cluster::with(machine, &Options::of(&["--gpus=real"]), |c| {
         import_image(c)?;

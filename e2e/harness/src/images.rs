@@ -12,17 +12,21 @@ use crate::machine::{Machine, Run};
 
 pub const TESSERA: &str = "localhost/tessera";
 pub const WORKLOAD: &str = "localhost/workload:dev";
-/// The examples name this image. The workload image stands in for it, so that nothing is pulled.
-const EXAMPLES: &str = "docker.io/library/ubuntu:24.04";
+/// The examples name these images. The workload image stands in for them, so that nothing is pulled.
+const EXAMPLES: [&str; 2] = ["docker.io/library/ubuntu:24.04", "docker.io/nvidia/cuda:12.4.1-base-ubuntu22.04"];
 /// Waits for good, and ends at once when asked to.
 pub const IDLE: &str = "trap exit TERM; sleep 86400 & wait";
 
+pub fn sha256(file: &Path) -> anyhow::Result<String> {
+    let mut digest = Sha256::new();
+    std::io::copy(&mut File::open(file)?, &mut digest)?;
+    Ok(format!("{:x}", digest.finalize()))
+}
+
 /// Writes an archive of an image whose one layer is `work/layer.tar`.
 pub fn pack(work: &Path, tags: &[&str], config: Value, archive: &Path) -> anyhow::Result<()> {
-    let mut digest = Sha256::new();
-    std::io::copy(&mut File::open(work.join("layer.tar"))?, &mut digest)?;
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let rootfs = json!({"type": "layers", "diff_ids": [format!("sha256:{:x}", digest.finalize())]});
+    let rootfs = json!({"type": "layers", "diff_ids": [format!("sha256:{}", sha256(&work.join("layer.tar"))?)]});
     fs::write(
         work.join("config.json"),
         json!({"architecture": architecture, "os": "linux", "config": config, "rootfs": rootfs}).to_string(),
@@ -41,7 +45,8 @@ pub fn pack(work: &Path, tags: &[&str], config: Value, archive: &Path) -> anyhow
     Ok(())
 }
 
-fn build(
+/// Writes an image of `programs` and this machine's C library, after `finish` has changed its root folder.
+pub fn build(
     machine: &Machine,
     programs: &[PathBuf],
     tags: &[&str],
@@ -63,21 +68,25 @@ fn build(
     pack(work.path(), tags, config, archive)
 }
 
-/// Writes Tessera's image, laid out as the Dockerfile does it, and the workload image into `folder`.
+/// Writes Tessera's image, laid out as the Dockerfile does it.
+pub fn write_tessera(machine: &Machine, tags: &[&str], archive: &Path) -> anyhow::Result<()> {
+    let programs = ["tessera-controller", "tessera-kubelet-plugin"].map(|name| machine.programs.join(name));
+    build(machine, &programs, tags, json!({"Env": ["PATH=/usr/bin"], "User": "65532:65532"}), archive, |_| Ok(()))
+}
+
+/// Writes Tessera's image and the workload image into `folder`.
 pub fn write_all(machine: &Machine, folder: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(folder)?;
-    let programs = ["tessera-controller", "tessera-kubelet-plugin"].map(|name| machine.programs.join(name));
     // The second tag lets a scenario upgrade to another image.
-    let tags = [format!("{TESSERA}:dev"), format!("{TESSERA}:next")];
-    let config = json!({"Env": ["PATH=/usr/bin"], "User": "65532:65532"});
-    build(machine, &programs, &[&tags[0], &tags[1]], config, &folder.join("tessera.tar"), |_| Ok(()))?;
+    write_tessera(machine, &[&format!("{TESSERA}:dev"), &format!("{TESSERA}:next")], &folder.join("tessera.tar"))?;
 
     let busybox = machine.tools.join("bin/busybox");
-    let config = json!({"Env": ["PATH=/usr/bin"], "Cmd": ["sh", "-c", IDLE]});
+    // CUDA's images ask NVIDIA's runtime for every GPU.
+    let config = json!({"Env": ["PATH=/usr/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sh", "-c", IDLE]});
     build(
         machine,
         &[machine.programs.join("gpusim"), busybox.clone()],
-        &[WORKLOAD, EXAMPLES],
+        &[WORKLOAD, EXAMPLES[0], EXAMPLES[1]],
         config,
         &folder.join("workload.tar"),
         |root| {

@@ -14,10 +14,13 @@ mod checks;
 mod cluster;
 mod demo;
 mod direct;
+mod golden;
 mod gpu_check;
 mod hollow;
 mod images;
 mod machine;
+mod reference;
+mod release;
 mod scenarios;
 mod workloads;
 
@@ -70,6 +73,8 @@ enum Command {
     },
     /// Copy the programs into a folder, for a machine with no Rust. There, set TESSERA_BUNDLE to it.
     Bundle { folder: PathBuf },
+    /// Build the image archive, the packaged chart, plain manifests, and kubectl-gpu with its krew manifest.
+    Release(release::Options),
     /// Rewrite the files that are generated from the code.
     Generate,
     /// Remove the cluster.
@@ -117,8 +122,9 @@ fn run() -> anyhow::Result<()> {
         Command::Bench { bench } => bench::run(&machine, &bench),
         Command::GpuCheck { only } => gpu_check::run(&machine, &only),
         Command::Bundle { folder } => machine.bundle(&folder),
+        Command::Release(options) => release::run(&machine, &options),
         Command::Generate => {
-            checks::generated(&machine).iter().try_for_each(|(path, content)| Ok(std::fs::write(path, content)?))
+            checks::generated(&machine)?.iter().try_for_each(|(path, content)| Ok(std::fs::write(path, content)?))
         }
         Command::Down => cluster::down(&machine),
     }

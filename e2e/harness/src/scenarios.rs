@@ -4,12 +4,17 @@
 //! everything agrees, removes the workloads, and checks that nothing is left.
 
 mod allocation;
+mod cli;
 mod crashes;
 mod differential;
 mod health;
 mod lifecycle;
+mod machines;
+mod metrics;
 mod mig;
 mod multi_node;
+mod nodes;
+mod old_manifests;
 mod recovery;
 mod shares;
 mod whole;
@@ -24,7 +29,7 @@ use crate::machine::{Machine, eventually};
 use crate::{agreement, hollow};
 
 /// The gates that are on by default from Kubernetes 1.36.
-const BETA_GATES: &str = "DRAPartitionableDevices=true,DRADeviceTaints=true,DRAConsumableCapacity=true,DRADeviceBindingConditions=true,ResourceHealthStatus=true";
+const BETA_GATES: &str = "DRAPartitionableDevices=true,DRADeviceTaints=true,DRAConsumableCapacity=true,DRADeviceBindingConditions=true,ResourceHealthStatus=true,DRAExtendedResource=true";
 /// Shorter waits than a real cluster wants.
 const VALUES: [&str; 6] = [
     "--set",
@@ -39,7 +44,7 @@ const VALUES: [&str; 6] = [
 pub struct Scenario {
     name: &'static str,
     gpus: &'static str,
-    /// Whether it runs with `BETA_GATES` instead of no gate.
+    /// Whether it runs in the other cluster: with `BETA_GATES`, restricted pods by default, and another kubelet folder.
     beta: bool,
     /// Whether it reaches into the processes of a local cluster.
     local_only: bool,
@@ -75,6 +80,11 @@ fn all() -> Vec<Scenario> {
         differential::all,
         recovery::all,
         health::all,
+        old_manifests::all,
+        cli::all,
+        metrics::all,
+        nodes::all,
+        machines::all,
         crashes::all,
         lifecycle::all,
         multi_node::all,
@@ -93,7 +103,7 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<(String, String)> {
             state
                 .gpus
                 .iter()
-                .map(|it| (it.mig_enabled, it.instances.len(), it.busy, it.ecc_errors))
+                .map(|it| (it.mig_enabled, it.instances.len(), it.busy, it.ecc_errors, it.virtualization))
                 .collect::<Vec<_>>(),
             state.driver_version,
             state.boots,
@@ -142,6 +152,9 @@ fn play_until_failure(cluster: &Cluster, scenarios: &[Scenario]) -> anyhow::Resu
 fn options_for(scenario: &Scenario, kind: bool) -> Options {
     let gates = if scenario.beta { BETA_GATES } else { "" };
     let mut flags = [&["--gpus", scenario.gpus, "--feature-gates", gates][..], &VALUES].concat();
+    if scenario.beta && !kind {
+        flags.extend(["--pod-security=restricted", "--kubelet-dir=/var/lib/k0s/kubelet"]);
+    }
     if scenario.multi_node {
         flags.extend(["--set", "controller.silentSeconds=20"]);
     }
@@ -155,6 +168,7 @@ pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()>
         (only.is_empty() || only.iter().any(|word| it.title().contains(word))) && !(kind && it.local_only)
     });
     ensure!(!chosen.is_empty(), "no scenario has such a name");
+    machine.fetch("scenarios")?;
     let mut failed = Vec::new();
     for group in [(false, false), (false, true), (true, false), (true, true)] {
         let mut left: Vec<Scenario> = chosen.iter().filter(|it| (it.multi_node, it.beta) == group).copied().collect();

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use tessera_api::names::CONTROLLER;
+use tessera_api::names::{CONTROLLER, LABEL_CHECK, LABEL_TRANSLATE};
 
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::images::{IDLE, WORKLOAD};
@@ -67,8 +67,10 @@ pub fn by_controller(claim: &Value) -> bool {
 }
 
 impl Cluster {
+    /// Admission does not check it, so that scenarios can see what becomes of a bad claim that got past that.
     pub fn template(&self, name: &str, devices: &Value) -> anyhow::Result<()> {
-        let template = json!({"metadata": {"name": split(name).1}, "spec": {"spec": {"devices": devices}}});
+        let metadata = json!({"name": split(name).1, "labels": {LABEL_CHECK: "false"}});
+        let template = json!({"metadata": metadata, "spec": {"spec": {"devices": devices}}});
         self.api.create(&collection("resourceclaimtemplates", name), &template).map(drop)
     }
 
@@ -185,15 +187,41 @@ impl Cluster {
             .collect())
     }
 
+    /// Gives a namespace the label for translation, or takes it away.
+    pub fn translate(&self, namespace: &str, on: bool) -> anyhow::Result<()> {
+        let patch = json!({"metadata": {"labels": {LABEL_TRANSLATE: on.then_some("true")}}});
+        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch).map(drop)
+    }
+
+    /// Waits until a pod with this label exists and passes `test`, and returns its name.
+    pub fn pod_labelled(&self, label: &str, test: impl Fn(&Value) -> bool) -> anyhow::Result<String> {
+        eventually(&format!("a pod with {label}"), || {
+            let pods = self.api.list(&format!("{}?labelSelector={label}", collection("pods", "")))?;
+            Ok(text(
+                &pods.iter().find(|pod| test(pod)).with_context(|| format!("there are {pods:?}"))?["metadata"]["name"],
+            )
+            .into())
+        })
+    }
+
     /// Removes all workloads, and waits until they have gone. Creates their namespaces if need be.
     pub fn clear(&self) -> anyhow::Result<()> {
         for namespace in NAMESPACES {
             let name = format!("{namespace}/");
             if self.api.get(&format!("/api/v1/namespaces/{namespace}")).is_err() {
-                self.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace}}))?;
+                let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
+                self.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace, "labels": labels}}))?;
                 eventually("a service account", || self.api.get(&path("serviceaccounts", &format!("{name}default"))))?;
             }
-            self.api.delete(&format!("/apis/apps/v1/namespaces/{namespace}/deployments"))?;
+            self.translate(namespace, false)?;
+            for (group, kind) in [
+                ("apis/apps", "deployments"),
+                ("apis/batch", "jobs"),
+                ("apis/policy", "poddisruptionbudgets"),
+                ("api", "resourcequotas"),
+            ] {
+                self.api.delete(&format!("/{group}/v1/namespaces/{namespace}/{kind}?propagationPolicy=Background"))?;
+            }
             for kind in ["pods", "resourceclaims", "resourceclaimtemplates"] {
                 eventually(&format!("the {kind} to go"), || {
                     self.api.delete(&collection(kind, &name))?;

@@ -26,6 +26,10 @@ const ALIASES: [(&str, &str); 7] = [
     ("libvdpau_nvidia.so.1", "vdpau/libvdpau_nvidia.so.1"),
 ];
 
+/// What CUDA and NVML need. musl's loader searches neither of glibc's folders.
+const FOR_MUSL: [&str; 4] =
+    ["libcuda.so.1", "libnvidia-ml.so.1", "libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4"];
+
 const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
 
 /// Data files, each with the folder under which containers expect it.
@@ -100,6 +104,9 @@ pub fn mounts(root: &Root) -> Vec<Mount> {
         for (soname, alias) in ALIASES {
             add(libraries.get(soname).cloned(), format!("{folder}/{alias}"));
         }
+    }
+    for soname in FOR_MUSL {
+        add(libraries.get(soname).cloned(), format!("/usr/local/lib/{soname}"));
     }
     for name in PROGRAMS {
         add(root.program(name), format!("/usr/bin/{name}"));

@@ -4,7 +4,7 @@
 //! it. Numbers change when modules reload, so they are read from the kernel each time.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use anyhow::{Context, anyhow};
 
@@ -82,6 +82,16 @@ impl<'a> Nodes<'a> {
         let folder = self.root.kernel_file(format!("sys/bus/pci/devices/{address}/drm"));
         let names = folder.map(|folder| self.root.names_in(&folder)).unwrap_or_default();
         names.iter().filter_map(|name| self.existing(&format!("dri/{name}"))).collect()
+    }
+
+    /// Makes the links in `/dev/char` that udev does not make for NVIDIA's nodes. Older runtimes allow a device to
+    /// systemd by that link, and without it a container loses its GPU when systemd reloads.
+    pub fn link_by_number(&self, nodes: &[DeviceNode]) {
+        let Some(folder) = self.root.node_file("/dev/char").map(|it| self.root.visible(&it)) else { return };
+        for node in nodes.iter().filter(|node| self.root.node_file(&node.path).is_some()) {
+            // It is usually there already.
+            let _ = symlink(node.path.replacen("/dev", "..", 1), folder.join(format!("{}:{}", node.major, node.minor)));
+        }
     }
 
     /// The two capability nodes that open one MIG device.

@@ -69,6 +69,11 @@ fn resolve(jail: &Path, path: &Path) -> Option<PathBuf> {
     Some(resolved)
 }
 
+/// The path by which the plugin reaches a file of the node, if that exists.
+pub fn on_node(host: &Host, path: impl AsRef<Path>) -> Option<PathBuf> {
+    resolve(&host.host_root, path.as_ref()).map(|path| under(&host.host_root, &path))
+}
+
 impl Root {
     /// Looks for NVML in the configured root, or else in the usual ones. The error lists the paths tried.
     pub fn find(host: &Host) -> anyhow::Result<Root> {
@@ -134,15 +139,6 @@ impl Root {
     pub fn version(&self) -> &str {
         let name = self.nvml.file_name().and_then(|name| name.to_str());
         name.and_then(|name| name.strip_prefix("libnvidia-ml.so.")).unwrap_or_default()
-    }
-
-    /// The PCIe root and NUMA node of the device at a PCI address.
-    pub fn pci_position(&self, address: &str) -> (Option<String>, Option<u32>) {
-        let Some(device) = self.kernel_file(format!("sys/bus/pci/devices/{address}")) else { return (None, None) };
-        let root =
-            device.iter().filter_map(|part| part.to_str()).find(|part| part.starts_with("pci") && part.contains(':'));
-        let numa = fs::read_to_string(self.visible(&device.join("numa_node"))).ok();
-        (root.map(String::from), numa.and_then(|text| text.trim().parse().ok()))
     }
 
     /// Whether the node has an NVIDIA display or 3D controller, with or without a driver.

@@ -1,11 +1,13 @@
 //! Reads what a GPU is.
 
 use anyhow::Context;
+use nvml_wrapper::enum_wrappers::device::GpuVirtualizationMode;
 use nvml_wrapper_sys::bindings as sys;
 use tessera_api::MIB;
 use tessera_api::device_id::gpu_name;
-use tessera_api::gpunode;
+use tessera_api::gpunode::{self, Check, Use};
 use tessera_api::mig::Mig;
+use tessera_api::vgpu::{VgpuType, short_name};
 
 use super::{Gpu, optional, pci_address};
 
@@ -19,6 +21,20 @@ pub struct Observed {
     pub on_nvswitch: bool,
     /// The addresses of the GPUs at the other end of its NVLinks.
     pub nvlink_peers: Vec<String>,
+    pub virtualization: Virtualization,
+    /// What keeps the GPU from virtual machines.
+    pub obstacles: Vec<(Use, Check)>,
+}
+
+/// The GPU's part in NVIDIA's vGPU software.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Virtualization {
+    #[default]
+    None,
+    /// The node runs the vGPU manager, which has no CUDA.
+    Host,
+    /// The node is a virtual machine, and this is its vGPU.
+    Guest,
 }
 
 /// The spellings that NVIDIA's driver publishes, by NVML's number.
@@ -62,7 +78,12 @@ impl Gpu<'_> {
             optional(raw!(self.nvml(), nvmlDeviceGetBrand(self.handle(), &mut brand)))?;
             optional(raw!(self.nvml(), nvmlDeviceGetArchitecture(self.handle(), &mut architecture)))?;
         }
-        let mig = match self.mig_enabled()? {
+        let virtualization = match self.device.virtualization_mode() {
+            Ok(GpuVirtualizationMode::HostVgpu) => Virtualization::Host,
+            Ok(GpuVirtualizationMode::Vgpu) => Virtualization::Guest,
+            _ => Virtualization::None,
+        };
+        let mig = match self.mig_enabled()?.filter(|_| virtualization == Virtualization::None) {
             Some(enabled) => Some(Mig { enabled, profiles: self.profiles()?, instances: Vec::new() }),
             None => None,
         };
@@ -78,11 +99,32 @@ impl Gpu<'_> {
             pci_bus_id,
             addressing_mode: self.addressing_mode(),
             mig,
+            vgpu_types: if virtualization == Virtualization::Host { self.vgpu_types()? } else { Vec::new() },
             ..Default::default()
         };
         let (on_nvswitch, nvlink_peers) = self.nvlinks();
         let switches_mig_live = capability.major >= 9;
-        Ok(Observed { gpu, switches_mig_live, compute_mode: self.compute_mode()?, on_nvswitch, nvlink_peers })
+        Ok(Observed {
+            gpu,
+            switches_mig_live,
+            compute_mode: self.compute_mode()?,
+            on_nvswitch,
+            nvlink_peers,
+            virtualization,
+            obstacles: Vec::new(),
+        })
+    }
+
+    /// The time-sliced types. Those that need a MIG instance are left out.
+    fn vgpu_types(&self) -> anyhow::Result<Vec<VgpuType>> {
+        let mut types = Vec::new();
+        for it in optional(self.device.vgpu_supported_types()).context("listing vGPU types")?.into_iter().flatten() {
+            if it.instance_profile_id().ok().is_none_or(|id| id == u32::MAX) {
+                let (name, memory_mib) = (short_name(&it.name()?).into(), (it.framebuffer_size()? / MIB) as u32);
+                types.push(VgpuType { id: it.id(), name, memory_mib, max_instances: it.max_instances()? });
+            }
+        }
+        Ok(types)
     }
 
     fn addressing_mode(&self) -> Option<String> {

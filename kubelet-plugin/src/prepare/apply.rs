@@ -7,12 +7,12 @@ use anyhow::{Context, bail, ensure};
 use tessera_api::device_id::{Part, Share, Strategy};
 use tessera_api::gpunode;
 
-use super::{Found, Refusal, plan};
+use super::{Found, Refusal};
 use crate::cdi::{self, Edits};
 use crate::driver::{Driver, Mount, Nodes};
 use crate::locks::Held;
 use crate::mps::{self, Daemon};
-use crate::nvml::{self, COMPUTE_DEFAULT};
+use crate::nvml::{self, COMPUTE_DEFAULT, Nvml};
 use crate::plugin::Plugin;
 use crate::record::{Device, GpuSettings, Record};
 
@@ -20,6 +20,7 @@ use crate::record::{Device, GpuSettings, Record};
 pub struct Job<'a> {
     plugin: &'a Plugin,
     driver: &'a Driver,
+    nvml: &'a Nvml,
     held: &'a mut Held,
 }
 
@@ -28,36 +29,31 @@ fn wanted(record: &Record, gpu: &str) -> GpuSettings {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(plugin: &'a Plugin, driver: &'a Driver, held: &'a mut Held) -> Self {
-        Job { plugin, driver, held }
+    pub fn new(plugin: &'a Plugin, driver: &'a Driver, nvml: &'a Nvml, held: &'a mut Held) -> Self {
+        Job { plugin, driver, nvml, held }
     }
 
     fn open(&self, name: &str) -> anyhow::Result<(gpunode::Gpu, nvml::Gpu<'a>)> {
         let known = self.plugin.inventory.lock().gpus.get(name).map(|entry| entry.observed.gpu.clone());
         let known = known.with_context(|| format!("this node has no GPU {name}"))?;
-        let gpu = self.driver.nvml.gpu(&known.pci_bus_id)?;
+        let gpu = self.nvml.gpu(&known.pci_bus_id)?;
         Ok((known, gpu))
     }
 
     /// Prepares a claim. If it is new here and a step fails, the earlier steps are undone.
     pub fn prepare(&mut self, mut record: Record, found: Found) -> anyhow::Result<Record> {
         let gpus = record.gpus();
-        for other in self.plugin.records.all().iter().filter(|other| other.releasing) {
+        for other in self.plugin.records.all().iter().filter(|other| other.releasing && !other.is_for_vm()) {
             if other.gpus().iter().all(|gpu| gpus.contains(gpu)) {
                 self.release(other).context("an earlier claim's work on this GPU could not be undone yet")?;
             }
         }
-        if let Some(stored) = self.plugin.records.get(&record.uid) {
-            let same = stored.devices.iter().map(|it| &it.id).eq(record.devices.iter().map(|it| &it.id));
-            ensure!(
-                same && !stored.releasing,
-                "the claim's earlier devices are not released yet; this will be retried"
-            );
-            return self.converge(Record { pods: record.pods, ..Record::clone(&stored) }, false);
+        if let Some(stored) = super::stored(self.plugin, &record)? {
+            return self.converge(stored, false);
         }
         for name in &gpus {
             let (known, gpu) = self.open(name)?;
-            plan::check_overlap(&record, &known, &self.plugin.records.all())?;
+            super::admit(self.plugin, &record, &known, found)?;
             if found == Found::Foreign {
                 self.check_new(&record, &known, &gpu)?;
             } else {
@@ -66,22 +62,15 @@ impl<'a> Job<'a> {
         }
         let uid = record.uid.clone();
         let result = self.converge(record, true);
-        if result.is_err()
-            && found == Found::Foreign
-            && let Some(record) = self.plugin.records.release(&uid)?
-            && let Err(error) = self.release(&record)
-        {
-            tracing::warn!("undoing a failed prepare will be retried: {error:#}");
+        if result.is_err() && found == Found::Foreign {
+            super::undo(self.plugin, &uid, |record| self.release(record))?;
         }
         result
     }
 
-    /// Refuses new work on a sick GPU, or where an instance stands that someone else made.
+    /// Refuses new work where an instance stands that someone else made.
     fn check_new(&self, record: &Record, known: &gpunode::Gpu, gpu: &nvml::Gpu) -> anyhow::Result<()> {
         let name = &known.name;
-        if let Some(mark) = self.plugin.marks.get(name).filter(|_| record.held_on(name).next().is_some()) {
-            bail!(Refusal::new(format!("{name} is unhealthy: {}", mark.reason)));
-        }
         let Some(mig) = &known.mig else { return Ok(()) };
         for device in record.held_on(name) {
             let (Part::Slice { start, .. }, Some(profile)) = (device.id.part, known.profile_of(device.id.part)) else {
@@ -143,10 +132,10 @@ impl<'a> Job<'a> {
         }
         daemons.into_values().try_for_each(|daemon| mps::ensure(&self.plugin.settings.host.run_dir, daemon))?;
         let common = Edits::common(&record.uid, nodes.common()?, &self.driver.mounts, self.plugin.claim_mark());
-        cdi::write(&self.plugin.settings.cdi_dir, &record.uid, &cdi::spec(&record.uid, &common, &edits))?;
-        if !self.plugin.records.is_live(&record.uid) {
-            cdi::remove(&self.plugin.settings.cdi_dir, &record.uid)?;
+        if first_time && !self.plugin.settings.read_only {
+            edits.iter().chain([&common]).for_each(|it| nodes.link_by_number(&it.nodes));
         }
+        super::write_spec(self.plugin, &record.uid, &common, &edits)?;
         Ok(record)
     }
 
@@ -186,7 +175,7 @@ impl<'a> Job<'a> {
     fn switch_mig(&mut self, name: &str, gpu: &nvml::Gpu, enabled: bool) -> anyhow::Result<()> {
         let live = self.plugin.inventory.lock().gpus.get(name).is_some_and(|entry| entry.observed.switches_mig_live);
         if let Some(handles) = self.held.handles(name) {
-            handles.events = None;
+            *handles = Default::default();
         }
         let result =
             if live { gpu.set_mig(enabled) } else { Err(anyhow::anyhow!("this model needs a reset for that")) };
@@ -262,6 +251,7 @@ fn realise(device: &Device, known: &gpunode::Gpu, gpu: &nvml::Gpu, nodes: &Nodes
             edits.nodes.extend(nodes.graphics(&known.pci_bus_id));
             return Ok((device.gpu_uuid.clone(), edits));
         }
+        Part::Vfio | Part::Vgpu { .. } => bail!("it is for a virtual machine"),
         Part::Slice { start, .. } => (start, None),
         Part::Static { start, compute, .. } => (start, Some(compute)),
     };

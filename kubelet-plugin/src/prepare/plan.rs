@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
 use tessera_api::config::{Configs, Sharing};
 use tessera_api::device_id::{DeviceId, Part, Share, Strategy};
+use tessera_api::devices::device;
 use tessera_api::gpunode::{Gpu, PodRef};
-use tessera_api::names::DRIVER;
+use tessera_api::names::{ANNOTATION_POD_CLAIM, DRIVER};
 use tessera_api::usage::Usage;
 
 use super::Refusal;
 use crate::inventory::Inventory;
 use crate::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
-use crate::record::{ClaimUid, Device, GpuSettings, Mps, Record, VERSION};
+use crate::record::{ClaimUid, Device, GpuSettings, Mps, Record, VERSION, Vm};
 use crate::settings::Settings;
 
 /// The pods that have reserved the claim.
@@ -29,7 +31,7 @@ pub fn pods_of(claim: &ResourceClaim) -> Vec<PodRef> {
 fn settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettings {
     let (strategy, interval) = match (part, sharing) {
         (Part::Slice { .. }, _) => return GpuSettings { mig: Some(true), ..Default::default() },
-        (Part::Static { .. }, _) => return GpuSettings::default(),
+        (Part::Static { .. } | Part::Vfio | Part::Vgpu { .. }, _) => return GpuSettings::default(),
         (Part::Share(Share { strategy, .. }), _) => (Some(strategy), 0),
         (Part::Whole, Some(Sharing::Mps(_))) => (Some(Strategy::Mps), 0),
         (Part::Whole, Some(Sharing::TimeSlicing(interval))) => (Some(Strategy::TimeSlicing), *interval),
@@ -76,12 +78,33 @@ pub fn record(claim: &ResourceClaim, plugin: &Settings, inventory: &Inventory) -
         };
         let mut settings = settings(id.part, sharing.as_ref().map(|(_, sharing)| sharing), plugin.read_only);
         if admin_access {
-            ensure!(!matches!(id.part, Part::Slice { .. }), "admin access is for whole GPUs; use class gpu.nvidia.com");
+            ensure!(
+                !matches!(id.part, Part::Slice { .. }) && !id.part.is_for_vm(),
+                "admin access is for whole GPUs; use class gpu.nvidia.com"
+            );
             settings = GpuSettings::default();
         }
         ensure!(
             !plugin.read_only || settings.time_slice.is_none(),
             "sharing.timeSlicingConfig.interval: this node's GPUs are read-only (hardware.readOnly); use Default"
+        );
+        let iommu = configs.iommu(&result.request, id.part)?;
+        let vm = id.part.is_for_vm().then(|| Vm {
+            address: gpu.pci_bus_id.clone(),
+            vgpu_type: gpu.profile_name(id.part).unwrap_or_default().into(),
+            iommufd: iommu.prefer_iommufd && gpu.iommufd,
+            api_device: iommu.api_device,
+            persistent: false,
+            pod_claim: claim.annotations().get(ANNOTATION_POD_CLAIM).cloned(),
+            attributes: device(&Default::default(), gpu, id.part).attributes.unwrap_or_default(),
+        });
+        ensure!(
+            vm.is_none() || !plugin.read_only,
+            "this node's GPUs are read-only (hardware.readOnly), so none goes to a virtual machine"
+        );
+        ensure!(
+            devices.iter().all(|other| other.vm.is_some() == vm.is_some()),
+            "spec.devices.requests: devices for a virtual machine and for containers are mixed; use a claim for each"
         );
         devices.push(Device {
             request: result.request.split('/').next().unwrap_or_default().into(),
@@ -91,6 +114,7 @@ pub fn record(claim: &ResourceClaim, plugin: &Settings, inventory: &Inventory) -
             admin_access,
             settings,
             mps,
+            vm,
             unknown: Default::default(),
         });
     }

@@ -4,13 +4,21 @@ kind: Deployment
 metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
 spec:
   replicas: {{ $values.replicas }}
+  {{- if $values.hostNetwork }}
+  # A new replica needs the ports of an old one.
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: tessera-controller}
   template:
     metadata:
       labels: {app.kubernetes.io/name: tessera-controller, app.kubernetes.io/part-of: tessera}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9400"}
     spec:
       serviceAccountName: tessera-controller
+      {{- if $values.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
       {{- include "tessera.placement" (list . $values) | nindent 6 }}
       affinity: {{ toJson $values.affinity }}
       topologySpreadConstraints:
@@ -29,6 +37,13 @@ spec:
             - --save-after-seconds={{ int $values.saveAfterSeconds }}
             - --save-for-seconds={{ int $values.saveForSeconds }}
             - --silent-seconds={{ int $values.silentSeconds }}
+            - --shared-replicas={{ int .Values.translation.sharedReplicas }}
+            {{- if .Values.autoscaler.placeholders }}
+            - {{ printf "--placeholder-image=%s" (include "tessera.imageName" .) | quote }}
+            {{- end }}
+            {{- if eq .Release.Namespace .Values.podSecurity.privilegedNamespace }}
+            - --label-namespace
+            {{- end }}
             {{- include "tessera.logFlags" . | nindent 12 }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -36,6 +51,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: webhooks, containerPort: 9443}
+            - {name: metrics, containerPort: 9400}
           readinessProbe:
             httpGet: {path: /ready, port: webhooks, scheme: HTTPS}
             periodSeconds: 2
@@ -71,12 +87,14 @@ kind: Lease
 metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
 
 {{- define "tessera.controller.cluster" -}}
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [list, watch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch]}
-- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaimtemplates], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list, watch, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch]}
 # From Kubernetes 1.36 a change of the allocation also needs resourceclaims/binding.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
@@ -90,5 +108,12 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tessera-controller], verbs: [get, update]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [get, update]}
+{{- if .Values.autoscaler.placeholders }}
+- {apiGroups: [""], resources: [pods], verbs: [create]}
+{{- end }}
+- {apiGroups: [""], resources: [pods], verbs: [delete]}
+{{- if eq .Release.Namespace .Values.podSecurity.privilegedNamespace }}
+- {apiGroups: [""], resources: [namespaces], resourceNames: [{{ .Release.Namespace }}], verbs: [patch]}
+{{- end }}
 {{- end }}
 {{ include "tessera.account" (dict "root" . "name" "tessera-controller" "cluster" (include "tessera.controller.cluster" .) "local" (include "tessera.controller.local" .)) }}

@@ -5,6 +5,9 @@
 {{- $root := index . 0 -}}
 metadata:
   labels: {app.kubernetes.io/name: {{ index . 1 }}, app.kubernetes.io/part-of: tessera}
+  {{- if eq (index . 1) "tessera-kubelet-plugin" }}
+  annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9400"}
+  {{- end }}
 spec:
   # NVML and MPS name processes by their PIDs on the node.
   hostPID: true
@@ -36,6 +39,7 @@ spec:
             {{- include "tessera.nodeFlags" . | nindent 12 }}
             - {{ printf "--kubelet-dir=%s" $values.kubeletDir | quote }}
             - {{ printf "--cdi-dir=/cdi-parent/%s" (base $values.cdiDir) | quote }}
+            - {{ printf "--node-cdi-dir=%s" $values.cdiDir | quote }}
             - --uses{{ with .Values.gpus.uses }}={{ join "," . }}{{ end }}
             - --quiet-seconds={{ int .Values.health.quietSeconds }}
             - --hang-seconds={{ int .Values.health.hangSeconds }}
@@ -48,13 +52,22 @@ spec:
             {{- if .Values.hardware.readOnly }}
             - --read-only
             {{- end }}
+            {{- if .Values.nodeLabels.enabled }}
+            - --label-node
+            {{- end }}
+            {{- if .Values.autoscaler.protectCarvedNodes }}
+            - --protect-carved-node
+            {{- end }}
             {{- if eq .Values.shares.onOverrun "Report" }}
             - --report-overruns-only
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # Stops NVIDIA's container runtime, where it is the default, from adding its own driver files.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          ports:
+            - {name: metrics, containerPort: 9400}
           resources: {{ toJson $values.resources }}
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
           volumeMounts:
@@ -101,7 +114,7 @@ spec:
         - {name: run, hostPath: {path: /run/tessera, type: DirectoryOrCreate}}
 
 {{- define "tessera.plugin.cluster" -}}
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}

@@ -18,7 +18,8 @@ spec:
           {{- include "tessera.restricted" . | nindent 10 }}
 
 {{- define "tessera.uninstall.cluster" -}}
-- {apiGroups: [""], resources: [pods], verbs: [list, patch]}
+- {apiGroups: [""], resources: [pods, nodes], verbs: [list, patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -29,6 +30,7 @@ spec:
 - {apiGroups: [apps], resources: [deployments/scale], resourceNames: [tessera-controller], verbs: [patch]}
 - {apiGroups: [apps], resources: [daemonsets], resourceNames: [tessera-kubelet-plugin], verbs: [delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [deletecollection]}
+- {apiGroups: [""], resources: [pods], verbs: [deletecollection]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [deletecollection]}
 {{- end }}
 {{ include "tessera.account" (dict "root" . "name" "tessera-uninstall" "annotations" $hook "cluster" (include "tessera.uninstall.cluster" .) "local" (include "tessera.uninstall.local" .)) }}

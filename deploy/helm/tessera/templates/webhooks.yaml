@@ -1,4 +1,4 @@
-{{- /* Both fail open. The controller writes their caBundle. */}}
+{{- /* All fail open. The controller writes their caBundle. */}}
 {{- if gt (int .Values.controller.replicas) 0 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -17,7 +17,30 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
       - name: uses-claims
-        expression: has(object.spec.resourceClaims) && request.namespace != '{{ .Release.Namespace }}'
+        expression: >-
+          (has(object.spec.resourceClaims) || object.metadata.?annotations[?'tessera.dev/cuda-version'].hasValue())
+          && request.namespace != '{{ .Release.Namespace }}'
+  - name: translate.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /translate}
+    namespaceSelector:
+      matchLabels: {tessera.dev/translate: "true"}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: uses-old-names
+        expression: >-
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+            c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))
+      - name: is-no-static-pod-and-not-ours
+        expression: >-
+          !object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()
+          && request.namespace != '{{ .Release.Namespace }}'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -42,4 +65,22 @@ webhooks:
         expression: >-
           request.namespace != '{{ .Release.Namespace }}'
           || !object.metadata.?labels[?'tessera.dev/holder'].hasValue()
+  - name: check.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /check}
+    objectSelector:
+      matchExpressions:
+        - {key: tessera.dev/check, operator: NotIn, values: ["false"]}
+        - {key: tessera.dev/holder, operator: DoesNotExist}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims, resourceclaimtemplates], operations: [CREATE]}
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}
+    matchConditions:
+      # A pod's own claim is a copy of its template, or kube-scheduler's work.
+      - name: is-no-pods-own
+        expression: "!object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Pod')"
 {{- end }}

@@ -101,12 +101,6 @@ fn kill(c: &Cluster, local: &Local, program: &str, pod: &str) -> Result<()> {
 }
 
 fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
-    // If the controller manager of 1.34.3 is cut off between two of a pod's claims, the pod's status never lists them
-    // all, and the pod is stuck with any driver.
-    let listed = |pod: &Value| {
-        items(&pod["status"]["resourceClaimStatuses"]).len() == items(&pod["spec"]["resourceClaims"]).len()
-    };
-    eventually("the pods' claims", || holds!(fault != Fault::ApiServerOutage || c.api.list(PODS)?.iter().all(listed)))?;
     eventually("a fault to be injected", || match fault {
         Fault::LeaderKill => kill(c, local, PROGRAMS[0], &c.leader()?),
         Fault::PluginKill => kill(

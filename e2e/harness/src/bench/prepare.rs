@@ -11,7 +11,7 @@ use tessera_simulator::Fault;
 
 use super::{memory_mib, quantile, targets};
 use crate::cluster::local::Local;
-use crate::cluster::{self, Cluster, Options, PLUGIN_DIR};
+use crate::cluster::{self, Cluster, Options};
 use crate::direct::{self, Kubelet};
 use crate::machine::Machine;
 use crate::workloads::path;
@@ -29,7 +29,7 @@ pub fn prepare_times(c: &Cluster) -> Result<(f64, f64, f64)> {
     let claims: Vec<Value> =
         names.iter().map(|gpu| direct::allocate(c, gpu, c.node(), &requests::whole(1), gpu)).collect::<Result<_>>()?;
     let (kubelet, runtime, local) = (Kubelet::connect(c)?, &c.api.runtime, Local::find(&c.machine)?);
-    let file = local.file(PLUGIN_DIR).join("floor.json");
+    let file = local.file(&c.plugin_dir()).join("floor.json");
     let (mut prepares, mut floors) = (Vec::new(), Vec::new());
     // The runtime reloads the specs after each change, which must not fall into the next measurement.
     let pause = || std::thread::sleep(std::time::Duration::from_millis(20));

@@ -191,6 +191,7 @@ impl Backend for Kind {
             "--driver-version",
             &spec.driver_version,
         ]);
+        install.args(["--virtualization", &format!("{:?}", spec.virtualization).to_lowercase()]);
         install.args(spec.nvlink_pairs.then_some("--nvlink-pairs")).output_of().map(drop)
     }
 

@@ -1,6 +1,6 @@
 //! One node from plain processes, as `e2e/cluster/node.sh` runs them.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -81,40 +81,23 @@ pub fn write_scheduler_config(machine: &Machine, scoring: &str) -> anyhow::Resul
 
 pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     let state = &machine.state;
-    fs::create_dir_all(state.join("log"))?;
     fs::write(state.join("base-spec.json"), base_spec(machine, !options.is_real())?.to_string())?;
-    fs::write(state.join("cgroups.json"), serde_json::to_vec(&cgroup_folders(&cgroup_name(machine))?)?)?;
     write_scheduler_config(machine, "LeastAllocated")?;
     if !options.is_real() {
         Local { machine: machine.clone(), pid: 0 }.install_gpus(&Spec::parse(NODE, &options.gpus)?)?;
     }
-    let log = File::create(state.join("log/node.log"))?;
-    let mut child = Command::new("unshare")
-        .args(["--net", "--mount", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"])
-        .arg(machine.repo.join("e2e/cluster/node.sh"))
-        .env_clear()
-        .envs([
-            ("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),
-            ("GATES", &options.feature_gates),
-            ("CGROUP", &cgroup_name(machine)),
-        ])
+    let (script, cgroup) = (machine.repo.join("e2e/cluster/node.sh"), cgroup_name(machine));
+    let environment = [
+        ("GATES", options.feature_gates.as_str()),
+        ("CGROUP", &cgroup),
+        ("KUBELET_DIR", &options.kubelet_dir),
+        ("POD_SECURITY", &options.pod_security),
         // Nothing renews the Leases of hollow nodes, so nothing must mind that.
-        .env("CONTROLLERS", if options.hollow_nodes > 0 { "*,-node-lifecycle-controller" } else { "*" })
-        .envs([("TOOLS", &machine.tools), ("HOME", state)])
-        .current_dir(state)
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log)
-        .process_group(0)
-        .spawn()?;
-    fs::write(state.join("unshare.pid"), child.id().to_string())?;
-    eventually("the control plane", || holds!(state.join("started").exists() || child.try_wait()?.is_some()))?;
-    ensure!(
-        child.try_wait()?.is_none(),
-        "the cluster did not start: {}",
-        fs::read_to_string(state.join("log/node.log"))?
-    );
-    std::thread::spawn(move || child.wait());
+        ("CONTROLLERS", if options.hollow_nodes > 0 { "*,-node-lifecycle-controller" } else { "*" }),
+    ];
+    super::namespaces::launch(machine, &cgroup, &[script.as_os_str()], &environment, || {
+        holds!(state.join("started").exists())
+    })?;
     super::enter(machine, |cluster| {
         eventually("the node", || {
             cluster.api.get("/api/v1/namespaces/default/serviceaccounts/default")?;
@@ -174,6 +157,23 @@ pub fn clean_up_on_exit(machine: &Machine) -> anyhow::Result<Cleaner> {
     Ok(Cleaner(watcher.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?))
 }
 
+/// A program that [`Local::command`] started on the node. It is asked to end when this is dropped.
+pub struct NodeProcess(pub Child);
+
+impl NodeProcess {
+    /// The program is the only child of nsenter.
+    pub fn pid(&self) -> anyhow::Result<i32> {
+        Ok(fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.0.id()))?.trim().parse()?)
+    }
+}
+
+impl Drop for NodeProcess {
+    fn drop(&mut self) {
+        let _ = self.pid().ok().and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::TERM));
+        let _ = self.0.wait();
+    }
+}
+
 impl Local {
     pub fn find(machine: &Machine) -> anyhow::Result<Local> {
         let find = || {
@@ -209,6 +209,28 @@ impl Local {
         command.args(["-t", &self.pid.to_string(), "-n", "-m", "-p", "-u"]).arg(program);
         command.env("KUBECONFIG", self.machine.state.join("kubeconfig"));
         command
+    }
+
+    /// Gives the node a sysfs that reacts to writes, for as long as the result lives.
+    pub fn mount_sysfs(&self) -> anyhow::Result<NodeProcess> {
+        let folder = format!("{DRIVER_DIR}/sys");
+        let daemon = NodeProcess(self.command("gpusim").args(["sysfs", "--kernel", KERNEL_DIR, &folder]).spawn()?);
+        eventually("the sysfs", || self.shell(NODE, &format!("test -e {folder}/bus/pci/drivers_probe"))).map(|_| daemon)
+    }
+
+    /// Gives the node's containerd an image archive.
+    pub fn import(&self, archive: &Path) -> anyhow::Result<()> {
+        self.command("ctr")
+            .args(["-n", "k8s.io", "images", "import", "-"])
+            .stdin(fs::File::open(archive)?)
+            .stdout(Stdio::null())
+            .shown()
+    }
+
+    /// Mounts the simulated driver where GPU Operator's driver container mounts its own.
+    pub fn mount_as_gpu_operator(&self) -> anyhow::Result<()> {
+        self.shell(NODE, &format!("mkdir -p /run/nvidia/driver; mount --bind {DRIVER_DIR} /run/nvidia/driver"))
+            .map(drop)
     }
 
     fn stored(&self, path: &str) -> PathBuf {

@@ -5,13 +5,19 @@ use serde_json::{Value, json};
 use tessera_api::names::GATE;
 use tessera_simulator::Spec;
 
-use super::{Cluster, DRIVER_DIR, NAMESPACE, PLUGIN_DIR, items, text};
+use super::{Cluster, DRIVER_DIR, NAMESPACE, items, text};
 use crate::machine::{Run, eventually};
 use crate::{images, workloads};
 
 impl Cluster {
     /// Installs or upgrades the chart with the cluster's values and then `values`, and waits until it serves.
     pub fn install(&self, values: &[&str]) -> anyhow::Result<()> {
+        self.upgrade(values)?;
+        self.wait_until_serving()
+    }
+
+    /// As [`Cluster::install`], without the wait.
+    pub fn upgrade(&self, values: &[&str]) -> anyhow::Result<()> {
         let mut helm = self.command("helm");
         helm.args([
             "upgrade",
@@ -29,12 +35,12 @@ impl Cluster {
         } else {
             format!("nvidiaDriverRoot={DRIVER_DIR}")
         };
-        let own = [format!("image.repository={}", images::TESSERA), "image.tag=dev".into(), driver];
+        let kubelet = format!("kubeletPlugin.kubeletDir={}", self.options.kubelet_dir);
+        let own = [format!("image.repository={}", images::TESSERA), "image.tag=dev".into(), driver, kubelet];
         for value in own.iter().chain(&self.options.set).map(String::as_str).chain(values.iter().copied()) {
             helm.args(["--set", value]);
         }
-        helm.output_of()?;
-        self.wait_until_serving()
+        helm.output_of().map(drop)
     }
 
     /// Waits until the chart's pods are those that it asks for, the webhook answers, and each node's GPUs are listed.
@@ -135,7 +141,7 @@ impl Cluster {
             self.backend.install_gpus(spec)?;
             self.backend.shell(
                 &spec.node,
-                &format!("rm -rf {PLUGIN_DIR}/health.json {PLUGIN_DIR}/claims /var/run/cdi/tessera*"),
+                &format!("rm -rf {0}/health.json {0}/claims /var/run/cdi/tessera*", self.plugin_dir()),
             )?;
             self.api
                 .delete(&format!("/apis/tessera.dev/v1alpha1/gpunodes?fieldSelector=metadata.name={}", spec.node))?;

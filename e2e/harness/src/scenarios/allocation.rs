@@ -1,9 +1,10 @@
 //! The order in which pods are served, and the two allocators side by side.
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tessera_allocator::requests::{share, whole};
 use tessera_api::fixtures::h100_node;
+use tessera_api::names::GATE;
 
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, text};
@@ -17,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_higher_priority_goes_first, "h100:2"),
         scenario!(gpus_are_saved_for_a_large_pod, "h100:2"),
         scenario!(a_double_allocation_is_refused_or_its_loser_evicted, "h100:2"),
+        scenario!(a_pod_whose_list_of_claims_flaps_runs, "h100:2"),
         scenario!(no_gate_or_allocation_is_left_for_good, "h100:2"),
     ]
 }
@@ -91,6 +93,21 @@ fn a_double_allocation_is_refused_or_its_loser_evicted(c: &Cluster) -> Result<()
     c.gone("loser")?;
     ensure!(c.sees("owner")? == seen);
     Ok(())
+}
+
+fn a_pod_whose_list_of_claims_flaps_runs(c: &Cluster) -> Result<()> {
+    c.template("one", &whole(1))?;
+    let mut it = pod("a", json!(["x", "y"].map(|name| json!({"name": name, "resourceClaimTemplateName": "one"}))));
+    it["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
+    c.api.create(&collection("pods", "a"), &it)?;
+    let listed = eventually("both claims", || {
+        Ok(serde_json::from_value::<[Value; 2]>(c.pod("a")?["status"]["resourceClaimStatuses"].take())?)
+    })?;
+    // The list as kube-controller-manager leaves it when it has been cut off between two claims.
+    c.api
+        .patch(&format!("{}/status", path("pods", "a")), &json!({"status": {"resourceClaimStatuses": [listed[0]]}}))?;
+    c.api.patch(&path("pods", "a"), &json!({"spec": {"schedulingGates": [{"name": GATE}]}}))?;
+    holds!(c.sees("a")?.len() == 2)
 }
 
 fn no_gate_or_allocation_is_left_for_good(c: &Cluster) -> Result<()> {

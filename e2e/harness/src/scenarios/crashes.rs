@@ -4,7 +4,7 @@
 //! and for every kind of call by which it changes a file, a simulated GPU or an MPS daemon.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -12,12 +12,14 @@ use tessera_allocator::requests::{configured, share, slice, whole};
 
 use super::{Scenario, scenario};
 use crate::agreement::{check_claims, check_whole};
-use crate::cluster::local::Local;
+use crate::cluster::local::{Local, NodeProcess};
 use crate::cluster::{Cluster, DRIVER_DIR};
 use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
 
 const STEPS: [&str; 5] = ["fsync", "?rename,?renameat,?renameat2", "?unlink,?unlinkat", "connect", "?vfork,?clone3"];
+/// Only the writes to sysfs count.
+pub const SYSFS: &str = "write";
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -33,13 +35,8 @@ fn a_short_chaos_run_leaves_nothing_behind(c: &Cluster) -> Result<()> {
 /// The shipped plugin as a plain process of the node, which restarts in a moment.
 struct Plugin<'a> {
     cluster: &'a Cluster,
-    /// nsenter, whose only child is the plugin.
-    process: Child,
+    process: NodeProcess,
     kubelet: Kubelet,
-}
-
-fn only_child(process: &Child) -> Result<String> {
-    Ok(std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.id()))?.trim().into())
 }
 
 impl<'a> Plugin<'a> {
@@ -49,7 +46,11 @@ impl<'a> Plugin<'a> {
             .args(["serve", "--node", cluster.node(), "--driver-root", DRIVER_DIR, "--log-level=off"])
             .stderr(Stdio::null())
             .spawn()?;
-        Ok(Plugin { cluster, process, kubelet: eventually("the plugin", || Kubelet::connect(cluster))? })
+        Ok(Plugin {
+            cluster,
+            process: NodeProcess(process),
+            kubelet: eventually("the plugin", || Kubelet::connect(cluster))?,
+        })
     }
 
     fn call(&self, claim: &Value, prepare: bool) -> Result<()> {
@@ -67,10 +68,14 @@ impl<'a> Plugin<'a> {
             "-b",
             "execve",
             "-p",
-            &only_child(&self.process)?,
+            &self.process.pid()?.to_string(),
             "-e",
             &format!("trace={step}"),
         ]);
+        if step == SYSFS {
+            let controls = self.cluster.shell(&format!("find {DRIVER_DIR}/sys -type f -perm -u+w"))?;
+            strace.args(controls.lines().flat_map(|path| ["-P", path]));
+        }
         let mut strace =
             strace.args(["-e", &format!("inject={step}:signal=KILL:when={count}")]).stderr(Stdio::piped()).spawn()?;
         let (mut output, mut line) = (BufReader::new(strace.stderr.take().context("no output")?), String::new());
@@ -80,21 +85,10 @@ impl<'a> Plugin<'a> {
         let _ = (strace.kill(), strace.wait());
         let killed = result.as_ref().is_err_and(|error| error.is::<tonic::Status>());
         if killed {
-            self.process.wait()?;
+            self.process.0.wait()?;
             *self = Plugin::start(self.cluster)?;
         }
         if killed { Ok(true) } else { result.map(|()| false) }
-    }
-}
-
-impl Drop for Plugin<'_> {
-    fn drop(&mut self) {
-        if let Some(pid) =
-            only_child(&self.process).ok().and_then(|pid| rustix::process::Pid::from_raw(pid.parse().ok()?))
-        {
-            let _ = rustix::process::kill_process(pid, rustix::process::Signal::TERM);
-        }
-        let _ = self.process.wait();
     }
 }
 
@@ -111,6 +105,11 @@ fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
         ("slice", slice("2g.20gb"), format!("{}-mig-2g20gb-14-0", gpus[2])),
         ("share", share(json!({"memory": "1Gi"}), &[]), format!("{}-mps-1024-0", gpus[3])),
     ];
+    kill_at_every_step(c, &kinds, &STEPS, 4)
+}
+
+/// Each kind is a name, a claim's `spec.devices` and its device. Each call must be killed at `least` steps.
+pub fn kill_at_every_step(c: &Cluster, kinds: &[(&str, Value, String)], steps: &[&str], least: u32) -> Result<()> {
     let claims: Vec<Value> = kinds
         .iter()
         .map(|(name, devices, device)| direct::allocate(c, name, c.node(), devices, device))
@@ -121,7 +120,9 @@ fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
             let prepared = || check_claims(c, c.node(), std::slice::from_ref(claim));
             let clean = || check_claims(c, c.node(), &[]).and_then(|()| check_whole(c));
             let mut kills = [0, 0];
-            for (prepare, step) in [true, false].into_iter().flat_map(|prepare| STEPS.map(|step| (prepare, step))) {
+            for (prepare, step) in
+                [true, false].into_iter().flat_map(|prepare| steps.iter().map(move |&step| (prepare, step)))
+            {
                 for count in 1.. {
                     if !prepare {
                         plugin.call(claim, true)?;
@@ -145,7 +146,7 @@ fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
                 }
             }
             println!("        {name}: killed at {} steps of prepare and {} of unprepare", kills[0], kills[1]);
-            ensure!(kills.iter().all(|&count| count >= 4), "strace did not reach the steps");
+            ensure!(kills.iter().all(|&count| count >= least), "strace did not reach the steps");
         }
         Ok(())
     })

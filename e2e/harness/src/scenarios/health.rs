@@ -52,7 +52,7 @@ fn xid_79_takes_one_of_eight_gpus_out_until_it_recovers(c: &Cluster) -> Result<(
         ensure!(c.devices(c.node())?.iter().any(|device| device["taints"][0]["key"] == "tessera.dev/unhealthy"));
         // Kubelet 1.34 does not show the health of a claim from a template in the pod's status, but it does store it.
         eventually("the kubelet's word", || {
-            let stored = c.shell("cat /var/lib/kubelet/dra_health_state")?;
+            let stored = c.shell(&format!("cat {}/dra_health_state", c.options.kubelet_dir))?;
             holds!(stored.contains("\"Unhealthy\"") && stored.contains(&gpu_names(c)?[3]), "{stored}")
         })?;
     }

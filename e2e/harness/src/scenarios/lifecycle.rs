@@ -7,7 +7,7 @@ use tessera_api::names::{DRIVER, GATE};
 
 use super::recovery::{containers, run_one_of_each};
 use super::{Scenario, scenario};
-use crate::cluster::{Cluster, NAMESPACE, text};
+use crate::cluster::{Api, Cluster, NAMESPACE, text};
 use crate::machine::{Run, eventually};
 use crate::workloads::{by_controller, collection, path};
 
@@ -96,17 +96,29 @@ fn a_plugin_can_write_only_its_own_nodes_objects(c: &Cluster) -> Result<()> {
 
     replace(gpu_node(c.node()), "/status")?;
     replace(slice(c.node())?, "")?;
+    let api = Api::connect(file.path())?;
+    let patch = |node: &str, patch: &str| {
+        anyhow::Ok(api.patch(&format!("/api/v1/nodes/{node}?dryRun=All"), &patch.parse()?)?.to_string())
+    };
+    patch(c.node(), r#"{"metadata": {"labels": {"nvidia.com/gpu.count": "1"}}}"#)?;
     for (result, words) in [
         (replace(gpu_node("hollow-0"), "/status"), "only the objects of its own node"),
         (replace(slice("hollow-0")?, ""), "only the objects of its own node"),
         (as_plugin(&["delete", "--raw", &slice("hollow-0")?], ""), "only the objects of its own node"),
         (replace(gpu_node(c.node()), ""), "cannot update"),
+        (
+            patch("hollow-0", r#"{"metadata": {"labels": {"tessera.dev/cuda": "1"}}}"#),
+            "only the objects of its own node",
+        ),
+        (patch(c.node(), r#"{"metadata": {"labels": {"team": "a"}}}"#), "only its own labels"),
+        (patch(c.node(), r#"{"metadata": {"labels": {"kubernetes.io/os": null}}}"#), "only its own labels"),
+        (patch(c.node(), r#"{"spec": {"unschedulable": true}}"#), "only its own labels"),
     ] {
-        ensure!(result.as_ref().is_err_and(|error| error.to_string().contains(words)), "{result:?}");
+        ensure!(result.as_ref().is_err_and(|error| format!("{error:#}").contains(words)), "{result:?}");
     }
 
     // The controller's pod is admitted where the restricted profile is enforced.
-    let enforce = |level: serde_json::Value| {
+    let enforce = |level: &str| {
         c.api.patch(
             "/api/v1/namespaces/other",
             &json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}}),
@@ -114,12 +126,12 @@ fn a_plugin_can_write_only_its_own_nodes_objects(c: &Cluster) -> Result<()> {
     };
     let mut spec = c.own_pods("tessera-controller")?.remove(0)["spec"].take();
     (spec["serviceAccountName"], spec["serviceAccount"]) = ("default".into(), "default".into());
-    enforce("restricted".into())?;
+    enforce("restricted")?;
     c.api.create(
         &format!("{}?dryRun=All", collection("pods", "other/")),
         &json!({"metadata": {"name": "controller"}, "spec": spec}),
     )?;
-    enforce(serde_json::Value::Null).map(drop)
+    enforce("privileged").map(drop)
 }
 
 fn uninstalling_waits_for_claims_and_leaves_nothing(c: &Cluster) -> Result<()> {
@@ -154,5 +166,6 @@ fn uninstalling_waits_for_claims_and_leaves_nothing(c: &Cluster) -> Result<()> {
             left.lines().filter(|it| !it.contains("system:")).collect::<String>()
         )
     })?;
+    ensure!(!c.kubectl(&["get", "nodes", "--show-labels"])?.contains("tessera.dev/cuda"));
     c.install(&[])
 }

@@ -7,7 +7,7 @@ use tessera_simulator::Spec;
 
 use super::{Scenario, scenario};
 use crate::agreement::{self, check_whole};
-use crate::cluster::{Cluster, DRIVER_DIR, PLUGIN_DIR, text};
+use crate::cluster::{Cluster, DRIVER_DIR, text};
 use crate::machine::eventually;
 
 const PODS: [&str; 3] = ["whole", "slice", "share"];
@@ -45,7 +45,7 @@ fn specs_records_and_slices_come_back(c: &Cluster) -> Result<()> {
     agreement::settle(c)?;
 
     let record = |pod| {
-        Ok::<_, anyhow::Error>(format!("{PLUGIN_DIR}/claims/{}.json", text(&c.claim_of(pod)?["metadata"]["uid"])))
+        Ok::<_, anyhow::Error>(format!("{}/claims/{}.json", c.plugin_dir(), text(&c.claim_of(pod)?["metadata"]["uid"])))
     };
     let damage = format!(
         "truncate -s 100 {}; sed -i s/gpu-/gpv-/ {}; rm {}",

@@ -4,16 +4,14 @@
 //! private one, and the image is made from packages. A private engine leaves the same marks in the state folder as a
 //! local cluster does, so [`Local::find`] finds its namespaces and [`local::stop`] removes it.
 
-use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::local::{self, Local};
-use crate::machine::{Machine, Run, eventually, is_root, require};
+use crate::cluster::namespaces;
+use crate::machine::{Machine, Run, is_root, require};
 
 const KINDS_IMAGE: &str = "kindest/node:v1.34.3";
 const BUILT_IMAGE: &str = "localhost/node:dev";
@@ -79,31 +77,12 @@ impl Engine {
         if self == Engine::Installed {
             return Ok(());
         }
-        let (state, scripts) = (&machine.state, machine.repo.join("e2e/cluster"));
-        fs::create_dir_all(state.join("log"))?;
-        fs::write(state.join("cgroups.json"), serde_json::to_vec(&crate::cluster::local::cgroup_folders(name)?)?)?;
-        let log = File::create(state.join("log/engine.log"))?;
-        let mut child = Command::new("unshare")
-            .args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
-            .args([scripts.join("in-cgroup.sh"), PathBuf::from(name), scripts.join("kind-engine.sh")])
-            .env_clear()
-            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-            .envs([("TOOLS", &machine.tools), ("HOME", state)])
-            .current_dir(state)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .process_group(0)
-            .spawn()?;
-        fs::write(state.join("unshare.pid"), child.id().to_string())?;
-        let running = eventually("the Docker engine", || match child.try_wait()? {
-            Some(_) => Ok(false),
-            None => self.command(machine, "docker")?.arg("version").output_of().map(|_| true),
-        })?;
-        ensure!(running, "the Docker engine did not start: {}", fs::read_to_string(state.join("log/engine.log"))?);
-        std::thread::spawn(move || child.wait());
+        let scripts = machine.repo.join("e2e/cluster");
+        let words = [scripts.join("in-cgroup.sh"), name.into(), scripts.join("kind-engine.sh")];
+        let answers = || self.command(machine, "docker")?.arg("version").output_of().map(drop);
+        namespaces::launch(machine, name, &words.each_ref().map(|it| it.as_os_str()), &[], answers)?;
 
-        let import = r#"tar -c -C "$1" . -C "$2" kind-node.sh |
+        let import = r#"tar -c -C "$1" . -C "$2" kind-node.sh node-common.sh |
             docker import -c 'ENTRYPOINT ["/kind-node.sh"]' -c 'ENV PATH=/usr/bin:/usr/sbin' - "$3""#;
         let mut bash = self.command(machine, "bash")?;
         bash.args(["-o", "pipefail", "-c", import, "import"]).args([machine.tools.join("kind/root"), scripts]);

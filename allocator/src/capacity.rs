@@ -1,0 +1,162 @@
+//! Where a node's GPU capacity is, in GPUs: slices count by compute, shares and vGPUs by memory.
+
+use std::ops::AddAssign;
+
+use serde::{Serialize, Serializer};
+use tessera_api::device_id::Part;
+use tessera_api::gpunode::{Gpu, Use};
+use tessera_api::mig::Footprint;
+use tessera_api::usage::{MAX_SHARES, Usage};
+
+use crate::Node;
+use crate::pod::Resources;
+
+/// A share smaller than this holds little beside a CUDA context.
+const LEAST_SHARE_MIB: u32 = 1024;
+/// What a node must have left for its free GPUs to be of any use.
+const LEAST_POD: Resources = Resources { cpu_millis: 100, memory_bytes: 256 << 20, pods: 1 };
+
+/// Writes a number of GPUs to four places.
+pub fn rounded<S: Serializer>(gpus: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64((gpus * 1e4).round() / 1e4 + 0.0)
+}
+
+/// The first five add up to `total`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Capacity {
+    #[serde(serialize_with = "rounded")]
+    pub allocated: f64,
+    /// Whole GPUs that nothing uses.
+    #[serde(serialize_with = "rounded")]
+    pub free: f64,
+    /// Room on GPUs that are partly in use, which only a slice, a share or a vGPU can take.
+    #[serde(serialize_with = "rounded")]
+    pub fragmented: f64,
+    /// Room that no request can take: nothing fits in it, or its node has no CPU, memory or pod to spare.
+    #[serde(serialize_with = "rounded")]
+    pub stranded: f64,
+    /// Room on GPUs that are unhealthy, cordoned, excluded or on a node that is out of service.
+    #[serde(serialize_with = "rounded")]
+    pub unavailable: f64,
+    pub total: f64,
+}
+
+impl Capacity {
+    /// The parts, with their names.
+    pub fn parts(&self) -> [(&'static str, f64); 5] {
+        let Capacity { allocated, free, fragmented, stranded, unavailable, .. } = *self;
+        [
+            ("allocated", allocated),
+            ("free", free),
+            ("fragmented", fragmented),
+            ("stranded", stranded),
+            ("unavailable", unavailable),
+        ]
+    }
+}
+
+impl AddAssign for Capacity {
+    fn add_assign(&mut self, other: Capacity) {
+        self.allocated += other.allocated;
+        self.free += other.free;
+        self.fragmented += other.fragmented;
+        self.stranded += other.stranded;
+        self.unavailable += other.unavailable;
+        self.total += other.total;
+    }
+}
+
+/// For a GPU with MIG instances: how much of it is allocated, and how much could still be.
+fn sliced(gpu: &Gpu, usage: &Usage) -> Option<(f64, f64)> {
+    let mig = gpu.mig.as_ref().filter(|mig| usage.slices != 0 || !mig.instances.is_empty())?;
+    let (mut allocated, mut usable) = (u32::from(usage.compute_slices), 0);
+    for instance in &mig.instances {
+        for device in &instance.devices {
+            let part = Part::Static { profile: instance.profile_id, start: instance.start, compute: device.id };
+            if !usage.admits(gpu, part) {
+                allocated += device.compute_slices;
+            } else if gpu.offers_instances {
+                usable += device.compute_slices;
+            }
+        }
+    }
+    // The smallest profiles reach every compute slice that any can.
+    let mut taken: Footprint = usage.slices | mig.static_footprint();
+    let mut profiles = Vec::from_iter(mig.profiles.iter().filter(|_| gpu.uses.contains(&Use::Mig)));
+    profiles.sort_by_key(|it| (it.memory_slices, std::cmp::Reverse(it.compute_slices)));
+    for (profile, footprint) in
+        profiles.iter().flat_map(|it| it.starts.iter().map(move |&start| (it, it.footprint(start))))
+    {
+        if taken & footprint == 0 {
+            (taken, usable) = (taken | footprint, usable + profile.compute_slices);
+        }
+    }
+    let all = f64::from(mig.compute_slices());
+    Some((f64::from(allocated) / all, f64::from(usable) / all))
+}
+
+impl Node {
+    /// The capacity of the GPU at this position.
+    pub fn capacity_of(&self, position: usize) -> Capacity {
+        let (gpu, usage) = (&self.gpus()[position], &self.usage[position]);
+        let share_fits = usage.share_mib + LEAST_SHARE_MIB <= gpu.usable_mib
+            && usage.share_compute < 100
+            && usage.shares < MAX_SHARES;
+        let (allocated, usable) =
+            sliced(gpu, usage).unwrap_or((1.0 - self.free_of(position), f64::from(usage.shares == 0 || share_fits)));
+        let left = (1.0 - allocated).max(0.0);
+        let usable = match self.free().lacks(LEAST_POD) {
+            Some(_) => 0.0,
+            None if usable + 1e-9 >= left => left,
+            None => usable,
+        };
+        let all = Capacity { allocated: allocated.min(1.0), total: 1.0, ..Default::default() };
+        if self.offline.is_some() || gpu.unhealthy.is_some() || (gpu.uses.is_empty() && gpu.offered_parts().is_empty())
+        {
+            Capacity { unavailable: left, ..all }
+        } else if usage.is_free() && usable >= 1.0 {
+            Capacity { free: 1.0, ..all }
+        } else {
+            Capacity { fragmented: usable, stranded: left - usable, ..all }
+        }
+    }
+
+    /// The capacity of all of the node's GPUs.
+    pub fn capacity(&self) -> Capacity {
+        let mut sum = Capacity::default();
+        (0..self.usage.len()).for_each(|gpu| sum += self.capacity_of(gpu));
+        sum
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::device_id::{Share, Strategy};
+    use tessera_api::fixtures::h100_node;
+
+    use super::*;
+    use crate::Fleet;
+
+    /// Allocated, free, fragmented, stranded and unavailable, in sevenths.
+    fn sevenths(parts: &[Part], cpus: i64) -> [u32; 5] {
+        let mut fleet = Fleet::default();
+        fleet.set_gpus("n", &h100_node("n", 1));
+        fleet.update("n", |node| {
+            node.facts.allocatable = Resources { cpu_millis: cpus * 1000, memory_bytes: 1 << 40, pods: 9 };
+            parts.iter().for_each(|&part| node.take(0, part));
+        });
+        fleet.node("n").unwrap().capacity().parts().map(|(_, gpus)| (gpus * 7.0).round() as u32)
+    }
+
+    #[test]
+    fn room_that_nothing_can_take_is_stranded() {
+        let share = |memory_mib, compute| Part::Share(Share { strategy: Strategy::Mps, memory_mib, compute });
+        let three = |start| Part::Slice { profile: 9, start };
+        assert_eq!(sevenths(&[], 8), [0, 7, 0, 0, 0]);
+        assert_eq!(sevenths(&[], 0), [0, 0, 0, 7, 0]);
+        assert_eq!(sevenths(&[three(4)], 8), [3, 0, 4, 0, 0]);
+        assert_eq!(sevenths(&[three(0)], 8), [3, 0, 3, 1, 0]);
+        assert_eq!(sevenths(&[share(11_600, 50)], 8), [1, 0, 6, 0, 0]);
+        assert_eq!(sevenths(&[share(11_600, 100)], 8), [1, 0, 0, 6, 0]);
+    }
+}

@@ -1,0 +1,89 @@
+use k8s_openapi::api::core::v1::PodSpec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+
+fn spec(inits: &[Value], apps: &[Value]) -> PodSpec {
+    let container = |limits: &Value| {
+        let named = limits.as_object().unwrap().iter().filter(|(name, _)| *name != "sidecar");
+        let named =
+            Value::from_iter(named.map(|(name, it)| (format!("{PREFIX}{name}"), it.to_string().replace('"', ""))));
+        json!({"name": "c", "resources": {"limits": named}, "restartPolicy": (limits["sidecar"] == true).then_some("Always")})
+    };
+    let [inits, apps] = [inits, apps].map(|list| Value::from_iter(list.iter().map(container)));
+    serde_json::from_value(json!({"initContainers": inits, "containers": apps})).unwrap()
+}
+
+fn templates(inits: &[Value], apps: &[Value]) -> Result<Vec<String>, String> {
+    let plan = plan("spec", &spec(inits, apps), 4).map_err(|error| error.to_string())?;
+    Ok(plan.claims.iter().map(|ask| ask.template_name().replace(TEMPLATE, "")).collect())
+}
+
+#[test]
+fn each_old_name_has_its_claim() {
+    for (limits, expected) in [
+        (json!({"gpu": 2}), &["gpu.x2"][..]),
+        (json!({"gpu": 0, "gpumem": 100}), &[]),
+        (json!({"mig-1g.10gb": 3, "mig-1G.10GB.me": 1}), &["mig-1g.10gb.x3", "mig-1g.10gb.me.x1"]),
+        (json!({"gpu.shared": 1}), &["replica-4.x1"]),
+        (json!({"gpu": 1, "gpumem": "3k", "gpucores": 30, "priority": 1}), &["share-3000mi-30.x1"]),
+        (json!({"gpumem-percentage": 25}), &["share-25percent-0.x1"]),
+        (json!({"gpu": 2, "gpucores": 50}), &["share-100percent-50.x2"]),
+    ] {
+        assert_eq!(templates(&[], &[limits]).unwrap(), expected);
+    }
+}
+
+#[test]
+fn bad_amounts_name_the_field_and_the_fix() {
+    let error = |limits| templates(&[], &[json!({}), limits]).unwrap_err();
+    assert_eq!(
+        error(json!({"gpumem": "4Gi"})),
+        "spec.containers[1].resources.limits[nvidia.com/gpumem]: 4Gi is not allowed; use a whole number of MiB, up to 1048576"
+    );
+    assert!(error(json!({"gpu": "500m"})).contains("whole number of GPUs"));
+    assert!(error(json!({"mig-small": 1})).contains("not a MIG profile"));
+}
+
+#[test]
+fn a_percentage_counts_against_a_quota_on_memory() {
+    let plan =
+        plan("spec", &spec(&[], &[json!({"gpu": 2, "gpumem": 100}), json!({"gpumem-percentage": 50})]), 4).unwrap();
+    assert_eq!([MEMORY, GPU].map(|name| amount_of(&plan.amounts(), name, || 8000)), [4200, 3]);
+}
+
+#[test]
+fn an_init_container_reuses_a_share_that_covers_it() {
+    let app = [json!({"gpumem": 4000})];
+    assert_eq!(templates(&[json!({"gpumem": 1000})], &app).unwrap(), ["share-4000mi-0.x1"]);
+    assert_eq!(templates(&[json!({"gpumem": 8000})], &app).unwrap().len(), 2);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #[test]
+    fn containers_get_what_the_kubelet_gave(
+        inits in prop::collection::vec((0..5u32, any::<bool>()), 0..4),
+        apps in prop::collection::vec(0..5u32, 1..4),
+    ) {
+        let init_limits = Vec::from_iter(inits.iter().map(|(count, sidecar)| json!({"gpu": count, "sidecar": sidecar})));
+        let plan = plan("spec", &spec(&init_limits, &Vec::from_iter(apps.iter().map(|it| json!({"gpu": it})))), 4).unwrap();
+        let (mut running, mut peak) = (Vec::new(), 0);
+        for ((count, stays), claims) in inits.iter().copied().chain(apps.iter().map(|&it| (it, true))).zip(&plan.users) {
+            let size = |claims: &[usize]| claims.iter().map(|&it| plan.claims[it].count).sum::<u32>();
+            prop_assert_eq!(size(claims), count);
+            prop_assert!(claims.iter().all(|it| !running.contains(it)), "two running containers have one GPU");
+            peak = peak.max(size(&running) + count);
+            running.extend(claims.iter().filter(|_| stays));
+        }
+        prop_assert_eq!(plan.amounts().get(GPU).copied().unwrap_or(0), i64::from(peak));
+    }
+
+    #[test]
+    fn a_template_name_has_one_spelling(name in "(gpu|mig-[0-9]g.[0-9]gb|replica-[0-9]{1,2}|share-[0-9]{1,3}(mi|percent)-[0-9]{1,3})\\.x[0-9]{1,2}") {
+        let name = format!("{TEMPLATE}{name}");
+        prop_assert!(Ask::of_template(&name).is_none_or(|ask| ask.template_name() == name && ask.count > 0));
+    }
+}

@@ -1,0 +1,139 @@
+//! The connection to a cluster, chosen as kubectl chooses it.
+
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use clap::Args;
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{Api, ListParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config, Resource};
+use serde::de::DeserializeOwned;
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// The kubeconfig file to use
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The namespace to look in
+    #[arg(short, long, global = true)]
+    namespace: Option<String>,
+    /// Look in all namespaces
+    #[arg(short = 'A', long, global = true)]
+    all_namespaces: bool,
+    /// Act as this user
+    #[arg(long = "as", global = true, value_name = "USER")]
+    impersonate: Option<String>,
+    /// How long to wait for one answer
+    #[arg(long, global = true, value_name = "TIME", value_parser = crate::output::duration)]
+    request_timeout: Option<Duration>,
+    /// The namespace that Tessera is installed in
+    #[arg(long, global = true, env = "TESSERA_NAMESPACE", default_value = "tessera-system", value_name = "NAMESPACE")]
+    tessera_namespace: String,
+}
+
+pub struct Cluster {
+    pub client: Client,
+    /// The one that was named, or else the context's.
+    pub namespace: String,
+    /// Whether it was named, and not overruled by `-A`.
+    pub named_namespace: bool,
+    pub all_namespaces: bool,
+    pub own_namespace: String,
+}
+
+/// Refuses text that is no name of an object, since it would become part of a request's path.
+pub fn checked<'a>(what: &str, name: &'a str) -> anyhow::Result<&'a str> {
+    let legal = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-' || b == b'.';
+    anyhow::ensure!(
+        name.starts_with(char::is_alphanumeric) && name.len() <= 253 && name.bytes().all(legal),
+        "{what}: {name:.60} is not a name; use lower-case letters, digits, - and ."
+    );
+    Ok(name)
+}
+
+impl Connection {
+    pub async fn open(&self) -> anyhow::Result<Cluster> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let mut config = match &self.kubeconfig {
+            Some(path) => Config::from_custom_kubeconfig(
+                Kubeconfig::read_from(path).map_err(short).context("--kubeconfig")?,
+                &options,
+            )
+            .await
+            .map_err(short),
+            None if self.context.is_some() => Config::from_kubeconfig(&options).await.map_err(short),
+            None => Config::infer()
+                .await
+                .map_err(|_| anyhow!("no kubeconfig could be used; set KUBECONFIG or pass --kubeconfig")),
+        }?;
+        config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
+        // The client would retry an eviction that a disruption budget refuses, silently and for minutes.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        config.read_timeout = Some(self.request_timeout.unwrap_or(Duration::from_secs(60))).filter(|it| !it.is_zero());
+        Ok(Cluster {
+            namespace: checked("--namespace", self.namespace.as_ref().unwrap_or(&config.default_namespace))?.into(),
+            named_namespace: self.namespace.is_some() && !self.all_namespaces,
+            all_namespaces: self.all_namespaces,
+            own_namespace: checked("--tessera-namespace", &self.tessera_namespace)?.into(),
+            client: Client::try_from(config).map_err(short)?,
+        })
+    }
+}
+
+/// kube's errors repeat their causes in their own text.
+fn short(error: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("{error}")
+}
+
+/// The HTTP status with which the API server refused a request.
+pub fn code(error: &kube::Error) -> Option<u16> {
+    if let kube::Error::Api(status) = error { Some(status.code) } else { None }
+}
+
+/// An error of the API's, in its own words.
+pub fn said(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow!("{}", status.message.trim()),
+        other => anyhow!("the API server does not answer: {}", anyhow::Error::from(other).root_cause()),
+    }
+}
+
+/// What `keep` makes of each object that `params` selects.
+pub async fn list<K, T>(api: &Api<K>, params: ListParams, keep: impl FnMut(K) -> Option<T>) -> anyhow::Result<Vec<T>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    tessera_runtime::listing::list(api, params, keep).await.map_err(|error| match code(&error) {
+        Some(404) => anyhow!("the cluster has no {}; install Tessera, on Kubernetes 1.34 or later", K::plural(&())),
+        Some(403) => anyhow!("{}; the ClusterRole tessera-viewer has the rights for this", said(error)),
+        _ => said(error),
+    })
+}
+
+impl Cluster {
+    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub fn within<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// In the namespace, or in all of them with `-A`.
+    pub fn scoped<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        if self.all_namespaces { self.all() } else { self.within(&self.namespace) }
+    }
+
+    /// The words for that scope.
+    pub fn scope(&self) -> String {
+        if self.all_namespaces { "any namespace".into() } else { format!("namespace {}", self.namespace) }
+    }
+}

@@ -1,0 +1,84 @@
+//! `kubectl gpu doctor`: checks the cluster, Tessera's own parts and each GPU node. Each finding names its fix.
+
+mod control;
+mod nodes;
+mod probes;
+
+use clap::Args;
+use serde::Serialize;
+use tessera_api::gpunode::{Check, Level};
+
+use crate::Passed;
+use crate::cluster::Cluster;
+use crate::output::{Output, count, level, plain, table};
+
+const MOST_NAMED: usize = 3;
+
+#[derive(Args)]
+#[command(after_help = "It changes nothing, unless --smoke is given.")]
+pub struct Arguments {
+    /// Check only these nodes, beside the cluster
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+    /// Also run nvidia-smi in a pod with a whole GPU on each node, in the current namespace
+    #[arg(long)]
+    smoke: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// One outcome, with all the nodes that have it.
+#[derive(Serialize)]
+struct Finding {
+    #[serde(flatten)]
+    check: Check,
+    nodes: Vec<String>,
+}
+
+fn grouped(of_cluster: Vec<Check>, of_nodes: Vec<(String, Check)>) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(of_cluster.into_iter().map(|check| Finding { check, nodes: Vec::new() }));
+    for (node, check) in of_nodes {
+        match findings.iter_mut().find(|it| it.check == check) {
+            Some(finding) => finding.nodes.push(node),
+            None => findings.push(Finding { check, nodes: vec![node] }),
+        }
+    }
+    findings
+}
+
+fn text(findings: &[Finding], wide: bool) -> String {
+    let mut rows = Vec::new();
+    for Finding { check, nodes } in findings {
+        let place = match nodes.len() {
+            0 => "cluster".into(),
+            1 => nodes[0].clone(),
+            many => count(many, "node"),
+        };
+        let shown = &nodes[..if wide { nodes.len() } else { nodes.len().min(MOST_NAMED) }];
+        let named = (nodes.len() > 1 && (wide || check.level != Level::Ok))
+            .then(|| format!("on {}{}", shown.join(", "), if shown.len() < nodes.len() { ", ..." } else { "" }));
+        rows.push(vec![level(check.level), plain(&check.name), place, plain(&check.message)]);
+        let more = named.into_iter().chain((!check.fix.is_empty()).then(|| format!("fix: {}", plain(&check.fix))));
+        rows.extend(more.map(|line| vec![String::new(), String::new(), String::new(), line]));
+    }
+    let number = |level| findings.iter().filter(|it| it.check.level == level).count();
+    table(&["RESULT", "CHECK", "WHERE", "FINDING"], rows)
+        + &format!("\n{}, {}\n", count(number(Level::Error), "error"), count(number(Level::Warning), "warning"))
+}
+
+pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Passed> {
+    let (mut of_cluster, plugin) = control::check(cluster).await?;
+    let mut of_nodes = Vec::new();
+    if let Some(plugin) = plugin {
+        of_cluster.push(probes::webhooks(cluster).await);
+        let (overall, mut each) = nodes::check(cluster, &arguments.nodes).await?;
+        if arguments.smoke {
+            each.extend(probes::smoke(cluster, &plugin, nodes::sound(&each)).await);
+        }
+        of_cluster.extend(overall);
+        of_nodes = each;
+    }
+    let findings = grouped(of_cluster, of_nodes);
+    arguments.output.format.show(&serde_json::json!({"findings": findings}), |wide| text(&findings, wide))?;
+    Ok(findings.iter().all(|it| it.check.level != Level::Error))
+}

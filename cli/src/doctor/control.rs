@@ -1,0 +1,125 @@
+//! Checks Kubernetes itself, and that the chart's parts are there and running.
+
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::core::v1::PodSpec;
+use tessera_api::gpunode::Check;
+use tessera_api::names::{CLASSES, CONTROLLER, PLUGIN};
+
+use crate::cluster::{Cluster, said};
+use crate::snapshot;
+
+/// The feature gates that change what Tessera does. It needs none.
+const GATES: [&str; 5] = [
+    "DRAPartitionableDevices",
+    "DRADeviceTaints",
+    "DRAConsumableCapacity",
+    "DRAExtendedResource",
+    "ResourceHealthStatus",
+];
+
+async fn features(cluster: &Cluster) -> Check {
+    let metrics =
+        async { cluster.client.request_text(http::Request::get("/metrics").body(Vec::new()).ok()?).await.ok() };
+    let Some(metrics) = metrics.await else {
+        return Check::ok("features", "not known, since you may not read /metrics; Tessera needs no gate");
+    };
+    let lines = Vec::from_iter(
+        metrics.lines().filter(|line| line.starts_with("kubernetes_feature_enabled") && line.ends_with(" 1")),
+    );
+    let on =
+        Vec::from_iter(GATES.into_iter().filter(|gate| lines.iter().any(|line| line.contains(&format!("\"{gate}\"")))));
+    Check::ok(
+        "features",
+        if on.is_empty() {
+            "no optional DRA gate is on, and none is needed".into()
+        } else {
+            format!("on: {}", on.join(", "))
+        },
+    )
+}
+
+fn controller(deployment: Option<Deployment>, namespace: &str) -> Check {
+    let wanted = deployment.as_ref().and_then(|it| it.spec.replicas).unwrap_or(0);
+    let ready = deployment.and_then(|it| it.status?.ready_replicas).unwrap_or(0);
+    let (message, look) = (
+        format!("{ready} of {wanted} replicas are ready"),
+        format!("see `kubectl -n {namespace} describe pods -l app.kubernetes.io/name={CONTROLLER}`"),
+    );
+    match ready {
+        _ if wanted == 0 => Check::warning(
+            "controller",
+            "it is off, so there are no shares and no explanations",
+            "set the Helm value controller.replicas to 2",
+        ),
+        0 => Check::error("controller", message, look),
+        _ if ready < wanted => Check::warning("controller", message, look),
+        _ => Check::ok("controller", message),
+    }
+}
+
+fn plugin(set: &DaemonSet, namespace: &str) -> Check {
+    let status = set.status.clone().unwrap_or_default();
+    let message = format!("{} of {} pods are ready", status.number_ready, status.desired_number_scheduled);
+    if status.desired_number_scheduled == 0 {
+        Check::error(
+            "plugin",
+            "it is meant for no node",
+            "widen the Helm values kubeletPlugin.nodeSelector and kubeletPlugin.tolerations",
+        )
+    } else if status.current_number_scheduled == 0 {
+        Check::error(
+            "plugin",
+            "it has no pods",
+            format!(
+                "run `kubectl label namespace {namespace} pod-security.kubernetes.io/enforce=privileged`, or see its DaemonSet's events"
+            ),
+        )
+    } else if status.number_ready < status.desired_number_scheduled {
+        Check::warning(
+            "plugin",
+            message,
+            format!("see `kubectl -n {namespace} describe pods -l app.kubernetes.io/name={PLUGIN}`"),
+        )
+    } else {
+        Check::ok("plugin", message)
+    }
+}
+
+/// The findings, and the spec of the plugin's pods if Tessera is installed.
+pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<PodSpec>)> {
+    let (version, namespace) = (cluster.client.apiserver_version().await.map_err(said)?, &cluster.own_namespace);
+    if cluster.client.list_api_group_resources("resource.k8s.io/v1").await.is_err() {
+        return Ok((
+            vec![Check::error(
+                "version",
+                format!("Kubernetes {} has no resource.k8s.io/v1", version.git_version),
+                "upgrade to 1.34 or later",
+            )],
+            None,
+        ));
+    }
+    let mut checks = vec![Check::ok("version", format!("Kubernetes {}", version.git_version)), features(cluster).await];
+    let Some(set) = cluster.within::<DaemonSet>(namespace).get_opt(PLUGIN).await.map_err(said)? else {
+        checks.push(Check::error(
+            "plugin",
+            format!("Tessera is not installed in namespace {namespace}"),
+            "install the chart, or pass --tessera-namespace",
+        ));
+        return Ok((checks, None));
+    };
+    checks.push(controller(cluster.within(namespace).get_opt(CONTROLLER).await.map_err(said)?, namespace));
+    checks.push(plugin(&set, namespace));
+    let catalog = snapshot::catalog(cluster).await?;
+    let missing = Vec::from_iter(
+        CLASSES.iter().map(|(name, _)| *name).filter(|name| catalog.class_names().all(|it| it != *name)),
+    );
+    checks.push(match missing.is_empty() {
+        true => Check::ok("classes", format!("all {} DeviceClasses exist", CLASSES.len())),
+        false => Check::warning(
+            "classes",
+            format!("missing: {}", missing.join(", ")),
+            "run `helm upgrade` with your values, which makes them again",
+        ),
+    });
+    Ok((checks, set.spec.template.spec))
+}

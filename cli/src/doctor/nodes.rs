@@ -1,0 +1,116 @@
+//! Checks each GPU node, mostly by what its plugin reports.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use tessera_api::gpunode::{Check, GpuNodeStatus, Level};
+
+use crate::cluster::{Cluster, list};
+use crate::output::count;
+use crate::snapshot;
+
+/// Labels by which others say that a node has NVIDIA GPUs.
+const GPU_LABELS: [&str; 5] = [
+    "nvidia.com/gpu.present",
+    "feature.node.kubernetes.io/pci-10de.present",
+    "k8s.amazonaws.com/accelerator",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+];
+
+fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
+    let (message, fix) = status.summary.rsplit_once("; ").unwrap_or((&status.summary, "see the plugin's log"));
+    let mut checks = vec![match status.driver.version.as_str() {
+        "" if message.contains("cordoned") => Check::warning("driver", message, "uncordon the node"),
+        "" => Check::error("driver", message, fix),
+        version => Check::ok("driver", format!("{version}, for CUDA up to {}", status.driver.cuda_version)),
+    }];
+    if silent && !status.is_withdrawn() {
+        checks.push(Check::error(
+            "heartbeat",
+            "the plugin has stopped reporting",
+            "check that the node is up and that its plugin's pod runs",
+        ));
+    }
+    if status.summary.starts_with("the API server refused") {
+        checks.push(Check::error(
+            "slices",
+            &status.summary,
+            "correct what the message names, such as an admission policy",
+        ));
+    }
+    let sound = checks.len();
+    for (index, gpu) in status.gpus.iter().enumerate() {
+        checks.extend(gpu.unhealthy.as_ref().map(|why| match gpu.fault() {
+            Some(_) => Check::error(
+                "health",
+                format!("GPU {index}: {why}"),
+                format!("run `kubectl gpu drain {name} {index}`, reset the GPU, and uncordon it"),
+            ),
+            None => Check::warning(
+                "health",
+                format!("GPU {index} is cordoned"),
+                format!("run `kubectl gpu uncordon {name} {index}`"),
+            ),
+        }));
+    }
+    if checks.len() == sound && !status.driver.version.is_empty() {
+        checks.push(match status.gpus.len() {
+            0 => {
+                Check::error("health", "the driver finds no GPU", "run nvidia-smi on the node, and see its kernel log")
+            }
+            gpus => Check::ok("health", format!("{} with no fault", count(gpus, "GPU"))),
+        });
+    }
+    checks.extend(status.checks.iter().cloned());
+    checks
+}
+
+/// The nodes that have a plugin and no error.
+pub fn sound(checks: &[(String, Check)]) -> BTreeSet<String> {
+    let with = |test: fn(&Check) -> bool| {
+        BTreeSet::from_iter(checks.iter().filter(|(_, it)| test(it)).map(|(node, _)| node.clone()))
+    };
+    &with(|it| it.name == "driver" && it.level == Level::Ok)
+        - &with(|it| it.level == Level::Error && it.name != "health")
+}
+
+/// A finding for the cluster if it has no GPU node, and those of each node.
+pub async fn check(cluster: &Cluster, only: &[String]) -> anyhow::Result<(Option<Check>, Vec<(String, Check)>)> {
+    let api = cluster.all();
+    let labelled = |node: Node| {
+        Some((node.name_any(), GPU_LABELS.iter().any(|it| node.labels().get(*it).is_some_and(|it| it != "false"))))
+    };
+    let (statuses, silent, nodes) = tokio::try_join!(
+        snapshot::statuses(cluster),
+        snapshot::silent_nodes(cluster),
+        list(&api, ListParams::default(), labelled)
+    )?;
+    for name in only {
+        ensure!(nodes.iter().any(|(node, _)| node == name), "there is no node {name}; see `kubectl get nodes`");
+    }
+    let mut checks = Vec::new();
+    for (name, has_gpus) in nodes.into_iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
+        let found = match statuses.get(&name) {
+            Some(status) => of_node(&name, status, silent.contains(&name)),
+            None if has_gpus || !only.is_empty() => {
+                vec![Check::warning(
+                    "plugin",
+                    "no plugin reports GPUs",
+                    "unless another driver serves the node, check kubeletPlugin.nodeSelector and kubeletPlugin.kubeletDir",
+                )]
+            }
+            None => Vec::new(),
+        };
+        checks.extend(found.into_iter().map(|check| (name.clone(), check)));
+    }
+    let none = Check::warning(
+        "nodes",
+        "no node reports GPUs",
+        "add a GPU node, or check kubeletPlugin.nodeSelector and kubeletPlugin.kubeletDir",
+    );
+    Ok((statuses.is_empty().then_some(none), checks))
+}

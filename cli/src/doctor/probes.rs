@@ -1,0 +1,161 @@
+//! Tries things out: the webhooks with dry runs, and a node's GPUs with a pod.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::api::{DeleteParams, LogParams, PostParams};
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{share, whole};
+use tessera_api::gpunode::Check;
+use tessera_api::names::{GATE, WEBHOOKS};
+
+use crate::cluster::{Cluster, code, said};
+
+const SMOKE: &str = "smoke";
+const AT_ONCE: usize = 16;
+const PLACE_LIMIT: Duration = Duration::from_secs(15);
+const RUN_LIMIT: Duration = Duration::from_secs(120);
+
+/// A pod that every Pod Security profile admits, with a claim of its own name.
+fn pod(name: &str, image: &str) -> Value {
+    let security = json!({
+        "runAsNonRoot": true,
+        "runAsUser": 65532,
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    let amounts = json!({"cpu": "100m", "memory": "128Mi"});
+    let resources = json!({"claims": [{"name": "gpu"}], "requests": amounts, "limits": amounts});
+    let container = json!({"name": "main", "image": image, "command": ["nvidia-smi", "-L"], "securityContext": security, "resources": resources});
+    let claims = json!([{"name": "gpu", "resourceClaimName": name}]);
+    let spec = json!({"containers": [container], "resourceClaims": claims, "restartPolicy": "Never", "automountServiceAccountToken": false});
+    json!({"metadata": {"name": name}, "spec": spec})
+}
+
+async fn try_webhooks(cluster: &Cluster) -> anyhow::Result<Check> {
+    let mutating = cluster.all::<MutatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
+    let validating = cluster.all::<ValidatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
+    if mutating.is_none() || validating.is_none() {
+        return Ok(Check::error(
+            "webhooks",
+            "they are not registered",
+            "run `helm upgrade` with your values and controller.replicas above 0",
+        ));
+    }
+    let namespace = if cluster.namespace == cluster.own_namespace { "default" } else { &cluster.namespace };
+    let dry_run = PostParams { dry_run: true, field_manager: None };
+    let admitted = cluster
+        .within::<Pod>(namespace)
+        .create(&dry_run, &serde_json::from_value(pod("tessera-doctor", "none"))?)
+        .await
+        .map_err(said)?;
+    let gated =
+        admitted.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == GATE);
+    let bad =
+        json!({"metadata": {"name": "tessera-doctor"}, "spec": {"devices": share(json!({"memory": "none"}), &[])}});
+    let refused = match cluster.within::<ResourceClaim>(namespace).create(&dry_run, &serde_json::from_value(bad)?).await
+    {
+        Err(kube::Error::Api(status))
+            if status.message.contains("tessera.dev") && status.message.contains("denied") =>
+        {
+            true
+        }
+        other => other.map(|_| false).map_err(said)?,
+    };
+    Ok(match gated && refused {
+        true => Check::ok("webhooks", "a trial pod was gated, and a bad claim refused"),
+        false => Check::error(
+            "webhooks",
+            "the API server does not reach them, so pods are neither packed nor translated",
+            "have the controller running, and its port 9443 open to the API server",
+        ),
+    })
+}
+
+pub async fn webhooks(cluster: &Cluster) -> Check {
+    let not_tried = |error| {
+        Check::warning(
+            "webhooks",
+            format!("not tried: {error}"),
+            "pass -n with a namespace in which you may create pods and claims",
+        )
+    };
+    try_webhooks(cluster).await.unwrap_or_else(not_tried)
+}
+
+async fn watch(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Check> {
+    let (pods, name, start) = (cluster.within::<Pod>(&cluster.namespace), pod.name_any(), Instant::now());
+    let claim =
+        json!({"metadata": {"name": name, "ownerReferences": [pod.owner_ref(&())]}, "spec": {"devices": whole(1)}});
+    cluster
+        .within::<ResourceClaim>(&cluster.namespace)
+        .create(&PostParams::default(), &serde_json::from_value(claim)?)
+        .await
+        .map_err(said)?;
+    loop {
+        let Pod { spec, status, .. } = pods.get(&name).await.map_err(said)?;
+        let (bound, status) = (spec.is_some_and(|spec| spec.node_name.is_some()), status.unwrap_or_default());
+        let state = status.container_statuses.into_iter().flatten().find_map(|it| it.state).unwrap_or_default();
+        let why = state
+            .terminated
+            .and_then(|it| it.message)
+            .or(state.waiting.and_then(|it| it.message.or(it.reason)))
+            .unwrap_or_default();
+        match status.phase.as_deref() {
+            Some("Succeeded") => return Ok(Check::ok(SMOKE, "a pod got a GPU through CDI, and nvidia-smi saw it")),
+            Some("Failed") => {
+                let log = pods.logs(&name, &LogParams::default()).await.unwrap_or_default();
+                return Ok(Check::error(
+                    SMOKE,
+                    format!("nvidia-smi failed in a pod: {:.300}", format!("{why} {log}").trim()),
+                    "turn CDI on in the container runtime, and restart it",
+                ));
+            }
+            _ if !bound && start.elapsed() > PLACE_LIMIT => {
+                return Ok(Check::warning(SMOKE, "not tried: no whole GPU is free", "try again when one is"));
+            }
+            _ if start.elapsed() > RUN_LIMIT => {
+                return Ok(Check::error(SMOKE, format!("the pod did not start: {why}"), "see the namespace's events"));
+            }
+            _ => tokio::time::sleep(Duration::from_millis(500)).await,
+        }
+    }
+}
+
+/// Tessera's own image serves, since the node has it already.
+async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize) -> anyhow::Result<Check> {
+    let name = format!("tessera-smoke-{}-{number}", std::process::id());
+    let mut it = pod(&name, plugin.containers.first().and_then(|it| it.image.as_deref()).unwrap_or_default());
+    let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+    it["spec"]["affinity"] =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    it["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+    let pods = cluster.within::<Pod>(&cluster.namespace);
+    let outcome =
+        watch(cluster, &pods.create(&PostParams::default(), &serde_json::from_value(it)?).await.map_err(said)?).await;
+    match pods.delete(&name, &DeleteParams::default()).await {
+        Err(error) if code(&error) != Some(404) => Err(said(error)),
+        _ => outcome,
+    }
+}
+
+pub async fn smoke(cluster: &Cluster, plugin: &PodSpec, nodes: BTreeSet<String>) -> Vec<(String, Check)> {
+    let not_tried = |error| {
+        Check::warning(
+            SMOKE,
+            format!("not tried: {error}"),
+            "pass -n with a namespace in which you may create pods and claims",
+        )
+    };
+    let one = |(number, node): (usize, String)| async move {
+        let check = smoke_on(cluster, plugin, &node, number).await.unwrap_or_else(not_tried);
+        (node, check)
+    };
+    futures::stream::iter(nodes.into_iter().enumerate()).map(one).buffered(AT_ONCE).collect().await
+}

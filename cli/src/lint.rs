@@ -1,0 +1,226 @@
+//! `kubectl gpu lint`: the checks of admission, and those that the API server would make, with no cluster.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tessera_allocator::Catalog;
+use tessera_allocator::lint::{self, Finding};
+use tessera_allocator::requests::standard_catalog;
+use tessera_api::cuda::Cuda;
+use tessera_api::gpunode::Level;
+use tessera_api::legacy;
+
+use crate::Passed;
+use crate::manifests::{self, Manifest, with_quantities_as_text};
+use crate::output::{Output, count, level, plain};
+
+const KINDS: [&str; 3] = ["ResourceClaim", "ResourceClaimTemplate", "DeviceClass"];
+const API_VERSION: &str = "resource.k8s.io/v1";
+
+#[derive(Args)]
+pub struct Arguments {
+    /// YAML or JSON files of up to 16 MiB, folders of them, or - for standard input
+    #[arg(value_name = "FILE", required_unless_present = "filename")]
+    files: Vec<PathBuf>,
+    /// The same, as kubectl takes them
+    #[arg(short, long, value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Located {
+    file: String,
+    line: usize,
+    object: String,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    objects: usize,
+    findings: Vec<Located>,
+}
+
+/// The fields of `given` that reading it as its type left out.
+fn dropped(path: &str, given: &Value, kept: &Value, findings: &mut Vec<Finding>) {
+    for (key, value) in given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        match kept.get(key) {
+            Some(kept) => dropped(&format!("{path}.{key}"), value, kept, findings),
+            None if key == "deviceClassName" => findings.push(Finding::error(
+                format!("{path}.{key}"),
+                "unknown field here; move it, and the rest of the request, under `exactly`",
+            )),
+            None => findings.push(Finding::error(
+                format!("{path}.{key:.60}"),
+                "unknown field; check its spelling and indentation with `kubectl explain`",
+            )),
+        }
+    }
+    for (at, (value, kept)) in
+        given.as_array().into_iter().flatten().zip(kept.as_array().into_iter().flatten()).enumerate()
+    {
+        dropped(&format!("{path}[{at}]"), value, kept, findings);
+    }
+}
+
+fn form<T: DeserializeOwned + Serialize>(object: &Value) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    match serde_path_to_error::deserialize::<_, T>(object) {
+        Ok(typed) => dropped("spec", &object["spec"], &serde_json::json!(typed)["spec"], &mut findings),
+        Err(error) => findings.push(Finding::error(error.path().to_string(), error.inner().to_string())),
+    }
+    findings
+}
+
+fn of_dra(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
+    let Some(kind) = KINDS.into_iter().find(|kind| kind.eq_ignore_ascii_case(manifest.kind())) else {
+        return Vec::new();
+    };
+    let (mut object, version) =
+        (with_quantities_as_text(manifest.object.clone()), manifest.object["apiVersion"].as_str().unwrap_or_default());
+    let mut findings = Vec::from_iter(
+        (kind != manifest.kind()).then(|| Finding::error("kind", format!("the API server takes only {kind}"))),
+    );
+    match version {
+        // It has the same fields.
+        API_VERSION | "resource.k8s.io/v1beta2" => {}
+        _ if version.starts_with("resource.k8s.io/") => {
+            return vec![Finding::warning(
+                "apiVersion",
+                format!("{version:.40} is off by default from Kubernetes 1.34, and was not checked; use {API_VERSION}"),
+            )];
+        }
+        _ if version.contains('/') && !version.to_lowercase().starts_with("resource") => return Vec::new(),
+        _ => findings.push(Finding::error("apiVersion", format!("use {API_VERSION}"))),
+    }
+    (object["apiVersion"], object["kind"]) = (API_VERSION.into(), kind.into());
+    let of_form = match kind {
+        "ResourceClaim" => form::<ResourceClaim>(&object),
+        "ResourceClaimTemplate" => form::<ResourceClaimTemplate>(&object),
+        _ => form::<DeviceClass>(&object),
+    };
+    findings.extend(if of_form.is_empty() { lint::object(&object, catalog) } else { of_form });
+    findings
+}
+
+fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
+    let spec: PodSpec = match serde_path_to_error::deserialize(with_quantities_as_text(pod["spec"].clone())) {
+        Ok(spec) => spec,
+        Err(error) => return vec![Finding::error(format!("{path}spec.{}", error.path()), error.inner().to_string())],
+    };
+    let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
+    match pod["metadata"]["annotations"].get(tessera_api::names::ANNOTATION_CUDA) {
+        Some(Value::String(text)) if Cuda::parse(text).is_some() => {}
+        Some(_) => findings.push(Finding::error(
+            format!("{path}metadata.annotations[{}]", tessera_api::names::ANNOTATION_CUDA),
+            "not a CUDA version; use one in quotes, such as \"12.4\"",
+        )),
+        None => {}
+    }
+    let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
+    for (list, containers) in
+        [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)]
+    {
+        for (at, container) in containers.iter().enumerate() {
+            for claim in container.resources.iter().flat_map(|it| it.claims.iter().flatten()) {
+                used.push(&claim.name);
+                if entries.iter().all(|entry| entry.name != claim.name) {
+                    let problem = format!("the pod has no claim {:.63}; add it to resourceClaims", claim.name);
+                    findings.push(Finding::error(format!("{path}spec.{list}[{at}].resources.claims"), problem));
+                }
+            }
+        }
+    }
+    let unused = entries.iter().enumerate().filter(|(_, entry)| !used.contains(&&entry.name));
+    findings.extend(unused.map(|(at, _)| {
+        Finding::warning(
+            format!("{path}spec.resourceClaims[{at}]"),
+            "no container gets this claim's devices; name it in resources.claims",
+        )
+    }));
+    findings
+}
+
+/// Classes in any of the files serve the claims of all of them.
+fn check(files: &[(String, String)]) -> Report {
+    let (mut report, mut catalog, mut all) = (Report::default(), standard_catalog(), Vec::new());
+    for (file, parsed) in
+        files.iter().flat_map(|(file, text)| manifests::parse(text).into_iter().map(move |it| (file, it)))
+    {
+        if let Some(class) = parsed
+            .as_ref()
+            .ok()
+            .filter(|it| it.kind() == "DeviceClass")
+            .and_then(|it| serde_json::from_value(it.object.clone()).ok())
+        {
+            catalog.set_class(&class);
+        }
+        all.push((file, parsed));
+    }
+    for (file, parsed) in all {
+        let (line, object, findings) = match parsed {
+            Err((line, why)) => (line, String::new(), vec![Finding::error("not YAML", why)]),
+            Ok(it) if it.kind().is_empty() => {
+                (it.line, String::new(), vec![Finding::error("kind", "missing, so this is no Kubernetes object")])
+            }
+            Ok(it) => {
+                report.objects += 1;
+                let of_pods = it.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod));
+                (
+                    it.line,
+                    format!("{:.60}/{:.253}", it.kind(), it.name()),
+                    of_dra(&it, &mut catalog).into_iter().chain(of_pods).collect(),
+                )
+            }
+        };
+        report.findings.extend(findings.into_iter().map(|finding| Located {
+            file: file.clone(),
+            line,
+            object: object.clone(),
+            finding,
+        }));
+    }
+    report
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<Passed> {
+    let mut files = Vec::new();
+    for given in arguments.files.iter().chain(&arguments.filename) {
+        for path in manifests::files_in(given)? {
+            files.push((path.display().to_string(), manifests::text_of(&path)?));
+        }
+    }
+    let report = check(&files);
+    let [errors, warnings] = [Level::Error, Level::Warning]
+        .map(|level| report.findings.iter().filter(|it| it.finding.level == level).count());
+    arguments.output.format.show(&report, |_| {
+        let line = |it: &Located| {
+            format!(
+                "{}:{}: {}: {}\n",
+                it.file,
+                it.line,
+                level(it.finding.level),
+                plain(format!("{} {}", it.object, it.finding).trim_start())
+            )
+        };
+        let sum = format!(
+            "{} checked: {}, {}\n",
+            count(report.objects, "object"),
+            count(errors, "error"),
+            count(warnings, "warning")
+        );
+        report.findings.iter().map(line).chain([sum]).collect()
+    })?;
+    Ok(errors == 0 && !(arguments.strict && warnings > 0))
+}

@@ -1,0 +1,156 @@
+//! The cluster's GPUs and who has them, read once and put into the controller's own allocator.
+
+use std::collections::{BTreeMap, HashMap};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Api, ListParams};
+use tessera_allocator::pod::{NodeFacts, Resources};
+use tessera_allocator::policy::Policy;
+use tessera_allocator::{Allocator, Catalog};
+use tessera_api::device_id::{DeviceId, Part};
+use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus};
+use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER};
+
+use crate::cluster::{Cluster, list};
+use crate::output;
+
+/// Well over the controller's own limit, since this machine's clock may be off.
+const SILENT_SECONDS: i64 = 120;
+
+/// One device of one claim.
+#[derive(Clone, Debug)]
+pub struct Holding {
+    pub node: String,
+    pub device: DeviceId,
+    pub namespace: String,
+    pub claim: String,
+    pub pods: Vec<String>,
+    /// Whether the claim is a holder of Tessera's own.
+    pub is_holder: bool,
+    pub admin: bool,
+}
+
+pub struct Snapshot {
+    pub statuses: BTreeMap<String, GpuNodeStatus>,
+    /// By node, without holders and admin access.
+    pub holdings: HashMap<String, Vec<Holding>>,
+    pub allocator: Allocator,
+}
+
+/// Tessera's devices in a claim.
+pub fn held(claim: &ResourceClaim) -> Vec<Holding> {
+    let status = claim.status.clone().unwrap_or_default();
+    let pods =
+        Vec::from_iter(status.reserved_for.into_iter().flatten().filter(|it| it.resource == "pods").map(|it| it.name));
+    let results =
+        status.allocation.and_then(|it| it.devices?.results).into_iter().flatten().filter(|it| it.driver == DRIVER);
+    let holding = |result: k8s_openapi::api::resource::v1::DeviceRequestAllocationResult| {
+        Some(Holding {
+            device: result.device.parse().ok()?,
+            node: result.pool,
+            namespace: claim.namespace()?,
+            claim: claim.name_any(),
+            pods: pods.clone(),
+            is_holder: claim.labels().contains_key(LABEL_HOLDER) && pods.is_empty(),
+            admin: result.admin_access == Some(true),
+        })
+    };
+    results.filter_map(holding).collect()
+}
+
+pub async fn holdings(claims: &Api<ResourceClaim>) -> anyhow::Result<Vec<Holding>> {
+    Ok(list(claims, ListParams::default(), |claim| Some(held(&claim))).await?.concat())
+}
+
+pub async fn statuses(cluster: &Cluster) -> anyhow::Result<BTreeMap<String, GpuNodeStatus>> {
+    let nodes = list(&cluster.all(), ListParams::default(), |it: GpuNode| Some((it.name_any(), it.status?))).await?;
+    Ok(nodes.into_iter().collect())
+}
+
+/// The nodes whose plugin has stopped reporting.
+pub async fn silent_nodes(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
+    let is_silent = |lease: Lease| {
+        let spec = lease.spec?;
+        spec.holder_identity.filter(|_| {
+            spec.renew_time.is_none_or(|it| Timestamp::now().as_second() - it.0.as_second() > SILENT_SECONDS)
+        })
+    };
+    list(&cluster.within(&cluster.own_namespace), ListParams::default().labels(LABEL_HEARTBEAT), is_silent).await
+}
+
+pub async fn catalog(cluster: &Cluster) -> anyhow::Result<Catalog> {
+    let mut catalog = Catalog::default();
+    list::<DeviceClass, _>(&cluster.all(), ListParams::default(), Some)
+        .await?
+        .iter()
+        .for_each(|class| catalog.set_class(class));
+    Ok(catalog)
+}
+
+/// A part in a word or two, such as `1g.10gb` or `10Gi 25%`.
+pub fn size(gpu: &Gpu, part: Part) -> String {
+    match (part, gpu.profile_name(part)) {
+        (Part::Share(share), _) if share.compute > 0 => {
+            format!("{} {}%", output::memory(share.memory_mib), share.compute)
+        }
+        (Part::Share(share), _) => output::memory(share.memory_mib),
+        (Part::Vfio, _) => "passthrough".into(),
+        (_, name) => name.unwrap_or(if part == Part::Whole { "whole" } else { "slice" }).into(),
+    }
+}
+
+impl Snapshot {
+    pub async fn read(cluster: &Cluster) -> anyhow::Result<Snapshot> {
+        let (claims, nodes, pods) = (cluster.all(), cluster.all(), cluster.all());
+        let running = ListParams::default().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let (statuses, all, facts, charges, silent) = tokio::try_join!(
+            statuses(cluster),
+            holdings(&claims),
+            list(&nodes, ListParams::default(), |it: Node| Some((it.name_any(), NodeFacts::from(&it)))),
+            list(&pods, running, |it: Pod| it
+                .spec
+                .and_then(|spec| Some((spec.node_name.clone()?, Resources::of_pod(&spec))))),
+            silent_nodes(cluster),
+        )?;
+        let mut snapshot = Snapshot::of(statuses, all, facts.into_iter().collect(), &silent);
+        for (node, resources) in charges {
+            snapshot.allocator.fleet.update(&node, |node| node.requested += resources);
+        }
+        Ok(snapshot)
+    }
+
+    pub fn of(
+        statuses: BTreeMap<String, GpuNodeStatus>,
+        all: Vec<Holding>,
+        mut facts: HashMap<String, NodeFacts>,
+        silent: &[String],
+    ) -> Snapshot {
+        let (mut allocator, mut holdings) = (Allocator::new(Policy::Tessera), HashMap::<String, Vec<Holding>>::new());
+        all.into_iter().filter(|it| !it.admin).for_each(|it| holdings.entry(it.node.clone()).or_default().push(it));
+        for (name, status) in &statuses {
+            let here = holdings.entry(name.clone()).or_default();
+            let holders = Vec::from_iter(here.extract_if(.., |it| it.is_holder));
+            allocator.fleet.set_gpus(name, status);
+            allocator.fleet.update(name, |node| {
+                here.iter()
+                    .for_each(|it| node.gpu_of(&it.device).into_iter().for_each(|gpu| node.take(gpu, it.device.part)));
+                // A holder on a GPU with no piece keeps it for a waiting pod.
+                node.saved = holders
+                    .iter()
+                    .filter_map(|it| node.gpu_of(&it.device))
+                    .filter(|&gpu| node.usage[gpu].is_free())
+                    .fold(0, |set, gpu| set | 1 << gpu);
+                node.offline = match facts.remove(name).map(|it| node.facts = it) {
+                    None => Some("is not in the cluster".into()),
+                    _ if status.is_withdrawn() => Some(format!("says: {}", status.summary)),
+                    _ => silent.contains(name).then(|| "has a plugin that stopped reporting".into()),
+                };
+            });
+        }
+        Snapshot { statuses, holdings, allocator }
+    }
+}

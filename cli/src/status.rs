@@ -1,0 +1,172 @@
+//! `kubectl gpu status`: who has what, and what is free.
+
+mod render;
+
+use std::collections::BTreeMap;
+
+use anyhow::ensure;
+use clap::Args;
+use serde::Serialize;
+use tessera_allocator::Node;
+use tessera_allocator::capacity::Capacity;
+use tessera_api::gpunode::GpuNodeStatus;
+
+use crate::cluster::Cluster;
+use crate::output::Output;
+use crate::snapshot::{Holding, Snapshot, size};
+
+#[derive(Args)]
+#[command(
+    after_help = "Many nodes are summed up; name some, or use -o wide, to see their GPUs. With -n, only the GPUs that the namespace uses are shown."
+)]
+pub struct Arguments {
+    /// Show only these nodes
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Piece {
+    device: String,
+    r#type: &'static str,
+    size: String,
+    /// How much of the GPU it is.
+    #[serde(serialize_with = "tessera_allocator::capacity::rounded")]
+    gpus: f64,
+    namespace: String,
+    claim: String,
+    pods: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct GpuView {
+    index: usize,
+    name: String,
+    uuid: String,
+    model: String,
+    /// `ok`, `saved`, `cordoned`, `excluded`, `offline` or `unhealthy`.
+    state: &'static str,
+    fault: Option<String>,
+    capacity: Capacity,
+    allocations: Vec<Piece>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NodeView {
+    name: String,
+    driver_version: String,
+    cuda_version: String,
+    /// Why it takes no new claims.
+    offline: Option<String>,
+    capacity: Capacity,
+    gpus: Vec<GpuView>,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    capacity: Capacity,
+    models: BTreeMap<String, Capacity>,
+    nodes: Vec<NodeView>,
+}
+
+fn gpu_view(node: &Node, status: &GpuNodeStatus, index: usize, holdings: &[Holding]) -> GpuView {
+    let (gpu, capacity) = (&status.gpus[index], node.capacity_of(index));
+    let mut here = Vec::from_iter(holdings.iter().filter(|it| it.device.gpu == gpu.name));
+    here.sort_by_key(|it| (&it.namespace, &it.pods, &it.claim, it.device.part));
+    let piece = |it: &Holding| Piece {
+        device: it.device.to_string(),
+        r#type: it.device.part.kind(),
+        size: size(gpu, it.device.part),
+        gpus: node.size_of(index, it.device.part),
+        namespace: it.namespace.clone(),
+        claim: it.claim.clone(),
+        pods: it.pods.clone(),
+    };
+    let states = [
+        (gpu.fault().is_some(), "unhealthy"),
+        (gpu.unhealthy.is_some(), "cordoned"),
+        (node.offline.is_some(), "offline"),
+        (gpu.uses.is_empty() && gpu.offered_parts().is_empty(), "excluded"),
+        (node.saved & 1 << index != 0, "saved"),
+    ];
+    GpuView {
+        index,
+        name: gpu.name.clone(),
+        uuid: gpu.uuid.clone(),
+        model: gpu.product_name.clone(),
+        state: states.iter().find(|(holds, _)| *holds).map_or("ok", |(_, state)| state),
+        fault: gpu.fault().map(String::from),
+        capacity,
+        allocations: here.into_iter().map(piece).collect(),
+    }
+}
+
+fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Report {
+    let mut report = Report::default();
+    for (name, status) in snapshot.statuses.iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
+        let Some(node) = snapshot.allocator.fleet.node(name) else { continue };
+        let holdings = snapshot.holdings.get(name).map_or(&[][..], Vec::as_slice);
+        let mut gpus = Vec::from_iter((0..node.gpus().len()).map(|index| gpu_view(node, status, index, holdings)));
+        gpus.retain(|gpu| namespace.is_none_or(|namespace| gpu.allocations.iter().any(|it| it.namespace == namespace)));
+        let mut capacity = Capacity::default();
+        for gpu in &gpus {
+            capacity += gpu.capacity;
+            *report.models.entry(gpu.model.clone()).or_default() += gpu.capacity;
+        }
+        report.capacity += capacity;
+        if namespace.is_none() || !gpus.is_empty() {
+            let (driver_version, cuda_version) = (status.driver.version.clone(), status.driver.cuda_version.clone());
+            report.nodes.push(NodeView {
+                name: name.clone(),
+                driver_version,
+                cuda_version,
+                offline: node.offline.clone(),
+                capacity,
+                gpus,
+            });
+        }
+    }
+    report
+}
+
+pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()> {
+    let snapshot = Snapshot::read(cluster).await?;
+    for name in &arguments.nodes {
+        ensure!(snapshot.statuses.contains_key(name), "there is no GPU node {name}; see `kubectl get gpunodes`");
+    }
+    let report = report(&snapshot, &arguments.nodes, cluster.named_namespace.then_some(&cluster.namespace));
+    arguments.output.format.show(&report, |wide| match report.nodes.is_empty() {
+        true if cluster.named_namespace => format!("No pod of {} has a GPU.\n", cluster.scope()),
+        true => "No node reports GPUs. Run `kubectl gpu doctor`.\n".into(),
+        false => render::report(&report, wide, !arguments.nodes.is_empty()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_allocator::pod::{NodeFacts, Resources};
+    use tessera_api::fixtures::h100_node;
+
+    use super::*;
+
+    #[test]
+    fn a_thousand_nodes_fit_on_a_screen_and_the_sick_one_is_there() {
+        let names = || (0..1000).map(|number| format!("node-{number:03}"));
+        let mut statuses = BTreeMap::from_iter(names().map(|name| (name.clone(), h100_node(&name, 8))));
+        statuses.get_mut("node-777").unwrap().gpus[3].unhealthy = Some("XID 79".into());
+        let facts = NodeFacts {
+            allocatable: Resources { cpu_millis: 8000, memory_bytes: 1 << 40, pods: 9 },
+            ..Default::default()
+        };
+        let snapshot = Snapshot::of(statuses, Vec::new(), names().map(|name| (name, facts.clone())).collect(), &[]);
+        let text =
+            anstream::adapter::strip_str(&render::report(&report(&snapshot, &[], None), false, false)).to_string();
+        assert!(text.lines().count() <= 40 && text.lines().all(|line| line.len() <= 120), "{text}");
+        assert!(text.lines().nth(1).unwrap().contains("node-777  ...!....") && text.contains("7999"), "{text}");
+    }
+}

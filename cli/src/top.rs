@@ -1,0 +1,212 @@
+//! `kubectl gpu top`: each pod's use against its allocation, as the nodes' plugins measure it.
+
+mod smaller;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use serde::Serialize;
+use tessera_api::activity::{self, Activity};
+use tessera_api::gpunode::GpuNodeStatus;
+use tessera_api::names::PLUGIN;
+
+use self::smaller::Smaller;
+use crate::cluster::{Cluster, list, said};
+use crate::output::{GREEN, Output, YELLOW, age, count, duration, memory, paint, plain, table};
+use crate::snapshot::{self, Holding, size};
+
+const AT_ONCE: usize = 32;
+const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Show only these pods
+    #[arg(value_name = "POD")]
+    pods: Vec<String>,
+    /// Show only pods that are idle, for at least this long if a time is given
+    #[arg(long, value_name = "TIME", value_parser = duration, num_args = 0..=1, default_missing_value = "0")]
+    idle: Option<Duration>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    namespace: String,
+    pod: String,
+    node: String,
+    /// The GPU's position on the node.
+    gpu: usize,
+    device: String,
+    size: String,
+    #[serde(rename = "allocatedMiB")]
+    allocated_mib: u32,
+    /// Absent for a virtual machine, a pod that has not started, or a node that did not answer.
+    activity: Option<Activity>,
+    /// For an idle pod, what would have covered its peak.
+    smaller: Option<Smaller>,
+}
+
+impl Row {
+    fn idle_seconds(&self) -> Option<u64> {
+        self.activity.as_ref()?.idle_seconds
+    }
+
+    fn cells(&self, wide: bool) -> Vec<String> {
+        let known =
+            |cell: &dyn Fn(&Activity) -> Option<String>| self.activity.as_ref().and_then(cell).unwrap_or("-".into());
+        let percent = |it: Option<u32>| it.map(|it| format!("{it}%"));
+        let mut cells = vec![
+            self.namespace.clone(),
+            self.pod.clone(),
+            format!("{}/{}", self.node, self.gpu),
+            self.size.clone(),
+            known(&|it| percent(it.utilization)),
+            format!("{}/{}", known(&|it| Some(memory(it.memory_mib))), memory(self.allocated_mib)),
+            known(&|it| Some(memory(it.peak_memory_mib))),
+            known(&|it| {
+                Some(it.idle_seconds.map_or(paint(GREEN, "busy"), |idle| paint(YELLOW, format!("idle {}", age(idle)))))
+            }),
+            self.smaller.as_ref().map(ToString::to_string).unwrap_or_default(),
+        ];
+        cells.extend(
+            wide.then(|| {
+                [
+                    known(&|it| percent(it.peak_utilization)),
+                    known(&|it| Some(age(it.watched_seconds))),
+                    self.device.clone(),
+                ]
+            })
+            .into_iter()
+            .flatten(),
+        );
+        cells
+    }
+}
+
+fn rows(
+    holdings: &[Holding],
+    statuses: &BTreeMap<String, GpuNodeStatus>,
+    activity: &BTreeMap<String, Vec<Activity>>,
+) -> Vec<Row> {
+    let row = |it: &Holding, pod: &String| {
+        let (position, gpu) =
+            statuses.get(&it.node)?.gpus.iter().enumerate().find(|(_, gpu)| gpu.name == it.device.gpu)?;
+        let is_it = |own: &&Activity| {
+            (&own.namespace, &own.claim, &own.pod, &own.device) == (&it.namespace, &it.claim, pod, &it.device)
+        };
+        let activity = activity.get(&it.node).into_iter().flatten().find(is_it).cloned();
+        Some(Row {
+            namespace: it.namespace.clone(),
+            pod: pod.clone(),
+            node: it.node.clone(),
+            gpu: position,
+            device: it.device.to_string(),
+            size: size(gpu, it.device.part),
+            allocated_mib: gpu.memory_of(it.device.part),
+            smaller: activity.as_ref().filter(|it| it.idle_seconds.is_some()).and_then(|it| smaller::than(gpu, it)),
+            activity,
+        })
+    };
+    let mut rows = Vec::from_iter(holdings.iter().flat_map(|it| it.pods.iter().filter_map(move |pod| row(it, pod))));
+    rows.sort_by(|a, b| (&a.namespace, &a.pod, &a.device).cmp(&(&b.namespace, &b.pod, &b.device)));
+    rows
+}
+
+/// Asks a plugin through the API server's proxy.
+async fn ask(cluster: &Cluster, plugin: Option<&Pod>) -> anyhow::Result<Vec<Activity>> {
+    let plugin = plugin.with_context(|| format!("it has no plugin in namespace {}", cluster.own_namespace))?;
+    let mut ports = plugin.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| it.ports.iter().flatten());
+    let port = ports
+        .find(|it| it.name.as_deref() == Some("metrics"))
+        .context("its plugin has no metrics port")?
+        .container_port;
+    let path = format!(
+        "/api/v1/namespaces/{}/pods/{}:{port}/proxy{}",
+        cluster.own_namespace,
+        plugin.name_any(),
+        activity::PATH
+    );
+    let answer =
+        tokio::time::timeout(ANSWER_LIMIT, cluster.client.request(http::Request::get(path).body(Vec::new())?)).await;
+    let answer =
+        answer.with_context(|| format!("its plugin does not answer; let the API server reach port {port} of pods"))?;
+    answer.map_err(|error| match crate::cluster::code(&error) {
+        Some(403) => {
+            anyhow::anyhow!("you may not ask its plugin; the Role tessera-top in {} allows that", cluster.own_namespace)
+        }
+        _ => said(error),
+    })
+}
+
+fn text(cluster: &Cluster, rows: &[Row], wide: bool) -> String {
+    let header = [
+        "NAMESPACE",
+        "POD",
+        "GPU",
+        "PIECE",
+        "USE",
+        "MEMORY",
+        "PEAK",
+        "STATE",
+        "WOULD FIT IN",
+        "PEAK USE",
+        "WATCHED",
+        "DEVICE",
+    ];
+    let (first, idle) =
+        (usize::from(!cluster.all_namespaces), || rows.iter().filter(|row| row.idle_seconds().is_some()));
+    let devices = BTreeMap::from_iter(
+        idle()
+            .filter_map(|row| Some(((&row.namespace, &row.activity.as_ref()?.claim, &row.device), row.allocated_mib))),
+    );
+    let sum = format!(
+        "\nIdle: {} with {} of GPU memory.\n",
+        count(BTreeSet::from_iter(idle().map(|row| (&row.namespace, &row.pod))).len(), "pod"),
+        memory(devices.values().sum())
+    );
+    table(&header[first..if wide { 12 } else { 9 }], rows.iter().map(|row| row.cells(wide).split_off(first)))
+        + if devices.is_empty() { "" } else { &sum }
+}
+
+pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()> {
+    let (claims, pods) = (cluster.scoped(), cluster.within(&cluster.own_namespace));
+    let of_plugins =
+        ListParams::default().labels(&format!("app.kubernetes.io/name={PLUGIN}")).fields("status.phase=Running");
+    let by_node = |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod));
+    let (mut holdings, statuses, plugins) =
+        tokio::try_join!(snapshot::holdings(&claims), snapshot::statuses(cluster), list(&pods, of_plugins, by_node))?;
+    holdings.iter_mut().for_each(|it| it.pods.retain(|pod| arguments.pods.is_empty() || arguments.pods.contains(pod)));
+    holdings.retain(|it| !it.admin && !it.pods.is_empty());
+    let (plugins, nodes) = (&BTreeMap::from_iter(plugins), BTreeSet::from_iter(holdings.iter().map(|it| &it.node)));
+    let asked = futures::stream::iter(nodes).map(|node| async move { (node, ask(cluster, plugins.get(node)).await) });
+    let (mut activity, mut failures) = (BTreeMap::new(), Vec::new());
+    for (node, answer) in asked.buffered(AT_ONCE).collect::<Vec<_>>().await {
+        match answer {
+            Ok(answer) => drop(activity.insert(node.clone(), answer)),
+            Err(error) => failures.push(format!("node {node}: {error}")),
+        }
+    }
+    if let Some(first) = failures.first() {
+        let message = format!("no figures from {}, such as {first}", count(failures.len(), "node"));
+        anyhow::ensure!(!activity.is_empty(), message);
+        eprintln!("warning: {}", plain(&message));
+    }
+    let mut rows = rows(&holdings, &statuses, &activity);
+    rows.retain(|row| arguments.idle.is_none_or(|least| row.idle_seconds() >= Some(least.as_secs())));
+    arguments.output.format.show(&serde_json::json!({"items": rows}), |wide| match rows.is_empty() {
+        true => format!(
+            "No {}pod has a GPU in {}.\n",
+            if arguments.idle.is_some() || !arguments.pods.is_empty() { "such " } else { "" },
+            cluster.scope()
+        ),
+        false => text(cluster, &rows, wide),
+    })
+}

@@ -1,0 +1,233 @@
+//! Works out from a pod, its claims and its events where the pod stands. Nothing here does I/O.
+
+use k8s_openapi::api::core::v1::{Event, Pod, PodResourceClaim, PodSpec};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
+use serde::Serialize;
+use tessera_allocator::Reason;
+use tessera_api::legacy;
+use tessera_api::names::{ANNOTATION_OBSTACLE, GATE, LABEL_TRANSLATE};
+
+use crate::snapshot::held;
+
+pub struct Facts {
+    pub pod: Pod,
+    /// Each of its claims, if that exists.
+    pub claims: Vec<(PodResourceClaim, Option<ResourceClaim>)>,
+    /// Oldest first.
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum State {
+    Running,
+    Ended,
+    /// It has a node, which has not started it.
+    Starting,
+    /// It waits for GPUs.
+    Waiting,
+    /// It waits for something else.
+    Blocked,
+    Unexplained,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Answer {
+    pub namespace: String,
+    pub pod: String,
+    pub state: State,
+    pub obstacle: Option<Reason>,
+    pub headline: String,
+    pub explanation: Vec<String>,
+    /// kube-scheduler's own message.
+    pub scheduler: Option<String>,
+    pub next: Option<String>,
+}
+
+/// The resource names from before DRA that the pod still has.
+pub fn old_names(spec: &PodSpec) -> Vec<String> {
+    legacy::plan("spec", spec, 1)
+        .unwrap_or_default()
+        .amounts()
+        .into_keys()
+        .filter(|name| legacy::is_device(name))
+        .collect()
+}
+
+fn next_step(reason: Reason) -> &'static str {
+    match reason {
+        Reason::NoDevices | Reason::NodeOffline => {
+            "ask an administrator to run `kubectl gpu doctor`, or to add a GPU node."
+        }
+        Reason::NoMatch => {
+            "change the claim's class or selectors and create the pod again; `kubectl gpu status` lists the models."
+        }
+        Reason::TooLarge => "ask for less, or split the work over several pods; `kubectl gpu fit` tries other sizes.",
+        Reason::InvalidConfig | Reason::SelectorFailed => {
+            "correct the field and create the claim again; `kubectl gpu lint FILE` checks it."
+        }
+        Reason::NodeExcluded => {
+            "change the pod's nodeSelector, affinity, tolerations or CUDA version, or add a node that suits them."
+        }
+        Reason::Unhealthy => "ask an administrator to repair or uncordon the GPUs; `kubectl gpu status` shows which.",
+        Reason::Busy => "wait, or free a GPU; `kubectl gpu top -A` shows those that are held but idle.",
+        Reason::Fragmented => "wait, since GPUs are saved for a pod that has waited long, or ask for smaller pieces.",
+        Reason::GaveUp => "use fewer requests or constraints.",
+        Reason::Saved => "wait, or give the pod a higher priorityClassName.",
+        Reason::NoCpuOrMemory => "request less CPU or memory, or move other pods off the GPU nodes.",
+        Reason::Unjudged => "see what kube-scheduler says, and `kubectl gpu status` for what is free.",
+        Reason::Quota => "end another pod of the namespace, or ask for a higher quota; this one then starts by itself.",
+        Reason::NoClaim => "create it in the pod's namespace, or correct its name in spec.resourceClaims.",
+    }
+}
+
+impl Facts {
+    fn event(&self, reasons: &[&str]) -> Option<&Event> {
+        self.events.iter().rfind(|it| reasons.contains(&it.reason.as_deref().unwrap_or_default()))
+    }
+
+    fn said(&self, reasons: &[&str]) -> Vec<String> {
+        Vec::from_iter(self.event(reasons).and_then(|it| it.message.clone()))
+    }
+
+    pub fn unallocated(&self) -> impl Iterator<Item = &ResourceClaim> {
+        self.claims
+            .iter()
+            .flat_map(|(_, claim)| claim)
+            .filter(|it| it.status.as_ref().is_none_or(|status| status.allocation.is_none()))
+    }
+
+    fn got(&self) -> Vec<String> {
+        let holdings = self.claims.iter().flat_map(|(_, claim)| claim).flat_map(held);
+        let told = self.said(&["GpuAllocated"]);
+        if told.is_empty() {
+            holdings.map(|it| format!("Claim {} has {} on {}.", it.claim, it.device, it.node)).collect()
+        } else {
+            told
+        }
+    }
+
+    /// The controller's last word on the pod.
+    fn told(&self) -> Option<(Reason, String)> {
+        let event = self.event(&["GpuPending", "GpuLeftToScheduler"])?;
+        Some((
+            serde_json::from_value(event.annotations().get(ANNOTATION_OBSTACLE)?.as_str().into()).ok()?,
+            event.message.clone()?,
+        ))
+    }
+
+    fn on_node(&self, node: &str, answer: Answer) -> Answer {
+        let warnings = ["GpuUnhealthy", "GpuMemoryExceeded", "GpuEvicted"].map(|reason| self.said(&[reason])).concat();
+        let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
+        match self.pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+            Some("Running") => Answer { state: State::Running, headline: format!("is running on {node}."), ..answer },
+            Some("Succeeded" | "Failed") => Answer { state: State::Ended, headline: "has ended.".into(), ..answer },
+            _ => {
+                let kubelets = |it: &&Event| {
+                    it.type_.as_deref() == Some("Warning") && it.reporting_component.as_deref() == Some("kubelet")
+                };
+                let trouble = self.events.iter().rfind(kubelets);
+                let next = match trouble.and_then(|it| it.reason.as_deref()) {
+                    Some("FailedPrepareDynamicResources") => {
+                        "the kubelet tries again by itself; if this stays, ask an administrator to run `kubectl gpu doctor`."
+                    }
+                    Some(_) => "this is not about GPUs; see `kubectl describe pod`.",
+                    None => "wait for the kubelet.",
+                };
+                let explanation =
+                    answer.explanation.iter().cloned().chain(trouble.and_then(|it| it.message.clone())).collect();
+                Answer {
+                    state: State::Starting,
+                    headline: format!("is starting on {node}."),
+                    explanation,
+                    next: Some(next.into()),
+                    ..answer
+                }
+            }
+        }
+    }
+
+    /// `worked_out` stands in for the controller's explanation.
+    pub fn answer(&self, worked_out: Option<(Reason, String)>) -> Answer {
+        let (spec, namespace) = (self.pod.spec.clone().unwrap_or_default(), self.pod.namespace().unwrap_or_default());
+        let mut conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let scheduler = conditions
+            .find(|it| it.type_ == "PodScheduled" && it.reason.as_deref() != Some("SchedulingGated"))
+            .and_then(|it| it.message.clone());
+        let answer = |state, headline: &str, explanation: Vec<String>, next: &str| Answer {
+            namespace: namespace.clone(),
+            pod: self.pod.name_any(),
+            state,
+            obstacle: None,
+            headline: headline.into(),
+            explanation,
+            scheduler: scheduler.clone(),
+            next: Some(next.to_owned()).filter(|it| !it.is_empty()),
+        };
+        let of_scheduler = || Vec::from_iter(scheduler.iter().map(|it| format!("kube-scheduler says: {it}")));
+        let waiting = |reason: Reason, message: Vec<String>, next: &str| Answer {
+            obstacle: Some(reason),
+            ..answer(State::Waiting, &format!("is waiting for GPUs ({reason:?})."), message, next)
+        };
+        if let Some(node) = &spec.node_name {
+            return self.on_node(node, answer(State::Starting, "", Vec::new(), ""));
+        }
+        if let Some(gate) = spec.scheduling_gates.iter().flatten().find(|gate| gate.name != GATE) {
+            let explanation =
+                vec![format!("It has the scheduling gate {}, and gets GPUs only once that is off.", gate.name)];
+            return answer(
+                State::Blocked,
+                "is held back by another controller.",
+                explanation,
+                "look at that controller's queue.",
+            );
+        }
+        if let Some(name) = old_names(&spec).first() {
+            let explanation = [
+                vec![format!("Tessera translates {name} only in namespaces with the label {LABEL_TRANSLATE}=true.")],
+                self.said(&["GpuNotTranslated"]),
+                of_scheduler(),
+            ];
+            let next =
+                format!("run `kubectl label namespace {namespace} {LABEL_TRANSLATE}=true`, and create the pod again.");
+            return answer(State::Waiting, &format!("is waiting for {name}."), explanation.concat(), &next);
+        }
+        if let Some((entry, _)) = self.claims.iter().find(|(_, claim)| claim.is_none()) {
+            let missing = match (&entry.resource_claim_name, &entry.resource_claim_template_name) {
+                (Some(name), _) => format!("There is no ResourceClaim {name}."),
+                (_, name) => format!(
+                    "No claim has been made from the ResourceClaimTemplate {}.",
+                    name.as_deref().unwrap_or_default()
+                ),
+            };
+            let cause = self.said(&["FailedResourceClaimCreation"]);
+            let reason =
+                if cause.iter().any(|it| it.contains("exceeded quota")) { Reason::Quota } else { Reason::NoClaim };
+            return waiting(reason, [vec![missing], cause].concat(), next_step(reason));
+        }
+        let not_gpus = "this is not about GPUs; see `kubectl describe pod`.";
+        if self.claims.is_empty() {
+            return answer(State::Blocked, "asks for no GPU.", of_scheduler(), not_gpus);
+        }
+        if self.unallocated().next().is_none() {
+            return answer(
+                State::Blocked,
+                "has its GPUs, and waits for kube-scheduler.",
+                [self.got(), of_scheduler()].concat(),
+                not_gpus,
+            );
+        }
+        match self.told().or(worked_out) {
+            Some((Reason::Unjudged, message)) => {
+                waiting(Reason::Unjudged, [vec![message], of_scheduler()].concat(), next_step(Reason::Unjudged))
+            }
+            Some((reason, message)) => waiting(reason, vec![message], next_step(reason)),
+            None => answer(
+                State::Unexplained,
+                "has not been looked at by Tessera's controller.",
+                of_scheduler(),
+                "ask again in a moment; if this stays, ask an administrator to run `kubectl gpu doctor`.",
+            ),
+        }
+    }
+}

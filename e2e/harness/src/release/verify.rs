@@ -1,0 +1,77 @@
+//! Installs a release as a user would: from copies of its files, with no value set.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::Files;
+use crate::cluster::local::Local;
+use crate::cluster::{self, NAMESPACE, Options};
+use crate::demo::run_examples_in;
+use crate::machine::{Machine, Run};
+
+/// Installs with `program` and `words` into a new cluster, runs the examples, and asks `plugin` about them.
+fn try_out(machine: &Machine, files: &Files, plugin: &Path, program: &str, words: &[&OsStr]) -> Result<()> {
+    cluster::with(machine, &Options::of(&["--bare"]), |c| {
+        let local = Local::find(&c.machine)?;
+        local.mount_as_gpu_operator()?;
+        local.import(&files.image().with_extension(""))?;
+        c.command(program).args(words).current_dir(&files.0).output_of()?;
+        c.wait_until_serving()?;
+        let pods = run_examples_in(c, &files.0.join("examples"))?;
+        let ask = |command| c.command(&plugin.to_string_lossy()).arg(command).output_of();
+        let status = ask("status")?;
+        ensure!(pods.iter().all(|pod| status.contains(pod)) && ask("doctor")?.contains("0 errors"), "{status}");
+        println!(
+            "ok      {program} installed it, {} pods of the examples ran, and {} saw them",
+            pods.len(),
+            plugin.display()
+        );
+        Ok(())
+    })
+}
+
+pub fn run(machine: &Machine, built: &Files) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let files = Files(folder.path().into());
+    Command::new("cp")
+        .arg("-r")
+        .args([built.0.join("."), machine.repo.join("deploy/examples"), files.0.clone()])
+        .output_of()?;
+    Command::new("sh")
+        .args(["-ec", "gunzip -k tessera-image-*.tar.gz; tar -xf kubectl-gpu-*-linux-*.tar.gz"])
+        .current_dir(&files.0)
+        .output_of()?;
+    let helm = ["install", "tessera", "--create-namespace", "-n", NAMESPACE].map(OsStr::new);
+    try_out(
+        machine,
+        &files,
+        &files.0.join("kubectl-gpu"),
+        "helm",
+        &[&helm[..], &[files.chart().as_os_str()]].concat(),
+    )?;
+
+    println!("Installing kubectl-gpu from the last commit");
+    let mut cargo = Command::new("cargo");
+    cargo.args([
+        "install",
+        "--quiet",
+        "--git",
+        &format!("file://{}", machine.repo.display()),
+        "kubectl-gpu",
+        "--root",
+        ".",
+    ]);
+    cargo.env_remove("CARGO_TARGET_DIR").current_dir(&files.0).shown()?;
+    ensure!(fs::exists(files.0.join("bin/kubectl-gpu"))?);
+    try_out(
+        machine,
+        &files,
+        &files.0.join("bin/kubectl-gpu"),
+        "kubectl",
+        &["apply".as_ref(), "-f".as_ref(), files.manifests().as_os_str()],
+    )
+}

@@ -1,0 +1,192 @@
+//! `kubectl gpu` against a cluster, with its output in golden files.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{one_of, request, share, whole};
+use tessera_api::names::{CLASS_GPU, CLASS_MIG};
+use tessera_simulator::Fault;
+
+use super::{Scenario, scenario};
+use crate::cluster::local::Local;
+use crate::cluster::{Cluster, text};
+use crate::golden::{Transcript, output};
+use crate::machine::{Run, eventually};
+use crate::workloads::{collection, is_ready, pod, pod_of, set_script};
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(status_why_fit_and_top_answer, "h100:4", local_only),
+        scenario!(draining_a_gpu_keeps_to_disruption_budgets, "h100:4", local_only),
+        scenario!(lint_and_admission_find_the_same_mistakes, "h100:4"),
+        scenario!(doctor_names_each_fault_and_its_fix, "h100:4", local_only),
+    ]
+}
+
+/// A pod with a claim of its own name, so that nothing in the output is random.
+fn start(c: &Cluster, name: &str, devices: Value, script: &str) -> Result<()> {
+    let own = name.rsplit('/').next();
+    c.api.create(
+        &collection("resourceclaims", name),
+        &json!({"metadata": {"name": own}, "spec": {"devices": devices}}),
+    )?;
+    let mut it = pod(name, json!([{"name": "gpu", "resourceClaimName": own}]));
+    set_script(&mut it, script);
+    c.api.create(&collection("pods", name), &it).map(drop)
+}
+
+/// Waits until `kubectl` says all of `words`.
+fn says(c: &Cluster, command: &str, words: &[&str]) -> Result<()> {
+    eventually(&format!("`{command}` to say {words:?}"), || {
+        let said = output(c, command)?;
+        holds!(words.iter().all(|word| said.contains(word)), "it says: {said}")
+    })
+}
+
+/// Fills three of four GPUs with busy and idle pods of each kind.
+pub fn populate(c: &Cluster) -> Result<()> {
+    let gpus = c.gpus()?.gpus;
+    let on = |attribute, index: usize| one_of(attribute, &[&gpus[index].uuid]);
+    let slice = |profile| request(CLASS_MIG, 1, &[&one_of("profile", &[profile]), &on("parentUUID", 1)]);
+    let load = |memory, percent| format!("gpu-load --memory {memory} --utilization {percent} &");
+    for (name, devices, script) in [
+        ("notebook", request(CLASS_GPU, 1, &[&on("uuid", 0)]), load("6Gi", 0)),
+        ("finetune", slice("4g.40gb"), load("31Gi", 90)),
+        ("other/ranker", slice("2g.20gb"), load("3Gi", 0)),
+        ("chat", share(json!({"memory": "30Gi", "compute": 60}), &[&on("parentUUID", 2)]), load("28Gi", 45)),
+        ("other/embed", share(json!({"memory": "20Gi", "compute": 40}), &[&on("parentUUID", 2)]), load("2Gi", 0)),
+    ] {
+        start(c, name, devices, &script)?;
+        c.told(name, &["GpuAllocated"])?;
+    }
+    says(c, "gpu top -A", &["6Gi/", "90%", "3Gi/", "45%", "2Gi/"])
+}
+
+fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
+    c.install(&["controller.saveAfterSeconds=0"])?;
+    populate(c)?;
+    start(c, "train", whole(2), "")?;
+    start(c, "huge", share(json!({"memory": "100Gi"}), &[]), "")?;
+    c.api
+        .create(&collection("pods", "lost"), &pod("lost", json!([{"name": "gpu", "resourceClaimName": "missing"}])))?;
+    c.kubectl(&["apply", "-f", &c.machine.repo.join("deploy/examples/old-style.yaml").to_string_lossy()])?;
+    ["train", "huge", "old-style"].into_iter().try_for_each(|pod| c.told(pod, &["FailedScheduling"]).map(drop))?;
+    ["train", "huge"].into_iter().try_for_each(|pod| c.told(pod, &["GpuPending"]).map(drop))?;
+
+    let mut it = Transcript::new(c);
+    it.run(&["gpu status", "gpu status -n other -o wide", "gpu status -n other -o yaml", "gpu status node-9"])?
+        .is("status")?;
+    it.run(&["gpu top -A", "gpu top --idle -n other", "gpu top chat -o yaml", "gpu top --idle 1h"])?.is("top")?;
+    it.run(&[
+        "gpu fit",
+        "gpu fit 1g.10gb",
+        "gpu fit 10Gi --compute 25 -o json",
+        "gpu fit 2 --at-least 1",
+        "gpu fit --model t4",
+    ])?;
+    it.run(&["gpu fit -f deploy/examples/mig-pair.yaml", "gpu fit -f deploy/examples/old-style.yaml", "gpu fit ten"])?
+        .is("fit")?;
+
+    // This user may read pods and events of one namespace, and nothing else.
+    c.kubectl(&["create", "role", "tenant", "--verb=get,list", "--resource=pods,events"])?;
+    c.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", "--user=tenant"])?;
+    it.run(&[
+        "gpu why train",
+        "gpu why huge --as tenant -o json",
+        "gpu why lost",
+        "gpu why old-style",
+        "gpu why pod/notebook",
+        "gpu why nobody",
+    ])?
+    .is("why")?;
+    ensure!(output(c, "gpu why train --as tenant")? == output(c, "gpu why train")?);
+    says(c, "gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
+    says(c, "gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
+    c.kubectl(&["create", "clusterrolebinding", "tenant", "--clusterrole=tessera-viewer", "--user=tenant"])?;
+    c.kubectl(&["create", "rolebinding", "tenant", "-n", "tessera-system", "--role=tessera-top", "--user=tenant"])?;
+    ["status", "fit", "top -A", "doctor"].into_iter().try_for_each(|it| {
+        c.command("kubectl").arg("gpu").args(it.split(' ')).arg("--as=tenant").output_of().map(drop)
+    })?;
+    c.kubectl(&["delete", "clusterrolebinding", "tenant"])?;
+
+    it.run(&[
+        "gpu __complete -- d",
+        "gpu __complete -- why -n other ",
+        "gpu __complete -- top -o j",
+        "gpu completion kubectl",
+    ])?
+    .is("completion")?;
+    let (kubeconfig, mut bare) = (c.machine.state.join("kubeconfig"), c.machine.command("kubectl-gpu"));
+    let status =
+        bare.env_remove("KUBECONFIG").args(["status", "--context=dev", "--kubeconfig"]).arg(kubeconfig).output_of()?;
+    ensure!(
+        status.starts_with("node-1")
+            && c.command("kubectl-gpu").env("CLICOLOR_FORCE", "1").arg("status").output_of()?.contains('\x1b')
+    );
+    Ok(())
+}
+
+fn draining_a_gpu_keeps_to_disruption_budgets(c: &Cluster) -> Result<()> {
+    let gpus = c.gpus()?.gpus;
+    let small = |selectors: &[&str]| share(json!({"memory": "1Gi"}), selectors);
+    start(c, "bare", small(&[&one_of("parentUUID", &[&gpus[0].uuid])]), "")?;
+    c.running("bare")?;
+    let mut it = Transcript::new(c);
+    it.run(&[
+        "gpu cordon node-1 1",
+        "gpu cordon node-1/1",
+        &format!("gpu cordon {}", gpus[2].uuid),
+        "gpu cordon node-1 3",
+        "gpu cordon node-1 4",
+    ])?;
+    c.template("small", &small(&[]))?;
+    let template = json!({"metadata": {"labels": {"app": "web"}}, "spec": pod_of("web", "small")["spec"]});
+    let deployment = json!({"metadata": {"name": "web"}, "spec": {"selector": {"matchLabels": {"app": "web"}}, "template": template}});
+    c.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
+    let web = c.pod_labelled("app=web", is_ready)?;
+    c.kubectl(&["create", "pdb", "web", "--selector=app=web", "--min-available=1"])?;
+    start(c, "kept-off", whole(1), "")?;
+    c.told("kept-off", &["GpuPending", "cordoned"])?;
+    c.end("kept-off")?;
+
+    it.run(&["gpu uncordon node-1 1", "gpu drain node-1 0", "gpu drain node-1 0 --force --dry-run"])?;
+    says(c, "gpu drain node-1 0 --force --timeout 1s", &["disruption budget", "still on it: default/web", "[exit 1]"])?;
+    c.gone("bare")?;
+    c.running(&web)?;
+    c.kubectl(&["delete", "pdb", "web"])?;
+    it.run(&["gpu drain node-1 0"])?;
+    ensure!(c.sees(&c.pod_labelled("app=web", is_ready)?)?[0].contains(&gpus[1].uuid));
+    it.run(&["gpu status", "gpu uncordon node-1 0", "gpu uncordon node-1 2", "gpu uncordon node-1 3"])?.is("drain")
+}
+
+fn lint_and_admission_find_the_same_mistakes(c: &Cluster) -> Result<()> {
+    let file = "e2e/golden/mistakes.yaml";
+    let mut it = Transcript::new(c);
+    it.run(&["gpu lint --strict deploy/examples deploy/examples/virtual-machines", &format!("gpu lint {file}")])?;
+    it.run(&[&format!("apply --dry-run=server -f {file}"), "gpu lint missing.yaml"])?.is("lint")?;
+    c.without_controller(|| holds!(!output(c, &format!("apply --dry-run=server -f {file}"))?.contains("denied")))
+}
+
+fn doctor_names_each_fault_and_its_fix(c: &Cluster) -> Result<()> {
+    let (local, config, mut it) =
+        (Local::find(&c.machine)?, c.machine.state.join("containerd.toml"), Transcript::new(c));
+    says(c, "gpu doctor", &["0 errors, 0 warnings"])?;
+    it.run(&["gpu doctor --smoke"])?;
+
+    let sound = fs::read_to_string(&config)?;
+    let nvidia = "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.nvidia]\nruntime_type = \"io.containerd.runc.v2\"\n\
+                  options = { BinaryName = \"/usr/bin/nvidia-container-runtime\" }\n";
+    local.without("containerd", || {
+        Ok(fs::write(&config, sound.replace("enable_cdi = true", "enable_cdi = false") + nvidia)?)
+    })?;
+    c.fault(Fault::Xid { gpu: 2, code: 79 })?;
+    c.without_controller(|| {
+        says(c, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "does not reach"])?;
+        it.run(&["gpu doctor"])?.is("doctor")?;
+        ensure!(c.devices(c.node())?.is_empty() && text(&c.gpu_node(c.node())?["summary"]).contains("enable_cdi"));
+        c.fault(Fault::Recover { gpu: 2 })?;
+        local.without("containerd", || Ok(fs::write(&config, &sound)?))
+    })?;
+    says(c, "gpu doctor", &["0 errors, 0 warnings"])
+}

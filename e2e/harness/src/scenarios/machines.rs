@@ -1,0 +1,155 @@
+//! GPUs for virtual machines. A pod stands in for the virtual machine's launcher.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{configured, one_of, request, share, whole};
+use tessera_api::names::{CLASS_VFIO, CLASS_VGPU};
+use tessera_simulator::{Fault, Spec, Virtualization};
+
+use super::crashes::{SYSFS, kill_at_every_step};
+use super::{Scenario, scenario};
+use crate::cluster::local::{Local, NodeProcess};
+use crate::cluster::{Cluster, items, text};
+use crate::machine::eventually;
+use crate::{agreement, direct};
+
+const PCI_BUS_ID: &str = "resource.kubernetes.io/pciBusID";
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(a_gpu_goes_from_a_container_to_a_vm_and_back, "a10g:2", local_only),
+        scenario!(vgpus_of_each_kind_are_made_and_removed, "t4,a10g,l4", local_only),
+        scenario!(a_guests_vgpu_is_a_whole_gpu, "t4"),
+    ]
+}
+
+/// Waits until each GPU is offered for `wanted`, or is not.
+fn offered(c: &Cluster, wanted: &str, expected: &[bool]) -> Result<()> {
+    eventually(&format!("{wanted} to be offered as {expected:?}"), || {
+        let status = c.gpu_node(c.node())?;
+        let found = Vec::from_iter(
+            items(&status["gpus"])
+                .iter()
+                .map(|gpu| items(&gpu["uses"]).contains(&wanted.into()) && gpu["unhealthy"].is_null()),
+        );
+        holds!(found == expected, "{status}")
+    })
+}
+
+fn allow(c: &Cluster, uses: Value) -> Result<NodeProcess> {
+    c.api.patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", c.node()), &json!({"spec": {"uses": uses}}))?;
+    Local::find(&c.machine)?.mount_sysfs()
+}
+
+/// The pod's VFIO nodes, and the attributes in the file that KubeVirt reads.
+fn handed(c: &Cluster, pod: &str) -> Result<(String, Value)> {
+    c.running(pod)?;
+    let file =
+        "/var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/gpu/gpu/gpu.nvidia.com-metadata.json";
+    let mut metadata: Value = c.exec(pod, "", &format!("cat {file}"))?.parse()?;
+    ensure!(metadata["kind"] == "DeviceMetadata" && metadata["podClaimName"] == "gpu", "{metadata}");
+    let nodes =
+        c.exec(pod, "", "find /dev -type c | grep -E 'vfio|iommu|nvidia' | sed 's/[0-9][0-9]*/N/' | sort | xargs")?;
+    Ok((nodes.trim().into(), metadata["requests"][0]["devices"][0]["attributes"].take()))
+}
+
+fn a_gpu_goes_from_a_container_to_a_vm_and_back(c: &Cluster) -> Result<()> {
+    let uuids = Vec::from_iter(c.gpus()?.gpus.iter().map(|gpu| one_of("uuid", &[&gpu.uuid])));
+    c.submit("first", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
+    let seen = c.sees("first")?;
+    c.submit("vm", &request(CLASS_VFIO, 1, &[&uuids[0]]))?;
+    c.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
+    let _sysfs = allow(c, json!(["Whole", "TimeSlicing", "VFIO"]))?;
+    c.told("vm", &["GpuPending", "busy"])?;
+    c.submit_running(
+        "beside",
+        &share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]),
+        "gpu-load --memory 1Gi &",
+    )?;
+    c.logged("beside", "holding")?;
+
+    c.end("first")?;
+    let (nodes, attributes) = handed(c, "vm")?;
+    ensure!(
+        nodes == "/dev/vfio/N /dev/vfio/vfio"
+            && attributes[PCI_BUS_ID]["string"] == c.gpu_node(c.node())?["gpus"][0]["pciBusID"],
+        "{nodes} {attributes}"
+    );
+    c.submit("again", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
+    c.told("again", &["FailedScheduling", "cannot allocate"])?;
+    c.restart_plugins()?;
+    agreement::settle(c).and_then(|()| offered(c, "VFIO", &[true, true]))?;
+
+    c.end("vm")?;
+    ensure!(c.sees("again")? == seen && c.exec("beside", "", "pidof gpu-load").is_ok());
+    c.clear()?;
+    let iommu = json!({"backendPolicy": "PreferIommuFD", "enableAPIDevice": true});
+    let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "VfioDeviceConfig", "iommu": iommu});
+    c.submit("both", &configured(request(CLASS_VFIO, 2, &[]), config))?;
+    ensure!(handed(c, "both")?.0 == "/dev/iommu /dev/vfio/devices/vfioN /dev/vfio/devices/vfioN");
+    c.restart_plugins()?;
+    c.clear().and_then(|()| agreement::settle(c))?;
+
+    let kinds = [("passthrough", request(CLASS_VFIO, 1, &[]), format!("{}-vfio", direct::gpu_names(c)?[0]))];
+    kill_at_every_step(c, &kinds, &["fsync", SYSFS], 6)?;
+    c.clear()
+}
+
+fn vgpus_of_each_kind_are_made_and_removed(c: &Cluster) -> Result<()> {
+    c.set_gpus(&Spec { virtualization: Virtualization::Host, ..Spec::parse(c.node(), "t4,a10g,l4")? })?;
+    offered(c, "Whole", &[false; 3])?;
+    let _sysfs = allow(c, json!(["Whole", "VGPU"]))?;
+    let of_type = |name: &str| request(CLASS_VGPU, 1, &[&one_of("profile", &[name])]);
+    let pods = [("t4-a", "T4-4Q"), ("t4-b", "T4-4A"), ("a10", "A10-8Q"), ("l4-a", "L4-8Q"), ("l4-b", "L4-8Q")];
+    pods.into_iter().try_for_each(|(pod, name)| c.submit(pod, &of_type(name)))?;
+    for (pod, name) in pods {
+        let (nodes, attributes) = handed(c, pod)?;
+        let by = if name.starts_with("L4") { PCI_BUS_ID } else { "mdevUUID" };
+        let named = [PCI_BUS_ID, "mdevUUID"].into_iter().filter(|it| !attributes[it].is_null());
+        ensure!(nodes == "/dev/vfio/N /dev/vfio/vfio" && named.eq([by]), "{pod}: {nodes} {attributes}");
+        let path = if by == "mdevUUID" { "mdev" } else { "pci" };
+        c.shell(&format!(
+            "test -e {}/sys/bus/{path}/devices/{}/vfio-dev",
+            crate::cluster::DRIVER_DIR,
+            text(&attributes[by]["string"])
+        ))?;
+    }
+    let made =
+        || anyhow::Ok(Vec::from_iter(c.gpus()?.gpus.iter().flat_map(|gpu| &gpu.vgpus).map(|it| it.type_name.clone())));
+    ensure!(
+        pods.iter().all(|(_, name)| made().is_ok_and(|made| made.len() == 5 && made.contains(&name.to_string()))),
+        "{:?}",
+        made()
+    );
+
+    // Another size waits until the GPU is empty.
+    c.submit("larger", &of_type("T4-8Q"))?;
+    c.told("larger", &["GpuPending", "Waiting can help"])?;
+    ["t4-a", "t4-b"].into_iter().try_for_each(|pod| c.end(pod))?;
+    handed(c, "larger")?;
+    c.clear().and_then(|()| agreement::settle(c))?;
+
+    c.fault(Fault::Vgpu { gpu: 0, name: "T4-2Q".into() })?;
+    offered(c, "VGPU", &[false, true, true])?;
+    c.fault(Fault::ClearVgpus { gpu: 0 })?;
+    offered(c, "VGPU", &[true; 3])?;
+
+    let status = c.gpu_node(c.node())?;
+    let kinds = [(0, "T4-4Q"), (2, "L4-4Q")].map(|(index, name)| {
+        let gpu = &status["gpus"][index];
+        let id = items(&gpu["vgpuTypes"]).iter().find(|it| it["name"] == name).map_or(&Value::Null, |it| &it["id"]);
+        (
+            ["mdev", "", "sr-iov"][index],
+            of_type(name),
+            format!("{}-vgpu-{}-{id}-1", text(&gpu["name"]), name.to_lowercase()),
+        )
+    });
+    kill_at_every_step(c, &kinds, &["fsync", SYSFS], 3)?;
+    c.clear()
+}
+
+fn a_guests_vgpu_is_a_whole_gpu(c: &Cluster) -> Result<()> {
+    c.set_gpus(&Spec { virtualization: Virtualization::Guest, ..Spec::parse(c.node(), "t4")? })?;
+    c.submit("a", &whole(1))?;
+    holds!(c.sees("a")?[0].contains("GRID T4-16Q") && c.gpu_node(c.node())?["gpus"][0]["uses"] == json!(["Whole"]))
+}

@@ -1,0 +1,224 @@
+//! The nodes and clusters that people have: driver containers, other images, other plugins, autoscalers.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{share, whole};
+use tessera_api::fixtures::h100_node;
+use tessera_api::names::{DRIVER, LABEL_PLACEHOLDER};
+
+use super::{Scenario, scenario};
+use crate::cluster::local::Local;
+use crate::cluster::{Cluster, NAMESPACE, items, text};
+use crate::machine::{Run, eventually};
+use crate::{hollow, images};
+
+const KEEP: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(libraries_load_in_each_style_of_image, "h100:2", local_only),
+        scenario!(a_node_is_left_to_another_plugin_until_that_has_gone, "h100:2", local_only),
+        scenario!(a_driver_container_comes_30_seconds_late, "h100:2", local_only),
+        scenario!(autoscalers_see_shares_and_nodes_get_labels, "h100:2"),
+        scenario!(classes_of_another_release_are_left_to_it, "h100:2"),
+        scenario!(the_chart_runs_under_pod_security_in_another_kubelet_folder, "h100:8", beta, local_only),
+    ]
+}
+
+fn summary_has(c: &Cluster, words: &str) -> Result<()> {
+    eventually(&format!("the node to say {words:?}"), || {
+        let status = c.gpu_node(c.node())?;
+        holds!(text(&status["summary"]).contains(words), "it says {}", status["summary"])
+    })
+}
+
+fn libraries_load_in_each_style_of_image(c: &Cluster) -> Result<()> {
+    let (libc, multiarch) = (c.machine.tools.join("libc"), format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+    // Red Hat's loader looks in /lib64 alone.
+    let red_hat = |root: &Path| {
+        fs::remove_dir_all(root.join(&multiarch))?;
+        fs::read_dir(libc.join("redhat"))?
+            .flatten()
+            .try_for_each(|it| fs::copy(it.path(), root.join("usr/lib64").join(it.file_name())).map(drop))?;
+        anyhow::Ok(())
+    };
+    let debian = |root: &Path| std::process::Command::new("/sbin/ldconfig").arg("-r").arg(root).output_of().map(drop);
+    let musl = |root: &Path| Ok(fs::copy(libc.join("ld-musl"), root.join("usr/bin/ld-musl")).map(drop)?);
+    type Finish<'a> = &'a dyn Fn(&Path) -> Result<()>;
+    let styles: [(&str, Finish, &str); 4] = [
+        ("debian", &debian, "-linux-gnu/"),
+        ("red-hat", &red_hat, "/lib64/"),
+        ("distroless", &|_| Ok(()), "-linux-gnu/"),
+        ("musl", &musl, "/usr/local/lib/"),
+    ];
+    let (folder, libraries) = (tempfile::tempdir()?, ["libcuda.so.1", "libnvidia-ml.so.1"]);
+    for (style, finish, _) in styles {
+        let (image, archive) = (format!("localhost/{style}:dev"), folder.path().join(style));
+        images::build(
+            &c.machine,
+            &["/usr/bin/true".into()],
+            &[&image],
+            json!({"Env": ["PATH=/usr/bin"]}),
+            &archive,
+            finish,
+        )?;
+        Local::find(&c.machine)?.import(&archive)?;
+        c.submit_with(style, &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]), |pod| {
+            let container = &mut pod["spec"]["containers"][0];
+            // musl finds the libraries, but they need glibc to run.
+            let command = if style == "musl" {
+                json!(["ld-musl", "--list", "/usr/bin/true"])
+            } else {
+                json!(["nvidia-smi", "-L"])
+            };
+            (container["image"], container["command"]) = (image.into(), command);
+            container["env"] =
+                json!([{"name": "LD_PRELOAD", "value": libraries.join(" ")}, {"name": "LD_DEBUG", "value": "libs"}]);
+            container["securityContext"] = json!({"runAsUser": 1000, "readOnlyRootFilesystem": true});
+            pod["spec"]["restartPolicy"] = "Never".into();
+        })?;
+    }
+    for (style, _, found_in) in styles {
+        let (end, loaded) =
+            if style == "musl" { ("libnvidia-ml.so.1 =>", "=>") } else { ("GPU 0: NVIDIA", "calling init:") };
+        let log = c.logged(style, end)?;
+        for library in libraries {
+            ensure!(
+                log.lines().any(|line| line.contains(loaded) && line.contains(&format!("{found_in}{library}"))),
+                "{style}: {log}"
+            );
+        }
+    }
+    c.clear()
+}
+
+fn a_node_is_left_to_another_plugin_until_that_has_gone(c: &Cluster) -> Result<()> {
+    let (local, status) = (Local::find(&c.machine)?, format!("/api/v1/nodes/{}/status", c.node()));
+    let withdrawn = |words| {
+        summary_has(c, words).and_then(|()| eventually("the slices to go", || holds!(c.devices(c.node())?.is_empty())))
+    };
+    c.submit("before", &whole(1))?;
+    c.running("before")?;
+
+    // What the kubelet reports for a device plugin.
+    let advertise = |count: Value| {
+        c.api.patch(
+            &status,
+            &json!({"status": {"capacity": {"nvidia.com/gpu": count}, "allocatable": {"nvidia.com/gpu": count}}}),
+        )
+    };
+    advertise("2".into())?;
+    withdrawn("a device plugin hands out this node's GPUs as nvidia.com/gpu")?;
+    c.submit("during", &share(json!({"memory": "1Gi"}), &[]))?;
+    c.told("during", &["GpuPending", "a device plugin hands out"])?;
+
+    // NVIDIA's DRA driver is known by its socket, and then by the spec of a claim that it prepared.
+    let registry = local.file(&format!("{}/plugins_registry", c.options.kubelet_dir));
+    let (theirs, ours) = (registry.join(format!("{DRIVER}-reg.sock")), registry.join(format!("{DRIVER}@reg.sock")));
+    let (listener, spec) = (UnixListener::bind(&theirs)?, local.file("/run/cdi/k8s.gpu.nvidia.com-claim_1.yaml"));
+    fs::write(&spec, "")?;
+    advertise(Value::Null)?;
+    withdrawn("NVIDIA's DRA driver hands out")?;
+    eventually("the plugin to leave the kubelet to it", || holds!(!ours.exists()))?;
+    drop(listener);
+    withdrawn("still have GPUs from another plugin")?;
+    ensure!(c.claim_of("during")?["status"]["allocation"].is_null() && c.sees("before")?.len() == 1);
+    [theirs, spec].iter().try_for_each(fs::remove_file)?;
+    c.running("during").map(drop)
+}
+
+fn a_driver_container_comes_30_seconds_late(c: &Cluster) -> Result<()> {
+    c.upgrade(&["nvidiaDriverRoot="])?;
+    summary_has(c, "under /run/nvidia/driver, /, ")?;
+    c.submit("early", &whole(1))?;
+    c.told("early", &["GpuPending", "no GPU driver found"])?;
+    let plugin = || {
+        anyhow::Ok(
+            c.own_pods("tessera-kubelet-plugin")?.pop().context("there is no plugin")?["status"]["containerStatuses"]
+                [0]
+            .take(),
+        )
+    };
+    let before = plugin()?;
+    std::thread::sleep(Duration::from_secs(30));
+    Local::find(&c.machine)?.mount_as_gpu_operator()?;
+    ensure!(c.sees("early")?.len() == 1 && c.shell("cat /run/cdi/tessera*")?.contains("\"/run/nvidia/driver/usr/lib"));
+    ensure!(plugin()?["containerID"] == before["containerID"] && before["restartCount"] == 0, "the plugin restarted");
+    c.clear()?;
+    c.shell("umount -l /run/nvidia/driver")?;
+    c.install(&[])
+}
+
+fn autoscalers_see_shares_and_nodes_get_labels(c: &Cluster) -> Result<()> {
+    c.kubectl(&["label", "node", c.node(), "nvidia.com/gpu.family=theirs"])?;
+    c.install(&["autoscaler.placeholders=true", "nodeLabels.enabled=true"])?;
+    let metadata = || anyhow::Ok(c.api.get(&format!("/api/v1/nodes/{}", c.node()))?["metadata"].take());
+    let placeholders = || c.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}"));
+    let (large, names) = (share(json!({"memory": "60Gi"}), &[]), ["a", "b"]);
+    names.into_iter().try_for_each(|name| c.submit(name, &large))?;
+    names.into_iter().try_for_each(|name| c.running(name).map(drop))?;
+    eventually("the node's marks", || {
+        let (labels, annotations) = (metadata()?["labels"].take(), metadata()?["annotations"].take());
+        let got = ["product", "count", "memory", "family"].map(|name| text(&labels[format!("nvidia.com/gpu.{name}")]));
+        holds!(
+            got == ["NVIDIA-H100-80GB-HBM3", "2", "81559", "theirs"] && annotations[KEEP] == "true",
+            "{labels} {annotations}"
+        )
+    })?;
+
+    // A pod for a whole GPU is one that autoscalers see by themselves.
+    c.submit("whole", &whole(1))?;
+    c.submit_with("waiting", &large, |pod| {
+        (pod["spec"]["nodeSelector"], pod["spec"]["tolerations"]) = (Value::Null, json!([{"operator": "Exists"}]));
+        pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
+    })?;
+    let placeholder = eventually("an unschedulable placeholder", || {
+        let [pod] = &placeholders()?[..] else { anyhow::bail!("there is not exactly one") };
+        ensure!(
+            items(&pod["status"]["conditions"]).iter().any(|it| it["reason"] == "Unschedulable"),
+            "{}",
+            pod["status"]
+        );
+        Ok(pod.clone())
+    })?;
+    let claim = c.api.get(&format!(
+        "/apis/resource.k8s.io/v1/namespaces/{NAMESPACE}/resourceclaims/{}",
+        text(&placeholder["metadata"]["name"])
+    ))?;
+    ensure!(placeholder["spec"]["priority"] == -5 && claim["spec"].to_string().contains("H100"), "{claim}");
+
+    // The node that an autoscaler would add has one GPU, which the placeholder must not take.
+    hollow::add(c, "hollow-0", &h100_node("hollow-0", 1))?;
+    eventually("the pod to get the new node", || {
+        holds!(c.pod("waiting")?["spec"]["nodeName"] == "hollow-0" && placeholders()?.is_empty())
+    })?;
+    c.clear()?;
+    c.kubectl(&["label", "node", c.node(), "nvidia.com/gpu.family-"])?;
+    eventually("the node to be let go", || holds!(metadata()?["annotations"][KEEP].is_null()))
+}
+
+fn classes_of_another_release_are_left_to_it(c: &Cluster) -> Result<()> {
+    let path = "/apis/resource.k8s.io/v1/deviceclasses/mig.nvidia.com";
+    let spec = c.api.get(path)?["spec"].take();
+    c.install(&["deviceClasses.skip={mig.nvidia.com}"])?;
+    let metadata = json!({"name": "mig.nvidia.com", "annotations": {"meta.helm.sh/release-name": "nvidia"}});
+    c.api.create("/apis/resource.k8s.io/v1/deviceclasses", &json!({"metadata": metadata, "spec": spec}))?;
+    c.install(&[])?;
+    ensure!(c.api.get(path)?["metadata"]["annotations"]["meta.helm.sh/release-name"] == "nvidia");
+    c.api.delete(path)?;
+    c.install(&[])?;
+    c.api.get(path).map(drop)
+}
+
+fn the_chart_runs_under_pod_security_in_another_kubelet_folder(c: &Cluster) -> Result<()> {
+    let refused = c.kubectl(&["run", "root", "-n", "kube-public", "--image=none", "--dry-run=server"]);
+    ensure!(refused.as_ref().is_err_and(|error| error.to_string().contains("violates PodSecurity")), "{refused:?}");
+    c.submit("a", &share(json!({"memory": "1Gi"}), &[]))?;
+    c.running("a")?;
+    holds!(c.shell("test ! -e /var/lib/kubelet/plugins; ls /var/lib/k0s/kubelet/plugins")?.trim() == DRIVER)
+}

@@ -1,0 +1,92 @@
+//! The plugin's metrics, and the activity that `kubectl gpu top` reads. Labels are named as DCGM exporter's are.
+
+use std::sync::Arc;
+
+use axum::routing::get;
+use axum::{Json, Router};
+use tessera_api::MIB;
+use tessera_api::activity::{self, Activity};
+use tessera_api::gpunode::{Gpu, Level};
+use tessera_runtime::metrics::{self, Counter, Histograms, Labels, Registry, gauge, seconds};
+
+use crate::plugin::Plugin;
+
+pub struct Metrics {
+    pub calls: Histograms,
+    pub overruns: Counter,
+}
+
+impl Default for Metrics {
+    /// Every series exists from the start, so that a rate sees the first failure.
+    fn default() -> Metrics {
+        let calls = Histograms::new_with_constructor(seconds);
+        for (call, failed) in ["prepare", "unprepare"].into_iter().flat_map(|call| [(call, false), (call, true)]) {
+            drop(calls.get_or_create(&call_labels(call, failed)));
+        }
+        Metrics { calls, overruns: Counter::default() }
+    }
+}
+
+pub fn call_labels(call: &str, failed: bool) -> Labels {
+    vec![("call", call.into()), ("result", if failed { "error" } else { "ok" }.into())]
+}
+
+fn bytes(mib: u32) -> f64 {
+    (u64::from(mib) * MIB) as f64
+}
+
+fn fill(plugin: &Plugin, registry: &mut Registry) {
+    registry.register("kubelet_call_seconds", "Preparing or unpreparing one claim", plugin.metrics.calls.clone());
+    registry.register("share_overruns", "Times that a share went over its memory", plugin.metrics.overruns.clone());
+    let node = || ("Hostname", plugin.settings.node.clone());
+    let checks = plugin.checks.lock().clone();
+    let passed = checks.iter().map(|it| (vec![node(), ("check", it.name.clone())], f64::from(it.level == Level::Ok)));
+    gauge(registry, "node_check_ok", "Whether a check of the node found nothing amiss", passed);
+
+    let gpus = Vec::from_iter(plugin.inventory.lock().gpus.values().map(|entry| entry.observed.gpu.clone()));
+    let of_gpu = |gpu: &Gpu| vec![node(), ("UUID", gpu.uuid.clone()), ("modelName", gpu.product_name.clone())];
+    let mut by_gpu = |name, help, value: &dyn Fn(&Gpu) -> Option<f64>| {
+        gauge(registry, name, help, gpus.iter().filter_map(|gpu| Some((of_gpu(gpu), value(gpu)?))));
+    };
+    let load = |gpu: &Gpu| plugin.activity.load_of(&gpu.name);
+    by_gpu("gpu_healthy", "Whether the GPU is free of faults", &|gpu| {
+        Some(f64::from(plugin.unhealthy(&gpu.name).is_none()))
+    });
+    by_gpu("gpu_memory_bytes", "The GPU's memory", &|gpu| Some(bytes(gpu.memory_mib)));
+    by_gpu("gpu_memory_used_bytes", "The memory that processes hold on it", &|gpu| Some(load(gpu)?.used_bytes as f64));
+    by_gpu("gpu_utilization_ratio", "The part of the time in which it works", &|gpu| {
+        Some(f64::from(load(gpu)?.utilization?) / 100.0)
+    });
+
+    let mut pods = plugin.activity.all(&plugin.records.all());
+    pods.retain(|it| gpus.iter().any(|gpu| gpu.name == it.device.gpu));
+    let mut by_pod = |name, help, value: &dyn Fn(&Activity, &Gpu) -> Option<f64>| {
+        let series = |it: &Activity| {
+            let gpu = gpus.iter().find(|gpu| gpu.name == it.device.gpu)?;
+            let mut labels = of_gpu(gpu);
+            labels.extend([("namespace", it.namespace.clone()), ("pod", it.pod.clone()), ("claim", it.claim.clone())]);
+            labels.push(("type", it.device.part.kind().into()));
+            labels.extend(it.instance.map(|id| ("GPU_I_ID", id.to_string())));
+            labels.extend(gpu.profile_name(it.device.part).map(|name| ("GPU_I_PROFILE", name.into())));
+            Some((labels, value(it, gpu)?))
+        };
+        gauge(registry, name, help, pods.iter().filter_map(series));
+    };
+    by_pod("pod_memory_allocated_bytes", "The memory of the pod's device", &|it, gpu| {
+        Some(bytes(gpu.memory_of(it.device.part)))
+    });
+    by_pod("pod_memory_used_bytes", "The memory that the pod holds on it", &|it, _| Some(bytes(it.memory_mib)));
+    by_pod("pod_memory_peak_bytes", "The most that it has held", &|it, _| Some(bytes(it.peak_memory_mib)));
+    by_pod("pod_utilization_ratio", "The part of the time in which its work runs", &|it, _| {
+        Some(f64::from(it.utilization?) / 100.0)
+    });
+    by_pod("pod_idle_seconds", "For how long it has been idle", &|it, _| Some(it.idle_seconds.unwrap_or(0) as f64));
+}
+
+pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
+    let listener = metrics::listen(plugin.settings.address, plugin.settings.metrics_port).await?;
+    let shared = plugin.clone();
+    let others = Router::new()
+        .route(activity::PATH, get(move || async move { Json(shared.activity.all(&shared.records.all())) }));
+    metrics::serve(listener, others, move |registry| fill(&plugin, registry)).await
+}

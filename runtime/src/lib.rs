@@ -1,0 +1,7 @@
+//! The I/O that Tessera's programs have in common.
+
+pub mod listing;
+#[cfg(feature = "daemon")]
+pub mod logs;
+#[cfg(feature = "daemon")]
+pub mod metrics;

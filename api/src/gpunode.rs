@@ -140,7 +140,37 @@ impl Check {
     }
 }
 
+/// How a `summary` starts if the node's ResourceSlices could not be published.
+pub const SLICES_REFUSED: &str = "the API server refused the ResourceSlices";
+/// The `summary` of a node whose driver can be replaced.
+pub const DRIVER_RELEASED: &str =
+    "the node is cordoned and no GPU is in use, so the plugin has let go of the GPU driver";
+
+/// Why a node takes no new claims, in words that follow its name. `withdrawn` is the summary of one that offers nothing.
+pub fn why_offline(in_cluster: bool, withdrawn: Option<&str>, silent: bool, has_slices: bool) -> Option<String> {
+    match withdrawn {
+        _ if !in_cluster => Some("is not in the cluster".into()),
+        Some(summary) => Some(format!("says: {summary}")),
+        None if silent => Some("has a plugin that stopped reporting".into()),
+        None => (!has_slices).then(|| "has no complete set of ResourceSlices".into()),
+    }
+}
+
 impl GpuNodeStatus {
+    /// The summary of a problem, which [`Self::problem`] takes apart again.
+    pub fn summary_of(problem: &Check) -> String {
+        format!("{}; {}", problem.message, problem.fix)
+    }
+
+    /// The summary as a message and its fix, which follows the last semicolon.
+    pub fn problem(&self) -> (&str, Option<&str>) {
+        self.summary.rsplit_once("; ").map_or((&self.summary, None), |(message, fix)| (message, Some(fix)))
+    }
+
+    pub fn slices_were_refused(&self) -> bool {
+        self.summary.starts_with(SLICES_REFUSED)
+    }
+
     /// Whether the node offers nothing, for the reason in `summary`.
     pub fn is_withdrawn(&self) -> bool {
         self.driver.version.is_empty() || self.checks.iter().any(|check| check.level == Level::Error)

@@ -5,6 +5,7 @@
 
 mod plan;
 mod read;
+mod rewrite;
 
 use std::collections::BTreeMap;
 

@@ -16,6 +16,7 @@ pub mod gpunode;
 pub mod legacy;
 pub mod mig;
 pub mod names;
+pub mod pods;
 pub mod quantity;
 pub mod slices;
 pub mod usage;

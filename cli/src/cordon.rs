@@ -1,23 +1,19 @@
-//! `kubectl gpu cordon`, `uncordon` and `drain`, for one GPU.
+//! `kubectl gpu cordon` and `uncordon`, for one GPU.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::Args;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use kube::api::{Patch, PatchParams, PostParams};
-use serde_json::{Value, json};
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
 use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus};
 
-use crate::Passed;
 use crate::cluster::{Cluster, checked, code, said};
-use crate::output::{count, duration, plain, print};
-use crate::snapshot::{self, Holding};
+use crate::output::{count, print};
+use crate::snapshot;
 
 const POLL: Duration = Duration::from_millis(200);
-const RETRY: Duration = Duration::from_secs(2);
 const PLUGIN_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
@@ -29,26 +25,14 @@ pub struct Target {
     gpu: Option<String>,
     /// Only say what would be done
     #[arg(long)]
-    dry_run: bool,
-}
-
-#[derive(Args)]
-pub struct Drain {
-    #[command(flatten)]
-    target: Target,
-    /// Also evict pods that no controller would make again
-    #[arg(long)]
-    force: bool,
-    /// Give up after this long; 0 never does
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "5m")]
-    timeout: Duration,
+    pub dry_run: bool,
 }
 
 /// A GPU that was found.
 pub struct Found {
-    node: String,
-    gpu: Gpu,
-    title: String,
+    pub node: String,
+    pub gpu: Gpu,
+    pub title: String,
 }
 
 fn pick(statuses: &BTreeMap<String, GpuNodeStatus>, id: &str, by_number: bool) -> Option<Found> {
@@ -122,72 +106,4 @@ pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::
         if target.dry_run { " (dry run)" } else { "" }
     ))?;
     Ok(found)
-}
-
-/// The claims on the GPU, and their pods as `namespace/name`. Admin access holds nothing, and is left.
-async fn users(cluster: &Cluster, found: &Found) -> anyhow::Result<(Vec<Holding>, BTreeMap<String, Pod>)> {
-    let mut claims = snapshot::holdings(&cluster.all()).await?;
-    claims.retain(|it| it.node == found.node && it.device.gpu == found.gpu.name && !it.is_holder && !it.admin);
-    let mut pods = BTreeMap::new();
-    for (namespace, name) in claims.iter().flat_map(|it| it.pods.iter().map(|pod| (&it.namespace, pod))) {
-        pods.extend(
-            cluster
-                .within::<Pod>(namespace)
-                .get_opt(name)
-                .await
-                .map_err(said)?
-                .map(|pod| (format!("{namespace}/{name}"), pod)),
-        );
-    }
-    Ok((claims, pods))
-}
-
-/// Says why the pod may not go yet, if it may not.
-async fn evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<String>> {
-    let (name, options) = (pod.name_any(), json!({"preconditions": {"uid": pod.uid()}}));
-    let eviction =
-        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
-    let pods = cluster.within::<Pod>(&pod.namespace().unwrap_or_default());
-    match pods.create_subresource::<_, Value>("eviction", &name, &PostParams::default(), &eviction).await {
-        Err(error) if code(&error) == Some(429) => Ok(Some(said(error).to_string())),
-        Err(error) if !matches!(code(&error), Some(404 | 409)) => Err(said(error)),
-        _ => Ok(None),
-    }
-}
-
-pub async fn drain(cluster: &Cluster, Drain { target, force, timeout }: &Drain) -> anyhow::Result<Passed> {
-    let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
-    let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
-    loop {
-        let (claims, mut pods) = users(cluster, &found).await?;
-        if claims.is_empty() {
-            return say(format!("{} drained", found.title)).map(|()| true);
-        }
-        pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
-        let is_bare = |pod: &Pod| pod.owner_references().iter().all(|owner| owner.controller != Some(true));
-        let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
-        if !bare.is_empty() {
-            bail!(
-                "nothing would make these pods again: {}; pass --force to evict them, or uncordon the GPU",
-                bare.join(", ")
-            );
-        }
-        for (name, pod) in &pods {
-            match if target.dry_run { None } else { evict(cluster, pod).await? } {
-                Some(why) => say(format!("waiting for pod {name}: {why}")),
-                None => say(format!("evicting pod {name}{}", if target.dry_run { " (dry run)" } else { "" })),
-            }?;
-        }
-        if target.dry_run {
-            return Ok(true);
-        }
-        if !timeout.is_zero() && start.elapsed() >= *timeout {
-            let left = Vec::from_iter(
-                claims.iter().map(|it| format!("{}/{}", it.namespace, it.pods.first().unwrap_or(&it.claim))),
-            );
-            return say(format!("{} is not drained and stays cordoned; still on it: {}", found.title, left.join(", ")))
-                .map(|()| false);
-        }
-        tokio::time::sleep(RETRY).await;
-    }
 }

@@ -2,7 +2,8 @@
 
 mod control;
 mod nodes;
-mod probes;
+mod smoke;
+mod webhooks;
 
 use clap::Args;
 use serde::Serialize;
@@ -33,6 +34,14 @@ struct Finding {
     #[serde(flatten)]
     check: Check,
     nodes: Vec<String>,
+}
+
+fn not_tried(name: &str, error: &anyhow::Error) -> Check {
+    Check::warning(
+        name,
+        format!("not tried: {error}"),
+        "pass -n with a namespace in which you may create pods and claims",
+    )
 }
 
 fn grouped(of_cluster: Vec<Check>, of_nodes: Vec<(String, Check)>) -> Vec<Finding> {
@@ -67,13 +76,15 @@ fn text(findings: &[Finding], wide: bool) -> String {
 }
 
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Passed> {
-    let (mut of_cluster, plugin) = control::check(cluster).await?;
+    let (mut of_cluster, installed) = control::check(cluster).await?;
     let mut of_nodes = Vec::new();
-    if let Some(plugin) = plugin {
-        of_cluster.push(probes::webhooks(cluster).await);
+    if let Some(control::Installed { plugin, controller }) = installed {
+        if let Some(controller) = controller {
+            of_cluster.push(webhooks::check(cluster, &controller).await);
+        }
         let (overall, mut each) = nodes::check(cluster, &arguments.nodes).await?;
         if arguments.smoke {
-            each.extend(probes::smoke(cluster, &plugin, nodes::sound(&each)).await);
+            each.extend(smoke::check(cluster, &plugin, nodes::sound(&each)).await);
         }
         of_cluster.extend(overall);
         of_nodes = each;

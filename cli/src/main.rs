@@ -4,6 +4,7 @@ mod cluster;
 mod complete;
 mod cordon;
 mod doctor;
+mod drain;
 mod files;
 mod fit;
 mod lint;
@@ -43,7 +44,7 @@ enum Command {
     /// Keep new work off one GPU
     Cordon(cordon::Target),
     /// Cordon one GPU and evict its pods, within their disruption budgets
-    Drain(cordon::Drain),
+    Drain(drain::Arguments),
     /// Let a GPU take work again
     Uncordon(cordon::Target),
     /// Check the cluster, Tessera and each GPU node
@@ -72,7 +73,7 @@ async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Pas
         Command::Fit(it) => return fit::run(&cluster().await?, &it).await,
         Command::Top(it) => top::run(&cluster().await?, &it).await?,
         Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
-        Command::Drain(it) => return cordon::drain(&cluster().await?, &it).await,
+        Command::Drain(it) => return drain::run(&cluster().await?, &it).await,
         Command::Uncordon(it) => cordon::set(&cluster().await?, &it, false).await.map(drop)?,
         Command::Doctor(it) => return doctor::run(&cluster().await?, &it).await,
         Command::Lint(it) => return lint::run(&it),

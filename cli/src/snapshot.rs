@@ -12,7 +12,7 @@ use tessera_allocator::pod::{NodeFacts, Resources};
 use tessera_allocator::policy::Policy;
 use tessera_allocator::{Allocator, Catalog};
 use tessera_api::device_id::{DeviceId, Part};
-use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus};
+use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus, why_offline};
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER};
 
 use crate::cluster::{Cluster, list};
@@ -144,11 +144,9 @@ impl Snapshot {
                     .filter_map(|it| node.gpu_of(&it.device))
                     .filter(|&gpu| node.usage[gpu].is_free())
                     .fold(0, |set, gpu| set | 1 << gpu);
-                node.offline = match facts.remove(name).map(|it| node.facts = it) {
-                    None => Some("is not in the cluster".into()),
-                    _ if status.is_withdrawn() => Some(format!("says: {}", status.summary)),
-                    _ => silent.contains(name).then(|| "has a plugin that stopped reporting".into()),
-                };
+                let in_cluster = facts.remove(name).map(|it| node.facts = it).is_some();
+                let withdrawn = status.is_withdrawn().then_some(&*status.summary);
+                node.offline = why_offline(in_cluster, withdrawn, silent.contains(name), !status.slices_were_refused());
             });
         }
         Snapshot { statuses, holdings, allocator }

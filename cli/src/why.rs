@@ -13,10 +13,10 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use tessera_allocator::pod::{NodeRules, Resources};
-use tessera_allocator::{Demand, Reason};
+use tessera_allocator::{Allocator, Catalog, Demand, Problem};
 use tessera_api::names::ANNOTATION_PLACEMENT;
 
-use self::answer::{Answer, Facts, State, old_names};
+use self::answer::{Answer, Facts, State, Verdict, old_names};
 use crate::cluster::{Cluster, checked, list, said};
 use crate::output::{BOLD, Output, paint, plain};
 use crate::snapshot::{self, Snapshot};
@@ -56,33 +56,39 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
     Ok(Facts { pod, claims, events })
 }
 
-/// Runs the allocator here, for a pod that no controller has explained. It takes the rights of `status`.
-async fn work_out(cluster: &Cluster, facts: &Facts) -> anyhow::Result<Option<(Reason, String)>> {
-    let (Snapshot { mut allocator, .. }, mut catalog) =
-        tokio::try_join!(Snapshot::read(cluster), snapshot::catalog(cluster))?;
+/// Runs the allocator here, for a pod that no controller has explained.
+fn work_out(allocator: &mut Allocator, catalog: &mut Catalog, facts: &Facts) -> Option<Verdict> {
     let mut needs = Vec::new();
     for claim in facts.unallocated() {
-        let devices = serde_json::to_string(&claim.spec.as_ref().and_then(|spec| spec.devices.as_ref()))?;
-        needs.push(catalog.need(&devices, claim.annotations().get(ANNOTATION_PLACEMENT).map(String::as_str))?);
+        let devices = serde_json::to_string(&claim.spec.as_ref().and_then(|spec| spec.devices.as_ref())).ok()?;
+        match catalog.need(&devices, claim.annotations().get(ANNOTATION_PLACEMENT).map(String::as_str)) {
+            Err(Problem::NotOurs) => {}
+            need => needs.push(need.ok()?),
+        }
     }
-    let spec = facts.pod.spec.as_ref().context("the pod has no spec")?;
+    if needs.is_empty() {
+        return Some(Verdict::NotOurs);
+    }
+    let spec = facts.pod.spec.as_ref()?;
     let demand =
         Demand { needs, resources: Resources::of_pod(spec), rules: Arc::new(NodeRules::of(&facts.pod.metadata, spec)) };
-    Ok(allocator
-        .place(&demand, &[])
-        .is_none()
-        .then(|| allocator.explain(&demand, &[], None))
-        .map(|it| (it.reason, it.to_string())))
+    let refusal = allocator.place(&demand, &[]).is_none().then(|| allocator.explain(&demand, &[], None))?;
+    Some(Verdict::Refused(refusal.reason, refusal.to_string()))
 }
 
-async fn explain(cluster: &Cluster, pod: Pod) -> anyhow::Result<Answer> {
-    let facts = facts(cluster, pod).await?;
-    let answer = facts.answer(None);
-    Ok(if answer.state == State::Unexplained {
-        facts.answer(work_out(cluster, &facts).await.ok().flatten())
-    } else {
-        answer
-    })
+/// The cluster is read only if a pod is unexplained. That takes the rights of `status`, and may fail.
+async fn explain(cluster: &Cluster, pods: impl IntoIterator<Item = Pod>) -> anyhow::Result<Vec<Answer>> {
+    let all = futures::future::try_join_all(pods.into_iter().map(|pod| facts(cluster, pod))).await?;
+    let is_unexplained = |facts: &Facts| facts.answer(None).state == State::Unexplained;
+    let mut world = match all.iter().any(is_unexplained) {
+        true => tokio::try_join!(Snapshot::read(cluster), snapshot::catalog(cluster)).ok(),
+        false => None,
+    };
+    let answer = |facts: &Facts| {
+        let world = world.as_mut().filter(|_| is_unexplained(facts));
+        facts.answer(world.and_then(|(snapshot, catalog)| work_out(&mut snapshot.allocator, catalog, facts)))
+    };
+    Ok(all.iter().map(answer).collect())
 }
 
 fn text(answer: &Answer, wide: bool) -> String {
@@ -104,11 +110,9 @@ pub async fn run(cluster: &Cluster, Arguments { pod, output }: &Arguments) -> an
         pod.as_ref().map(|it| checked("POD", it.trim_start_matches("pods/").trim_start_matches("pod/"))).transpose()?;
     if let Some(name) = name.filter(|_| !cluster.all_namespaces) {
         let pod = cluster.scoped().get_opt(name).await.map_err(said)?;
-        let answer = explain(
-            cluster,
-            pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?,
-        )
-        .await?;
+        let pod =
+            pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?;
+        let answer = explain(cluster, [pod]).await?.remove(0);
         return output.format.show(&answer, |wide| text(&answer, wide));
     }
     let selected = ListParams::default()
@@ -122,8 +126,7 @@ pub async fn run(cluster: &Cluster, Arguments { pod, output }: &Arguments) -> an
     if pods.len() > MOST_PODS {
         eprintln!("{} pods wait; these are the oldest {MOST_PODS}.", pods.len());
     }
-    let answers =
-        futures::future::try_join_all(pods.into_iter().take(MOST_PODS).map(|pod| explain(cluster, pod))).await?;
+    let answers = explain(cluster, pods.into_iter().take(MOST_PODS)).await?;
     output.format.show(&serde_json::json!({"items": answers}), |wide| match answers.is_empty() {
         true => format!("No pod waits for a GPU in {}.\n", cluster.scope()),
         false => Vec::from_iter(answers.iter().map(|it| text(it, wide))).join("\n"),

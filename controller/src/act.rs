@@ -1,4 +1,4 @@
-//! Performs the world's actions. Every write names the object's UID, and every write to a claim its version.
+//! Performs the world's actions. A write to a user's pod or claim names its UID, and a claim's version too.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,8 @@ use kube::api::{Api, DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tessera_allocator::requests::translated;
-use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER, CONTROLLER, GATE};
+use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER, CONTROLLER, GATE, LABEL_CHECK};
+use tessera_api::pods::eviction;
 use tracing::Instrument;
 
 use crate::world::{Action, ClaimWrite, Fate, GpuKey, Version};
@@ -187,8 +188,7 @@ async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
         }
         Action::SyncHolder(gpu) => holders::sync(controller, &gpu).await?,
         Action::Evict(pod) => {
-            let options = json!({"preconditions": {"uid": pod.uid}});
-            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.key.name()}, "deleteOptions": options});
+            let eviction = eviction(pod.key.name(), &pod.uid);
             let (pods, params) = (api::<Pod>(client, &pod), PostParams::default());
             let evicted = pods.create_subresource::<_, Value>("eviction", pod.key.name(), &params, &eviction);
             bounded(evicted).await.with_context(|| format!("evicting pod {}", pod.key))?;
@@ -209,7 +209,9 @@ async fn act(controller: &Controller, action: Action) -> anyhow::Result<()> {
             tracing::info!(pod = %pod.key, "completed the list of its claims");
         }
         Action::CreateTemplate(key, ask) => {
-            let metadata = json!({"name": key.name(), "labels": {"app.kubernetes.io/managed-by": CONTROLLER}});
+            // Admission would refuse a share over its class's ceiling here, where no user sees it. The pod is told instead.
+            let labels = json!({"app.kubernetes.io/managed-by": CONTROLLER, LABEL_CHECK: "false"});
+            let metadata = json!({"name": key.name(), "labels": labels});
             let template =
                 serde_json::from_value(json!({"metadata": metadata, "spec": {"spec": {"devices": translated(&ask)}}}))?;
             let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());

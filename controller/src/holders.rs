@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tessera_allocator::requests;
 use tessera_api::names::{DRIVER, LABEL_HOLDER, object_name};
+use tessera_api::pods::only_node;
 
 use crate::Controller;
 use crate::act::{bounded, params, refusal};
@@ -39,7 +40,7 @@ async fn create(api: &Api<ResourceClaim>, name: &str, GpuKey { node, gpu }: &Gpu
         holder = bounded(api.get(name)).await;
     }
     if holder?.status.is_none_or(|status| status.allocation.is_none()) {
-        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let term = json!({"matchFields": [only_node(node)]});
         let results = json!([{"request": "gpu", "driver": DRIVER, "pool": node, "device": gpu}]);
         let allocation = json!({"devices": {"results": results}, "nodeSelector": {"nodeSelectorTerms": [term]}});
         bounded(api.patch_status(name, &params(), &Patch::Merge(json!({"status": {"allocation": allocation}}))))

@@ -16,9 +16,8 @@ use kube::{Client, ResourceExt};
 use serde_json::json;
 use tessera_api::device_id::DeviceId;
 use tessera_api::legacy::Ask;
-use tessera_api::names::{
-    CONTROLLER, DRIVER, GATE, LABEL_HEARTBEAT, LABEL_HOLDER, LABEL_PLACEHOLDER, PLUGIN, WEBHOOKS,
-};
+use tessera_api::names::{CONTROLLER, DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER, LABEL_PLACEHOLDER, PLUGIN, WEBHOOKS};
+use tessera_api::pods::is_gated;
 use tessera_runtime::listing::list;
 
 use crate::act::{params, refusal, ungate};
@@ -72,9 +71,7 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
     done(Api::<Deployment>::namespaced(client.clone(), &namespace).patch_scale(CONTROLLER, &params(), &none).await)?;
     wait_for_pods(&client, &namespace, CONTROLLER).await?;
 
-    let gated = |pod: &Pod| {
-        pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == GATE)
-    };
+    let gated = |pod: &Pod| pod.spec.as_ref().is_some_and(is_gated);
     for pod in list(&Api::all(client.clone()), all().fields("spec.nodeName="), |it| Some(it).filter(gated)).await? {
         done(ungate(&client, &Version::of(Key::of(&pod.metadata), &pod.metadata)).await)?;
     }

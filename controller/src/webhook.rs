@@ -35,7 +35,12 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         .merge(ledger::routes(controller.clone()))
         .layer(DefaultBodyLimit::max(MAX_BODY));
     loop {
-        let (stream, _) = listener.accept().await?;
+        // Running out of file descriptors, or a caller that hangs up, passes.
+        let Ok((stream, _)) = listener.accept().await.inspect_err(|error| tracing::warn!("accepting a call: {error}"))
+        else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
         // With no certificate yet the connection is closed, which also fails the readiness probe.
         let Some(tls) = controller.tls.get() else { continue };
         let service = TowerToHyperService::new(router.clone());

@@ -7,6 +7,7 @@
 mod chores;
 mod claims;
 mod ledger;
+mod missed;
 mod nodes;
 mod placeholders;
 mod planner;
@@ -159,6 +160,7 @@ pub struct World {
     statuses: statuses::Statuses,
     quotas: quotas::Quotas,
     translation: translation::Translation,
+    missed: missed::Missed,
     placeholders: placeholders::Placeholders,
     chores: chores::Chores,
     /// How many `Serve` actions are under way.
@@ -187,6 +189,7 @@ impl World {
             statuses: Default::default(),
             quotas: Default::default(),
             translation: Default::default(),
+            missed: Default::default(),
             placeholders: Default::default(),
             chores: Default::default(),
             serving: 0,

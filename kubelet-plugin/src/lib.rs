@@ -2,8 +2,9 @@
 //!
 //! State is intent and hardware is truth. Each claim has one durable `record`, written before anything is done for
 //! it. `prepare` makes the hardware and the claim's `cdi` spec match the record, and does so again at start-up and
-//! on a timer. `monitor` follows each GPU, `checks` the node around them, and `publish` tells the cluster. All work on a GPU happens under that
-//! GPU's lock, so one that hangs delays only its own claims.
+//! on a timer. `monitor` follows each GPU, `checks` the node around them, and `publish` tells the cluster. All work
+//! on a GPU happens under that GPU's lock, so one that hangs delays only its own claims. Passthrough is the exception:
+//! it takes the locks of all GPUs.
 
 mod activity;
 mod cdi;

@@ -48,7 +48,10 @@ fn fill(plugin: &Plugin, registry: &mut Registry) {
     let mut by_gpu = |name, help, value: &dyn Fn(&Gpu) -> Option<f64>| {
         gauge(registry, name, help, gpus.iter().filter_map(|gpu| Some((of_gpu(gpu), value(gpu)?))));
     };
-    let load = |gpu: &Gpu| plugin.activity.load_of(&gpu.name);
+    let is_silent = |gpu: &Gpu| plugin.inventory.lock().gpus.get(&gpu.name).is_none_or(|it| it.trouble.is_some());
+    let load = |gpu: &Gpu| {
+        plugin.activity.load_of(&gpu.name).filter(|_| !is_silent(gpu) && !plugin.is_passed_through(&gpu.name))
+    };
     by_gpu("gpu_healthy", "Whether the GPU is free of faults", &|gpu| {
         Some(f64::from(plugin.unhealthy(&gpu.name).is_none()))
     });

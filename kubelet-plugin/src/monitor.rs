@@ -67,7 +67,7 @@ async fn refresh_driver(plugin: &Arc<Plugin>) {
         let _ = tokio::time::timeout(ANSWER_LIMIT, tokio::task::spawn_blocking(move || drop(old))).await;
     }
     let next = if idle {
-        Err("the node is cordoned and no GPU is in use, so the plugin has let go of the GPU driver".to_owned())
+        Err(tessera_api::gpunode::DRIVER_RELEASED.to_owned())
     } else {
         let host = plugin.settings.host.clone();
         let opened =

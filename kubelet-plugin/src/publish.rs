@@ -21,7 +21,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
-use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus};
+use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
 use tessera_api::names::{DRIVER, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
@@ -126,7 +126,7 @@ impl Publisher {
             checks.extend(inventory.obstacles(&policy));
             inventory.report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason))
         };
-        let blocker = self.plugin.blocker().map(|it| format!("{}; {}", it.message, it.fix));
+        let blocker = self.plugin.blocker().map(|it| GpuNodeStatus::summary_of(&it));
         let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
         if withdrawn.is_some() {
             gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
@@ -166,9 +166,17 @@ impl Publisher {
                 api.create(&PostParams::default(), &new).await.context("creating the GpuNode")?
             }
         };
-        let features = match self.probed.filter(|(_, when)| when.elapsed() < PROBE_EVERY) {
-            Some((features, _)) => features,
-            None => self.probed.insert((slices::probe(&plugin.client, &node).await?, Instant::now())).0,
+        // A failed probe must not hold back the status, which carries health and says what was refused.
+        let probed = match self.probed {
+            Some((_, when)) if when.elapsed() < PROBE_EVERY => Ok(()),
+            _ => slices::probe(&plugin.client, &node).await.map(|it| self.probed = Some((it, Instant::now()))),
+        };
+        if self.probed.is_none() {
+            self.rejected = probed.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
+        }
+        let Some(features) = self.probed.map(|(it, _)| it).or(self.rejected.as_ref().map(|_| slices::Features::PLAIN))
+        else {
+            return probed;
         };
 
         let status = self.status(&gpu_node.spec, features.layout);
@@ -187,15 +195,23 @@ impl Publisher {
             let written = api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node).await;
             written.context("writing the GpuNode's status")?;
         }
+        if self.probed.is_none() {
+            return probed;
+        }
         let synced = slices::sync(&plugin.client, self.slices.state(), wanted).await;
-        self.rejected = match &synced {
-            Err(kube::Error::Api(status)) if status.is_invalid() || status.is_forbidden() => {
-                Some(format!("the API server refused the ResourceSlices: {}", status.message))
-            }
-            _ => None,
-        };
+        self.rejected = synced.as_ref().err().and_then(refusal);
         synced.context("publishing the ResourceSlices")?;
         let marked = node::sync(&plugin.client, &node, labels, carved && plugin.settings.protect_carved_node).await;
-        marked.context("labelling the node")
+        marked.context("labelling the node").and(probed)
+    }
+}
+
+/// The summary for slices that the API server will not take, however often they are sent.
+fn refusal(error: &kube::Error) -> Option<String> {
+    match error {
+        kube::Error::Api(status) if status.is_invalid() || status.is_forbidden() => {
+            Some(format!("{SLICES_REFUSED}: {}", status.message))
+        }
+        _ => None,
     }
 }

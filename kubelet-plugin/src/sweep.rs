@@ -77,9 +77,11 @@ async fn recover_lost_records(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     for (uid, claim) in list(&Api::all(plugin.client.clone()), ListParams::default(), is_lost).await? {
         // The spec may have gone meanwhile, in an ordinary release.
         if plugin.records.was_damaged(&uid) || cdi::claims(&plugin.settings.cdi_dir).contains(&uid) {
-            let record = prepare::prepare_claim(plugin, &claim, Found::Ours).await?;
             let message = "The node's record of this pod's GPUs was damaged or lost, and was rebuilt from the claim.";
-            plugin.warn_pods(&record, "GpuRecordRebuilt", message);
+            match prepare::prepare_claim(plugin, &claim, Found::Ours).await {
+                Ok(record) => plugin.warn_pods(&record, "GpuRecordRebuilt", message),
+                Err(error) => tracing::warn!(claim = claim.metadata.name, "rebuilding its record: {error:#}"),
+            }
         }
     }
     for uid in lost.iter().filter(|uid| plugin.records.get(uid).is_none()) {

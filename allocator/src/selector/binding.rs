@@ -5,7 +5,6 @@
 //! the tree and evaluated by [`CAPTURE`], which turns an error into a value. Each use goes through [`RAISE`], which
 //! turns it back.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use cel::common::types::{CelInt, ERROR_TYPE, Type};
@@ -61,14 +60,5 @@ impl Val for Captured {
         &TYPE
     }
 
-    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
-    where
-        Self: 'v,
-    {
-        Box::new(self.clone())
-    }
-
-    fn as_any(&self) -> Option<&dyn Any> {
-        Some(self)
-    }
+    super::call::boxing!();
 }

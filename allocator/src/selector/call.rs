@@ -71,3 +71,44 @@ pub(super) fn text<'b, 'v>(value: String) -> CowVal<'b, 'v> {
 pub(super) fn list<'b, 'v>(items: impl Iterator<Item = Box<dyn Val + 'v>>) -> CowVal<'b, 'v> {
     CowVal::owned(CelList::from(items.collect::<Vec<_>>()))
 }
+
+/// The methods of `Val` that every value of ours has alike.
+macro_rules! boxing {
+    () => {
+        fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
+        where
+            Self: 'v,
+        {
+            Box::new(Clone::clone(self))
+        }
+
+        fn as_any(&self) -> Option<&dyn std::any::Any> {
+            Some(self)
+        }
+    };
+}
+
+/// Makes a type with a `compare` method a CEL value of the type in the static `$cel_type`.
+macro_rules! comparable_value {
+    ($value:ty, $cel_type:ident) => {
+        impl StaticVal for $value {}
+
+        impl Val for $value {
+            fn get_type(&self) -> &Type {
+                &$cel_type
+            }
+
+            fn cel_type() -> &'static Type {
+                &$cel_type
+            }
+
+            fn equals(&self, other: &dyn Val) -> bool {
+                other.downcast_ref::<Self>().is_some_and(|other| self.compare(other).is_eq())
+            }
+
+            super::call::boxing!();
+        }
+    };
+}
+
+pub(super) use {boxing, comparable_value};

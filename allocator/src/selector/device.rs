@@ -3,7 +3,6 @@
 //! `device.attributes` and `device.capacity` map a domain to a map of ids. A name without a domain belongs to the
 //! driver's. Looking up an unknown domain gives an empty map, though `in`, `size` and iteration do not see it.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 
@@ -178,16 +177,7 @@ impl Val for Domains {
         self.0.equals(other.downcast_ref::<Self>().map_or(other, |other| &*other.0))
     }
 
-    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
-    where
-        Self: 'v,
-    {
-        Box::new(self.clone())
-    }
-
-    fn as_any(&self) -> Option<&dyn Any> {
-        Some(self)
-    }
+    super::call::boxing!();
 }
 
 impl Indexer for Domains {

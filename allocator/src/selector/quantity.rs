@@ -4,7 +4,6 @@
 //! led to: `1.5k` converts to an integer and `1.5Ki` does not. Each value therefore carries that power. A whole number
 //! held with a negative power is declined by `isInteger` and `asInteger`.
 
-use std::any::Any;
 use std::cmp::Ordering;
 
 use cel::ExecutionError;
@@ -12,7 +11,7 @@ use cel::common::types::{CelDouble, CelInt, Type};
 use cel::common::value::{CowVal, StaticVal, Val};
 use tessera_api::quantity::{Quantity, decimal_exponent};
 
-use super::call::{Args, Outcome, arg, boolean, decline, int, text_arg};
+use super::call::{Args, Outcome, arg, boolean, comparable_value, decline, int, text_arg};
 
 pub(super) const TYPE_NAME: &str = "kubernetes.Quantity";
 static TYPE: Type = Type::new_unspecified_type(TYPE_NAME);
@@ -140,29 +139,4 @@ fn combine(
     Ok(CelQuantity { value, scale: if overflows { FINEST_SCALE } else { left.scale.min(right.scale) } })
 }
 
-impl StaticVal for CelQuantity {}
-
-impl Val for CelQuantity {
-    fn get_type(&self) -> &Type {
-        &TYPE
-    }
-
-    fn cel_type() -> &'static Type {
-        &TYPE
-    }
-
-    fn equals(&self, other: &dyn Val) -> bool {
-        other.downcast_ref::<Self>().is_some_and(|other| self.compare(other).is_eq())
-    }
-
-    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
-    where
-        Self: 'v,
-    {
-        Box::new(*self)
-    }
-
-    fn as_any(&self) -> Option<&dyn Any> {
-        Some(self)
-    }
-}
+comparable_value!(CelQuantity, TYPE);

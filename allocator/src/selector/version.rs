@@ -1,6 +1,5 @@
 //! Kubernetes' semver library. Versions compare by precedence, so build metadata never matters.
 
-use std::any::Any;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use cel::common::types::{CelBool, Type};
 use cel::common::value::{CowVal, StaticVal, Val};
 use semver::Version;
 
-use super::call::{Args, Outcome, arg, boolean, int, text_arg};
+use super::call::{Args, Outcome, arg, boolean, comparable_value, int, text_arg};
 
 pub(super) const TYPE_NAME: &str = "kubernetes.Semver";
 static TYPE: Type = Type::new_unspecified_type(TYPE_NAME);
@@ -78,29 +77,4 @@ pub(super) fn patch<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
     Ok(int(arg::<CelVersion>("patch", &args, 0)?.0.patch.cast_signed()))
 }
 
-impl StaticVal for CelVersion {}
-
-impl Val for CelVersion {
-    fn get_type(&self) -> &Type {
-        &TYPE
-    }
-
-    fn cel_type() -> &'static Type {
-        &TYPE
-    }
-
-    fn equals(&self, other: &dyn Val) -> bool {
-        other.downcast_ref::<Self>().is_some_and(|other| self.compare(other).is_eq())
-    }
-
-    fn clone_as_boxed<'v>(&self) -> Box<dyn Val + 'v>
-    where
-        Self: 'v,
-    {
-        Box::new(self.clone())
-    }
-
-    fn as_any(&self) -> Option<&dyn Any> {
-        Some(self)
-    }
-}
+comparable_value!(CelVersion, TYPE);

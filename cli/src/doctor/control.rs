@@ -85,8 +85,14 @@ fn plugin(set: &DaemonSet, namespace: &str) -> Check {
     }
 }
 
-/// The findings, and the spec of the plugin's pods if Tessera is installed.
-pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<PodSpec>)> {
+/// The specs of Tessera's pods.
+pub struct Installed {
+    pub plugin: PodSpec,
+    /// None if it is turned off.
+    pub controller: Option<PodSpec>,
+}
+
+pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<Installed>)> {
     let (version, namespace) = (cluster.client.apiserver_version().await.map_err(said)?, &cluster.own_namespace);
     if cluster.client.list_api_group_resources("resource.k8s.io/v1").await.is_err() {
         return Ok((
@@ -107,7 +113,8 @@ pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<PodS
         ));
         return Ok((checks, None));
     };
-    checks.push(controller(cluster.within(namespace).get_opt(CONTROLLER).await.map_err(said)?, namespace));
+    let deployment = cluster.within::<Deployment>(namespace).get_opt(CONTROLLER).await.map_err(said)?;
+    checks.push(controller(deployment.clone(), namespace));
     checks.push(plugin(&set, namespace));
     let catalog = snapshot::catalog(cluster).await?;
     let missing = Vec::from_iter(
@@ -121,5 +128,6 @@ pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<PodS
             "run `helm upgrade` with your values, which makes them again",
         ),
     });
-    Ok((checks, set.spec.template.spec))
+    let controller = deployment.filter(|it| it.spec.replicas != Some(0)).and_then(|it| it.spec.template.spec);
+    Ok((checks, set.spec.template.spec.map(|plugin| Installed { plugin, controller })))
 }

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use tessera_api::gpunode::{Check, GpuNodeStatus, Level};
+use tessera_api::gpunode::{Check, DRIVER_RELEASED, GpuNodeStatus, Level};
 
 use crate::cluster::{Cluster, list};
 use crate::output::count;
@@ -22,10 +22,10 @@ const GPU_LABELS: [&str; 5] = [
 ];
 
 fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
-    let (message, fix) = status.summary.rsplit_once("; ").unwrap_or((&status.summary, "see the plugin's log"));
+    let (message, fix) = status.problem();
     let mut checks = vec![match status.driver.version.as_str() {
-        "" if message.contains("cordoned") => Check::warning("driver", message, "uncordon the node"),
-        "" => Check::error("driver", message, fix),
+        "" if message == DRIVER_RELEASED => Check::warning("driver", message, "uncordon the node"),
+        "" => Check::error("driver", message, fix.unwrap_or("see the plugin's log")),
         version => Check::ok("driver", format!("{version}, for CUDA up to {}", status.driver.cuda_version)),
     }];
     if silent && !status.is_withdrawn() {
@@ -35,7 +35,7 @@ fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
             "check that the node is up and that its plugin's pod runs",
         ));
     }
-    if status.summary.starts_with("the API server refused") {
+    if status.slices_were_refused() {
         checks.push(Check::error(
             "slices",
             &status.summary,

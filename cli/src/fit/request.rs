@@ -11,16 +11,13 @@ use serde_json::{Value, json};
 use tessera_allocator::pod::{NodeRules, Resources};
 use tessera_allocator::requests::{one_of, request, share, slice, translated, whole};
 use tessera_allocator::{Catalog, Demand};
-use tessera_api::legacy;
+use tessera_api::legacy::{self, Ask};
 use tessera_api::names::{CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
 use crate::cluster::{Cluster, checked, said};
 use crate::manifests::{self, Manifest, with_quantities_as_text};
 use crate::output::count;
-
-/// The chart's default for `translation.sharedReplicas`.
-const REPLICAS: u32 = 4;
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("what").args(["size", "filename", "gpus", "mig", "memory", "vgpu"]))]
@@ -57,6 +54,16 @@ pub struct Request {
     /// Only nodes with these labels
     #[arg(short = 'l', long, value_name = "KEY=VALUE", value_delimiter = ',')]
     selector: Vec<String>,
+    /// The Helm value translation.sharedReplicas, for a manifest that asks for nvidia.com/gpu.shared
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=48))]
+    shared_replicas: u32,
+}
+
+/// A selector's `KEY=VALUE` or `KEY==VALUE`.
+fn label(text: &str) -> anyhow::Result<(&str, &str)> {
+    let pair = text.split_once("==").or(text.split_once('=')).filter(|(key, _)| !key.ends_with('!'));
+    let (key, value) = pair.context("--selector: use KEY=VALUE; for other rules, pass a manifest with -f")?;
+    Ok((key.trim(), value.trim()))
 }
 
 fn quantity(text: &str) -> Result<String, String> {
@@ -112,11 +119,7 @@ impl Request {
             );
             selectors.push(json!({"cel": {"expression": expression}}));
         }
-        let labels = self
-            .selector
-            .iter()
-            .map(|it| it.split_once('=').context("--selector: use KEY=VALUE"))
-            .collect::<anyhow::Result<Value>>()?;
+        let labels = self.selector.iter().map(|it| label(it)).collect::<anyhow::Result<Value>>()?;
         let requests = Value::from_iter(
             [("cpu", &self.cpu), ("memory", &self.ram)].into_iter().filter_map(|(name, it)| Some((name, it.clone()?))),
         );
@@ -127,7 +130,7 @@ impl Request {
     /// The request in words, and what one pod of it asks of a node.
     pub async fn demand(&self, cluster: &Cluster, catalog: &mut Catalog) -> anyhow::Result<(String, Demand)> {
         let (name, pod, claims) = match &self.filename {
-            Some(path) => of_file(cluster, path).await?,
+            Some(path) => of_file(cluster, path, self.shared_replicas).await?,
             None => self.of_flags()?,
         };
         let pod: Pod = serde_json::from_value(pod)?;
@@ -149,7 +152,7 @@ fn devices_of(object: &Value) -> Value {
 }
 
 /// The file's first pod with its claims, or else its first claim. Claims that it does not have come from the cluster.
-async fn of_file(cluster: &Cluster, path: &Path) -> anyhow::Result<(String, Value, Vec<Value>)> {
+async fn of_file(cluster: &Cluster, path: &Path, replicas: u32) -> anyhow::Result<(String, Value, Vec<Value>)> {
     let all = manifests::read(path)?;
     let title = |it: &Manifest| format!("{}/{}", it.kind(), it.name());
     let Some((owner, pod)) = all.iter().find_map(|it| Some((it, it.pods().first()?.1))) else {
@@ -167,10 +170,9 @@ async fn of_file(cluster: &Cluster, path: &Path) -> anyhow::Result<(String, Valu
         json!({"metadata": pod.get("metadata").unwrap_or(&json!({})), "spec": pod["spec"]}),
     ))?;
     let spec = pod.spec.get_or_insert_default();
-    let mut claims = Vec::from_iter(legacy::plan("spec", spec, REPLICAS)?.claims.iter().map(translated));
-    if !claims.is_empty() {
-        spec.tolerations.get_or_insert_default().push(serde_json::from_value(tolerant())?);
-    }
+    let (mut rewritten, mut claims) = (json!(spec), Vec::new());
+    legacy::plan("spec", spec, replicas)?.rewrite(&mut rewritten);
+    *spec = serde_json::from_value(rewritten)?;
     // The API server takes a limit for the request where there is none.
     for it in
         spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()).flat_map(|it| &mut it.resources)
@@ -192,6 +194,10 @@ async fn of_file(cluster: &Cluster, path: &Path) -> anyhow::Result<(String, Valu
             "spec.resourceClaims",
             entry.resource_claim_name.as_ref().or(entry.resource_claim_template_name.as_ref()).map_or("", |it| it),
         )?;
+        if let Some(ask) = entry.resource_claim_template_name.as_deref().and_then(Ask::of_template) {
+            claims.push(translated(&ask));
+            continue;
+        }
         claims.push(devices_of(&match all.iter().find(|it| it.kind() == kind && it.name() == name) {
             Some(it) => it.object.clone(),
             None if kind == "ResourceClaim" => {

@@ -44,6 +44,12 @@ pub struct Answer {
     pub next: Option<String>,
 }
 
+/// What the allocator finds when it is run here.
+pub enum Verdict {
+    Refused(Reason, String),
+    NotOurs,
+}
+
 /// The resource names from before DRA that the pod still has.
 pub fn old_names(spec: &PodSpec) -> Vec<String> {
     legacy::plan("spec", spec, 1)
@@ -117,7 +123,8 @@ impl Facts {
     }
 
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
-        let warnings = ["GpuUnhealthy", "GpuMemoryExceeded", "GpuEvicted"].map(|reason| self.said(&[reason])).concat();
+        let topics: [&[&str]; 3] = [&["GpuUnhealthy", "GpuRecovered"], &["GpuMemoryExceeded"], &["GpuEvicted"]];
+        let warnings = topics.map(|reasons| self.said(reasons)).concat();
         let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
         match self.pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
             Some("Running") => Answer { state: State::Running, headline: format!("is running on {node}."), ..answer },
@@ -148,7 +155,7 @@ impl Facts {
     }
 
     /// `worked_out` stands in for the controller's explanation.
-    pub fn answer(&self, worked_out: Option<(Reason, String)>) -> Answer {
+    pub fn answer(&self, worked_out: Option<Verdict>) -> Answer {
         let (spec, namespace) = (self.pod.spec.clone().unwrap_or_default(), self.pod.namespace().unwrap_or_default());
         let mut conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
         let scheduler = conditions
@@ -183,13 +190,18 @@ impl Facts {
             );
         }
         if let Some(name) = old_names(&spec).first() {
-            let explanation = [
-                vec![format!("Tessera translates {name} only in namespaces with the label {LABEL_TRANSLATE}=true.")],
-                self.said(&["GpuNotTranslated"]),
-                of_scheduler(),
-            ];
-            let next =
-                format!("run `kubectl label namespace {namespace} {LABEL_TRANSLATE}=true`, and create the pod again.");
+            let (cause, next) = match self.said(&["GpuNotTranslated"]).pop() {
+                Some(missed) => (missed, "create the pod again, unless its owner does.".into()),
+                None => (
+                    format!("Tessera translates {name} only in namespaces with the label {LABEL_TRANSLATE}=true."),
+                    format!(
+                        "to have Tessera serve it, run `kubectl label namespace {namespace} {LABEL_TRANSLATE}=true`, and create the pod again."
+                    ),
+                ),
+            };
+            let own = spec.scheduler_name.iter().filter(|it| *it != "default-scheduler");
+            let listed = own.map(|it| format!("Its scheduler {it} must be in the Helm value controller.schedulers."));
+            let explanation = [vec![cause], listed.collect(), of_scheduler()];
             return answer(State::Waiting, &format!("is waiting for {name}."), explanation.concat(), &next);
         }
         if let Some((entry, _)) = self.claims.iter().find(|(_, claim)| claim.is_none()) {
@@ -217,11 +229,14 @@ impl Facts {
                 not_gpus,
             );
         }
-        match self.told().or(worked_out) {
-            Some((Reason::Unjudged, message)) => {
+        match self.told().map(|(reason, message)| Verdict::Refused(reason, message)).or(worked_out) {
+            Some(Verdict::Refused(Reason::Unjudged, message)) => {
                 waiting(Reason::Unjudged, [vec![message], of_scheduler()].concat(), next_step(Reason::Unjudged))
             }
-            Some((reason, message)) => waiting(reason, vec![message], next_step(reason)),
+            Some(Verdict::Refused(reason, message)) => waiting(reason, vec![message], next_step(reason)),
+            Some(Verdict::NotOurs) => {
+                answer(State::Blocked, "waits for another driver's devices.", of_scheduler(), not_gpus)
+            }
             None => answer(
                 State::Unexplained,
                 "has not been looked at by Tessera's controller.",

@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use tessera_api::config::ConfigError;
 use tessera_api::cuda::Cuda;
 use tessera_api::names::GATE;
+use tessera_api::pods::{push, require};
 
 use super::review::{Request, Review};
-use super::translate::{self, push, require};
+use super::translate;
 use crate::Controller;
 
 /// The pod's new spec. Warnings go to the user.

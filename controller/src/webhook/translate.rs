@@ -1,44 +1,12 @@
-//! Rewrites a pod's spec so that it has claims in place of old resource names. Nothing here does I/O.
-
-use std::collections::BTreeSet;
+//! Decides whether a pod is translated, and what its user is warned of. Nothing here does I/O.
 
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tessera_api::config::ConfigError;
 use tessera_api::legacy::{self, Kind};
+use tessera_api::pods;
 
 use crate::settings::Rules;
-
-/// Adds `item` to a list that may be absent, unless it is there.
-pub fn push(list: &mut Value, item: Value) {
-    match list.as_array_mut() {
-        Some(items) if items.contains(&item) => {}
-        Some(items) => items.push(item),
-        None => *list = json!([item]),
-    }
-}
-
-/// Makes `requirement` hold on the pod's node. `list` is `matchExpressions` or `matchFields`.
-pub fn require(spec: &mut Value, list: &str, requirement: Value) {
-    let terms =
-        &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
-    if terms.as_array().is_none_or(Vec::is_empty) {
-        *terms = json!([{}]);
-    }
-    terms.as_array_mut().into_iter().flatten().for_each(|term| push(&mut term[list], requirement.clone()));
-}
-
-/// Takes the old names out of a container, and returns them.
-fn strip(container: &mut Value) -> Vec<String> {
-    let mut names = Vec::new();
-    for list in ["/resources/limits", "/resources/requests"] {
-        if let Some(Value::Object(amounts)) = container.pointer_mut(list) {
-            names.extend(amounts.keys().filter(|name| legacy::is_translated(name)).cloned());
-            amounts.retain(|name, _| !legacy::is_translated(name));
-        }
-    }
-    names
-}
 
 /// Translates `spec`, which is the JSON of the pod's.
 pub fn pod(pod: &Pod, spec: &mut Value, rules: &Rules, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
@@ -47,43 +15,22 @@ pub fn pod(pod: &Pod, spec: &mut Value, rules: &Rules, warnings: &mut Vec<String
     if plan.claims.is_empty() {
         return Ok(());
     }
-    let scheduler = old.scheduler_name.as_deref().unwrap_or("default-scheduler");
+    let scheduler = pods::scheduler(old);
     if !rules.schedulers.iter().any(|it| it == scheduler) {
         warnings.push(format!("GPU resources are not translated for scheduler {scheduler}; add it to Tessera's value controller.schedulers"));
         return Ok(());
     }
-    // Another webhook may have added a container since an earlier translation.
-    let taken = |name: &String| old.resource_claims.iter().flatten().any(|it| it.name == *name);
-    let names =
-        Vec::from_iter((0..).map(|number| format!("gpu-{number}")).filter(|name| !taken(name)).take(plan.claims.len()));
-    for (name, ask) in names.iter().zip(&plan.claims) {
-        push(&mut spec["resourceClaims"], json!({"name": name, "resourceClaimTemplateName": ask.template_name()}));
-        if matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1 {
-            warnings.push("nvidia.com/gpucores is not enforced for a container with shares of several GPUs".into());
-        }
+    if plan.claims.iter().any(|ask| matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1) {
+        warnings.push("nvidia.com/gpucores is not enforced for a container with shares of several GPUs".into());
     }
-    let (mut users, mut tolerated) = (plan.users.iter(), BTreeSet::from([legacy::GPU.to_owned()]));
-    for list in ["initContainers", "containers"] {
-        for (container, claims) in
-            spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(users.by_ref())
-        {
-            tolerated.extend(strip(container).into_iter().filter(|name| legacy::is_device(name)));
-            claims.iter().for_each(|&claim| push(&mut container["resources"]["claims"], json!({"name": names[claim]})));
-        }
-    }
-    for key in tolerated {
-        push(&mut spec["tolerations"], json!({"key": key, "operator": "Exists", "effect": "NoSchedule"}));
-    }
-    // Nothing allocates the claims of a pod that is born bound. Such a pod heeded no `NoSchedule` taint.
-    if let Some(node) = spec.as_object_mut().and_then(|spec| spec.remove("nodeName")).filter(|node| node != "") {
-        require(spec, "matchFields", json!({"key": "metadata.name", "operator": "In", "values": [node]}));
-        push(&mut spec["tolerations"], json!({"operator": "Exists", "effect": "NoSchedule"}));
-    }
+    plan.rewrite(spec);
     Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn translated(mut spec: Value) -> (Value, Vec<String>) {

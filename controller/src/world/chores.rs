@@ -14,7 +14,7 @@ const EVERY: Duration = Duration::from_secs(1);
 const COLLECT_AFTER: Duration = Duration::from_secs(10);
 /// Time for a stopped pod to end by itself and keep its logs, and for our caches to catch up.
 const EVICT_AFTER: Duration = Duration::from_secs(5);
-const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(10);
+pub const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Chores {

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use tessera_allocator::pod::{NodeFacts, Resources};
 use tessera_api::device_id::Part;
 use tessera_api::devices::is_published;
-use tessera_api::gpunode::GpuNode;
+use tessera_api::gpunode::{GpuNode, why_offline};
 use tessera_api::usage::Usage;
 
 use super::{Action, GpuKey, Key, Observed, World};
@@ -38,16 +38,8 @@ impl Node {
     fn offline(&self) -> Option<String> {
         let generation = self.slices.values().map(|(generation, _)| *generation).max();
         let current = || self.slices.values().filter(|(it, _)| Some(*it) == generation);
-        if self.facts.is_none() {
-            Some("is not in the cluster".into())
-        } else if let Some(why) = &self.withdrawn {
-            Some(format!("says: {why}"))
-        } else if self.silent {
-            Some("has a plugin that stopped reporting".into())
-        } else {
-            let complete = current().next().is_some_and(|(_, count)| *count == current().count() as i64);
-            (!complete).then(|| "has no complete set of ResourceSlices".into())
-        }
+        let complete = current().next().is_some_and(|(_, count)| *count == current().count() as i64);
+        why_offline(self.facts.is_some(), self.withdrawn.as_deref(), self.silent, complete)
     }
 
     fn is_forgettable(&self) -> bool {

@@ -14,7 +14,7 @@ use tessera_allocator::{Demand, Reason};
 
 use super::{Action, World};
 
-/// Each stands for all pods with the same rules and models, and brings up one node at a time.
+/// Each stands for all pods with the same rules, models, CPU and memory, and brings up one node at a time.
 const MAX_PLACEHOLDERS: usize = 8;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
@@ -41,7 +41,7 @@ impl World {
         let lacks_nodes = matches!(reason, Reason::NoDevices | Reason::NodeExcluded);
         let models = self.allocator.models_for_unpublished(demand).filter(|_| lacks_room || lacks_nodes)?;
         let mut hasher = DefaultHasher::new();
-        (&demand.rules, &models).hash(&mut hasher);
+        (&demand.rules, &models, demand.resources).hash(&mut hasher);
         let name = format!("tessera-placeholder-{:08x}", hasher.finish() as u32);
         Some(Placeholder { name, rules: demand.rules.clone(), resources: demand.resources, models })
     }

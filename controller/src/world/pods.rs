@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use tessera_allocator::pod::{self, NodeRules, Resources};
 use tessera_api::names::{GATE, LABEL_PLACEHOLDER};
+use tessera_api::pods::{is_gated, scheduler};
 
 use super::claims::Place;
 use super::telling::Told;
@@ -149,14 +150,14 @@ impl World {
         };
         namespace != self.namespace
             && self.serves(spec)
-            && spec.scheduling_gates.iter().flatten().all(|gate| gate.name != GATE)
+            && !is_gated(spec)
             && spec.resource_claims.iter().flatten().any(may_be_ours)
     }
 
     /// Whether the pod is unbound and its scheduler is one that we work with.
     pub(super) fn serves(&self, spec: &core::PodSpec) -> bool {
-        let scheduler = spec.scheduler_name.as_deref().unwrap_or("default-scheduler");
-        spec.node_name.as_deref().is_none_or(str::is_empty) && self.rules.schedulers.iter().any(|it| it == scheduler)
+        spec.node_name.as_deref().is_none_or(str::is_empty)
+            && self.rules.schedulers.iter().any(|it| it == scheduler(spec))
     }
 
     /// Charges a pod's resources to `node`, and no longer to the one that had them.
@@ -203,7 +204,7 @@ impl Observed for core::Pod {
         let (claims, named) = claims(self, spec, key.namespace());
         let (node, deleting) =
             (spec.node_name.clone().filter(|it| !it.is_empty()), self.metadata.deletion_timestamp.is_some());
-        let gated = spec.scheduling_gates.iter().flatten().any(|gate| gate.name == GATE);
+        let gated = is_gated(spec);
         let waits = !deleting && (gated || (world.serves(spec) && spec.resource_claims.is_some()));
 
         let mut order = old.as_ref().and_then(|old| old.order.clone());

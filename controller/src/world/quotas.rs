@@ -97,6 +97,13 @@ impl Quotas {
                 sum
             });
             for (key, resource, limit) in hard.iter().filter(|_| selects(own)) {
+                // With no GPU node a percentage has no size yet. One such pod is let in, so that it brings up a node.
+                let is_unsized = |it| legacy::amount_of(it, resource, || 100) > legacy::amount_of(it, resource, || 0);
+                if is_unsized(&own.amounts) && is_unsized(used) && largest_gpu_mib() == 0 {
+                    return Err(format!(
+                        "The pod asks for a part of a GPU, which quota {name} can count only once there is a GPU node. Waiting can help."
+                    ));
+                }
                 let [wanted, used] = [&own.amounts, &*used].map(|it| legacy::amount_of(it, resource, &largest_gpu_mib));
                 if wanted > 0 && used + wanted > *limit {
                     let advice = if wanted > *limit {

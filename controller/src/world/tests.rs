@@ -10,8 +10,10 @@ use kube::Resource;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tessera_allocator::requests::{share, standard_catalog, whole};
+use tessera_api::config::Memory;
 use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::GpuNode;
+use tessera_api::legacy::{Ask, Kind};
 use tessera_api::names::{CONTROLLER, DRIVER, GATE};
 use tessera_api::slices::{Layout, pool};
 
@@ -240,4 +242,21 @@ fn a_translated_pod_keeps_its_gate_until_its_quota_has_room() {
     assert!(!test.after(100).iter().any(|it| matches!(it, Action::Serve { pod, .. } if pod.key.name() == "second")));
     test.finish("first");
     assert_eq!(test.serve(1), ["second@a"]);
+}
+
+#[test]
+fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
+    let mut test = Test::new(&[], 0);
+    test.put::<ResourceQuota>("memory", json!({"spec": {"hard": {"limits.nvidia.com/gpumem": "50000"}}}));
+    let half = Ask { kind: Kind::Share(Memory::BasisPoints(5000), 0), count: 1 };
+    let claims = json!([{"name": "gpu", "resourceClaimTemplateName": half.template_name()}]);
+    let pods = ["first", "second"].map(|name| {
+        let spec = json!({"containers": [], "resourceClaims": claims, "schedulingGates": [{"name": GATE}]});
+        Key::of(&test.put::<Pod>(name, json!({"spec": spec})).metadata)
+    });
+    let quotas = &mut test.world.quotas;
+    assert_eq!(quotas.admit(&pods[0], || 0), Ok(()));
+    assert!(quotas.admit(&pods[1], || 0).unwrap_err().contains("once there is a GPU node"));
+    assert!(quotas.admit(&pods[1], || 80000).unwrap_err().contains("40000 of 50000"));
+    assert_eq!(quotas.admit(&pods[1], || 40000), Ok(()));
 }

@@ -83,17 +83,25 @@ fn chart(machine: &Machine, repository: &str, files: &Files) -> Result<()> {
     Ok(fs::write(files.manifests(), namespace + &objects)?)
 }
 
+/// A Rust target's system and architecture, by krew's names.
+fn platform(target: &str) -> Result<(&'static str, &'static str)> {
+    let os = ["linux", "darwin", "windows"].into_iter().find(|os| target.contains(os));
+    let arch = [("x86_64-", "amd64"), ("aarch64-", "arm64")].into_iter().find(|(start, _)| target.starts_with(start));
+    os.zip(arch.map(|(_, arch)| arch)).context("--target: use one for Linux, macOS or Windows, on x86_64 or aarch64")
+}
+
+fn host() -> String {
+    format!("{}-linux", std::env::consts::ARCH)
+}
+
+fn archive(target: &str) -> Result<String> {
+    platform(target).map(|(os, arch)| format!("kubectl-gpu-{VERSION}-{os}-{arch}.tar.gz"))
+}
+
 /// Packs the program for one target, and returns its entry for the krew manifest.
 fn plugin(machine: &Machine, program: &Path, target: &str, url: &str, files: &Files) -> Result<Value> {
-    let os = ["linux", "darwin", "windows"]
-        .into_iter()
-        .find(|os| target.contains(os))
-        .context("--target: use one for Linux, macOS or Windows")?;
-    let arch = if target.starts_with("aarch64") { "arm64" } else { "amd64" };
-    let (name, bin) = (
-        format!("kubectl-gpu-{VERSION}-{os}-{arch}.tar.gz"),
-        if os == "windows" { "kubectl-gpu.exe" } else { "kubectl-gpu" },
-    );
+    let ((os, arch), name) = (platform(target)?, archive(target)?);
+    let bin = if os == "windows" { "kubectl-gpu.exe" } else { "kubectl-gpu" };
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "-czf"])
         .arg(files.0.join(&name))
@@ -111,8 +119,7 @@ fn plugin(machine: &Machine, program: &Path, target: &str, url: &str, files: &Fi
 
 fn krew(machine: &Machine, options: &Options, files: &Files) -> Result<()> {
     let url = options.url.clone().unwrap_or(format!("file://{}", files.0.display()));
-    let mut platforms =
-        vec![plugin(machine, &machine.programs, &format!("{}-linux", std::env::consts::ARCH), &url, files)?];
+    let mut platforms = vec![plugin(machine, &machine.programs, &host(), &url, files)?];
     for target in &options.target {
         Command::new("cargo")
             .args(["build", "--release", "--locked", "-p", "kubectl-gpu", "--target", target])
@@ -136,6 +143,14 @@ pub fn run(machine: &Machine, options: &Options) -> Result<()> {
         !name.is_empty() && !name.contains([':', '@']),
         "--image: give a repository with no tag; the tag is {VERSION}"
     );
+    let mut platforms = vec![platform(&host())?];
+    for target in &options.target {
+        ensure!(
+            !platforms.contains(&platform(target)?),
+            "--target: {target} is for a platform that is built already; leave it out"
+        );
+        platforms.push(platform(target)?);
+    }
     if !crate::machine::has_program("helm") {
         machine.fetch("cluster")?;
     }

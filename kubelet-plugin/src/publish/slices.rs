@@ -20,6 +20,10 @@ pub struct Features {
     pub taints: bool,
 }
 
+impl Features {
+    pub const PLAIN: Features = Features { layout: Layout::Plain, taints: false };
+}
+
 /// The server drops the fields of a disabled feature without a word, so dry runs show which it keeps.
 pub async fn probe(client: &Client, node: &Node) -> anyhow::Result<Features> {
     let api: Api<ResourceSlice> = Api::all(client.clone());

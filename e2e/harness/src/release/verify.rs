@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::Files;
+use super::{Files, archive, host};
 use crate::cluster::local::Local;
 use crate::cluster::{self, NAMESPACE, Options};
 use crate::demo::run_examples_in;
@@ -41,10 +41,8 @@ pub fn run(machine: &Machine, built: &Files) -> Result<()> {
         .arg("-r")
         .args([built.0.join("."), machine.repo.join("deploy/examples"), files.0.clone()])
         .output_of()?;
-    Command::new("sh")
-        .args(["-ec", "gunzip -k tessera-image-*.tar.gz; tar -xf kubectl-gpu-*-linux-*.tar.gz"])
-        .current_dir(&files.0)
-        .output_of()?;
+    Command::new("gunzip").arg("-k").arg(files.image()).output_of()?;
+    Command::new("tar").args(["-xf", &archive(&host())?]).current_dir(&files.0).output_of()?;
     let helm = ["install", "tessera", "--create-namespace", "-n", NAMESPACE].map(OsStr::new);
     try_out(
         machine,

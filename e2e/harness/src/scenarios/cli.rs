@@ -10,7 +10,7 @@ use tessera_simulator::Fault;
 
 use super::{Scenario, scenario};
 use crate::cluster::local::Local;
-use crate::cluster::{Cluster, text};
+use crate::cluster::{Cluster, NAMESPACE, text};
 use crate::golden::{Transcript, output};
 use crate::machine::{Run, eventually};
 use crate::workloads::{collection, is_ready, pod, pod_of, set_script};
@@ -182,11 +182,40 @@ fn doctor_names_each_fault_and_its_fix(c: &Cluster) -> Result<()> {
     })?;
     c.fault(Fault::Xid { gpu: 2, code: 79 })?;
     c.without_controller(|| {
-        says(c, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "does not reach"])?;
+        says(c, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "it is off"])?;
         it.run(&["gpu doctor"])?.is("doctor")?;
         ensure!(c.devices(c.node())?.is_empty() && text(&c.gpu_node(c.node())?["summary"]).contains("enable_cdi"));
         c.fault(Fault::Recover { gpu: 2 })?;
         local.without("containerd", || Ok(fs::write(&config, &sound)?))
     })?;
+
+    let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
+    let sound = c.api.get(webhooks)?["webhooks"].take();
+    let mut astray = sound.clone();
+    astray[0]["clientConfig"]["service"]["path"] = "/nowhere".into();
+    c.api.patch(webhooks, &json!({"webhooks": astray}))?;
+    says(c, "gpu doctor", &["does not reach"])?;
+    c.api.patch(webhooks, &json!({"webhooks": sound}))?;
+
+    let policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
+    let bindings = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
+    let rule = json!({"apiGroups": ["resource.k8s.io"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["resourceslices"]});
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false", "message": "no slices"}]});
+    c.api.create(policies, &json!({"metadata": {"name": "deny"}, "spec": policy}))?;
+    c.api.create(
+        bindings,
+        &json!({"metadata": {"name": "deny"}, "spec": {"policyName": "deny", "validationActions": ["Deny"]}}),
+    )?;
+    eventually("the policy to take effect", || {
+        let spec = json!({"driver": "other.example", "allNodes": true, "pool": {"name": "p", "resourceSliceCount": 1}});
+        let slice = json!({"metadata": {"name": "trial"}, "spec": spec});
+        let made = c.api.create("/apis/resource.k8s.io/v1/resourceslices?dryRun=All", &slice);
+        holds!(made.is_err_and(|error| format!("{error:#}").contains("no slices")))
+    })?;
+    for pod in c.own_pods("tessera-kubelet-plugin")? {
+        c.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}", text(&pod["metadata"]["name"])))?;
+    }
+    says(c, "gpu doctor", &["refused the ResourceSlices", "no slices"])?;
+    [bindings, policies].into_iter().try_for_each(|all| c.api.delete(&format!("{all}/deny")))?;
     says(c, "gpu doctor", &["0 errors, 0 warnings"])
 }

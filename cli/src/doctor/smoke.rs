@@ -1,19 +1,19 @@
-//! Tries things out: the webhooks with dry runs, and a node's GPUs with a pod.
+//! Tries each node's GPUs with a pod.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::api::{DeleteParams, LogParams, PostParams};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
-use tessera_allocator::requests::{share, whole};
+use tessera_allocator::requests::whole;
 use tessera_api::gpunode::Check;
-use tessera_api::names::{GATE, WEBHOOKS};
+use tessera_api::pods::{only_node, require};
 
+use super::not_tried;
 use crate::cluster::{Cluster, code, said};
 
 const SMOKE: &str = "smoke";
@@ -22,7 +22,7 @@ const PLACE_LIMIT: Duration = Duration::from_secs(15);
 const RUN_LIMIT: Duration = Duration::from_secs(120);
 
 /// A pod that every Pod Security profile admits, with a claim of its own name.
-fn pod(name: &str, image: &str) -> Value {
+pub fn pod(name: &str, image: &str) -> Value {
     let security = json!({
         "runAsNonRoot": true,
         "runAsUser": 65532,
@@ -36,57 +36,6 @@ fn pod(name: &str, image: &str) -> Value {
     let claims = json!([{"name": "gpu", "resourceClaimName": name}]);
     let spec = json!({"containers": [container], "resourceClaims": claims, "restartPolicy": "Never", "automountServiceAccountToken": false});
     json!({"metadata": {"name": name}, "spec": spec})
-}
-
-async fn try_webhooks(cluster: &Cluster) -> anyhow::Result<Check> {
-    let mutating = cluster.all::<MutatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
-    let validating = cluster.all::<ValidatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
-    if mutating.is_none() || validating.is_none() {
-        return Ok(Check::error(
-            "webhooks",
-            "they are not registered",
-            "run `helm upgrade` with your values and controller.replicas above 0",
-        ));
-    }
-    let namespace = if cluster.namespace == cluster.own_namespace { "default" } else { &cluster.namespace };
-    let dry_run = PostParams { dry_run: true, field_manager: None };
-    let admitted = cluster
-        .within::<Pod>(namespace)
-        .create(&dry_run, &serde_json::from_value(pod("tessera-doctor", "none"))?)
-        .await
-        .map_err(said)?;
-    let gated =
-        admitted.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == GATE);
-    let bad =
-        json!({"metadata": {"name": "tessera-doctor"}, "spec": {"devices": share(json!({"memory": "none"}), &[])}});
-    let refused = match cluster.within::<ResourceClaim>(namespace).create(&dry_run, &serde_json::from_value(bad)?).await
-    {
-        Err(kube::Error::Api(status))
-            if status.message.contains("tessera.dev") && status.message.contains("denied") =>
-        {
-            true
-        }
-        other => other.map(|_| false).map_err(said)?,
-    };
-    Ok(match gated && refused {
-        true => Check::ok("webhooks", "a trial pod was gated, and a bad claim refused"),
-        false => Check::error(
-            "webhooks",
-            "the API server does not reach them, so pods are neither packed nor translated",
-            "have the controller running, and its port 9443 open to the API server",
-        ),
-    })
-}
-
-pub async fn webhooks(cluster: &Cluster) -> Check {
-    let not_tried = |error| {
-        Check::warning(
-            "webhooks",
-            format!("not tried: {error}"),
-            "pass -n with a namespace in which you may create pods and claims",
-        )
-    };
-    try_webhooks(cluster).await.unwrap_or_else(not_tried)
 }
 
 async fn watch(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Check> {
@@ -132,9 +81,7 @@ async fn watch(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Check> {
 async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize) -> anyhow::Result<Check> {
     let name = format!("tessera-smoke-{}-{number}", std::process::id());
     let mut it = pod(&name, plugin.containers.first().and_then(|it| it.image.as_deref()).unwrap_or_default());
-    let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-    it["spec"]["affinity"] =
-        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    require(&mut it["spec"], "matchFields", only_node(node));
     it["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     let pods = cluster.within::<Pod>(&cluster.namespace);
     let outcome =
@@ -145,16 +92,9 @@ async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize
     }
 }
 
-pub async fn smoke(cluster: &Cluster, plugin: &PodSpec, nodes: BTreeSet<String>) -> Vec<(String, Check)> {
-    let not_tried = |error| {
-        Check::warning(
-            SMOKE,
-            format!("not tried: {error}"),
-            "pass -n with a namespace in which you may create pods and claims",
-        )
-    };
+pub async fn check(cluster: &Cluster, plugin: &PodSpec, nodes: BTreeSet<String>) -> Vec<(String, Check)> {
     let one = |(number, node): (usize, String)| async move {
-        let check = smoke_on(cluster, plugin, &node, number).await.unwrap_or_else(not_tried);
+        let check = smoke_on(cluster, plugin, &node, number).await.unwrap_or_else(|error| not_tried(SMOKE, &error));
         (node, check)
     };
     futures::stream::iter(nodes.into_iter().enumerate()).map(one).buffered(AT_ONCE).collect().await

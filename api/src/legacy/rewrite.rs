@@ -1,0 +1,57 @@
+//! Rewrites a pod's spec so that it has claims in place of old resource names.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{GPU, Plan, is_device, is_translated};
+use crate::pods::{only_node, push, require};
+
+/// Takes the old names out of a container, and returns them.
+fn strip(container: &mut Value) -> Vec<String> {
+    let mut names = Vec::new();
+    for list in ["/resources/limits", "/resources/requests"] {
+        if let Some(Value::Object(amounts)) = container.pointer_mut(list) {
+            names.extend(amounts.keys().filter(|name| is_translated(name)).cloned());
+            amounts.retain(|name, _| !is_translated(name));
+        }
+    }
+    names
+}
+
+impl Plan {
+    /// Carries the plan out on `spec`, the JSON of the spec that it was made for.
+    pub fn rewrite(&self, spec: &mut Value) {
+        if self.claims.is_empty() {
+            return;
+        }
+        // Another webhook may have added a container since an earlier translation.
+        let taken =
+            |name: &String| spec["resourceClaims"].as_array().into_iter().flatten().any(|it| it["name"] == *name);
+        let free = (0..).map(|number| format!("gpu-{number}")).filter(|name| !taken(name));
+        let names = Vec::from_iter(free.take(self.claims.len()));
+        for (name, ask) in names.iter().zip(&self.claims) {
+            push(&mut spec["resourceClaims"], json!({"name": name, "resourceClaimTemplateName": ask.template_name()}));
+        }
+        let (mut users, mut tolerated) = (self.users.iter(), BTreeSet::from([GPU.to_owned()]));
+        for list in ["initContainers", "containers"] {
+            for (container, claims) in
+                spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(users.by_ref())
+            {
+                tolerated.extend(strip(container).into_iter().filter(|name| is_device(name)));
+                claims
+                    .iter()
+                    .for_each(|&claim| push(&mut container["resources"]["claims"], json!({"name": names[claim]})));
+            }
+        }
+        for key in tolerated {
+            push(&mut spec["tolerations"], json!({"key": key, "operator": "Exists", "effect": "NoSchedule"}));
+        }
+        // Nothing allocates the claims of a pod that is born bound. Such a pod heeded no `NoSchedule` taint.
+        let node = spec.as_object_mut().and_then(|spec| spec.remove("nodeName"));
+        if let Some(node) = node.as_ref().and_then(Value::as_str).filter(|node| !node.is_empty()) {
+            require(spec, "matchFields", only_node(node));
+            push(&mut spec["tolerations"], json!({"operator": "Exists", "effect": "NoSchedule"}));
+        }
+    }
+}

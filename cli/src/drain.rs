@@ -1,0 +1,99 @@
+//! `kubectl gpu drain`: cordons one GPU and evicts its pods.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use clap::Args;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::PostParams;
+use serde_json::Value;
+use tessera_api::pods::eviction;
+
+use crate::Passed;
+use crate::cluster::{Cluster, code, said};
+use crate::cordon::{Found, Target, set};
+use crate::output::{duration, plain, print};
+use crate::snapshot::{self, Holding};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+    /// Also evict pods that no controller would make again
+    #[arg(long)]
+    force: bool,
+    /// Give up after this long; 0 never does
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "5m")]
+    timeout: Duration,
+}
+
+/// The claims on the GPU, and their pods as `namespace/name`. Admin access holds nothing, and is left.
+async fn users(cluster: &Cluster, found: &Found) -> anyhow::Result<(Vec<Holding>, BTreeMap<String, Pod>)> {
+    let mut claims = snapshot::holdings(&cluster.all()).await?;
+    claims.retain(|it| it.node == found.node && it.device.gpu == found.gpu.name && !it.is_holder && !it.admin);
+    let mut pods = BTreeMap::new();
+    for (namespace, name) in claims.iter().flat_map(|it| it.pods.iter().map(|pod| (&it.namespace, pod))) {
+        pods.extend(
+            cluster
+                .within::<Pod>(namespace)
+                .get_opt(name)
+                .await
+                .map_err(said)?
+                .map(|pod| (format!("{namespace}/{name}"), pod)),
+        );
+    }
+    Ok((claims, pods))
+}
+
+/// Says why the pod may not go yet, if it may not.
+async fn evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<String>> {
+    let name = pod.name_any();
+    let eviction = eviction(&name, &pod.uid().unwrap_or_default());
+    let pods = cluster.within::<Pod>(&pod.namespace().unwrap_or_default());
+    match pods.create_subresource::<_, Value>("eviction", &name, &PostParams::default(), &eviction).await {
+        Err(error) if code(&error) == Some(429) => Ok(Some(said(error).to_string())),
+        Err(error) if !matches!(code(&error), Some(404 | 409)) => Err(said(error)),
+        _ => Ok(None),
+    }
+}
+
+pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Arguments) -> anyhow::Result<Passed> {
+    let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
+    let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
+    loop {
+        let (claims, mut pods) = users(cluster, &found).await?;
+        if claims.is_empty() {
+            return say(format!("{} drained", found.title)).map(|()| true);
+        }
+        pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
+        let is_bare = |pod: &Pod| pod.owner_references().iter().all(|owner| owner.controller != Some(true));
+        let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
+        if !bare.is_empty() {
+            bail!(
+                "nothing would make these pods again: {}; pass --force to evict them, or uncordon the GPU",
+                bare.join(", ")
+            );
+        }
+        for (name, pod) in &pods {
+            match if target.dry_run { None } else { evict(cluster, pod).await? } {
+                Some(why) => say(format!("waiting for pod {name}: {why}")),
+                None => say(format!("evicting pod {name}{}", if target.dry_run { " (dry run)" } else { "" })),
+            }?;
+        }
+        if target.dry_run {
+            return Ok(true);
+        }
+        if !timeout.is_zero() && start.elapsed() >= *timeout {
+            let left = Vec::from_iter(
+                claims.iter().map(|it| format!("{}/{}", it.namespace, it.pods.first().unwrap_or(&it.claim))),
+            );
+            return say(format!("{} is not drained and stays cordoned; still on it: {}", found.title, left.join(", ")))
+                .map(|()| false);
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}

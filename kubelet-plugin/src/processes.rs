@@ -51,9 +51,19 @@ pub fn cpu_ticks(pid: u32) -> u64 {
     fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
 }
 
+fn pids() -> impl Iterator<Item = String> {
+    names_in("/proc".as_ref()).into_iter().filter(|name| name.parse::<u32>().is_ok())
+}
+
+/// Whether any process of the node runs in a container that has the claim.
+pub fn any_has(claim: &ClaimUid) -> bool {
+    pids()
+        .any(|pid| claims_in(&fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default()).contains(claim))
+}
+
 /// The name and PID of a process that has the device node `path` open, in any container.
 pub fn holder_of(path: &str) -> Option<String> {
-    names_in("/proc".as_ref()).into_iter().filter(|name| name.parse::<u32>().is_ok()).find_map(|pid| {
+    pids().find_map(|pid| {
         let mut files =
             fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten().filter_map(|it| fs::read_link(it.path()).ok());
         let name = || fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();

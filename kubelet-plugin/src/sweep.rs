@@ -13,12 +13,14 @@ use tracing::Instrument;
 use crate::plugin::Plugin;
 use crate::prepare::{self, Found, Refusal};
 use crate::record::{ClaimUid, Record};
-use crate::{cdi, mps};
+use crate::{cdi, mps, processes};
 
 const EVERY: Duration = Duration::from_secs(10);
 const ASK_API_EVERY: Duration = Duration::from_secs(120);
 /// After a forced delete the claim is gone while its containers still stop, so the kubelet gets this long.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
+/// The same while no container has the claim: time for one that has been created to start.
+const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 
 pub async fn run(plugin: Arc<Plugin>) {
     let mut asked = Instant::now();
@@ -39,9 +41,11 @@ pub async fn run(plugin: Arc<Plugin>) {
         asked = if ask_for_all { Instant::now() } else { asked };
         gone_since.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
         // Pods can join and leave a claim that is not a pod's own, with no call from the kubelet.
-        for record in
-            records.iter().filter(|it| ask_for_all || it.pods.iter().all(|pod| !it.name.starts_with(&pod.name)))
-        {
+        let is_shared = |it: &Record| it.pods.iter().all(|pod| !it.name.starts_with(&pod.name));
+        // The kubelet forgets a claim if it unprepares a force-deleted pod while it still prepares it.
+        let contested = contested_gpus(&plugin);
+        let in_the_way = |it: &Record| it.gpus().iter().any(|gpu| contested.contains(gpu));
+        for record in records.iter().filter(|it| ask_for_all || is_shared(it) || in_the_way(it)) {
             follow_claim(&plugin, record, &mut gone_since).await;
         }
         if let Err(error) = plugin.activity.save() {
@@ -49,6 +53,21 @@ pub async fn run(plugin: Arc<Plugin>) {
         }
         tokio::time::sleep(EVERY).await;
     }
+}
+
+/// The GPUs on which a prepared claim keeps another from being prepared.
+fn contested_gpus(plugin: &Plugin) -> BTreeSet<String> {
+    let blockers = plugin.evictions().into_iter().filter_map(|it| ClaimUid::try_from(it.blocked_by_uid?).ok());
+    blockers.filter_map(|uid| plugin.records.get(&uid)).flat_map(|record| record.gpus()).collect()
+}
+
+/// Whether a claim that has had no pod for so long can be released.
+async fn is_forgotten(record: &Record, gone_for: Duration) -> bool {
+    let uid = record.uid.clone();
+    gone_for >= FORGOTTEN_AFTER
+        || (gone_for >= ABANDONED_AFTER
+            && !record.is_for_vm()
+            && tokio::task::spawn_blocking(move || !processes::any_has(&uid)).await.unwrap_or(false))
 }
 
 async fn repair(plugin: &Arc<Plugin>, record: &Record) {
@@ -103,7 +122,9 @@ async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut Ha
             gone_since.remove(&record.uid);
             plugin.records.set_pods(&record.uid, pods)
         }
-        None if gone_since.entry(record.uid.clone()).or_insert_with(Instant::now).elapsed() >= FORGOTTEN_AFTER => {
+        None if is_forgotten(record, gone_since.entry(record.uid.clone()).or_insert_with(Instant::now).elapsed())
+            .await =>
+        {
             tracing::warn!(claim = record.name, namespace = record.namespace, "releasing a claim that no pod uses");
             prepare::unprepare(plugin, &record.uid).await
         }

@@ -8,7 +8,9 @@ use tessera_simulator::Spec;
 use super::{Scenario, scenario};
 use crate::agreement::{self, check_whole};
 use crate::cluster::{Cluster, DRIVER_DIR, text};
+use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
+use crate::workloads::path;
 
 const PODS: [&str; 3] = ["whole", "slice", "share"];
 
@@ -16,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(specs_records_and_slices_come_back, "h100:4"),
         scenario!(pods_end_with_no_driver_and_no_claim, "h100:4"),
+        scenario!(a_claim_that_the_kubelet_forgot_makes_way, "h100:4", local_only),
         scenario!(the_driver_is_replaced_under_a_running_plugin, "h100:4"),
         scenario!(pods_come_back_after_a_reboot, "h100:4"),
     ]
@@ -83,6 +86,16 @@ fn pods_end_with_no_driver_and_no_claim(c: &Cluster) -> Result<()> {
     c.shell(&format!("mv {DRIVER_DIR}/away {DRIVER_DIR}/usr"))?;
     c.wait_until_serving()?;
     agreement::settle(c).and_then(|()| check_whole(c))
+}
+
+fn a_claim_that_the_kubelet_forgot_makes_way(c: &Cluster) -> Result<()> {
+    let claim = direct::allocate(c, "forgotten", c.node(), &whole(1), &direct::gpu_names(c)?[0])?;
+    c.api.runtime.block_on(Kubelet::connect(c)?.prepare(&claim))?;
+    c.api.delete(&path("resourceclaims", "forgotten"))?;
+    c.submit("next", &whole(4))?;
+    c.told("next", &["FailedPrepareDynamicResources", "claim forgotten"])?;
+    ensure!(c.sees("next")?.len() == 4);
+    agreement::settle(c)
 }
 
 fn the_driver_is_replaced_under_a_running_plugin(c: &Cluster) -> Result<()> {

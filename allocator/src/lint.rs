@@ -3,6 +3,8 @@
 //! An error is something that can work on no node. Whatever depends on the fleet, or on objects that may be created
 //! later, is at most a warning.
 
+mod old_names;
+
 use std::sync::LazyLock;
 
 use k8s_openapi::api::resource::v1::{Device, DeviceClaim, DeviceClass, OpaqueDeviceConfiguration};
@@ -14,6 +16,7 @@ use tessera_api::devices::samples;
 use tessera_api::gpunode::Level;
 use tessera_api::names::{ANNOTATION_PLACEMENT, DRIVER};
 
+pub use self::old_names::{misspelt_names, old_names};
 use crate::need::{Alternative, alternatives, expressions, spreads};
 use crate::selector::{DeviceView, Selector, SelectorError};
 use crate::{Catalog, Problem, is_ours};

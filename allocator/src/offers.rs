@@ -10,7 +10,7 @@ use tessera_api::config::ConfigError;
 use tessera_api::device_id::Part;
 use tessera_api::devices::{device, in_words, is_published};
 use tessera_api::gpunode::{Gpu, GpuNodeStatus};
-use tessera_api::names::{CLASS_VFIO, CLASS_VGPU, DRIVER};
+use tessera_api::names::{CLASS_MIG, CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
 use crate::hardware::{Hardware, Listing};
@@ -78,13 +78,22 @@ fn quoted(test: &Test) -> String {
     format!("{} `{}{}`", test.field, &text[..cut], if cut < text.len() { "..." } else { "" })
 }
 
-fn unsatisfied(alternative: &Alternative, index: usize, test: &Test) -> String {
+fn unsatisfied(alternative: &Alternative, index: usize, test: &Test, gpu: &Gpu) -> String {
     let off = |name| {
         format!("no GPU is offered for {name}; add it to the Helm value gpus.uses, and see `kubectl gpu doctor`")
     };
     match (index, alternative.class_name.as_str()) {
         (0, CLASS_VFIO) => off("VFIO"),
         (0, CLASS_VGPU) => off("VGPU"),
+        (1.., CLASS_MIG) if gpu.mig.is_some() && test.selector.may_read(&["profile"]) => {
+            let profiles = Vec::from_iter(gpu.mig.iter().flat_map(|mig| &mig.profiles).map(|it| it.name.as_str()));
+            format!(
+                "no device satisfies {}; the profiles of {} are {}",
+                quoted(test),
+                gpu.product_name,
+                profiles.join(", ")
+            )
+        }
         _ => format!("no device satisfies {}", quoted(test)),
     }
 }
@@ -110,7 +119,12 @@ impl<'a> Builder<'a> {
             };
             match result {
                 Ok(true) => {}
-                Ok(false) => return Err(Miss::Selector(index, unsatisfied(alternative, index, test))),
+                Ok(false) => {
+                    return Err(Miss::Selector(
+                        index,
+                        unsatisfied(alternative, index, test, &self.hardware.gpus()[listing.gpu]),
+                    ));
+                }
                 Err(error) => {
                     let message = format!("{}: {error}", quoted(test));
                     if is_published(listing.parts[0], self.hardware.status.partitionable) {

@@ -203,13 +203,15 @@ fn judge(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Verdict {
     }
     let fits_when_empty = !matches!(try_in(emptied), Outcome::Impossible);
     let with_sick = Room { present: matching, ..if fits_when_empty { now } else { emptied } };
-    if let Some(sick) = members(matching & !healthy).next().map(|gpu| &node.gpus()[gpu])
-        && try_in(with_sick).is_found()
-    {
+    // The emptiest is named, since its return helps most.
+    let sick = members(matching & !healthy).min_by(|&a, &b| node.free_of(b).total_cmp(&node.free_of(a)));
+    if let Some(gpu) = sick.filter(|_| try_in(with_sick).is_found()) {
+        let (why, others) = (node.gpus()[gpu].unhealthy.as_deref(), (matching & !healthy).count_ones() - 1);
+        let others = if others > 0 { format!(", and {others} more") } else { String::new() };
         return verdict(
             Reason::Unhealthy,
             0.0,
-            format!("has {} out of service ({})", sick.name, sick.unhealthy.as_deref().unwrap_or_default()),
+            format!("has GPU {gpu} out of service ({}){others}", why.unwrap_or_default()),
         );
     }
     if !fits_when_empty {

@@ -19,10 +19,12 @@ pub const PREFIX: &str = "nvidia.com/";
 pub const GPU: &str = "nvidia.com/gpu";
 const REPLICA: &str = "nvidia.com/gpu.shared";
 const MIG: &str = "nvidia.com/mig-";
-const MEMORY: &str = "nvidia.com/gpumem";
+pub const MEMORY: &str = "nvidia.com/gpumem";
 const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
 const CORES: &str = "nvidia.com/gpucores";
 const PRIORITY: &str = "nvidia.com/priority";
+/// The translated names that do not hold a profile.
+pub const NAMES: [&str; 6] = [GPU, REPLICA, MEMORY, PERCENTAGE, CORES, PRIORITY];
 /// What the names of the templates start with.
 const TEMPLATE: &str = "tessera-translated.";
 /// The API server's limit for the devices of one claim.

@@ -18,7 +18,7 @@ const PLUGIN_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct Target {
-    /// NODE/GPU, a node that the GPU follows, or a UUID by itself
+    /// The GPU's node. NODE/GPU, or a GPU's UUID, names both at once
     #[arg(value_name = "NODE")]
     first: String,
     /// The GPU's number in `kubectl gpu status`, its device name, UUID or PCI address
@@ -48,8 +48,9 @@ fn pick(statuses: &BTreeMap<String, GpuNodeStatus>, id: &str, by_number: bool) -
 async fn find(cluster: &Cluster, Target { first, gpu, .. }: &Target) -> anyhow::Result<Found> {
     let Some((node, id)) = gpu.as_deref().map(|gpu| (first.as_str(), gpu)).or(first.split_once('/')) else {
         let found = pick(&snapshot::statuses(cluster).await?, first, false);
-        return found
-            .with_context(|| format!("no GPU has the UUID {first}; name a node and a GPU, such as `node-1 0`"));
+        return found.with_context(|| {
+            format!("{first} names no single GPU; give a node and a GPU's number, such as `node-1 0`, or a UUID")
+        });
     };
     let status = cluster.all::<GpuNode>().get_opt(checked("NODE", node)?).await.map_err(said)?.and_then(|it| it.status);
     let status = status.with_context(|| format!("there is no GPU node {node}; see `kubectl get gpunodes`"))?;

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -73,10 +72,9 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
         let is_bare = |pod: &Pod| pod.owner_references().iter().all(|owner| owner.controller != Some(true));
         let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
         if !bare.is_empty() {
-            bail!(
-                "nothing would make these pods again: {}; pass --force to evict them, or uncordon the GPU",
-                bare.join(", ")
-            );
+            let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
+            say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
+            return say(format!("{} {state}", found.title)).map(|()| false);
         }
         for (name, pod) in &pods {
             match if target.dry_run { None } else { evict(cluster, pod).await? } {

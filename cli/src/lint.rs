@@ -120,6 +120,7 @@ fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
         Err(error) => return vec![Finding::error(format!("{path}spec.{}", error.path()), error.inner().to_string())],
     };
     let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
+    findings.extend(lint::old_names(&format!("{path}spec"), &spec));
     match pod["metadata"]["annotations"].get(tessera_api::names::ANNOTATION_CUDA) {
         Some(Value::String(text)) if Cuda::parse(text).is_some() => {}
         Some(_) => findings.push(Finding::error(

@@ -18,7 +18,7 @@ use tessera_api::names::PLUGIN;
 
 use self::smaller::Smaller;
 use crate::cluster::{Cluster, list, said};
-use crate::output::{GREEN, Output, YELLOW, age, count, duration, memory, paint, plain, table};
+use crate::output::{GREEN, Output, RED, YELLOW, age, count, duration, memory, paint, plain, table};
 use crate::snapshot::{self, Holding, size};
 
 const AT_ONCE: usize = 32;
@@ -48,7 +48,9 @@ struct Row {
     size: String,
     #[serde(rename = "allocatedMiB")]
     allocated_mib: u32,
-    /// Absent for a virtual machine, a pod that has not started, or a node that did not answer.
+    /// What is wrong with the GPU.
+    fault: Option<String>,
+    /// Absent for a virtual machine, a pod that has not started, a GPU with a fault, or a node that did not answer.
     activity: Option<Activity>,
     /// For an idle pod, what would have covered its peak.
     smaller: Option<Smaller>,
@@ -63,6 +65,9 @@ impl Row {
         let known =
             |cell: &dyn Fn(&Activity) -> Option<String>| self.activity.as_ref().and_then(cell).unwrap_or("-".into());
         let percent = |it: Option<u32>| it.map(|it| format!("{it}%"));
+        let state = |it: &Activity| {
+            Some(it.idle_seconds.map_or(paint(GREEN, "busy"), |idle| paint(YELLOW, format!("idle {}", age(idle)))))
+        };
         let mut cells = vec![
             self.namespace.clone(),
             self.pod.clone(),
@@ -71,9 +76,7 @@ impl Row {
             known(&|it| percent(it.utilization)),
             format!("{}/{}", known(&|it| Some(memory(it.memory_mib))), memory(self.allocated_mib)),
             known(&|it| Some(memory(it.peak_memory_mib))),
-            known(&|it| {
-                Some(it.idle_seconds.map_or(paint(GREEN, "busy"), |idle| paint(YELLOW, format!("idle {}", age(idle)))))
-            }),
+            if self.fault.is_some() { paint(RED, "unhealthy") } else { known(&state) },
             self.smaller.as_ref().map(ToString::to_string).unwrap_or_default(),
         ];
         cells.extend(
@@ -102,7 +105,8 @@ fn rows(
         let is_it = |own: &&Activity| {
             (&own.namespace, &own.claim, &own.pod, &own.device) == (&it.namespace, &it.claim, pod, &it.device)
         };
-        let activity = activity.get(&it.node).into_iter().flatten().find(is_it).cloned();
+        let activity =
+            activity.get(&it.node).into_iter().flatten().find(is_it).filter(|_| gpu.fault().is_none()).cloned();
         Some(Row {
             namespace: it.namespace.clone(),
             pod: pod.clone(),
@@ -111,7 +115,12 @@ fn rows(
             device: it.device.to_string(),
             size: size(gpu, it.device.part),
             allocated_mib: gpu.memory_of(it.device.part),
-            smaller: activity.as_ref().filter(|it| it.idle_seconds.is_some()).and_then(|it| smaller::than(gpu, it)),
+            fault: gpu.fault().map(String::from),
+            // A pod that has held no memory may be failing for lack of it.
+            smaller: activity
+                .as_ref()
+                .filter(|it| it.idle_seconds.is_some() && it.peak_memory_mib > 0)
+                .and_then(|it| smaller::than(gpu, it)),
             activity,
         })
     };

@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
-use k8s_openapi::api::core::v1::{Event, Pod};
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::core::v1::{Event, Namespace, Pod, PodSpec};
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::ResourceExt;
-use kube::api::ListParams;
+use kube::api::{ListParams, PartialObjectMeta};
+use tessera_allocator::lint::misspelt_names;
 use tessera_allocator::pod::{NodeRules, Resources};
 use tessera_allocator::{Allocator, Catalog, Demand, Problem};
-use tessera_api::names::ANNOTATION_PLACEMENT;
+use tessera_api::names::{ANNOTATION_PLACEMENT, LABEL_TRANSLATE};
 
 use self::answer::{Answer, Facts, State, Verdict, old_names};
 use crate::cluster::{Cluster, checked, list, said};
@@ -37,7 +38,7 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
     let mut events: Vec<Event> = list(&cluster.within(&namespace), about, Some).await?;
     events
         .sort_by_key(|it| it.last_timestamp.as_ref().map(|time| time.0).or(it.event_time.as_ref().map(|time| time.0)));
-    let mut claims = Vec::new();
+    let (mut claims, mut idle_templates) = (Vec::new(), Vec::new());
     for entry in pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten()) {
         let mut statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
         let name = entry
@@ -51,9 +52,16 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
             }
             None => None,
         };
+        if let Some(name) = entry.resource_claim_template_name.as_ref().filter(|_| claim.is_none()) {
+            let template = cluster.within::<ResourceClaimTemplate>(&namespace).get_metadata(name).await;
+            idle_templates.extend(template.is_ok().then(|| name.clone()));
+        }
         claims.push((entry.clone(), claim));
     }
-    Ok(Facts { pod, claims, events })
+    let has_label = |it: PartialObjectMeta<Namespace>| it.labels().get(LABEL_TRANSLATE).is_some_and(|it| it == "true");
+    let translates = pod.spec.as_ref().is_some_and(|spec| !old_names(spec).is_empty())
+        && cluster.all().get_metadata(&namespace).await.is_ok_and(has_label);
+    Ok(Facts { pod, claims, events, idle_templates, translates })
 }
 
 /// Runs the allocator here, for a pod that no controller has explained.
@@ -117,9 +125,9 @@ pub async fn run(cluster: &Cluster, Arguments { pod, output }: &Arguments) -> an
     }
     let selected = ListParams::default()
         .fields(&name.map_or("status.phase=Pending".into(), |name| format!("metadata.name={name}")));
-    let asks = |pod: &Pod| {
-        name.is_some() || pod.spec.as_ref().is_some_and(|it| it.resource_claims.is_some() || !old_names(it).is_empty())
-    };
+    let wants_gpus =
+        |it: &PodSpec| it.resource_claims.is_some() || !old_names(it).is_empty() || !misspelt_names("", it).is_empty();
+    let asks = |pod: &Pod| name.is_some() || pod.spec.as_ref().is_some_and(wants_gpus);
     let mut pods = list(&cluster.scoped(), selected, |pod| Some(pod).filter(asks)).await?;
     anyhow::ensure!(name.is_none() || !pods.is_empty(), "there is no such pod in any namespace");
     pods.sort_by_key(|pod| pod.creation_timestamp());

@@ -5,9 +5,11 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use serde::Serialize;
 use tessera_allocator::Reason;
+use tessera_allocator::lint::misspelt_names;
 use tessera_api::legacy;
 use tessera_api::names::{ANNOTATION_OBSTACLE, GATE, LABEL_TRANSLATE};
 
+use crate::output::count;
 use crate::snapshot::held;
 
 pub struct Facts {
@@ -16,6 +18,10 @@ pub struct Facts {
     pub claims: Vec<(PodResourceClaim, Option<ResourceClaim>)>,
     /// Oldest first.
     pub events: Vec<Event>,
+    /// The templates that exist although no claim has been made from them.
+    pub idle_templates: Vec<String>,
+    /// Whether its namespace is known to ask for translation.
+    pub translates: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -66,11 +72,11 @@ fn next_step(reason: Reason) -> &'static str {
             "ask an administrator to run `kubectl gpu doctor`, or to add a GPU node."
         }
         Reason::NoMatch => {
-            "change the claim's class or selectors and create the pod again; `kubectl gpu status` lists the models."
+            "ask for another device, in a new pod and claim or template; `kubectl gpu status` lists the models."
         }
         Reason::TooLarge => "ask for less, or split the work over several pods; `kubectl gpu fit` tries other sizes.",
         Reason::InvalidConfig | Reason::SelectorFailed => {
-            "correct the field and create the claim again; `kubectl gpu lint FILE` checks it."
+            "correct the field, then delete the pod and its claim or template, which cannot be changed, and apply again."
         }
         Reason::NodeExcluded => {
             "change the pod's nodeSelector, affinity, tolerations or CUDA version, or add a node that suits them."
@@ -126,7 +132,21 @@ impl Facts {
         let topics: [&[&str]; 3] = [&["GpuUnhealthy", "GpuRecovered"], &["GpuMemoryExceeded"], &["GpuEvicted"]];
         let warnings = topics.map(|reasons| self.said(reasons)).concat();
         let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
+        let containers = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let down =
+            containers.filter(|it| it.restart_count > 0 && it.state.as_ref().is_some_and(|it| it.running.is_none()));
+        let crashes =
+            Vec::from_iter(down.map(|it| {
+                format!("Container {} is down after {}.", it.name, count(it.restart_count as usize, "restart"))
+            }));
         match self.pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+            Some("Running") if !crashes.is_empty() => Answer {
+                state: State::Running,
+                headline: format!("has its GPUs on {node}, but keeps ending."),
+                explanation: [answer.explanation.clone(), crashes].concat(),
+                next: Some("see `kubectl logs --previous`; if CUDA ran out of memory, ask for a larger piece.".into()),
+                ..answer
+            },
             Some("Running") => Answer { state: State::Running, headline: format!("is running on {node}."), ..answer },
             Some("Succeeded" | "Failed") => Answer { state: State::Ended, headline: "has ended.".into(), ..answer },
             _ => {
@@ -189,9 +209,19 @@ impl Facts {
                 "look at that controller's queue.",
             );
         }
+        let slips = Vec::from_iter(misspelt_names("spec", &spec).iter().map(ToString::to_string));
+        if !slips.is_empty() {
+            let next = "correct the name and create the pod again.";
+            return answer(State::Blocked, "asks for an unknown resource.", [slips, of_scheduler()].concat(), next);
+        }
         if let Some(name) = old_names(&spec).first() {
             let (cause, next) = match self.said(&["GpuNotTranslated"]).pop() {
                 Some(missed) => (missed, "create the pod again, unless its owner does.".into()),
+                None if self.translates => (
+                    "Its namespace asks for translation, but this pod was not translated.".into(),
+                    "create the pod again; if that does not help, ask an administrator to run `kubectl gpu doctor`."
+                        .into(),
+                ),
                 None => (
                     format!("Tessera translates {name} only in namespaces with the label {LABEL_TRANSLATE}=true."),
                     format!(
@@ -215,6 +245,11 @@ impl Facts {
             let cause = self.said(&["FailedResourceClaimCreation"]);
             let reason =
                 if cause.iter().any(|it| it.contains("exceeded quota")) { Reason::Quota } else { Reason::NoClaim };
+            let exists = entry.resource_claim_template_name.iter().any(|name| self.idle_templates.contains(name));
+            if exists && reason == Reason::NoClaim {
+                let next = "wait, since the template exists and Kubernetes tries again, or create the pod again.";
+                return waiting(reason, [vec![missing], cause].concat(), next);
+            }
             return waiting(reason, [vec![missing], cause].concat(), next_step(reason));
         }
         let not_gpus = "this is not about GPUs; see `kubectl describe pod`.";

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
+use tessera_allocator::lint;
 use tessera_api::config::ConfigError;
 use tessera_api::legacy::{self, Kind};
 use tessera_api::pods;
@@ -12,6 +13,7 @@ use crate::settings::Rules;
 pub fn pod(pod: &Pod, spec: &mut Value, rules: &Rules, warnings: &mut Vec<String>) -> Result<(), ConfigError> {
     let Some(old) = &pod.spec else { return Ok(()) };
     let plan = legacy::plan("spec", old, rules.shared_replicas)?;
+    warnings.extend(lint::old_names("spec", old).iter().map(ToString::to_string));
     if plan.claims.is_empty() {
         return Ok(());
     }

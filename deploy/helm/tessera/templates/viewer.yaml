@@ -4,7 +4,7 @@ kind: ClusterRole
 metadata:
   name: tessera-viewer
 rules:
-  - {apiGroups: [""], resources: [nodes, pods, events], verbs: [get, list]}
+  - {apiGroups: [""], resources: [nodes, namespaces, pods, events], verbs: [get, list]}
   - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}

@@ -102,6 +102,13 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
     .is("why")?;
     ensure!(output(c, "gpu why train --as tenant")? == output(c, "gpu why train")?);
     says(c, "gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
+    c.submit_running("crashing", &whole(1), "exit 1;")?;
+    says(c, "gpu why crashing", &["keeps ending", "logs --previous"])?;
+    let mut slip = pod("slip", Value::Null);
+    slip["spec"]["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpus": "1"}});
+    c.api.create(&collection("pods", "slip"), &slip)?;
+    says(c, "gpu why", &["did you mean nvidia.com/gpu?"])?;
+    says(c, "gpu fit 1g.5gb", &["profiles of NVIDIA H100", "1g.10gb, "])?;
     says(c, "gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
     c.kubectl(&["create", "clusterrolebinding", "tenant", "--clusterrole=tessera-viewer", "--user=tenant"])?;
     c.kubectl(&["create", "rolebinding", "tenant", "-n", "tessera-system", "--role=tessera-top", "--user=tenant"])?;

@@ -8,8 +8,9 @@ use regex::Regex;
 use crate::cluster::Cluster;
 
 /// What differs from run to run, and what stands for it.
-const VARYING: [(&str, &str); 4] = [
-    (r"idle \d+s *", "idle 0s  "),
+const VARYING: [(&str, &str); 5] = [
+    (r"idle \d+[sm] *", "idle 0s  "),
+    (r"STATE +WOULD", "STATE    WOULD"),
     (r"(idleSeconds|watchedSeconds): \d+", "$1: 0"),
     (r"(Kubernetes v|containerd )\d\S*", "${1}VERSION"),
     (r"\b(web)-[a-z0-9]{6,10}-[a-z0-9]{5}\b", "$1-RANDOM"),

@@ -23,6 +23,9 @@ jobs:
         arguments: [test, test --kind]
     steps:
       - uses: actions/checkout@v4
+        with:
+          # ./dev compat needs the released commit.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Fetches the programs of a development cluster into DIR/bin and DIR/cni. It installs nothing on the machine.
-# Usage: tools.sh DIR [cluster|kind|linters|scenarios]. The part `kind` goes into DIR/kind, and builds on `cluster`.
+# Usage: tools.sh DIR [cluster|kind|linters|scenarios|compat].
+# The part `kind` goes into DIR/kind, and builds on `cluster`.
 set -euo pipefail
 dir=$(realpath -m "$1")
 part=${2:-cluster}
@@ -115,6 +116,11 @@ case $part in
     mkdir -p "$dir/libc/redhat"
     cp -L "$dir"/conda-scenarios/{*/sysroot/lib64/{ld-linux-*.so.?,lib[cm].so.6},lib/libgcc_s.so.1} "$dir/libc/redhat"
     cp -L "$dir"/debian/usr/lib/*-linux-musl/libc.so "$dir/libc/ld-musl"
+    ;;
+  compat)
+    # It must know the rustdoc JSON of the toolchain in use. Optimising it would take far longer than it ever runs.
+    cargo install cargo-semver-checks --version 0.51.0 --locked --root "$dir" --debug \
+      --config profile.dev.debug=false --config 'profile.dev.package."*".opt-level=0'
     ;;
   *) echo "unknown part $part" >&2; exit 1 ;;
 esac

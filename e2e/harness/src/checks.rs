@@ -45,38 +45,58 @@ fn check_abi(machine: &Machine, model: &str) -> anyhow::Result<()> {
         .shown()
 }
 
-pub fn run(machine: &Machine) -> anyhow::Result<()> {
-    ensure!(is_root(), "the scenarios need root: run `sudo -E env PATH=\"$PATH\" ./dev test`");
-    ["cluster", "linters", "scenarios"].into_iter().try_for_each(|part| machine.fetch(part))?;
-    let tracked = |patterns: &[&str]| {
-        Command::new("git")
-            .args(["ls-files", "-co", "--exclude-standard"])
-            .args(patterns)
-            .current_dir(&machine.repo)
-            .output_of()
-    };
+/// Shows a command line and runs it in the checkout. Its words are split at white space.
+fn step(machine: &Machine, line: &str) -> anyhow::Result<()> {
+    let words: Vec<&str> = line.split_whitespace().collect();
+    println!("== {}", words.join(" "));
+    machine.command(words[0]).args(&words[1..]).current_dir(&machine.repo).shown()
+}
+
+/// The files that match and that git does not ignore, one on each line.
+fn files(machine: &Machine, patterns: &[&str]) -> anyhow::Result<String> {
+    Command::new("git")
+        .args(["ls-files", "-co", "--exclude-standard"])
+        .args(patterns)
+        .current_dir(&machine.repo)
+        .output_of()
+}
+
+fn lint_chart(machine: &Machine) -> anyhow::Result<()> {
     let lint = "helm lint --strict --kube-version 1.34.0 deploy/helm/tessera";
-    let mut lines = vec![
-        "cargo fmt --all --check".into(),
-        "cargo clippy --workspace --all-targets --locked -- -D warnings".into(),
-        "cargo check --workspace --all-targets --locked".into(),
-        format!("shellcheck {}", tracked(&["*.sh", "dev", ".ci/run"])?),
-        format!("mypy --strict --ignore-missing-imports {}", tracked(&["*.py"])?),
-        format!("{lint} --set metrics.prometheusOperator=true,metrics.dashboard=true,autoscaler.placeholders=true"),
-        "promtool test rules e2e/alerts.test.yaml".into(),
-        String::from("cargo test --workspace --locked"),
-    ];
-    lines.extend(tracked(&[":(glob)deploy/values/*.yaml"])?.lines().map(|file| format!("{lint} --values {file}")));
-    for line in &lines {
-        let words: Vec<&str> = line.split_whitespace().collect();
-        println!("== {}", words.join(" "));
-        machine.command(words[0]).args(&words[1..]).current_dir(&machine.repo).shown()?;
+    let extras = "metrics.prometheusOperator=true,metrics.dashboard=true,autoscaler.placeholders=true";
+    step(machine, &format!("{lint} --set {extras}"))?;
+    for file in files(machine, &[":(glob)deploy/values/*.yaml"])?.lines() {
+        step(machine, &format!("{lint} --values {file}"))?;
     }
+    Ok(())
+}
+
+/// `./dev test --quick`: formats, lints and unit tests, with the fastest first. It needs no root.
+pub fn quick(machine: &Machine) -> anyhow::Result<()> {
+    machine.fetch("cluster")?;
+    machine.fetch("linters")?;
+    step(machine, "cargo fmt --all --check")?;
+    println!("== the generated files and the reference pages against the code");
     for (path, content) in generated(machine)? {
         ensure!(std::fs::read_to_string(&path)? == content, "{} is out of date; run ./dev generate", path.display());
     }
-    println!("== the reference pages against the code");
     reference::check(machine)?;
+    lint_chart(machine)?;
+    step(machine, &format!("shellcheck {}", files(machine, &["*.sh", "dev", ".ci/run"])?))?;
+    step(machine, &format!("mypy --strict --ignore-missing-imports {}", files(machine, &["*.py"])?))?;
+    step(machine, "cargo clippy --workspace --all-targets --locked -- -D warnings")?;
+    step(machine, "cargo test --workspace --locked")
+}
+
+/// The quick checks, and those that need root or the scenarios' tools.
+pub fn all(machine: &Machine) -> anyhow::Result<()> {
+    ensure!(
+        is_root(),
+        "the scenarios need root: run `sudo -E env PATH=\"$PATH\" ./dev test`, or `./dev test --quick` without them"
+    );
+    quick(machine)?;
+    machine.fetch("scenarios")?;
+    step(machine, "promtool test rules e2e/alerts.test.yaml")?;
     println!("== nvidia-ml-py against the simulator");
     ["h100", "h200"].into_iter().try_for_each(|model| check_abi(machine, model))
 }

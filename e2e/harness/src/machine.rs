@@ -74,6 +74,11 @@ impl Machine {
         Ok(())
     }
 
+    /// This machine with another tree of Tessera and its programs. That tree's script never replaces the tools.
+    pub fn with_tree(&self, repo: PathBuf, programs: PathBuf) -> Machine {
+        Machine { repo, programs, provided: true, ..self.clone() }
+    }
+
     /// A command that finds Tessera's programs and the fetched ones first.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let inherited = env::var_os("PATH").unwrap_or_default();

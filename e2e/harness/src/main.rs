@@ -12,6 +12,7 @@ mod agreement;
 mod bench;
 mod checks;
 mod cluster;
+mod compat;
 mod demo;
 mod direct;
 mod golden;
@@ -38,14 +39,19 @@ use crate::machine::Machine;
 enum Command {
     /// Start a cluster with simulated GPUs, run the examples, show who got what, and clean up.
     Demo,
-    /// Run the format check, the linters, the unit tests and the scenarios.
+    /// Run the format check, the linters, the unit tests, the comparison with the release, and the scenarios.
     Test {
         /// Run only the scenarios whose names contain one of these.
         only: Vec<String>,
         /// Run only the scenarios, all of them on kind.
         #[arg(long)]
         kind: bool,
+        /// Run only the format check, the linters and the unit tests. They need no cluster and no root.
+        #[arg(long, conflicts_with_all = ["only", "kind"])]
+        quick: bool,
     },
+    /// Check that everything of the last release still works.
+    Compat(compat::Options),
     /// Leave a cluster running with the chart installed.
     Up(Options),
     /// Run a command with KUBECONFIG set and kubectl, helm and kubectl-gpu on PATH.
@@ -105,12 +111,15 @@ fn run() -> anyhow::Result<()> {
     let (command, machine) = (Command::parse(), Machine::find()?);
     match command {
         Command::Demo => demo::run(&machine),
-        Command::Test { only, kind } => {
+        Command::Test { quick: true, .. } => checks::quick(&machine),
+        Command::Test { only, kind, quick: false } => {
             if only.is_empty() && !kind {
-                checks::run(&machine)?;
+                checks::all(&machine)?;
+                compat::check_all(&machine)?;
             }
             scenarios::run(&machine, &only, kind)
         }
+        Command::Compat(options) => compat::run(&machine, &options),
         Command::Up(options) => {
             cluster::up(&machine, &options).map(|()| println!("Try: ./dev exec kubectl get gpunodes"))
         }

@@ -1,21 +1,26 @@
-//! Checks claims and DeviceClasses with no cluster, for `kubectl gpu lint` and for admission.
+//! Checks claims, DeviceClasses and pods with no cluster, for `kubectl gpu lint` and for admission.
 //!
 //! An error is something that can work on no node. Whatever depends on the fleet, or on objects that may be created
 //! later, is at most a warning.
 
+mod admit;
+mod keys;
 mod old_names;
+mod tiny;
 
 use std::sync::LazyLock;
 
 use k8s_openapi::api::resource::v1::{Device, DeviceClaim, DeviceClass, OpaqueDeviceConfiguration};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tessera_api::config::{self, ConfigError};
+use tessera_api::config::{self, Config, ConfigError};
 use tessera_api::device_id::Part;
 use tessera_api::devices::samples;
 use tessera_api::gpunode::Level;
-use tessera_api::names::{ANNOTATION_PLACEMENT, DRIVER};
+use tessera_api::names::{ANNOTATION_PLACEMENT, CLASS_SHARED, DRIVER};
 
+pub use self::admit::{Admission, admit};
+pub use self::keys::keys;
 pub use self::old_names::{misspelt_names, old_names};
 use crate::need::{Alternative, alternatives, expressions, spreads};
 use crate::selector::{DeviceView, Selector, SelectorError};
@@ -65,6 +70,7 @@ fn config(path: &str, opaque: Option<&OpaqueDeviceConfiguration>) -> Option<Find
     let parsed = config::parse(&format!("{path}.opaque.parameters"), &opaque.parameters.0);
     match (opaque.driver == DRIVER, parsed) {
         (true, Err(error)) => Some(error.into()),
+        (true, Ok(Config::Share(share))) => tiny::share(format!("{path}.opaque.parameters.memory"), share.memory?),
         (false, Ok(_)) => Some(Finding::error(
             format!("{path}.opaque.driver"),
             format!("this kind of config is ignored under another driver; use {DRIVER}"),
@@ -177,6 +183,9 @@ fn claim(devices: &DeviceClaim, placement: Option<&str>, catalog: &mut Catalog) 
         devices.requests.iter().flatten().enumerate().flat_map(|(index, it)| alternatives(index, it))
     {
         findings.extend(missing_class(format!("{path}.deviceClassName"), &entry.device_class_name, catalog));
+        if entry.device_class_name == CLASS_SHARED {
+            findings.extend(tiny::capacity(&path, &entry));
+        }
         for (index, expression) in
             expressions(&entry.selectors).enumerate().filter(|_| !catalog.is_foreign(&entry.device_class_name))
         {
@@ -214,25 +223,29 @@ fn claim(devices: &DeviceClaim, placement: Option<&str>, catalog: &mut Catalog) 
     findings
 }
 
-/// The findings for a ResourceClaim, ResourceClaimTemplate or DeviceClass of `resource.k8s.io/v1`. Other objects, and
-/// those that do not have the form of their kind, have none.
+/// The findings for a ResourceClaim, ResourceClaimTemplate or DeviceClass of `resource.k8s.io/v1`. Other objects have
+/// none, and those that do not have the form of their kind have only the findings of [`keys`].
 pub fn object(object: &Value, catalog: &mut Catalog) -> Vec<Finding> {
     let mut of_claim = |it: &Value| match DeviceClaim::deserialize(&it["spec"]["devices"]) {
         Ok(devices) => claim(&devices, it["metadata"]["annotations"][ANNOTATION_PLACEMENT].as_str(), catalog),
         Err(_) => Vec::new(),
     };
-    match object["kind"].as_str() {
+    let mut findings = match object["kind"].as_str() {
         Some("ResourceClaim") => of_claim(object),
         Some("ResourceClaimTemplate") => of_claim(&object["spec"]).into_iter().map(Finding::in_template).collect(),
         Some("DeviceClass") => DeviceClass::deserialize(object).map(|it| class(&it)).unwrap_or_default(),
-        _ => Vec::new(),
-    }
+        _ => return Vec::new(),
+    };
+    let mut of_keys = keys(object);
+    of_keys.retain(|of_key| findings.iter().all(|finding| finding.field != of_key.field));
+    findings.extend(of_keys);
+    findings
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::json;
-    use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, CLASS_VFIO, CLASS_VGPU};
+    use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_VFIO, CLASS_VGPU};
 
     use super::*;
     use crate::requests::{configured, one_of, request, share, slice, standard_catalog, standard_classes, whole};
@@ -264,6 +277,8 @@ mod tests {
         misplaced["config"][0]["opaque"]["driver"] = "tessera.dev".into();
         let mut mixed = request(CLASS_VFIO, 1, &[]);
         mixed["requests"] = json!([mixed["requests"][0], {"name": "other", "exactly": {"deviceClassName": CLASS_GPU}}]);
+        let mut by_capacity = request(CLASS_SHARED, 1, &[]);
+        by_capacity["requests"][0]["exactly"]["capacity"] = json!({"requests": {"memory": "10Mi"}});
         let a_share = json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuShare", "memory": "1Gi"});
         for (devices, start, words) in [
             (
@@ -279,11 +294,27 @@ mod tests {
             (request(CLASS_SHARED, 1, &[]), "Error GpuShare.memory", "10Gi"),
             (share(json!({"memroy": "1Gi"}), &[]), "Error spec.devices.config[0].opaque.parameters.memroy", "memory"),
             (configured(whole(1), a_share), "Warning spec.devices.config", "no effect"),
+            (share(json!({"memory": "1Mi"}), &[]), "Warning spec.devices.config[0].opaque", "CUDA context"),
+            (share(json!({"memory": "0.01%"}), &[]), "Warning spec.devices.config[0].opaque", "CUDA context"),
+            (by_capacity, "Warning spec.devices.requests[0].exactly.capacity.requests.memory", "CUDA context"),
             (mixed, "Error spec.devices.requests", "a claim for each"),
         ] {
             let found = findings(devices);
             assert!(matches!(&found[..], [one] if one.starts_with(start) && one.contains(words)), "{found:?}");
         }
         assert!(findings(misplaced)[0].contains("opaque.driver"));
+    }
+
+    #[test]
+    fn a_claims_keys_are_checked_once() {
+        let annotations = json!({"tessera.dev/placement": "wide", "tessera.dev/gpu": "1"});
+        let claim = json!({"metadata": {"annotations": annotations}, "spec": {"devices": whole(1)}});
+        let found = object(&json!({"kind": "ResourceClaimTemplate", "spec": claim}), &mut standard_catalog());
+        let found = Vec::from_iter(found.iter().map(|finding| (finding.level, finding.field.as_str())));
+        let expected = [
+            (Level::Error, "spec.metadata.annotations[tessera.dev/placement]"),
+            (Level::Warning, "spec.metadata.annotations[tessera.dev/gpu]"),
+        ];
+        assert_eq!(found, expected);
     }
 }

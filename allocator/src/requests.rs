@@ -4,7 +4,9 @@ use k8s_openapi::api::resource::v1::DeviceClass;
 use serde_json::{Value, json};
 use tessera_api::config::Memory;
 use tessera_api::legacy::{Ask, Kind};
-use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, CLASSES, DRIVER};
+use tessera_api::names::{CLASS_GPU, CLASS_MIG, CLASS_SHARED, CLASS_VFIO, CLASSES, DRIVER};
+use tessera_api::pods::push;
+use tessera_api::template::Template;
 
 use crate::Catalog;
 
@@ -70,7 +72,7 @@ pub fn translated(Ask { kind, count }: &Ask) -> Value {
         Kind::Share(memory, compute) => {
             let memory = match memory {
                 Memory::Mib(mib) => format!("{mib}Mi"),
-                Memory::BasisPoints(points) => format!("{}%", points / 100),
+                Memory::BasisPoints(_) => memory.to_string(),
             };
             // CUDA talks to one MPS daemon, and each GPU has its own.
             let fields = match (count, compute) {
@@ -83,4 +85,64 @@ pub fn translated(Ask { kind, count }: &Ask) -> Value {
     };
     devices["requests"][0]["exactly"]["count"] = (*count).into();
     devices
+}
+
+/// `spec.devices` of a template that Tessera makes itself.
+pub fn of_template(template: &Template) -> Value {
+    let mut devices = match template.ask() {
+        Some(ask) => translated(ask),
+        None => request(CLASS_VFIO, 1, &[]),
+    };
+    if let Some(models) = template.models() {
+        push(&mut devices["requests"][0]["exactly"]["selectors"], json!({"cel": {"expression": models.selector()}}));
+    }
+    devices
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::device_id::Part;
+    use tessera_api::devices::{IDENTITY_ATTRIBUTES, device};
+    use tessera_api::fixtures;
+    use tessera_api::models::Models;
+    use tessera_api::size::Size;
+
+    use super::*;
+    use crate::selector::{DeviceView, Selector};
+
+    #[test]
+    fn a_size_becomes_the_claim_that_one_would_write() {
+        for (size, devices) in [
+            ("2", whole(2)),
+            ("1g.10gb+me", slice("1g.10gb+me")),
+            ("1g.24gb+me.all", slice("1g.24gb+me.all")),
+            ("1g.24gb-me", slice("1g.24gb-me")),
+            ("10Gi", share(json!({"memory": "10240Mi"}), &[])),
+            ("25%", share(json!({"memory": "25%"}), &[])),
+            ("12.5%", share(json!({"memory": "12.5%"}), &[])),
+            ("vfio", request(CLASS_VFIO, 1, &[])),
+        ] {
+            let name = Size::parse(size).unwrap().template().name();
+            assert_eq!(of_template(&Template::of_name(&name).unwrap()), devices, "{size}");
+        }
+    }
+
+    #[test]
+    fn the_selector_of_models_agrees_with_their_own_test() {
+        let mut node = fixtures::h100_node("n", 1);
+        let longest = "a 1,a 2,a 3,a 4,a 5,a 6,a 7,nvidia rtx pro 6000 blackwell server edition";
+        for (text, expected) in [("H100", 1), ("a100 sxm4, 80gb-hbm3", 2), ("t4", 0), (longest, 0)] {
+            let models = Models::parse(text).unwrap();
+            let selector = Selector::compile(&models.selector()).unwrap();
+            assert!(!selector.may_read(&IDENTITY_ATTRIBUTES));
+            let mut matched = 0;
+            for product in ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB", "Tésla", ""] {
+                node.gpus[0].product_name = product.into();
+                let device = device(&node.driver, &node.gpus[0], Part::Whole);
+                assert_eq!(selector.matches(&DeviceView::new(DRIVER, &device)), Ok(models.matches(product)));
+                matched += usize::from(models.matches(product));
+            }
+            assert_eq!(matched, expected, "{text}");
+        }
+    }
 }

@@ -77,6 +77,29 @@ pub struct ConfigError {
     pub problem: String,
 }
 
+impl ConfigError {
+    /// The error for the value of an object's own annotation.
+    pub fn of_annotation(key: &str, problem: impl Into<String>) -> ConfigError {
+        ConfigError { field: format!("metadata.annotations[{key}]"), problem: problem.into() }
+    }
+}
+
+/// A user's text in quotes, cut short and with control characters escaped, so that it is fit for a message.
+pub fn quoted(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(40)];
+    if shown.len() < text.len() { format!("{shown:?}...") } else { format!("{shown:?}") }
+}
+
+/// As `GpuShare.memory` takes it: `10Gi` or `12.5%`.
+impl std::fmt::Display for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Memory::Mib(mib) => f.write_str(&crate::devices::in_words(mib)),
+            Memory::BasisPoints(points) => write!(f, "{}%", f64::from(points) / 100.0),
+        }
+    }
+}
+
 impl Memory {
     /// The amount on a GPU with `usable_mib`.
     pub fn on(self, usable_mib: u32) -> u32 {

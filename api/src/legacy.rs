@@ -10,6 +10,7 @@ mod rewrite;
 use std::collections::BTreeMap;
 
 pub use plan::{Plan, plan};
+pub(crate) use read::{MAX_MIB, is_profile};
 
 use crate::config::Memory;
 
@@ -26,9 +27,9 @@ const PRIORITY: &str = "nvidia.com/priority";
 /// The translated names that do not hold a profile.
 pub const NAMES: [&str; 6] = [GPU, REPLICA, MEMORY, PERCENTAGE, CORES, PRIORITY];
 /// What the names of the templates start with.
-const TEMPLATE: &str = "tessera-translated.";
+pub(crate) const TEMPLATE: &str = "tessera-translated.";
 /// The API server's limit for the devices of one claim.
-const MAX_COUNT: u32 = 32;
+pub(crate) const MAX_COUNT: u32 = 32;
 
 /// A kind of device.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +61,11 @@ pub fn is_device(name: &str) -> bool {
 /// Whether translation takes this name out of a container's resources.
 pub fn is_translated(name: &str) -> bool {
     is_device(name) || [MEMORY, PERCENTAGE, CORES, PRIORITY].contains(&name)
+}
+
+/// Whether an amount above zero of this name asks for a GPU or a part of one.
+pub fn asks_for_gpu(name: &str) -> bool {
+    is_translated(name) && name != PRIORITY
 }
 
 /// How much of `resource` is in `amounts`. A percentage of memory counts as that much of a GPU with `gpu_mib`.

@@ -3,7 +3,8 @@
 //! A plugin describes its node in a [`gpunode::GpuNode`]. From that description [`devices`] derives what each GPU
 //! offers and [`slices`] lays out what is published. An allocation refers to an offer by a [`device_id::DeviceId`],
 //! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims,
-//! and [`legacy`] the resource names from before DRA.
+//! [`legacy`] the resource names from before DRA, and [`one_line`] a request in a pod's annotations. The last two
+//! become claims from a [`template::Template`].
 
 pub mod activity;
 pub mod config;
@@ -15,10 +16,15 @@ pub mod fixtures;
 pub mod gpunode;
 pub mod legacy;
 pub mod mig;
+pub mod models;
 pub mod names;
+pub mod one_line;
+pub mod placement;
 pub mod pods;
 pub mod quantity;
+pub mod size;
 pub mod slices;
+pub mod template;
 pub mod usage;
 pub mod vgpu;
 

@@ -29,7 +29,15 @@ pub const LABEL_HEARTBEAT: &str = "tessera.dev/heartbeat";
 pub const TAINT_UNHEALTHY: &str = "tessera.dev/unhealthy";
 /// Label on holder claims.
 pub const LABEL_HOLDER: &str = "tessera.dev/holder";
-/// Annotation on a claim or DeviceClass that chooses `pack` or `spread`.
+/// Annotation on a pod that asks for GPUs in one line, such as `2`, `1g.10gb`, `10Gi` or `25%`.
+pub const ANNOTATION_GPU: &str = "tessera.dev/gpu";
+/// Annotation on a pod that names the containers which get what [`ANNOTATION_GPU`] asks for.
+pub const ANNOTATION_CONTAINER: &str = "tessera.dev/container";
+/// Annotation on a pod that narrows its requests to some models of GPU, such as `h100,h200`.
+pub const ANNOTATION_MODEL: &str = "tessera.dev/gpu-model";
+/// Annotation on a Lease that says for whom GPUs are reserved.
+pub const ANNOTATION_RESERVATION: &str = "tessera.dev/reservation";
+/// Annotation on a pod, claim or DeviceClass that chooses `pack` or `spread`.
 pub const ANNOTATION_PLACEMENT: &str = "tessera.dev/placement";
 /// Annotation that the controller changes on a claim to make a write of unknown fate fail.
 pub const ANNOTATION_FENCE: &str = "tessera.dev/fence";

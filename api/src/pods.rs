@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
 use crate::names::GATE;
+use crate::quantity::Quantity;
 
 /// Whether the pod has Tessera's scheduling gate.
 pub fn is_gated(spec: &PodSpec) -> bool {
@@ -38,6 +39,46 @@ pub fn require(spec: &mut Value, list: &str, requirement: Value) {
         *terms = json!([{}]);
     }
     terms.as_array_mut().into_iter().flatten().for_each(|term| push(&mut term[list], requirement.clone()));
+}
+
+/// Lets the pod onto nodes that have a `NoSchedule` taint with this key.
+pub fn tolerate(spec: &mut Value, key: &str) {
+    push(&mut spec["tolerations"], json!({"key": key, "operator": "Exists", "effect": "NoSchedule"}));
+}
+
+/// Turns `nodeName` into an affinity for that node, since nothing allocates the claims of a pod that is born bound.
+pub fn unbind(spec: &mut Value) {
+    let node = spec.as_object_mut().and_then(|spec| spec.remove("nodeName"));
+    if let Some(Value::String(node)) = node
+        && !node.is_empty()
+    {
+        require(spec, "matchFields", only_node(&node));
+        // A pod that is born bound heeds no `NoSchedule` taint.
+        push(&mut spec["tolerations"], json!({"operator": "Exists", "effect": "NoSchedule"}));
+    }
+}
+
+/// The members of a spec that list containers, in the order in which those start.
+pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
+
+/// The items of a list that may be absent.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The init containers and then the app containers.
+pub fn containers(spec: &Value) -> impl Iterator<Item = &Value> {
+    CONTAINER_LISTS.into_iter().flat_map(|list| items(&spec[list]))
+}
+
+/// The names of the resources of which a container asks for more than nothing.
+pub fn resource_names(container: &Value) -> impl Iterator<Item = &str> {
+    let is_zero = |amount: &Value| match amount {
+        Value::String(text) => text.parse() == Ok(Quantity::default()),
+        other => other.is_null() || other.as_f64() == Some(0.0),
+    };
+    let lists = ["limits", "requests"].into_iter().filter_map(|list| container["resources"][list].as_object());
+    lists.flatten().filter(move |(_, amount)| !is_zero(amount)).map(|(name, _)| name.as_str())
 }
 
 /// The requirement, for `matchFields`, that selects one node.

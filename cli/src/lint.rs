@@ -11,7 +11,6 @@ use serde_json::Value;
 use tessera_allocator::Catalog;
 use tessera_allocator::lint::{self, Finding};
 use tessera_allocator::requests::standard_catalog;
-use tessera_api::cuda::Cuda;
 use tessera_api::gpunode::Level;
 use tessera_api::legacy;
 
@@ -121,14 +120,6 @@ fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
     };
     let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
     findings.extend(lint::old_names(&format!("{path}spec"), &spec));
-    match pod["metadata"]["annotations"].get(tessera_api::names::ANNOTATION_CUDA) {
-        Some(Value::String(text)) if Cuda::parse(text).is_some() => {}
-        Some(_) => findings.push(Finding::error(
-            format!("{path}metadata.annotations[{}]", tessera_api::names::ANNOTATION_CUDA),
-            "not a CUDA version; use one in quotes, such as \"12.4\"",
-        )),
-        None => {}
-    }
     let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
     for (list, containers) in
         [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)]
@@ -150,6 +141,16 @@ fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
             "no container gets this claim's devices; name it in resources.claims",
         )
     }));
+    findings
+}
+
+fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
+    let mut findings = of_dra(manifest, catalog);
+    // A claim, template or class of the right form has had its keys checked.
+    let mut of_keys = lint::keys(&manifest.object);
+    of_keys.retain(|of_key| findings.iter().all(|finding| finding.field != of_key.field));
+    findings.extend(of_keys);
+    findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod)));
     findings
 }
 
@@ -177,12 +178,7 @@ fn check(files: &[(String, String)]) -> Report {
             }
             Ok(it) => {
                 report.objects += 1;
-                let of_pods = it.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod));
-                (
-                    it.line,
-                    format!("{:.60}/{:.253}", it.kind(), it.name()),
-                    of_dra(&it, &mut catalog).into_iter().chain(of_pods).collect(),
-                )
+                (it.line, format!("{:.60}/{:.253}", it.kind(), it.name()), of_object(&it, &mut catalog))
             }
         };
         report.findings.extend(findings.into_iter().map(|finding| Located {
@@ -224,4 +220,32 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Passed> {
         report.findings.iter().map(line).chain([sum]).collect()
     })?;
     Ok(errors == 0 && !(arguments.strict && warnings > 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn findings(text: &str) -> Vec<String> {
+        let report = check(&[("file".into(), text.into())]);
+        report.findings.iter().map(|located| format!("{:?} {}", located.finding.level, located.finding)).collect()
+    }
+
+    #[test]
+    fn a_workloads_keys_are_checked_where_they_stand() {
+        let job = |own: &str, of_pods: &str| {
+            findings(&format!(
+                "kind: Job\nmetadata: {{annotations: {{{own}}}}}\nspec:\n  template:\n    \
+                 metadata: {{annotations: {{{of_pods}}}}}\n    spec: {{containers: [{{name: main}}]}}"
+            ))
+        };
+        assert_eq!(job("", "tessera.dev/gpu: 10Gi"), [""; 0]);
+        for (found, start, words) in [
+            (job("", "tessera.dev/gpu: 2"), "Error spec.template.metadata.annotations[tessera.dev/gpu]", "\"2\""),
+            (job("", "tessera.dev/cuda-version: 12.4"), "Error spec.template.metadata", "in quotes"),
+            (job("tessera.dev/gpu: 10Gi", ""), "Warning metadata", "spec.template.metadata.annotations"),
+        ] {
+            assert!(matches!(&found[..], [one] if one.starts_with(start) && one.contains(words)), "{found:?}");
+        }
+    }
 }

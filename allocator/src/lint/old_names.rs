@@ -5,9 +5,7 @@ use tessera_api::legacy;
 use tessera_api::quantity::Quantity;
 
 use super::Finding;
-
-/// A CUDA context takes about this much.
-const LEAST_MIB: i64 = 512;
+use super::tiny::LEAST_MIB;
 
 /// The name that was probably meant. Other plugins have names such as `nvidia.com/pgpu` and `nvidia.com/A10`.
 fn meant(name: &str) -> Option<&'static str> {
@@ -43,7 +41,7 @@ pub fn misspelt_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
 pub fn old_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
     let tiny = each_limit(path, spec, |name, amount| {
         let mib = amount.parse::<Quantity>().ok()?.units();
-        (name == legacy::MEMORY && (1..LEAST_MIB).contains(&mib))
+        (name == legacy::MEMORY && (1..i64::from(LEAST_MIB)).contains(&mib))
             .then(|| format!("{mib} MiB holds no CUDA context; for {mib} GiB, write {}", mib * 1024))
     });
     [misspelt_names(path, spec), tiny].concat()

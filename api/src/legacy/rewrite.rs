@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{GPU, Plan, is_device, is_translated};
-use crate::pods::{only_node, push, require};
+use crate::pods::{push, tolerate, unbind};
 
 /// Takes the old names out of a container, and returns them.
 fn strip(container: &mut Value) -> Vec<String> {
@@ -45,13 +45,8 @@ impl Plan {
             }
         }
         for key in tolerated {
-            push(&mut spec["tolerations"], json!({"key": key, "operator": "Exists", "effect": "NoSchedule"}));
+            tolerate(spec, &key);
         }
-        // Nothing allocates the claims of a pod that is born bound. Such a pod heeded no `NoSchedule` taint.
-        let node = spec.as_object_mut().and_then(|spec| spec.remove("nodeName"));
-        if let Some(node) = node.as_ref().and_then(Value::as_str).filter(|node| !node.is_empty()) {
-            require(spec, "matchFields", only_node(node));
-            push(&mut spec["tolerations"], json!({"operator": "Exists", "effect": "NoSchedule"}));
-        }
+        unbind(spec);
     }
 }

@@ -1,0 +1,150 @@
+//! What admission does to a new pod, short of gating it.
+//!
+//! The changes are made on the pod's JSON, so fields that this version does not know are kept. Admitting a pod again
+//! changes nothing.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tessera_api::config::ConfigError;
+use tessera_api::cuda::Cuda;
+use tessera_api::gpunode::Level;
+use tessera_api::legacy::{self, Kind};
+use tessera_api::models::Models;
+use tessera_api::names::ANNOTATION_GPU;
+use tessera_api::one_line::{self, OneLine};
+use tessera_api::pods;
+
+use super::{keys, old_names};
+
+/// The kubelet's annotation on the copy of a static pod.
+const ANNOTATION_MIRROR: &str = "kubernetes.io/config.mirror";
+
+/// The settings that bear on the admission of one pod.
+#[derive(Clone, Debug)]
+pub struct Admission {
+    translates: bool,
+    shared_replicas: u32,
+    schedulers: Vec<String>,
+}
+
+impl Admission {
+    /// `translates` says whether the pod's old resource names become claims, and `schedulers` whose pods Tessera serves.
+    pub fn new(translates: bool, shared_replicas: u32, schedulers: &[String]) -> Admission {
+        Admission { translates, shared_replicas, schedulers: schedulers.to_vec() }
+    }
+
+    fn serves(&self, spec: &PodSpec) -> bool {
+        self.schedulers.iter().any(|scheduler| scheduler == pods::scheduler(spec))
+    }
+}
+
+/// Rewrites a pod's request in one line, its old resource names and its CUDA version, and returns the warnings for its
+/// user. A pod that is refused is left as it was.
+pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, ConfigError> {
+    let mut warnings = Vec::new();
+    for finding in keys(pod) {
+        if finding.level == Level::Error {
+            return Err(ConfigError { field: finding.field, problem: finding.problem });
+        }
+        warnings.push(finding.to_string());
+    }
+    let (annotations, given) = match read(pod) {
+        Ok(parts) => parts,
+        Err(why) if pod["metadata"]["annotations"].get(ANNOTATION_GPU).is_some() => {
+            let problem = format!("Tessera cannot read the pod ({why:.200}); correct it, or write a ResourceClaim");
+            return Err(ConfigError::of_annotation(ANNOTATION_GPU, problem));
+        }
+        Err(why) => {
+            warnings.push(format!("Tessera cannot read the pod, and left it as it is: {why:.200}"));
+            return Ok(warnings);
+        }
+    };
+    let mut spec = pod["spec"].clone();
+    if annotations.contains_key(ANNOTATION_MIRROR) {
+        // The kubelet runs the pod from its file, whatever becomes of this copy.
+        if annotations.contains_key(ANNOTATION_GPU) {
+            warnings.push(format!("{ANNOTATION_GPU} has no effect on a static pod; use a DaemonSet"));
+        }
+    } else {
+        let request = OneLine::of(&annotations, &spec)?;
+        if settings.translates {
+            warnings.extend(translate(&given, &mut spec, settings)?);
+        }
+        match request {
+            Some(request) if settings.serves(&given) => request.rewrite(&mut spec),
+            Some(_) => return Err(not_served(&given)),
+            None => warnings.extend(leftover_claim(&spec)),
+        }
+        if settings.serves(&given) {
+            renew_templates(&annotations, &mut spec)?;
+        }
+    }
+    if let Some(cuda) = Cuda::needed(&annotations)? {
+        pods::require(&mut spec, "matchExpressions", json!(cuda.requirement()));
+    }
+    pod["spec"] = spec;
+    Ok(warnings)
+}
+
+/// The pod's annotations and its spec.
+fn read(pod: &Value) -> Result<(BTreeMap<String, String>, PodSpec), String> {
+    let pod = Pod::deserialize(pod).map_err(|error| error.to_string())?;
+    Ok((pod.metadata.annotations.unwrap_or_default(), pod.spec.ok_or("it has no spec")?))
+}
+
+fn not_served(spec: &PodSpec) -> ConfigError {
+    let problem = format!(
+        "Tessera does not serve scheduler {:.63}, so {ANNOTATION_GPU} would get the pod no GPU; remove this field, or \
+         add the scheduler to Tessera's value controller.schedulers",
+        pods::scheduler(spec)
+    );
+    ConfigError { field: "spec.schedulerName".into(), problem }
+}
+
+/// The warning for a copy of a pod that has lost its annotation, but not the claim that was made from it.
+fn leftover_claim(spec: &Value) -> Option<String> {
+    let mut entries = pods::items(&spec["resourceClaims"]).iter();
+    let index = entries.position(|entry| entry["name"] == one_line::CLAIM && one_line::template_of(entry).is_some())?;
+    Some(format!(
+        "spec.resourceClaims[{index}]: the pod has no annotation {ANNOTATION_GPU}, but keeps the claim that was made \
+         from it; if it needs no GPU, remove {} here and from its containers",
+        one_line::CLAIM
+    ))
+}
+
+/// Gives the claims from Tessera's templates the pod's models. They may stem from an earlier admission, if the pod is
+/// a copy of one that ran, and then it also names that one's node.
+fn renew_templates(annotations: &BTreeMap<String, String>, spec: &mut Value) -> Result<(), ConfigError> {
+    if pods::items(&spec["resourceClaims"]).iter().any(|entry| one_line::template_of(entry).is_some()) {
+        one_line::set_models(spec, Models::of(annotations)?.as_ref());
+        pods::unbind(spec);
+    }
+    Ok(())
+}
+
+/// Translates `spec`, which is the JSON of `given`, and returns the warnings.
+fn translate(given: &PodSpec, spec: &mut Value, settings: &Admission) -> Result<Vec<String>, ConfigError> {
+    let plan = legacy::plan("spec", given, settings.shared_replicas)?;
+    let mut warnings = Vec::from_iter(old_names("spec", given).iter().map(ToString::to_string));
+    if plan.claims.is_empty() {
+        return Ok(warnings);
+    }
+    if !settings.serves(given) {
+        warnings.push(format!(
+            "GPU resources are not translated for scheduler {}; add it to Tessera's value controller.schedulers",
+            pods::scheduler(given)
+        ));
+        return Ok(warnings);
+    }
+    if plan.claims.iter().any(|ask| matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1) {
+        warnings.push("nvidia.com/gpucores is not enforced for a container with shares of several GPUs".into());
+    }
+    plan.rewrite(spec);
+    Ok(warnings)
+}
+
+#[cfg(test)]
+mod tests;

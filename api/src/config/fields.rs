@@ -71,17 +71,22 @@ impl<'a> Field<'a> {
 
     /// A whole percentage from `least` to 100, with or without its sign.
     pub fn percent(&self, least: u32) -> Result<u32, ConfigError> {
-        let percent = self.text().trim_end_matches('%').trim_end().parse().ok();
-        let wanted = || self.expected(&format!("a whole number from {least} to 100"));
-        percent.filter(|percent| (least..=100).contains(percent)).ok_or_else(wanted)
+        // A client that has only floats sends 50.0.
+        match self.text().trim_end_matches('%').trim_end().parse::<f64>() {
+            Ok(percent) if percent.fract() == 0.0 && (f64::from(least)..=100.0).contains(&percent) => {
+                Ok(percent as u32)
+            }
+            _ => Err(self.expected(&format!("a whole number from {least} to 100"))),
+        }
     }
 
     /// A quantity of at least 1Mi, rounded down to MiB.
     pub fn mebibytes(&self, wanted: &str) -> Result<u32, ConfigError> {
-        let bytes = self.text().parse::<Quantity>().ok().and_then(|quantity| u64::try_from(quantity.units()).ok());
-        bytes
-            .and_then(|bytes| u32::try_from(bytes / MIB).ok())
-            .filter(|&mib| mib > 0)
-            .ok_or_else(|| self.expected(wanted))
+        match self.text().parse::<Quantity>().map(|bytes| bytes.units() / MIB as i64) {
+            Ok(mib @ 1..) => u32::try_from(mib).map_err(|_| {
+                self.error(format!("{} is too large; use no more than a GPU has, such as 10Gi", self.text()))
+            }),
+            _ => Err(self.expected(wanted)),
+        }
     }
 }

@@ -38,6 +38,10 @@ fn errors_name_the_field_and_the_fix() {
         (share(json!({"memroy": "1Gi"})), "p.memroy: unknown field; remove it or use one of apiVersion, kind, memory"),
         (share(json!({"memory": 10240})), "p.memory: 10240 is not allowed; use a quantity of at least 1Mi"),
         (share(json!({"memory": "120%"})), "p.memory: \"120%\" is not allowed"),
+        (share(json!({"memory": "4Pi"})), "p.memory: 4Pi is too large; use no more than a GPU has"),
+        (share(json!({"memory": "8Ei"})), "p.memory: 8Ei is too large"),
+        (share(json!({"memory": "-8Ei"})), "p.memory: \"-8Ei\" is not allowed; use a quantity of at least 1Mi"),
+        (share(json!({"compute": 50.5})), "p.compute: 50.5 is not allowed; use a whole number"),
         (share(json!({"compute": 0})), "p.compute: 0 is not allowed; use a whole number from 1 to 100"),
         (gpu(json!({"strategy": "MSP"})), "p.sharing.strategy: \"MSP\" is not allowed; use one of MPS, TimeSlicing"),
         (gpu(json!({"strategy": "TimeSlicing", "mpsConfig": {}})), "p.sharing.mpsConfig: does not go with strategy"),
@@ -52,6 +56,12 @@ fn letter_case_and_spaces_do_not_matter() {
     let loose = json!({"apiversion": "tessera.dev/v1alpha1", "Kind": "gpushare", "Memory": " 25 %", "strategy": "mps"});
     assert_eq!(parse("p", &loose), parse("p", &share(json!({"memory": "25%", "strategy": "MPS"}))));
     assert!(parse("p", &loose).is_ok());
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    let expected = Config::Share(GpuShare { compute: Some(50), ..Default::default() });
+    assert_eq!(parse("p", &share(json!({"compute": 50.0}))), Ok(expected));
 }
 
 #[test]

@@ -130,16 +130,31 @@ impl fmt::Display for DeviceId {
     }
 }
 
+/// The words of the GPU's own name, and those that follow.
+fn split_address<'a>(words: &'a [&'a str]) -> Option<(&'a [&'a str], &'a [&'a str])> {
+    let (address, rest) = words.split_at_checked(5)?;
+    let is_hex = |word: &&str| !word.is_empty() && word.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    (address[0] == "gpu" && address[1..].iter().all(is_hex)).then_some((address, rest))
+}
+
+impl DeviceId {
+    /// What an allocation of this name takes. A part that this version does not know, as after a downgrade, counts as
+    /// the whole GPU, so that nothing else is put beside it.
+    pub fn of_allocation(name: &str) -> Option<DeviceId> {
+        parse(name).or_else(|| {
+            let words = Vec::from_iter(name.split('-'));
+            let (address, _) = split_address(&words)?;
+            parse(&address.join("-"))
+        })
+    }
+}
+
 fn parse(name: &str) -> Option<DeviceId> {
     if name.len() > 63 || !name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-') {
         return None;
     }
     let words: Vec<&str> = name.split('-').collect();
-    let (address, rest) = words.split_at_checked(5)?;
-    let hex = |word: &&str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_hexdigit());
-    if address[0] != "gpu" || !address[1..].iter().all(hex) {
-        return None;
-    }
+    let (address, rest) = split_address(&words)?;
     let number = |word: &str| word.parse::<u32>().ok();
     let share = |strategy, memory, compute| {
         let share = Share { strategy, memory_mib: number(memory)?, compute: number(compute)? };
@@ -207,6 +222,16 @@ mod tests {
             assert_eq!(part(bad), None, "{bad}");
         }
         assert!("gpu-0".parse::<DeviceId>().is_err());
+    }
+
+    #[test]
+    fn an_unknown_part_takes_the_whole_gpu() {
+        let read = |name: &str| DeviceId::of_allocation(name).map(|id| id.to_string());
+        for name in ["gpu-0000-65-00-0-lent-3", "gpu-0000-65-00-0-mps-1024-0-7"] {
+            assert_eq!(read(name).as_deref(), Some("gpu-0000-65-00-0"));
+        }
+        assert_eq!(read("gpu-0000-65-00-0-mps-1024-0").as_deref(), Some("gpu-0000-65-00-0-mps-1024-0"));
+        assert_eq!(["gpu-0", "gpu-0-mig-1g5gb-19-0", "nic-0000-65-00-0"].map(read), [None, None, None]);
     }
 
     proptest! {

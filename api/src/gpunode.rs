@@ -2,6 +2,11 @@
 //!
 //! The administrator's wishes are in the spec. The plugin writes the status, which is all that the controller knows
 //! about the node's hardware.
+//!
+//! Reading leaves out a use that this version does not know. So a spec is only ever patched, never written back whole.
+
+mod state;
+mod tolerant;
 
 use std::str::FromStr;
 
@@ -9,6 +14,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::state::{CHECK_DRIVER_RELEASED, CHECK_MIG, CHECK_NO_DRIVER, CHECK_SLICES_REFUSED};
 use crate::mig::Mig;
 use crate::vgpu::VgpuType;
 
@@ -25,7 +31,7 @@ pub const MAX_GPUS: usize = 64;
 #[serde(rename_all = "camelCase")]
 pub struct GpuNodeSpec {
     /// What this node's GPUs may be used for. Replaces the Helm value `gpus.uses`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "tolerant::optional_uses")]
     pub uses: Option<Vec<Use>>,
     /// Wishes for single GPUs. The last one that names a GPU wins.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -45,7 +51,7 @@ pub struct GpuWish {
     #[schemars(length(max = 64))]
     pub gpu: String,
     /// Replaces the node's `uses` for this GPU.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "tolerant::optional_uses")]
     pub uses: Option<Vec<Use>>,
     /// Offers nothing of this GPU. Pods that have it keep it.
     #[serde(default)]
@@ -119,6 +125,7 @@ pub enum Level {
 pub struct Check {
     /// What was checked, such as `cdi`.
     pub name: String,
+    #[serde(deserialize_with = "tolerant::level")]
     pub level: Level,
     pub message: String,
     /// What to do about it.
@@ -140,9 +147,9 @@ impl Check {
     }
 }
 
-/// How a `summary` starts if the node's ResourceSlices could not be published.
+/// How a `summary` starts if the node's ResourceSlices could not be published. Version 0.1 goes by these words.
 pub const SLICES_REFUSED: &str = "the API server refused the ResourceSlices";
-/// The `summary` of a node whose driver can be replaced.
+/// The `summary` of a node whose driver can be replaced. Version 0.1 goes by these words.
 pub const DRIVER_RELEASED: &str =
     "the node is cordoned and no GPU is in use, so the plugin has let go of the GPU driver";
 
@@ -153,27 +160,6 @@ pub fn why_offline(in_cluster: bool, withdrawn: Option<&str>, silent: bool, has_
         Some(summary) => Some(format!("says: {summary}")),
         None if silent => Some("has a plugin that stopped reporting".into()),
         None => (!has_slices).then(|| "has no complete set of ResourceSlices".into()),
-    }
-}
-
-impl GpuNodeStatus {
-    /// The summary of a problem, which [`Self::problem`] takes apart again.
-    pub fn summary_of(problem: &Check) -> String {
-        format!("{}; {}", problem.message, problem.fix)
-    }
-
-    /// The summary as a message and its fix, which follows the last semicolon.
-    pub fn problem(&self) -> (&str, Option<&str>) {
-        self.summary.rsplit_once("; ").map_or((&self.summary, None), |(message, fix)| (message, Some(fix)))
-    }
-
-    pub fn slices_were_refused(&self) -> bool {
-        self.summary.starts_with(SLICES_REFUSED)
-    }
-
-    /// Whether the node offers nothing, for the reason in `summary`.
-    pub fn is_withdrawn(&self) -> bool {
-        self.driver.version.is_empty() || self.checks.iter().any(|check| check.level == Level::Error)
     }
 }
 
@@ -227,6 +213,7 @@ pub struct Gpu {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub iommufd: bool,
     /// The uses that are both allowed and possible. `MIG` stands for slices made on demand.
+    #[serde(deserialize_with = "tolerant::uses")]
     pub uses: Vec<Use>,
     /// Whether the administrator's own MIG instances are offered.
     pub offers_instances: bool,
@@ -235,7 +222,8 @@ pub struct Gpu {
     pub unhealthy: Option<String>,
 }
 
-/// What [`Gpu::unhealthy`] says of a sound GPU that is cordoned.
+/// What [`Gpu::unhealthy`] says of a sound GPU that is cordoned. It is a value of the stored format, which is
+/// compared as a whole, and must not be reworded.
 pub const CORDONED: &str = "cordoned";
 
 impl Gpu {

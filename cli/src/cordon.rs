@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use clap::Args;
 use kube::api::{Patch, PatchParams};
-use serde_json::json;
+use serde_json::{Value, json};
 use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus};
 
 use crate::cluster::{Cluster, checked, code, said};
@@ -59,15 +59,25 @@ async fn find(cluster: &Cluster, Target { first, gpu, .. }: &Target) -> anyhow::
         .with_context(|| format!("{node} has no GPU {id}; it has {gpus}, numbered from 0"))
 }
 
+/// The patch that cordons or uncordons `gpu`, unless it is so already. It touches nothing else of the spec, which may
+/// hold values that this version cannot read.
+fn patch(node: &GpuNode, gpu: &Gpu, cordoned: bool) -> Option<Value> {
+    if node.spec.cordoned.iter().any(|id| gpu.answers_to(id)) == cordoned {
+        return None;
+    }
+    let mut ids = Vec::from_iter(node.spec.cordoned.iter().filter(|id| !gpu.answers_to(id)));
+    if cordoned {
+        ids.push(&gpu.name);
+    }
+    let ids = if ids.is_empty() { Value::Null } else { json!(ids) };
+    Some(json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"cordoned": ids}}))
+}
+
 /// Returns whether the GPU was not so already.
 async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) -> anyhow::Result<bool> {
     loop {
-        let GpuNode { metadata, mut spec, .. } = cluster.all().get(&found.node).await.map_err(said)?;
-        if spec.cordoned.extract_if(.., |id| found.gpu.answers_to(id)).count().min(1) == usize::from(cordoned) {
-            return Ok(false);
-        }
-        spec.cordoned.extend(cordoned.then(|| found.gpu.name.clone()));
-        let patch = json!({"metadata": {"resourceVersion": metadata.resource_version}, "spec": {"cordoned": Some(spec.cordoned).filter(|it| !it.is_empty())}});
+        let node = cluster.all::<GpuNode>().get(&found.node).await.map_err(said)?;
+        let Some(patch) = patch(&node, &found.gpu, cordoned) else { return Ok(false) };
         match cluster
             .all::<GpuNode>()
             .patch(&found.node, &PatchParams { dry_run, ..Default::default() }, &Patch::Merge(patch))
@@ -107,4 +117,21 @@ pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::
         if target.dry_run { " (dry run)" } else { "" }
     ))?;
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::fixtures::h100_node;
+
+    use super::*;
+
+    #[test]
+    fn a_cordon_leaves_the_rest_of_the_spec_alone() {
+        let gpus = h100_node("n", 2).gpus;
+        let spec = json!({"uses": ["Whole", "Lent"], "cordoned": [gpus[0].uuid]});
+        let node = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
+        assert_eq!(patch(&node, &gpus[1], true).unwrap()["spec"], json!({"cordoned": [gpus[0].uuid, gpus[1].name]}));
+        assert_eq!(patch(&node, &gpus[0], false).unwrap()["spec"], json!({"cordoned": null}));
+        assert_eq!(patch(&node, &gpus[0], true), None);
+    }
 }

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
+use tessera_api::gpunode::{CHECK_DRIVER_RELEASED, CHECK_NO_DRIVER, Check, DRIVER_RELEASED};
 
 use crate::nvml::Nvml;
 use crate::settings::Host;
@@ -34,6 +35,30 @@ pub struct Driver {
     /// What every container gets.
     pub mounts: Vec<Mount>,
     pub tools: Tools,
+}
+
+/// Why no driver is loaded.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum NoDriver {
+    /// The plugin has let go of it, so that it can be replaced.
+    #[error("{DRIVER_RELEASED}")]
+    Released,
+    /// With the fix, if one is known, after a semicolon.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl NoDriver {
+    /// The check that carries this state in the `GpuNode`.
+    pub fn check(&self) -> Check {
+        match self {
+            NoDriver::Released => Check::warning(CHECK_DRIVER_RELEASED, DRIVER_RELEASED, "uncordon the node"),
+            NoDriver::Unavailable(why) => {
+                let (message, fix) = why.rsplit_once("; ").unwrap_or((why, "see the plugin's log"));
+                Check::error(CHECK_NO_DRIVER, message, fix)
+            }
+        }
+    }
 }
 
 fn start_nvml(root: &Root) -> anyhow::Result<Nvml> {
@@ -72,5 +97,24 @@ impl Driver {
         }
         *session = None;
         work()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::gpunode::GpuNodeStatus;
+
+    use super::*;
+
+    #[test]
+    fn the_check_and_the_summary_tell_the_same_state() {
+        for why in [NoDriver::Released, NoDriver::Unavailable("no GPU driver found; install it".into())] {
+            let by_summary = GpuNodeStatus { summary: why.to_string(), ..Default::default() };
+            let by_check = GpuNodeStatus { checks: vec![why.check()], ..Default::default() };
+            assert_eq!(by_check.problem().0, by_summary.problem().0);
+            for status in [by_summary, by_check] {
+                assert_eq!(status.driver_is_released(), why == NoDriver::Released);
+            }
+        }
     }
 }

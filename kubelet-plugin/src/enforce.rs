@@ -4,16 +4,18 @@
 //! also added up for each claim.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::bail;
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 use tessera_api::MIB;
 use tessera_api::device_id::Part;
 
-use crate::driver::Tools;
+use crate::driver::{Driver, Tools};
 use crate::mps;
 use crate::plugin::Plugin;
 use crate::processes::Process;
@@ -58,32 +60,67 @@ pub fn overruns(shares: &BTreeMap<ClaimUid, u64>, processes: &[Process]) -> Vec<
     shares.keys().filter_map(check).collect()
 }
 
-/// A client killed in the middle of a kernel can harm its neighbours, so MPS is asked to drain it first.
-fn stop(tools: &Tools, pipes: &Path, pids: &[u32]) {
-    let tell = |line: &str| tools.tell_mps(pipes, line, TERMINATE_LIMIT).unwrap_or_default();
-    let numbers = |text: String| text.split_whitespace().filter_map(|word| word.parse().ok()).collect::<Vec<u32>>();
-    for server in if pipes.exists() { numbers(tell("get_server_list")) } else { Vec::new() } {
-        for client in numbers(tell(&format!("get_client_list {server}"))).iter().filter(|pid| pids.contains(pid)) {
-            tell(&format!("terminate_client {server} {client}"));
+/// Has MPS end its clients among `pids`. One that is killed in the middle of a kernel can harm its neighbours.
+fn drain(tools: &Tools, pipes: &Path, pids: &[u32]) {
+    if !pipes.exists() {
+        return;
+    }
+    let numbers_in_answer = |line: &str| match tools.tell_mps(pipes, line, TERMINATE_LIMIT) {
+        Ok(answer) => answer.split_whitespace().filter_map(|word| word.parse().ok()).collect(),
+        Err(error) => {
+            tracing::warn!("draining MPS clients before they are killed: {error:#}");
+            Vec::<u32>::new()
+        }
+    };
+    for server in numbers_in_answer("get_server_list") {
+        for client in numbers_in_answer(&format!("get_client_list {server}")).iter().filter(|pid| pids.contains(pid)) {
+            numbers_in_answer(&format!("terminate_client {server} {client}"));
         }
     }
-    for pid in pids.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
-        // It may have ended by itself.
-        let _ = kill_process(pid, Signal::KILL);
+}
+
+/// Tries every process, and fails if any is left. One that has ended by itself counts as stopped.
+fn kill_all(pids: &[u32], mut kill: impl FnMut(Pid) -> Result<(), Errno>) -> anyhow::Result<()> {
+    let mut failures = Vec::new();
+    for &pid in pids {
+        match Pid::from_raw(pid.try_into().unwrap_or(0)).map_or(Err(Errno::INVAL), &mut kill) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(error) => failures.push(error),
+        }
+    }
+    match failures.first() {
+        Some(error) => bail!("killing {} of {} failed: {error}", failures.len(), pids.len()),
+        None => Ok(()),
+    }
+}
+
+async fn stop(driver: Arc<Driver>, pipes: PathBuf, pids: Vec<u32>) -> anyhow::Result<()> {
+    let work = move || {
+        drain(&driver.tools, &pipes, &pids);
+        kill_all(&pids, |pid| kill_process(pid, Signal::KILL))
+    };
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// What the pods are told of an attempt to stop their processes.
+fn outcome_of(stopped: anyhow::Result<()>) -> String {
+    match stopped {
+        Ok(()) => "Its processes were stopped.".into(),
+        Err(error) => format!("Its processes could not be stopped ({error:#}), so they run until the pod is evicted."),
     }
 }
 
 /// Stops the claim's processes unless that is switched off, and tells its pods.
-pub async fn punish(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
+pub async fn enforce_limit(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
     let (Some(record), Ok(driver)) = (plugin.records.get(&overrun.claim), plugin.driver()) else { return };
     let Overrun { used_mib, share_mib, pids, .. } = overrun;
     plugin.metrics.overruns.inc();
     let stopping = !plugin.settings.report_overruns_only;
-    if stopping {
-        let pipes = mps::pipes(&plugin.settings.host.run_dir, gpu);
-        let _ = tokio::task::spawn_blocking(move || stop(&driver.tools, &pipes, &pids)).await;
-    }
-    let outcome = if stopping { "Its processes were stopped." } else { "It keeps running." };
+    let outcome = if stopping {
+        outcome_of(stop(driver, mps::pipes(&plugin.settings.host.run_dir, gpu), pids).await)
+    } else {
+        "It keeps running.".into()
+    };
     let message = format!(
         "Claim {} used {used_mib} MiB of GPU memory, over its share of {share_mib} MiB. {outcome} Raise memory in its \
          GpuShare, or use less.",
@@ -134,5 +171,18 @@ mod tests {
             overruns(&shares, &processes),
             [Overrun { claim: uid('a'), used_mib: 120, share_mib: 100, pids: vec![1, 2] }]
         );
+    }
+
+    #[test]
+    fn a_kill_that_fails_is_told_and_spares_no_other_process() {
+        let mut tried = Vec::new();
+        let stopped = kill_all(&[10, 11, 12], |pid| {
+            tried.push(pid.as_raw_pid());
+            if pid.as_raw_pid() == 10 { Err(Errno::PERM) } else { Ok(()) }
+        });
+        assert_eq!(tried, [10, 11, 12]);
+        let outcome = outcome_of(stopped);
+        assert!(outcome.contains("could not be stopped (killing 1 of 3 failed: Operation not permitted"), "{outcome}");
+        assert_eq!(outcome_of(kill_all(&[10], |_| Err(Errno::SRCH))), "Its processes were stopped.");
     }
 }

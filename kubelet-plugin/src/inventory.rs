@@ -1,5 +1,7 @@
 //! What the plugin knows of the node's GPUs, and what it may offer of them.
 
+mod no_slices;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -40,10 +42,15 @@ pub struct Policy<'a> {
 }
 
 impl Entry {
+    /// Whether a switch of the MIG mode failed a short while ago.
+    fn is_stuck(&self) -> bool {
+        self.mig_switch_failed.is_some_and(|when| when.elapsed() < STUCK_FOR)
+    }
+
     /// The uses that work without a reset, and without a change where none is allowed.
     fn possible(&self, policy: &Policy, it: Use) -> bool {
         let Observed { gpu, switches_mig_live, compute_mode, virtualization, obstacles, .. } = &self.observed;
-        let stuck = self.mig_switch_failed.is_some_and(|when| when.elapsed() < STUCK_FOR);
+        let stuck = self.is_stuck();
         let can_be = |enabled: bool| match &gpu.mig {
             Some(mig) if mig.enabled == enabled => true,
             Some(mig) => *switches_mig_live && !policy.read_only && !stuck && mig.instances.is_empty(),

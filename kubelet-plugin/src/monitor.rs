@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use self::inspect::inspect;
-use crate::driver::{Driver, Root};
+use crate::driver::{Driver, NoDriver, Root};
 use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::processes::Process;
@@ -55,7 +55,8 @@ async fn refresh_driver(plugin: &Arc<Plugin>) {
         return;
     }
     if current.is_some() {
-        let old = std::mem::replace(&mut *plugin.driver.lock(), Err("the GPU driver is being replaced".into()));
+        let replacing = NoDriver::Unavailable("the GPU driver is being replaced".into());
+        let old = std::mem::replace(&mut *plugin.driver.lock(), Err(replacing));
         let gpus: Vec<String> = plugin.inventory.lock().gpus.keys().cloned().collect();
         for gpu in gpus {
             let release = |held: &mut Held| {
@@ -67,12 +68,12 @@ async fn refresh_driver(plugin: &Arc<Plugin>) {
         let _ = tokio::time::timeout(ANSWER_LIMIT, tokio::task::spawn_blocking(move || drop(old))).await;
     }
     let next = if idle {
-        Err(tessera_api::gpunode::DRIVER_RELEASED.to_owned())
+        Err(NoDriver::Released)
     } else {
         let host = plugin.settings.host.clone();
         let opened =
             plugin.locks.run(&[DRIVER_LOCK.into()], Duration::from_secs(60), move |_| Driver::open(&host)).await;
-        opened.map(Arc::new).map_err(|error| format!("{error:#}"))
+        opened.map(Arc::new).map_err(|error| NoDriver::Unavailable(format!("{error:#}")))
     };
     let mut driver = plugin.driver.lock();
     match (&*driver, &next) {
@@ -137,7 +138,7 @@ async fn follow(plugin: Arc<Plugin>, address: String) {
                 }
                 reported.insert(overrun.claim.clone(), Instant::now());
             }
-            enforce::punish(&plugin, &name, overrun).await;
+            enforce::enforce_limit(&plugin, &name, overrun).await;
         }
     }
 }

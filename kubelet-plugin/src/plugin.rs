@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
@@ -18,7 +18,7 @@ use tessera_api::names::PLUGIN;
 use tokio::sync::watch;
 
 use crate::activity::Tracker;
-use crate::driver::Driver;
+use crate::driver::{Driver, NoDriver};
 use crate::health::Marks;
 use crate::inventory::Inventory;
 use crate::locks::Locks;
@@ -35,7 +35,7 @@ pub struct Plugin {
     pub locks: Locks,
     pub marks: Marks,
     /// The driver, or why there is none.
-    pub driver: Mutex<Result<Arc<Driver>, String>>,
+    pub driver: Mutex<Result<Arc<Driver>, NoDriver>>,
     pub inventory: Mutex<Inventory>,
     /// Signals that something that is published may have changed.
     pub changed: watch::Sender<()>,
@@ -68,7 +68,7 @@ impl Plugin {
             records: Store::open(state.join("claims"))?,
             locks: Locks::default(),
             marks: Marks::open(state.join("health.json")),
-            driver: Mutex::new(Err("the plugin is starting".into())),
+            driver: Mutex::new(Err(NoDriver::Unavailable("the plugin is starting".into()))),
             inventory: Mutex::default(),
             changed: watch::Sender::new(()),
             registered: watch::Sender::new(false),
@@ -92,7 +92,7 @@ impl Plugin {
     }
 
     pub fn driver(&self) -> anyhow::Result<Arc<Driver>> {
-        self.driver.lock().clone().map_err(|why| anyhow!(why))
+        Ok(self.driver.lock().clone()?)
     }
 
     /// Returns once the first look for the driver and its GPUs is over.

@@ -132,6 +132,8 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
     let work = move |held: &mut Held| {
         let Some(record) = shared.records.get(&uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
         match (record.is_for_vm(), record.releasing) {
+            // To prepare it as the whole GPU that it counts as would give its containers more than they were allocated.
+            (_, false) if record.has_unknown_device() => Ok(()),
             (true, true) => machine::Job::new(&shared, held)?.release(&record),
             (true, false) => machine::Job::new(&shared, held)?.converge(record).map(drop),
             (false, true) => for_containers(&shared, held, |mut job| job.release(&record)),

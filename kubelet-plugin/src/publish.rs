@@ -21,13 +21,13 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
-use tessera_api::gpunode::{GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
+use tessera_api::gpunode::{Check, GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
 use tessera_api::names::{DRIVER, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::checks::{self, Surroundings};
-use crate::driver::Root;
+use crate::driver::{NoDriver, Root};
 use crate::inventory::{self, Entry, Policy};
 use crate::nvml::Observed;
 use crate::plugin::Plugin;
@@ -117,17 +117,22 @@ impl Publisher {
 
     fn status(&self, spec: &GpuNodeSpec, layout: Layout) -> GpuNodeStatus {
         let Plugin { settings, marks, .. } = &*self.plugin;
-        let driver = self.plugin.driver();
+        let driver = self.plugin.driver.lock().clone();
         let has_mps = driver.as_ref().is_ok_and(|driver| driver.tools.has_mps());
         let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, has_mps };
         let mut checks = self.plugin.checks.lock().clone();
+        let blocker = self.plugin.blocker().map(|check| GpuNodeStatus::summary_of(&check));
+        let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
         let mut gpus = {
             let inventory = self.plugin.inventory.lock();
             checks.extend(inventory.obstacles(&policy));
+            if withdrawn.is_none() {
+                checks.extend(inventory.why_no_slices(&policy));
+            }
             inventory.report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason))
         };
-        let blocker = self.plugin.blocker().map(|it| GpuNodeStatus::summary_of(&it));
-        let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
+        checks.extend(driver.as_ref().err().map(NoDriver::check));
+        checks.extend(self.rejected.as_ref().map(Check::slices_refused));
         if withdrawn.is_some() {
             gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
         }
@@ -181,7 +186,8 @@ impl Publisher {
 
         let status = self.status(&gpu_node.spec, features.layout);
         let records = plugin.records.all();
-        let prepared: BTreeSet<_> = records.iter().flat_map(|it| &it.devices).map(|device| device.id.clone()).collect();
+        let prepared: BTreeSet<_> =
+            records.iter().flat_map(|it| &it.devices).map(|device| device.id.known().clone()).collect();
         // NVIDIA's pool has the same name as ours, so even an empty slice would spoil it.
         let wanted = if plugin.blocker().is_some() {
             Vec::new()
@@ -192,6 +198,7 @@ impl Publisher {
         let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable));
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);
+            // The API server ignores the spec in this write, so a use that was left out in reading stays in it.
             let written = api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node).await;
             written.context("writing the GpuNode's status")?;
         }

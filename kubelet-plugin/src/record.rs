@@ -4,6 +4,8 @@
 //! `<claim UID>.json`, with a checksum over the stored bytes. A later version may add fields: this one keeps those
 //! that it does not know, so that a rollback loses nothing.
 
+mod device_name;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
@@ -16,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
-use tessera_api::device_id::{DeviceId, Part};
+use tessera_api::device_id::Part;
 use tessera_api::gpunode::PodRef;
 
+pub use self::device_name::DeviceName;
 use crate::storage;
 
 /// The format that this version writes.
@@ -75,7 +78,7 @@ pub struct Record {
 pub struct Device {
     /// The request's name, without an alternative's.
     pub request: String,
-    pub id: DeviceId,
+    pub id: DeviceName,
     /// The GPU that was at the address.
     pub gpu_uuid: String,
     pub product_name: String,
@@ -171,6 +174,11 @@ impl Record {
     /// Whether its devices are for a virtual machine. A claim has only such devices, or none.
     pub fn is_for_vm(&self) -> bool {
         self.devices.iter().any(|device| device.vm.is_some())
+    }
+
+    /// Whether a later version prepared it with a kind of device that this one does not know.
+    pub fn has_unknown_device(&self) -> bool {
+        self.devices.iter().any(|device| device.id.is_unknown())
     }
 
     /// Whether releasing the claim takes more than removing files.

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use tessera_api::gpunode::{Check, DRIVER_RELEASED, GpuNodeStatus, Level};
+use tessera_api::gpunode::{Check, GpuNodeStatus, Level};
 
 use crate::cluster::{Cluster, list};
 use crate::output::count;
@@ -24,7 +24,7 @@ const GPU_LABELS: [&str; 5] = [
 fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
     let (message, fix) = status.problem();
     let mut checks = vec![match status.driver.version.as_str() {
-        "" if message == DRIVER_RELEASED => Check::warning("driver", message, "uncordon the node"),
+        "" if status.driver_is_released() => Check::warning("driver", message, "uncordon the node"),
         "" => Check::error("driver", message, fix.unwrap_or("see the plugin's log")),
         version => Check::ok("driver", format!("{version}, for CUDA up to {}", status.driver.cuda_version)),
     }];
@@ -35,13 +35,7 @@ fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
             "check that the node is up and that its plugin's pod runs",
         ));
     }
-    if status.slices_were_refused() {
-        checks.push(Check::error(
-            "slices",
-            &status.summary,
-            "correct what the message names, such as an admission policy",
-        ));
-    }
+    checks.extend(status.slices_refusal().map(|refusal| Check::error("slices", refusal.message, refusal.fix)));
     let sound = checks.len();
     for (index, gpu) in status.gpus.iter().enumerate() {
         checks.extend(gpu.unhealthy.as_ref().map(|why| match gpu.fault() {
@@ -65,7 +59,7 @@ fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
             gpus => Check::ok("health", format!("{} with no fault", count(gpus, "GPU"))),
         });
     }
-    checks.extend(status.checks.iter().cloned());
+    checks.extend(status.checks.iter().filter(|check| !check.is_state()).cloned());
     checks
 }
 
@@ -113,4 +107,31 @@ pub async fn check(cluster: &Cluster, only: &[String]) -> anyhow::Result<(Option
         "add a GPU node, or check kubeletPlugin.nodeSelector and kubeletPlugin.kubeletDir",
     );
     Ok((statuses.is_empty().then_some(none), checks))
+}
+
+#[cfg(test)]
+mod tests {
+    use tessera_api::fixtures::h100_node;
+    use tessera_api::gpunode::{CHECK_DRIVER_RELEASED, CHECK_MIG};
+
+    use super::*;
+
+    #[test]
+    fn a_state_is_shown_once_whatever_its_words() {
+        let amiss = |status: GpuNodeStatus| {
+            let checks = of_node("n", &status, false).into_iter().filter(|check| check.level != Level::Ok);
+            Vec::from_iter(checks.map(|check| format!("{:?} {}: {}", check.level, check.name, check.message)))
+        };
+        let released = vec![Check::warning(CHECK_DRIVER_RELEASED, "let go", "uncordon")];
+        assert_eq!(amiss(GpuNodeStatus { checks: released, ..Default::default() }), ["Warning driver: let go"]);
+        let refused = vec![Check::slices_refused("denied")];
+        assert_eq!(amiss(GpuNodeStatus { checks: refused, ..h100_node("n", 1) }), ["Error slices: denied"]);
+    }
+
+    #[test]
+    fn the_reason_for_no_slices_is_shown() {
+        let mig = Check { fix: "switch it on".into(), ..Check::ok(CHECK_MIG, "the GPU has MIG off") };
+        let status = GpuNodeStatus { checks: vec![mig.clone()], ..h100_node("n", 1) };
+        assert!(of_node("n", &status, false).contains(&mig));
+    }
 }

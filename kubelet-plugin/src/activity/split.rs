@@ -66,7 +66,7 @@ pub fn users(gpu: &str, records: &[Arc<Record>], reading: &Reading, spent: impl 
                 namespace: record.namespace.clone(),
                 pod: pod.name.clone(),
                 claim: record.name.clone(),
-                device: device.id.clone(),
+                device: device.id.known().clone(),
                 instance,
                 memory_mib,
                 peak_memory_mib: memory_mib,

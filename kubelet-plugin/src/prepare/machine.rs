@@ -139,6 +139,10 @@ impl<'a> Job<'a> {
         for (device, vm) in
             machines(record).filter(|(_, vm)| self.sysfs.has(Sysfs::device(&vm.address))).collect::<Vec<_>>()
         {
+            if device.id.is_unknown() {
+                tracing::warn!("{} was made by a later version of Tessera, and is left as it is", device.id);
+                continue;
+            }
             if let Part::Vgpu { slot, .. } = device.id.part {
                 vgpu::remove(&self.sysfs, &vm.address, slot, &vgpu::uuid(&record.uid, &device.id))?;
                 continue;

@@ -108,7 +108,7 @@ pub fn record(claim: &ResourceClaim, plugin: &Settings, inventory: &Inventory) -
         );
         devices.push(Device {
             request: result.request.split('/').next().unwrap_or_default().into(),
-            id,
+            id: id.into(),
             gpu_uuid: gpu.uuid.clone(),
             product_name: gpu.product_name.clone(),
             admin_access,
@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn shares_of_a_gpu_use_one_daemon_in_exclusive_mode() {
         let device = planned('a', "one", "-mps-1024-0", false).devices.remove(0);
-        assert_eq!((device.request.as_str(), device.mps.unwrap().daemon), ("a", device.id.gpu));
+        assert_eq!((device.request.as_str(), device.mps.unwrap().daemon), ("a", device.id.gpu.clone()));
         assert_eq!(
             device.settings,
             GpuSettings { mig: Some(false), compute_mode: Some(COMPUTE_EXCLUSIVE), time_slice: None }

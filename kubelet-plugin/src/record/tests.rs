@@ -33,6 +33,21 @@ fn fields_of_a_later_version_survive_a_rewrite() {
 }
 
 #[test]
+fn an_unknown_kind_of_device_holds_its_whole_gpu_and_keeps_its_name() {
+    let mut later = serde_json::to_value(decode(V1.as_bytes()).unwrap()).unwrap();
+    later["devices"][0]["id"] = "gpu-0000-10-00-0-lent-3".into();
+    let folder = tempfile::tempdir().unwrap();
+    Store::open(folder.path().into()).unwrap().put(&serde_json::from_value(later.clone()).unwrap()).unwrap();
+
+    let store = Store::open(folder.path().into()).unwrap();
+    assert_eq!(store.damaged(), []);
+    let record = store.all().remove(0);
+    assert!(record.has_unknown_device());
+    assert_eq!(Vec::from_iter(record.held_on("gpu-0000-10-00-0").map(|device| device.id.part)), [Part::Whole]);
+    assert_eq!(serde_json::to_value(&record).unwrap(), later);
+}
+
+#[test]
 fn a_damaged_record_is_set_aside_and_the_others_load() {
     let folder = tempfile::tempdir().unwrap();
     let good = decode(V1.as_bytes()).unwrap();

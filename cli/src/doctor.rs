@@ -1,7 +1,9 @@
 //! `kubectl gpu doctor`: checks the cluster, Tessera's own parts and each GPU node. Each finding names its fix.
 
 mod control;
+mod leader;
 mod nodes;
+mod quota;
 mod smoke;
 mod webhooks;
 
@@ -80,6 +82,8 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Pas
     let mut of_nodes = Vec::new();
     if let Some(control::Installed { plugin, controller }) = installed {
         if let Some(controller) = controller {
+            of_cluster.extend(leader::check(cluster).await?);
+            of_cluster.extend(quota::check(cluster).await?);
             of_cluster.push(webhooks::check(cluster, &controller).await);
         }
         let (overall, mut each) = nodes::check(cluster, &arguments.nodes).await?;

@@ -1,28 +1,53 @@
 //! Nodes with GPUs and no kubelet. They have no `kubernetes.io/os` label, so none of Tessera's pods goes there.
 
+mod heartbeat;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use serde_json::json;
+pub use heartbeat::with_heartbeats;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use serde_json::{Value, json};
 use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::slices::{Layout, pool};
 
 use crate::cluster::{Cluster, text};
 
-const LABEL: &str = "tessera.dev/hollow";
+/// The label of hollow nodes, and of all that [`remove_all`] removes with them.
+pub const LABEL: &str = "tessera.dev/hollow";
 
-/// Adds a node whose GPUs are published as its plugin would publish them.
+/// A node with plenty of room and no taints, to be changed and given to [`create`].
+pub fn node(name: &str) -> Value {
+    json!({
+        "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, LABEL: "true"}},
+        "status": {
+            "allocatable": {"cpu": "192", "memory": "2Ti", "pods": "250"},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        },
+    })
+}
+
+/// Creates a node that has no GPUs yet, and returns it.
+pub fn create(cluster: &Cluster, mut node: Value) -> anyhow::Result<Node> {
+    node["status"]["capacity"] = node["status"]["allocatable"].clone();
+    cluster.api.create("/api/v1/nodes", &node)?;
+    // Admission taints every new node as not ready.
+    let own_taints = json!({"spec": {"taints": node["spec"]["taints"]}});
+    let path = format!("/api/v1/nodes/{}", text(&node["metadata"]["name"]));
+    Ok(serde_json::from_value(cluster.api.patch(&path, &own_taints)?)?)
+}
+
+/// Adds a node with plenty of room and these GPUs.
 pub fn add(cluster: &Cluster, name: &str, status: &GpuNodeStatus) -> anyhow::Result<()> {
+    publish_gpus(cluster, &create(cluster, node(name))?, status)
+}
+
+/// Publishes a node's GPUs as its plugin would.
+pub fn publish_gpus(cluster: &Cluster, node: &Node, status: &GpuNodeStatus) -> anyhow::Result<()> {
     let api = &cluster.api;
+    let name = node.name_any();
     let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name, LABEL: "true"}});
-    let room = json!({"cpu": "192", "memory": "2Ti", "pods": "250"});
-    let conditions = json!([{"type": "Ready", "status": "True"}]);
-    api.create(
-        "/api/v1/nodes",
-        &json!({"metadata": metadata, "status": {"capacity": room, "allocatable": room, "conditions": conditions}}),
-    )?;
-    let node =
-        serde_json::from_value(api.patch(&format!("/api/v1/nodes/{name}"), &json!({"spec": {"taints": null}}))?)?;
     api.create(
         "/apis/tessera.dev/v1alpha1/gpunodes",
         &json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuNode", "metadata": metadata, "spec": {}}),
@@ -33,7 +58,7 @@ pub fn add(cluster: &Cluster, name: &str, status: &GpuNodeStatus) -> anyhow::Res
     } else {
         Layout::Plain
     };
-    for mut slice in pool(&node, status, layout, false, &BTreeSet::new()) {
+    for mut slice in pool(node, status, layout, false, &BTreeSet::new()) {
         slice.metadata.labels.get_or_insert_default().insert(LABEL.into(), "true".into());
         api.create("/apis/resource.k8s.io/v1/resourceslices", &json!(slice))?;
     }
@@ -51,11 +76,16 @@ pub fn add_copies(cluster: &Cluster, numbers: Range<u32>) -> anyhow::Result<()> 
 }
 
 pub fn remove_all(cluster: &Cluster) -> anyhow::Result<()> {
-    let kinds = ["/apis/resource.k8s.io/v1/resourceslices", "/apis/tessera.dev/v1alpha1/gpunodes", "/api/v1/nodes"];
+    let kinds = [
+        "/apis/resource.k8s.io/v1/resourceslices",
+        "/apis/tessera.dev/v1alpha1/gpunodes",
+        "/api/v1/nodes",
+        heartbeat::LEASES,
+    ];
     kinds.iter().try_for_each(|kind| cluster.api.delete(&format!("{kind}?labelSelector={LABEL}")))
 }
 
 /// The node selector that keeps a pod on hollow nodes.
-pub fn selector() -> serde_json::Value {
+pub fn selector() -> Value {
     json!({LABEL: "true"})
 }

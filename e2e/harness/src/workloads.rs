@@ -1,10 +1,16 @@
 //! Pods and claims for scenarios and benchmarks. A name is `namespace/name`, or a name in the default namespace.
 
+pub mod history;
+pub mod nics;
+pub mod owners;
+pub mod volumes;
+
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use tessera_api::names::{CONTROLLER, LABEL_CHECK, LABEL_TRANSLATE};
+use tessera_api::names::{ANNOTATION_OBSTACLE, CONTROLLER, GATE, LABEL_CHECK, LABEL_TRANSLATE};
 
 use crate::cluster::{Cluster, NAMESPACE, items, text};
+use crate::golden::output;
 use crate::images::{IDLE, WORKLOAD};
 use crate::machine::eventually;
 
@@ -50,6 +56,11 @@ pub fn set_script(pod: &mut Value, script: &str) {
 pub fn is_ready(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_null()
         && items(&pod["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
+/// A scheduling gate of someone other than Tessera. [`Cluster::lift_foreign_gate`] takes it off.
+pub fn foreign_gate() -> Value {
+    json!([{"name": "example.com/hold"}])
 }
 
 /// The names of the devices that a claim was given.
@@ -103,6 +114,20 @@ impl Cluster {
             ensure!(is_ready(&pod), "its events: {:?}", self.events(name)?);
             Ok(pod)
         })
+    }
+
+    /// Waits until the pod is bound, and returns its node.
+    pub fn bound(&self, name: &str) -> anyhow::Result<String> {
+        eventually(&format!("pod {name} to be bound"), || {
+            let pod = self.pod(name)?;
+            ensure!(pod["spec"]["nodeName"].is_string(), "its events: {:?}", self.events(name)?);
+            Ok(text(&pod["spec"]["nodeName"]).into())
+        })
+    }
+
+    /// Leaves the pod with no scheduling gate but Tessera's.
+    pub fn lift_foreign_gate(&self, name: &str) -> anyhow::Result<()> {
+        self.api.patch(&path("pods", name), &json!({"spec": {"schedulingGates": [{"name": GATE}]}})).map(drop)
     }
 
     /// Waits until the pod no longer exists.
@@ -177,6 +202,54 @@ impl Cluster {
         })
     }
 
+    /// Waits until the pod is told that it waits for this obstacle, and returns the message.
+    pub fn hindered_by(&self, name: &str, obstacle: &str) -> anyhow::Result<String> {
+        let query = format!("{}?fieldSelector=involvedObject.name={}", collection("events", name), split(name).1);
+        eventually(&format!("{name} to be told of the obstacle {obstacle}"), || {
+            let events = self.api.list(&query)?;
+            match events.iter().find(|event| event["metadata"]["annotations"][ANNOTATION_OBSTACLE] == obstacle) {
+                Some(event) => Ok(text(&event["message"]).into()),
+                None => anyhow::bail!("it has {:#?}", self.events(name)?),
+            }
+        })
+    }
+
+    /// Waits until `kubectl` answers `command` with all of `words`, and returns the answer.
+    pub fn says(&self, command: &str, words: &[&str]) -> anyhow::Result<String> {
+        eventually(&format!("`{command}` to say {words:?}"), || {
+            let said = output(self, command)?;
+            ensure!(words.iter().all(|word| said.contains(word)), "it says: {said}");
+            Ok(said)
+        })
+    }
+
+    /// What `kubectl` prints, warnings and errors included, for `command -f` with this pod.
+    pub fn answer_for_pod(&self, command: &str, mut pod: Value) -> anyhow::Result<String> {
+        pod["apiVersion"] = "v1".into();
+        pod["kind"] = "Pod".into();
+        let file = tempfile::Builder::new().suffix(".json").tempfile()?;
+        std::fs::write(&file, pod.to_string())?;
+        output(self, &format!("{command} -f {}", file.path().display()))
+    }
+
+    /// Creates a ResourceQuota, and waits until it is enforced.
+    pub fn set_quota(&self, name: &str, hard: Value) -> anyhow::Result<()> {
+        let quota = json!({"metadata": {"name": split(name).1}, "spec": {"hard": hard}});
+        self.api.create(&collection("resourcequotas", name), &quota)?;
+        eventually("the quota to be counted", || {
+            holds!(self.api.get(&path("resourcequotas", name))?["status"]["used"].is_object())
+        })
+    }
+
+    /// Deletes a collection, and waits until it is empty.
+    pub fn delete_all(&self, collection: &str) -> anyhow::Result<()> {
+        eventually(&format!("{collection} to go"), || {
+            self.api.delete(collection)?;
+            let left = self.api.list(collection)?;
+            holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
+        })
+    }
+
     /// The GPUs that have holder claims.
     pub fn holders(&self) -> anyhow::Result<Vec<String>> {
         Ok(self
@@ -223,11 +296,7 @@ impl Cluster {
                 self.api.delete(&format!("/{group}/v1/namespaces/{namespace}/{kind}?propagationPolicy=Background"))?;
             }
             for kind in ["pods", "resourceclaims", "resourceclaimtemplates"] {
-                eventually(&format!("the {kind} to go"), || {
-                    self.api.delete(&collection(kind, &name))?;
-                    let left = self.api.list(&collection(kind, &name))?;
-                    holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
-                })?;
+                self.delete_all(&collection(kind, &name))?;
             }
             self.api.delete(&collection("events", &name))?;
         }

@@ -1,5 +1,7 @@
 //! `./dev demo`.
 
+pub mod one_line;
+
 use std::path::Path;
 
 use crate::cluster::{self, Cluster, Options, items, kind, text};
@@ -24,6 +26,16 @@ fn show(cluster: &Cluster) -> anyhow::Result<()> {
         for container in items(&cluster.pod(&name)?["spec"]["containers"]).iter().map(|it| text(&it["name"])) {
             println!("{name} ({container})\n    {}", cluster.sees_in(&name, container)?.join("\n    "));
         }
+    }
+    println!("\nRunning a Deployment and a Job from {}. Each asks in one line:\n", one_line::FOLDER);
+    for pod in one_line::run(cluster)? {
+        println!(
+            "{} (tessera.dev/gpu: {}) went to {}\n    {}",
+            pod.name,
+            pod.request,
+            pod.node,
+            pod.gpus.join("\n    ")
+        );
     }
     println!("\nWho got what, by `kubectl gpu status`:\n");
     cluster.command("kubectl").args(["gpu", "status"]).shown()

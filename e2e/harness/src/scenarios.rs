@@ -4,9 +4,12 @@
 //! everything agrees, removes the workloads, and checks that nothing is left.
 
 mod allocation;
+mod answers;
 mod cli;
+mod contention;
 mod crashes;
 mod differential;
+mod filters;
 mod health;
 mod lifecycle;
 mod machines;
@@ -15,6 +18,9 @@ mod mig;
 mod multi_node;
 mod nodes;
 mod old_manifests;
+mod one_line;
+mod outages;
+mod real_pods;
 mod recovery;
 mod shares;
 mod whole;
@@ -26,6 +32,7 @@ use tessera_simulator::Spec;
 
 use crate::cluster::{self, Cluster, Options};
 use crate::machine::{Machine, eventually};
+use crate::workloads::volumes;
 use crate::{agreement, hollow};
 
 /// The gates that are on by default from Kubernetes 1.36.
@@ -75,6 +82,12 @@ fn all() -> Vec<Scenario> {
     let lists = [
         whole::all,
         allocation::all,
+        filters::all,
+        real_pods::all,
+        contention::all,
+        answers::all,
+        outages::all,
+        one_line::all,
         mig::all,
         shares::all,
         differential::all,
@@ -120,6 +133,7 @@ fn play(cluster: &Cluster, scenario: &Scenario) -> anyhow::Result<()> {
     (scenario.run)(cluster)?;
     agreement::settle(cluster)?;
     cluster.clear()?;
+    volumes::remove_all(cluster)?;
     agreement::settle(cluster)?;
     eventually("the holders to go", || holds!(cluster.holders()?.is_empty(), "{:?}", cluster.holders()))
 }

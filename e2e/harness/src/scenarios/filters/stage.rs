@@ -1,0 +1,174 @@
+//! Builds a generated cluster, and takes it away again.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tessera_api::fixtures::h100_node;
+
+use super::nodes::{HOST, NIC_SPEEDS, Node};
+use super::plan::{NAMESPACES, Plan, name};
+use super::pods::{self, Resident, State, full_name};
+use super::storage::{self, ATTACHMENTS, CAPACITIES, CLASSES, CSI_NODES, DRIVERS};
+use super::verdict::Court;
+use crate::cluster::{Cluster, text};
+use crate::hollow;
+use crate::images::WORKLOAD;
+use crate::machine::eventually;
+use crate::workloads::volumes::{self, VOLUMES};
+use crate::workloads::{self, collection, nics, path};
+
+const STORAGE: &str = "/apis/storage.k8s.io/v1";
+
+pub fn create_namespaces(c: &Cluster) -> Result<()> {
+    for (namespace, tier) in NAMESPACES {
+        let labels = tier.map(|tier| json!({"tier": tier}));
+        c.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace, "labels": labels}}))?;
+        for (template, devices) in pods::templates() {
+            c.template(&format!("{namespace}/{template}"), &devices)?;
+        }
+        eventually("a service account", || c.api.get(&path("serviceaccounts", &format!("{namespace}/default"))))?;
+    }
+    Ok(())
+}
+
+pub fn remove_namespaces(c: &Cluster) -> Result<()> {
+    for (namespace, _) in NAMESPACES {
+        c.api.delete(&format!("/api/v1/namespaces/{namespace}"))?;
+    }
+    for (namespace, _) in NAMESPACES {
+        let query = format!("/api/v1/namespaces?fieldSelector=metadata.name={namespace}");
+        eventually(&format!("namespace {namespace} to go"), || holds!(c.api.list(&query)?.is_empty()))?;
+    }
+    Ok(())
+}
+
+fn create_storage_object(c: &Cluster, kind: &str, mut object: Value) -> Result<()> {
+    object["metadata"]["labels"] = hollow::selector();
+    c.api.create(&format!("{STORAGE}/{kind}"), &object).map(drop)
+}
+
+fn add_node(c: &Cluster, node: &Node) -> Result<()> {
+    let created = hollow::create(c, node.object.clone())?;
+    if node.gpus > 0 {
+        hollow::publish_gpus(c, &created, &h100_node(&node.name, node.gpus))?;
+    }
+    if !node.nic_speeds.is_empty() {
+        nics::publish(c, &node.name, &node.nic_speeds)?;
+    }
+    Ok(())
+}
+
+fn add_volumes(c: &Cluster, plan: &Plan) -> Result<()> {
+    for volume in &plan.storage.volumes {
+        c.api.create(VOLUMES, volume)?;
+    }
+    // A claim that Kubernetes sees before its volume is not looked at again for many seconds.
+    eventually("the volumes to be available", || {
+        holds!(c.api.list(VOLUMES)?.iter().all(|volume| volume["status"]["phase"] == "Available"))
+    })?;
+    for claim in &plan.storage.claims {
+        c.api.create(&collection("persistentvolumeclaims", &full_name(claim)), claim)?;
+    }
+    for claim in plan.storage.claims.iter().filter(|claim| claim["spec"]["volumeName"].is_string()) {
+        volumes::wait_until_bound(c, &full_name(claim))?;
+    }
+    Ok(())
+}
+
+fn add_resident(c: &Cluster, resident: &Resident) -> Result<()> {
+    let name = full_name(&resident.pod);
+    c.api.create(&collection("pods", &name), &resident.pod)?;
+    let report = |status: Value| c.api.patch(&format!("{}/status", path("pods", &name)), &json!({"status": status}));
+    match resident.state {
+        State::Plain => Ok(()),
+        // No kubelet ever confirms that it has ended.
+        State::Terminating => c.end(&name),
+        State::Succeeded => report(json!({"phase": "Succeeded"})).map(drop),
+        State::Shrinking => {
+            let held = json!({"cpu": "6"});
+            let container =
+                json!({"name": "main", "image": WORKLOAD, "allocatedResources": held, "resources": {"requests": held}});
+            report(json!({"phase": "Running", "containerStatuses": [container]})).map(drop)
+        }
+    }
+}
+
+pub fn build(c: &Cluster, plan: &Plan) -> Result<()> {
+    // Drivers, limits and attachments only ever keep a pod out, so no pod that fits can show that they were seen.
+    // They come before everything that it can.
+    for (kind, object) in &plan.storage.objects {
+        create_storage_object(c, kind, object.clone())?;
+    }
+    plan.nodes.iter().try_for_each(|node| add_node(c, node))?;
+    add_volumes(c, plan)?;
+    plan.residents.iter().try_for_each(|resident| add_resident(c, resident))
+}
+
+/// Adds one more node with its GPU and NIC, a class with its capacity, and a bound volume. Returns a pod that needs
+/// them all.
+fn add_markers(c: &Cluster, seed: u64) -> Result<Value> {
+    let marker = name(seed, "marker");
+    let namespace = NAMESPACES[0].0;
+    hollow::add(c, &marker, &h100_node(&marker, 1))?;
+    nics::publish(c, &marker, &NIC_SPEEDS[..1])?;
+    create_storage_object(c, CLASSES, storage::class(&marker, &name(seed, "measured"), "WaitForFirstConsumer"))?;
+    let capacity =
+        json!({"metadata": {"name": marker}, "storageClassName": marker, "capacity": "1Gi", "nodeTopology": {}});
+    create_storage_object(c, CAPACITIES, capacity)?;
+    volumes::bind_local(c, &format!("{namespace}/{marker}"), &marker)?;
+
+    let claims = json!([
+        {"name": "gpu", "resourceClaimTemplateName": "gpus-1"},
+        {"name": "nic", "resourceClaimTemplateName": format!("nics-1-{}", NIC_SPEEDS[0])},
+    ]);
+    let scratch = json!({"volumeClaimTemplate": {"spec": storage::claim_spec(&marker, 1)}});
+    let mut pod = workloads::pod(&marker, claims);
+    pod["metadata"]["namespace"] = namespace.into();
+    pod["spec"]["nodeSelector"] = json!({HOST: marker});
+    pod["spec"]["volumes"] = json!([volumes::of_claim(&marker), {"name": "scratch", "ephemeral": scratch}]);
+    Ok(pod)
+}
+
+/// Waits until the controller and kube-scheduler have both seen the cluster. Each watch keeps its order, so whoever
+/// finds room for a pod that needs the newest object of each kind has seen the older ones.
+pub fn wait_until_seen(c: &Cluster, court: &mut Court, plan: &Plan) -> Result<()> {
+    let mut probe = add_markers(c, plan.seed)?;
+    let mut attempts = 0;
+    eventually("both to find room for a pod that has it", || {
+        attempts += 1;
+        probe["metadata"]["name"] = name(plan.seed, &format!("probe-{attempts}")).into();
+        let verdicts = court.offer(&probe)?;
+        let seen = verdicts.agree() && verdicts.is_bound();
+        if !seen {
+            withdraw(c, &probe)?;
+        }
+        ensure!(seen, "{verdicts:?}");
+        Ok(())
+    })
+}
+
+/// Removes a pod, and waits until nothing is allocated to it.
+pub fn withdraw(c: &Cluster, pod: &Value) -> Result<()> {
+    let name = full_name(pod);
+    c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name)))?;
+    let holds_devices = |claim: &Value| {
+        text(&claim["metadata"]["ownerReferences"][0]["name"]) == text(&pod["metadata"]["name"])
+            && claim["status"]["allocation"].is_object()
+    };
+    eventually(&format!("the devices of {name} to be free"), || {
+        holds!(!c.api.list(&collection("resourceclaims", &name))?.iter().any(holds_devices))
+    })
+}
+
+/// Removes all that [`build`] and the offered pods made.
+pub fn clear(c: &Cluster) -> Result<()> {
+    for kind in ["pods", "resourceclaims", "persistentvolumeclaims"] {
+        for (namespace, _) in NAMESPACES {
+            c.delete_all(&format!("{}?gracePeriodSeconds=0", collection(kind, &format!("{namespace}/"))))?;
+        }
+    }
+    for kind in [ATTACHMENTS, CAPACITIES, CLASSES, CSI_NODES, DRIVERS] {
+        c.delete_all(&format!("{STORAGE}/{kind}?labelSelector={}", hollow::LABEL))?;
+    }
+    volumes::remove_all(c)?;
+    hollow::remove_all(c)
+}

@@ -1,5 +1,6 @@
 //! Benchmarks. Each runs beside its baseline, prints the figures, and fails if their ratio misses its target.
 
+mod bindings;
 mod burst;
 pub mod chaos;
 mod churn;
@@ -25,15 +26,11 @@ pub enum Bench {
     /// Preparing 56 slices on eight GPUs, against seven on one
     Slices,
     /// Packing and speed on a real control plane with hollow nodes, against kube-scheduler alone
-    Burst {
-        /// Run only this half.
-        #[arg(long, value_parser = ["packing", "speed"])]
-        only: Option<String>,
-    },
+    Burst(burst::Flags),
     /// Waiting times under arrivals and departures, against first fit and best fit
     Churn,
-    /// A decision on 5,000 nodes against one on 500; and the controller's memory for 100,000 claims
-    Scale,
+    /// A decision on 5,000 nodes against one on 500; memory for 100,000 claims; and a pod's wait beside costly ones
+    Scale(scale::Flags),
     /// Claims of all kinds under kills, outages and forced deletes, with and without the ledger's webhook
     Chaos {
         #[arg(long, default_value_t = 5000)]
@@ -55,9 +52,9 @@ pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
     match bench {
         Bench::Prepare => prepare::whole(machine),
         Bench::Slices => prepare::slices(machine),
-        Bench::Burst { only } => burst::run(machine, only.as_deref()),
+        Bench::Burst(flags) => burst::run(machine, flags),
         Bench::Churn => churn::run(),
-        Bench::Scale => scale::run(),
+        Bench::Scale(flags) => scale::run(machine, flags),
         Bench::Chaos { claims, seed } => chaos::run(machine, *claims, *seed),
         Bench::Trace { folder, chart } => trace::run(machine, folder, chart.as_deref()),
     }
@@ -80,6 +77,9 @@ fn memory_mib(status: &str, field: &str) -> anyhow::Result<f64> {
         .find_map(|line| line.strip_prefix(field)?.trim_matches([':', '\t', ' ', 'k', 'B']).parse::<f64>().ok());
     Ok(kib.with_context(|| format!("no {field}"))? / 1024.0)
 }
+
+/// Whether a target was met, and what it is.
+type Target = (bool, &'static str);
 
 /// Prints each target with whether it was met, and fails if any was not.
 fn targets(targets: &[(bool, &str)]) -> anyhow::Result<()> {

@@ -1,18 +1,20 @@
-//! Arrivals and departures at 90% load, in simulated time, through the controller's own queue.
+//! Arrivals and departures of the bare mix at 90% load, in simulated time, through the scheduler's own queue.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tessera_allocator::policy::Policy;
-use tessera_controller::settings::Rules;
+use tessera_scheduler::Settings;
 
-use super::mix::{Kind, SLICES_PER_NODE};
+use super::mix::{Kind, Replica, SLICES_PER_NODE};
 use super::rig::Rig;
 use super::{mean, quantile, targets};
+use crate::cluster::NAMESPACE;
 
 const NODES: u32 = 32;
 const LOAD: f64 = 0.9;
@@ -20,38 +22,53 @@ const MEAN_RUN_SECONDS: f64 = 600.0;
 const PODS: usize = 10_000;
 /// The first pods find an empty fleet, and are left out of the figures.
 const WARM_UP: usize = 1_000;
-/// The controller plans at least this often.
-const TICK: Duration = Duration::from_secs(5);
+/// The scheduler's timers are looked at this often.
+const TICK: Duration = Duration::from_secs(1);
 
 fn exponential(rng: &mut StdRng, mean: f64) -> Duration {
     Duration::from_secs_f64(-mean * (1.0 - rng.random::<f64>()).ln())
 }
 
 /// The seconds that each pod waited, with its kind.
-fn waits(policy: Policy, rules: Rules, seed: u64) -> Result<Vec<(Kind, f64)>> {
-    let (mut rng, mut rig) = (StdRng::seed_from_u64(seed), Rig::new(NODES, policy, rules)?);
+fn waits(settings: &Settings, seed: u64) -> Result<Vec<(Kind, f64)>> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut rig = Rig::new(NODES, settings.clone())?;
     let between = MEAN_RUN_SECONDS * Kind::mean_slices() / (LOAD * f64::from(NODES * SLICES_PER_NODE));
-    let (mut kinds, mut times, mut clock) = (Vec::new(), Vec::new(), rig.now);
+    let mut next_arrival = rig.now;
+    // By number: the pod, when it came and how long it runs.
+    let mut arrivals: Vec<(Replica, _, Duration)> = Vec::new();
+    let mut departures = BinaryHeap::<Reverse<(_, usize)>>::new();
+    let mut waits = Vec::new();
     // Arrivals go on until every measured pod has started, so that none is helped by the end of the run.
-    let (mut departures, mut waits) = (BinaryHeap::new(), Vec::new());
     while waits.len() < PODS - WARM_UP {
         let departure = departures.peek().map(|&Reverse((when, _))| when);
-        rig.now = departure.unwrap_or(clock).min(clock).min(rig.now + TICK);
-        if departure == Some(rig.now) {
-            departures.pop().into_iter().try_for_each(|Reverse((_, number))| rig.finish(number))?;
-        } else if clock == rig.now {
-            kinds.push(Kind::draw(&mut rng));
-            times.push((clock, exponential(&mut rng, MEAN_RUN_SECONDS)));
-            rig.submit(kinds.len() - 1, kinds[kinds.len() - 1])?;
-            clock += exponential(&mut rng, between);
+        rig.now = departure.unwrap_or(next_arrival).min(next_arrival).min(rig.now + TICK);
+        if departure == Some(rig.now)
+            && let Some(Reverse((_, number))) = departures.pop()
+        {
+            rig.finish(&arrivals[number].0);
+        } else if next_arrival == rig.now {
+            let pod = Replica::bare(arrivals.len(), Kind::draw(&mut rng));
+            arrivals.push((pod, rig.now, exponential(&mut rng, MEAN_RUN_SECONDS)));
+            rig.submit(pod)?;
+            next_arrival += exponential(&mut rng, between);
         }
-        for number in rig.settle(&kinds)? {
-            let (arrival, run) = times[number];
-            departures.push(Reverse((rig.now + run, number)));
-            waits.extend((WARM_UP..PODS).contains(&number).then(|| (kinds[number], (rig.now - arrival).as_secs_f64())));
+        for pod in rig.settle()? {
+            let (_, arrival, run) = arrivals[pod.number];
+            departures.push(Reverse((rig.now + run, pod.number)));
+            if (WARM_UP..PODS).contains(&pod.number) {
+                waits.push((pod.kind, (rig.now - arrival).as_secs_f64()));
+            }
         }
     }
     Ok(waits)
+}
+
+fn without_reservations(policy: Policy) -> Settings {
+    let mut settings = Settings::new(NAMESPACE);
+    settings.policy = policy;
+    settings.reserve_after = Duration::ZERO;
+    settings
 }
 
 pub fn run() -> Result<()> {
@@ -59,23 +76,24 @@ pub fn run() -> Result<()> {
         "{NODES} nodes, {} pods on each of seeds 1 to 3, runs of {MEAN_RUN_SECONDS} s on average. Seconds waited, mean (95th percentile):",
         PODS - WARM_UP
     );
-    println!("{:26} {:>16} {:>16} {:>16}", "", "4 or 8 GPUs", "one GPU", "slices");
-    let no_saving = || Rules { save_after_seconds: 0, ..Rules::default() };
+    println!("{:28} {:>16} {:>16} {:>16}", "", "4 or 8 GPUs", "one GPU", "slices");
     let mut large = Vec::new();
-    for (name, policy, rules) in [
-        ("Tessera", Policy::Tessera, Rules::default()),
-        ("Tessera, saving no GPUs", Policy::Tessera, no_saving()),
-        ("first fit", Policy::FirstFit, no_saving()),
-        ("best fit", Policy::BestFit, no_saving()),
+    for (name, settings) in [
+        ("Tessera", Settings::new(NAMESPACE)),
+        ("Tessera, reserving no GPUs", without_reservations(Policy::Tessera)),
+        ("first fit", without_reservations(Policy::FirstFit)),
+        ("best fit", without_reservations(Policy::BestFit)),
     ] {
-        let all = (1..=3).map(|seed| waits(policy.clone(), rules.clone(), seed)).collect::<Result<Vec<_>>>()?.concat();
-        let of = |slices: std::ops::Range<u32>| {
+        let all = (1..=3).map(|seed| waits(&settings, seed)).collect::<Result<Vec<_>>>()?.concat();
+        let of = |slices: Range<u32>| {
             Vec::from_iter(all.iter().filter(|(kind, _)| slices.contains(&kind.slices)).map(|(_, wait)| *wait))
         };
         let [several, one, slices] = [of(8..99), of(7..8), of(0..7)]
-            .map(|it| (mean(&it), format!("{:.0} ({:.0})", mean(&it), quantile(&it, 0.95))));
-        println!("{name:26} {:>16} {:>16} {:>16}", several.1, one.1, slices.1);
+            .map(|waits| (mean(&waits), format!("{:.0} ({:.0})", mean(&waits), quantile(&waits, 0.95))));
+        println!("{name:28} {:>16} {:>16} {:>16}", several.1, one.1, slices.1);
         large.push(several.0);
     }
-    targets(&[(large[0] < large[2].min(large[3]), "large requests wait less than under first fit and best fit")])
+    let ratio = large[0] / large[2].min(large[3]);
+    println!("Large requests wait {ratio:.2} times as long as under the better of first fit and best fit");
+    targets(&[(ratio < 1.0, "large requests wait less than under first fit and best fit")])
 }

@@ -1,134 +1,242 @@
-//! The controller's world with no cluster: objects go in through its own watch feed, and every write succeeds at once.
+//! The scheduler with no cluster: every write succeeds at once, and every allocated pod is bound and runs.
+
+mod objects;
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
-use kube::Resource;
-use kube::core::DeserializeGuard;
-use kube::runtime::watcher::Event;
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::standard_classes;
 use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::slices::{Layout, pool};
-use tessera_controller::settings::Rules;
-use tessera_controller::watch::Feed;
-use tessera_controller::world::{Action, Fate, Observed, World};
+use tessera_scheduler::{
+    ClaimWrite, Effect, GpuKey, Holder, Key, Observed, Outcome, Scheduler, Serve, Settings, Turn, Ungate, WriteOutcome,
+};
 
-use super::mix::Kind;
+use self::objects::{NAMESPACE, Stage};
+use super::mix::storage::{self, Storage, VolumeClaim};
+use super::mix::{Replica, number_of, zone_of};
+use crate::cluster::NAMESPACE as OWN_NAMESPACE;
 
-pub struct Rig {
-    world: World,
-    feeds: HashMap<&'static str, Feed>,
-    version: u64,
-    pub now: Instant,
+/// The time spent inside the scheduler. Making the objects that it is shown is in neither figure.
+#[derive(Clone, Copy, Default)]
+pub struct Spent {
+    /// In `schedule_one`.
+    pub deciding: Duration,
+    /// In that and in `observe`, `forget`, `reconcile` and `complete`.
+    pub in_all: Duration,
 }
 
-fn pod_name(number: usize) -> String {
-    format!("training-run-{number:07}-x7k2p")
+pub struct Rig {
+    scheduler: Scheduler,
+    /// By node.
+    zones: HashMap<String, &'static str>,
+    /// By number.
+    waiting: HashMap<usize, Replica>,
+    version: u64,
+    pub now: Instant,
+    pub spent: Spent,
 }
 
 impl Rig {
     /// A fleet of nodes with eight H100s and 192 CPUs, on a cluster with no feature gate.
-    pub fn new(nodes: u32, policy: Policy, rules: Rules) -> Result<Rig> {
+    pub fn new(nodes: u32, settings: Settings) -> Result<Rig> {
         let mut rig = Rig {
-            world: World::new("tessera-system".into(), rules).with_policy(policy),
-            feeds: HashMap::new(),
+            scheduler: Scheduler::new(settings),
+            zones: HashMap::new(),
+            waiting: HashMap::new(),
             version: 0,
             now: Instant::now(),
+            spent: Spent::default(),
         };
-        standard_classes().into_iter().for_each(|class| rig.feed::<DeviceClass>(class, true));
-        for name in (0..nodes).map(|number| format!("gpu-node-{number:04}.example.com")) {
-            let labels = Value::from_iter((0..20).map(|label| (format!("example.com/label-{label}"), name.clone())));
-            let allocatable = json!({"cpu": "192", "memory": "2Ti", "pods": "110"});
-            let node: Node = serde_json::from_value(
-                json!({"metadata": {"name": name, "labels": labels}, "status": {"allocatable": allocatable}}),
-            )?;
-            let status = h100_node(&name, 8);
-            pool(&node, &status, Layout::Plain, false, &BTreeSet::new())
-                .into_iter()
-                .for_each(|slice| rig.feed(slice, true));
-            rig.feed(node, true);
-            rig.feed(GpuNode { status: Some(status), ..GpuNode::new(&name, Default::default()) }, true);
-        }
+        rig.show::<Namespace>(json!({"metadata": {"name": NAMESPACE}}))?;
+        standard_classes().iter().for_each(|class| rig.observe(class));
+        storage::classes().into_iter().try_for_each(|class| rig.show::<StorageClass>(class))?;
+        storage::drivers().into_iter().try_for_each(|driver| rig.show::<CSIDriver>(driver))?;
+        (0..nodes).try_for_each(|number| rig.add_node(number))?;
+        rig.scheduler.lead(rig.now);
         Ok(rig)
     }
 
-    fn feed<K: Observed + Resource>(&mut self, object: K, exists: bool) {
-        let event = if exists { Event::Apply } else { Event::Delete }(DeserializeGuard(Ok(object)));
-        self.feeds.entry(std::any::type_name::<K>()).or_default().event(&mut self.world, event, self.now);
+    fn add_node(&mut self, number: u32) -> Result<()> {
+        let name = format!("gpu-node-{number:04}.example.com");
+        let node: Node = self.stamp(objects::node(&name, zone_of(number)))?;
+        let status = h100_node(&name, 8);
+        pool(&node, &status, Layout::Plain, false, &BTreeSet::new()).iter().for_each(|slice| self.observe(slice));
+        self.observe(&node);
+        self.observe(&GpuNode { status: Some(status), ..GpuNode::new(&name, Default::default()) });
+        self.show::<CSINode>(storage::csi_node(&name))?;
+        self.zones.insert(name, zone_of(number));
+        Ok(())
     }
 
-    /// The next version of the pod with this number, or of its claim, which has the same name.
-    fn object<K: DeserializeOwned>(&mut self, number: usize, mut object: Value) -> Result<K> {
+    fn call<T>(&mut self, call: impl FnOnce(&mut Scheduler, Instant) -> T) -> T {
+        let start = Instant::now();
+        let result = call(&mut self.scheduler, self.now);
+        self.spent.in_all += start.elapsed();
+        result
+    }
+
+    fn observe<K: Observed>(&mut self, object: &K) {
+        self.call(|scheduler, now| scheduler.observe(object, now));
+    }
+
+    fn forget<K: Observed>(&mut self, namespace: &str, name: &str) {
+        let key = Key::new(namespace, name);
+        self.call(|scheduler, now| scheduler.forget::<K>(&key, now));
+    }
+
+    fn complete(&mut self, outcome: Outcome) {
+        self.call(|scheduler, now| scheduler.complete(outcome, now));
+    }
+
+    /// Gives an object the next version.
+    fn stamp<K: DeserializeOwned>(&mut self, mut object: Value) -> Result<K> {
         self.version += 1;
-        let (uid, version) = (format!("00000000-0000-4000-8000-{number:012}"), self.version.to_string());
-        object["metadata"] =
-            json!({"namespace": "machine-learning", "name": pod_name(number), "uid": uid, "resourceVersion": version});
+        object["metadata"]["resourceVersion"] = self.version.to_string().into();
         Ok(serde_json::from_value(object)?)
     }
 
-    fn pod(&mut self, number: usize, kind: Kind, node: Option<&str>) -> Result<Pod> {
-        let mut pod = kind.pod("");
-        (pod["spec"]["resourceClaims"], pod["spec"]["nodeName"]) =
-            (json!([{"name": "gpu", "resourceClaimName": pod_name(number)}]), node.into());
-        pod["status"]["phase"] = if node.is_some() { "Running" } else { "Pending" }.into();
-        self.object(number, pod)
-    }
-
-    pub fn submit(&mut self, number: usize, kind: Kind) -> Result<()> {
-        let claim: ResourceClaim = self.object(number, json!({"spec": {"devices": kind.devices()}}))?;
-        let pod = self.pod(number, kind, None)?;
-        self.feed(claim, true);
-        self.feed(pod, true);
+    fn show<K: Observed + DeserializeOwned>(&mut self, object: Value) -> Result<()> {
+        let object: K = self.stamp(object)?;
+        self.observe(&object);
         Ok(())
     }
 
-    pub fn finish(&mut self, number: usize) -> Result<()> {
-        let (pod, claim): (Pod, ResourceClaim) = (self.object(number, json!({}))?, self.object(number, json!({}))?);
-        self.feed(pod, false);
-        self.feed(claim, false);
-        Ok(())
+    fn bind_volume(&mut self, claim: &VolumeClaim) -> Result<()> {
+        self.show::<PersistentVolume>(objects::bound_volume(claim))?;
+        self.show::<PersistentVolumeClaim>(objects::bound_volume_claim(claim))
     }
 
-    /// Plans until nothing is left to do, and returns the numbers of the pods that were bound. `kinds` is by number.
-    pub fn settle(&mut self, kinds: &[Kind]) -> Result<Vec<usize>> {
-        let mut bound = Vec::new();
-        loop {
-            self.world.plan(self.now);
-            let actions = self.world.take_actions();
-            if actions.is_empty() {
-                while self.world.take_notice().is_some() {}
-                return Ok(bound);
+    pub fn submit(&mut self, pod: Replica) -> Result<()> {
+        match pod.new_volume_claim() {
+            Some(claim) if claim.storage == Storage::NewDisk => {
+                self.show::<PersistentVolumeClaim>(objects::volume_claim(&claim))?;
             }
-            for action in actions {
-                match action {
-                    Action::Serve { pod, writes, .. } => {
-                        let number: usize = pod.uid[24..].parse()?;
-                        let (write, reserved) = (
-                            writes.first().context("nothing to write")?,
-                            json!([{"resource": "pods", "name": "p", "uid": "u"}]),
-                        );
-                        let claim = self.object(
-                            number,
-                            json!({"status": {"allocation": write.allocation, "reservedFor": reserved}}),
-                        )?;
-                        self.world.settle_write(write, Fate::Stored(&claim), self.now);
-                        self.world.served(&pod, None, true, self.now);
-                        let node = json!(write.allocation)["devices"]["results"][0]["pool"].take();
-                        let pod = self.pod(number, kinds[number], node.as_str())?;
-                        self.feed(pod, true);
-                        bound.push(number);
+            Some(claim) => self.bind_volume(&claim)?,
+            None => {}
+        }
+        self.show::<ResourceClaim>(objects::claim(&pod))?;
+        self.waiting.insert(pod.number, pod);
+        self.show::<Pod>(objects::pod(&pod, Stage::Gated))
+    }
+
+    /// Removes a pod with its claim and its disk. Shared files outlive their pods.
+    pub fn finish(&mut self, pod: &Replica) {
+        self.waiting.remove(&pod.number);
+        self.forget::<Pod>(NAMESPACE, &pod.name());
+        self.forget::<ResourceClaim>(NAMESPACE, &pod.name());
+        if let Some(claim) = pod.volume_claim().filter(|claim| claim.storage != Storage::SharedFiles) {
+            self.forget::<VolumeAttachment>("", &claim.volume_name());
+            self.forget::<PersistentVolumeClaim>(NAMESPACE, &claim.name);
+            self.forget::<PersistentVolume>("", &claim.volume_name());
+        }
+    }
+
+    fn sync_holder(&mut self, gpu: GpuKey) {
+        let holder = if self.scheduler.needs_holder(&gpu) { Holder::Allocated } else { Holder::Missing };
+        self.complete(Outcome::HolderChanged(gpu, holder));
+    }
+
+    /// Stores an allocation, and returns its node.
+    fn write(&mut self, pod: &Replica, write: ClaimWrite) -> Result<String> {
+        let allocation = json!(write.allocation);
+        let node = allocation["devices"]["results"][0]["pool"].as_str().context("an empty allocation")?.to_owned();
+        let claim: ResourceClaim = self.stamp(objects::allocated_claim(pod, allocation))?;
+        self.complete(Outcome::Written(Box::new(write), WriteOutcome::Stored(Box::new(claim.clone()))));
+        self.observe(&claim);
+        Ok(node)
+    }
+
+    /// Does what kube-scheduler, the disks' driver and the kubelet would.
+    fn start(&mut self, pod: &Replica, node: &str) -> Result<()> {
+        if let Some(mut claim) = pod.volume_claim().filter(|claim| claim.storage != Storage::SharedFiles) {
+            if claim.storage == Storage::NewDisk {
+                claim.zone = Some(self.zones.get(node).with_context(|| format!("there is no node {node}"))?);
+                self.bind_volume(&claim)?;
+            }
+            self.show::<VolumeAttachment>(objects::attachment(&claim, node))?;
+        }
+        self.waiting.remove(&pod.number);
+        self.show::<Pod>(objects::pod(pod, Stage::Running(node)))
+    }
+
+    /// Returns the pod if it has started.
+    fn serve(&mut self, serve: Serve) -> Result<Option<Replica>> {
+        let number = number_of(serve.pod.key.name())?;
+        let pod = *self.waiting.get(&number).with_context(|| format!("{} does not wait", serve.pod.key))?;
+        serve.holders.into_iter().for_each(|gpu| self.sync_holder(gpu));
+        let mut node = None;
+        for write in serve.writes {
+            node = Some(self.write(&pod, write)?);
+        }
+        let without_gate: Pod = self.stamp(objects::pod(&pod, Stage::Ungated))?;
+        let ungated = (serve.ungate != Ungate::Never).then_some(self.version);
+        self.complete(Outcome::Served { ticket: serve.ticket, ungated, failure: None });
+        if ungated.is_some() {
+            self.observe(&without_gate);
+        }
+        let Some(node) = node else { return Ok(None) };
+        self.start(&pod, &node)?;
+        Ok(Some(pod))
+    }
+
+    fn decide(&mut self) {
+        let before = self.spent.in_all;
+        self.call(|scheduler, now| while scheduler.schedule_one(now) != Turn::Idle {});
+        self.spent.deciding += self.spent.in_all - before;
+    }
+
+    /// Decides until nothing is left to do, and returns the pods that have started.
+    pub fn settle(&mut self) -> Result<Vec<Replica>> {
+        let mut started = Vec::new();
+        loop {
+            self.call(Scheduler::reconcile);
+            self.decide();
+            let effects = self.scheduler.take_effects();
+            if effects.is_empty() {
+                while self.scheduler.take_event().is_some() {}
+                return Ok(started);
+            }
+            for effect in effects {
+                match effect {
+                    Effect::Serve(serve) => started.extend(self.serve(serve)?),
+                    Effect::SyncHolder(gpu) => self.sync_holder(gpu),
+                    Effect::CreateRecord(record) => {
+                        let mut lease = record.lease();
+                        lease.metadata.namespace = Some(OWN_NAMESPACE.into());
+                        self.observe(&lease);
                     }
-                    Action::SyncHolder(gpu) => self.world.set_holder(&gpu, self.world.holder(&gpu).0.then_some(true)),
-                    other => anyhow::bail!("the controller wanted {other:?}"),
+                    Effect::DeleteRecord(name) => self.forget::<Lease>(OWN_NAMESPACE, &name),
+                    other => bail!("the scheduler wanted {other:?}"),
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::mix::{self, Mix};
+
+    #[test]
+    fn every_realistic_pod_starts_where_there_is_room() -> Result<()> {
+        let mut rig = Rig::new(24, Settings::new(OWN_NAMESPACE))?;
+        let pods = mix::fill(Mix::Realistic, 4, 1);
+        let mut started = 0;
+        for pod in &pods {
+            rig.submit(*pod)?;
+            started += rig.settle()?.len();
+        }
+        assert_eq!(started, pods.len());
+        Ok(())
     }
 }

@@ -1,15 +1,20 @@
 //! The nodes that have GPUs, and what is taken on each.
 
-use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use rustc_hash::{FxBuildHasher, FxHasher};
 use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::gpunode::{Gpu, GpuNodeStatus};
 use tessera_api::usage::Usage;
 
 use crate::hardware::{self, GpuSet, Hardware};
 use crate::pod::{NodeFacts, Resources};
+use crate::taints::GpuTaint;
+
+/// The fleet remembers this many changes, and as many again as it has nodes.
+const RECENT_CHANGES: usize = 256;
 
 /// One node.
 #[derive(Clone)]
@@ -26,11 +31,30 @@ pub struct Node {
     pub offline: Option<String>,
     pub(crate) hardware: Arc<Hardware>,
     pub(crate) uuids: Vec<String>,
+    /// A hash of those.
+    pub(crate) identity: u64,
+    pub(crate) taints: Vec<GpuTaint>,
     /// Nodes with the same state give the same answer to a demand whose rules they both meet.
     pub(crate) state: u64,
 }
 
+/// A node's GPUs, at the cost of a pointer.
+#[derive(Clone)]
+pub struct SharedGpus(Arc<Hardware>);
+
+impl std::ops::Deref for SharedGpus {
+    type Target = [Gpu];
+
+    fn deref(&self) -> &[Gpu] {
+        self.0.gpus()
+    }
+}
+
 impl Node {
+    pub fn shared_gpus(&self) -> SharedGpus {
+        SharedGpus(self.hardware.clone())
+    }
+
     /// The node's GPUs, with stand-ins for their UUIDs.
     pub fn gpus(&self) -> &[Gpu] {
         self.hardware.gpus()
@@ -49,6 +73,28 @@ impl Node {
     /// Counts `part` of the GPU at this position as taken.
     pub fn take(&mut self, gpu: usize, part: Part) {
         self.usage[gpu] = self.usage[gpu].with(&self.hardware.gpus()[gpu], part);
+    }
+
+    pub fn set_taints(&mut self, taints: Vec<GpuTaint>) {
+        self.taints = taints;
+    }
+
+    pub(crate) fn taints_hash(&self) -> u64 {
+        let mut hasher = FxHasher::default();
+        for GpuTaint { gpu, part, taint } in &self.taints {
+            (gpu, part, &taint.key, &taint.value, &taint.effect).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    /// The GPUs of which nothing is taken.
+    pub(crate) fn untouched(&self) -> GpuSet {
+        self.usage.iter().enumerate().fold(0, |set, (gpu, usage)| set | GpuSet::from(usage.is_free()) << gpu)
+    }
+
+    /// The node's driver and GPUs, with their own UUIDs.
+    pub fn status(&self) -> GpuNodeStatus {
+        self.hardware.identified(&self.uuids)
     }
 
     /// The CPU, memory and pods that are left.
@@ -75,6 +121,8 @@ pub struct Fleet {
     /// For each slot, the clock's reading at its last change.
     versions: Vec<u64>,
     clock: u64,
+    /// The slots of the latest changes, one for each tick of the clock.
+    recent: VecDeque<usize>,
     kinds: HashMap<GpuNodeStatus, Arc<Hardware>>,
     kinds_made: u64,
 }
@@ -102,8 +150,31 @@ impl Fleet {
         in_use.flat_map(|hardware| hardware.gpus()).map(|gpu| gpu.usable_mib).max().unwrap_or(0)
     }
 
-    pub(crate) fn slots(&self) -> (&[Option<Node>], &[u64]) {
-        (&self.slots, &self.versions)
+    /// How many positions there are. A node keeps its position for as long as it is in the fleet.
+    pub(crate) fn positions(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(crate) fn at(&self, position: usize) -> Option<&Node> {
+        self.slots.get(position)?.as_ref()
+    }
+
+    pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    /// Grows with each change of a node.
+    pub fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    /// The positions whose node came, changed or went after this reading of the clock.
+    pub(crate) fn changed_since(&self, reading: u64) -> Vec<usize> {
+        let Some(first) = self.recent.len().checked_sub((self.clock - reading) as usize) else {
+            return (0..self.slots.len()).filter(|&slot| self.versions[slot] > reading).collect();
+        };
+        let ticks = self.recent.range(first..).zip(reading + 1..);
+        ticks.filter(|&(&slot, tick)| self.versions[slot] == tick).map(|(&slot, _)| slot).collect()
     }
 
     /// Changes whenever a new kind of node appears.
@@ -126,8 +197,9 @@ impl Fleet {
         }
         let usage = vec![Usage::default(); hardware.gpus().len()];
         if !self.by_name.contains_key(name) {
-            let slot = self.slots.iter().position(Option::is_none).filter(|_| self.slots.len() > self.len());
-            let slot = slot.unwrap_or_else(|| {
+            let has_gap = self.slots.len() > self.len();
+            let gap = if has_gap { self.slots.iter().position(Option::is_none) } else { None };
+            let slot = gap.unwrap_or_else(|| {
                 self.slots.push(None);
                 self.versions.push(0);
                 self.slots.len() - 1
@@ -142,10 +214,19 @@ impl Fleet {
                 offline: None,
                 hardware: hardware.clone(),
                 uuids: Vec::new(),
+                identity: 0,
+                taints: Vec::new(),
                 state: 0,
             });
         }
-        self.update(name, |node| (node.hardware, node.uuids, node.usage, node.saved) = (hardware, uuids, usage, 0));
+        self.update(name, |node| {
+            node.hardware = hardware;
+            node.identity = FxBuildHasher.hash_one(&uuids);
+            node.uuids = uuids;
+            node.usage = usage;
+            node.saved = 0;
+            node.taints.clear();
+        });
         true
     }
 
@@ -155,11 +236,15 @@ impl Fleet {
         if let Some(node) = &mut self.slots[slot] {
             change(node);
             let mut hasher = DefaultHasher::new();
-            (node.hardware.id, &node.usage, node.saved, node.free()).hash(&mut hasher);
+            (node.hardware.id, &node.usage, node.saved, node.free(), node.taints_hash()).hash(&mut hasher);
             node.state = hasher.finish();
         }
         self.clock += 1;
         self.versions[slot] = self.clock;
+        self.recent.push_back(slot);
+        if self.recent.len() > RECENT_CHANGES + self.slots.len() {
+            self.recent.pop_front();
+        }
     }
 
     pub fn remove(&mut self, name: &str) {

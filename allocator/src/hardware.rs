@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use k8s_openapi::api::resource::v1::Device;
 use tessera_api::device_id::{Part, Strategy};
 use tessera_api::devices::{ANY_SHARE, device};
-use tessera_api::gpunode::{Gpu, GpuNodeStatus, MAX_GPUS};
+use tessera_api::gpunode::{CHECK_MIG, Gpu, GpuNodeStatus, MAX_GPUS};
 use tessera_api::names::DRIVER;
 use tessera_api::usage::Usage;
 
@@ -41,6 +41,8 @@ pub struct Hardware {
     pub links: Vec<[GpuSet; 3]>,
     /// For each GPU, the first one that can stand in for it in any placement.
     pub twins: Vec<usize>,
+    /// For each GPU, those of its model, itself included.
+    pub same_model: Vec<GpuSet>,
     compute_slices: Vec<u32>,
     listings: OnceLock<Vec<Listing>>,
 }
@@ -59,6 +61,7 @@ pub fn split(status: &GpuNodeStatus) -> (GpuNodeStatus, Vec<String>) {
         driver: status.driver.clone(),
         partitionable: status.partitionable,
         gpus,
+        checks: status.checks.iter().filter(|check| check.name == CHECK_MIG).cloned().collect(),
         ..Default::default()
     };
     // What can be offered is in `uses`, and the mode changes with every first and last slice.
@@ -94,6 +97,7 @@ impl Hardware {
             id,
             healthy: set(&|gpu| gpu.unhealthy.is_none()),
             twins: anonymous.iter().filter_map(|gpu| anonymous.iter().position(|other| other == gpu)).collect(),
+            same_model: gpus.iter().map(|own| set(&|other| other.product_name == own.product_name)).collect(),
             compute_slices: gpus.iter().map(|gpu| gpu.mig.as_ref().map_or(1, |mig| mig.compute_slices())).collect(),
             links,
             status,

@@ -5,8 +5,12 @@
 //!
 //! Inside, `offers` lists what each kind of hardware could give a need, `search` finds the best set of those on one
 //! node, [`policy`] scores it, and `ranking` remembers the scores so that only changed nodes are searched again.
+//! `choice` then applies the caller's own filters. Long work stops when its [`budget`] ends, and can be taken up again.
 
+pub mod budget;
 pub mod capacity;
+mod choice;
+mod finder;
 mod fleet;
 mod hardware;
 pub mod lint;
@@ -21,16 +25,21 @@ pub mod requests;
 mod saving;
 mod search;
 pub mod selector;
+pub mod taints;
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-pub use fleet::{Fleet, Node};
-pub use need::{Catalog, Need, Problem, is_ours};
+use budget::{Budget, Unfinished, unlimited};
+use choice::Avoid;
+pub use choice::{Choice, NodeFilter};
+pub use fleet::{Fleet, Node, SharedGpus};
+pub use hardware::GpuSet;
+pub use need::{Catalog, ClaimText, Need, Problem, entries_of, is_ours};
 pub use placement::{Pick, Placement};
 use pod::{NodeRules, Resources};
 use policy::{Policy, Scorer};
-pub use refusal::{Reason, Refusal};
+pub use refusal::{Diagnosis, Reason, Refusal, Standing, Survey};
 pub use saving::Saving;
 use search::{Outcome, Room};
 use tessera_api::device_id::Part;
@@ -43,6 +52,13 @@ pub struct Demand {
     pub needs: Vec<Arc<Need>>,
     pub resources: Resources,
     pub rules: Arc<NodeRules>,
+}
+
+impl Demand {
+    /// Whether a selector reads a UUID, so that nodes with the same hardware may give different answers.
+    pub(crate) fn reads_identity(&self) -> bool {
+        self.needs.iter().any(|need| need.reads_identity)
+    }
 }
 
 /// What a placement on one given node may disregard.
@@ -58,8 +74,9 @@ pub struct Leeway {
 pub struct Allocator {
     pub fleet: Fleet,
     scorer: Scorer,
-    offers: offers::Cache,
+    finder: finder::Finder,
     rankings: ranking::Rankings,
+    verdicts: refusal::Verdicts,
 }
 
 impl Allocator {
@@ -67,68 +84,71 @@ impl Allocator {
         Allocator {
             fleet: Fleet::default(),
             scorer: Scorer::new(policy),
-            offers: Default::default(),
+            finder: Default::default(),
+            verdicts: Default::default(),
             rankings: Default::default(),
         }
     }
 
     /// The best placement on any node but those in `avoid`.
     pub fn place(&mut self, demand: &Demand, avoid: &[String]) -> Option<Placement> {
-        let epoch = self.scorer.refresh(&self.fleet);
-        let Allocator { fleet, scorer, offers, rankings } = self;
-        let mut search = |node: &Node| {
-            let room = Room::now(node, Leeway::default());
-            search::best(node, demand, &offers.of(demand, node), room, &mut |after| scorer.score(node, after, demand))
-        };
-        let node = rankings.best(fleet, demand, epoch, avoid, &mut search)?;
-        match search(node) {
-            Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
-            _ => None,
+        match unlimited(|budget| self.choose(demand, &Avoid(avoid), budget)) {
+            Choice::Placed(placement) => Some(placement),
+            Choice::NoRoom | Choice::Filtered => None,
         }
     }
 
     /// The best placement on one node.
     pub fn place_on(&mut self, node: &str, demand: &Demand, leeway: Leeway) -> Option<Placement> {
-        self.scorer.refresh(&self.fleet);
-        let node = self.fleet.node(node).filter(|node| node.offline.is_none() && demand.rules.check(node).is_ok())?;
-        if !leeway.resources && node.free().lacks(demand.resources).is_some() {
+        if !leeway.resources && self.fleet.node(node)?.free().lacks(demand.resources).is_some() {
             return None;
         }
-        let score = &mut |after: &_| self.scorer.score(node, after, demand);
-        match search::best(node, demand, &self.offers.of(demand, node), Room::now(node, leeway), score) {
-            Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
-            _ => None,
-        }
+        let open = if leeway.saved_gpus { GpuSet::MAX } else { 0 };
+        unlimited(|budget| self.choose_on(node, demand, open, budget))
     }
 
     /// Why `demand` has no placement, on any node but those in `avoid` or on the one given.
     pub fn explain(&mut self, demand: &Demand, avoid: &[String], only: Option<&str>) -> Refusal {
-        let nodes = self.fleet.nodes().filter(|node| only.is_none_or(|name| name == node.name));
-        refusal::explain(nodes, demand, avoid, &mut self.offers)
+        let mut survey = Survey::new(only).avoiding(avoid);
+        unlimited(|budget| self.survey(&mut survey, demand, &mut |_, _| false, budget));
+        self.conclude(survey, demand, &|_| Vec::new()).refusal
     }
 
     /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet.
     pub fn choose_saving(&mut self, demand: &Demand, avoid: &[String]) -> Option<Saving> {
-        saving::choose(&self.fleet, demand, avoid, &mut self.offers)
+        let barred = |node: &Node| if avoid.contains(&node.name) { None } else { Some(0) };
+        self.nearest_to_free(demand, &barred, &mut Budget::new(u64::MAX))
     }
 
     /// The models of GPU that could hold a piece of `demand` that autoscalers cannot see. `None` if it needs no such
     /// piece, and empty if the fleet has no GPU to tell by.
     pub fn models_for_unpublished(&mut self, demand: &Demand) -> Option<BTreeSet<String>> {
-        let (mut models, mut seen, mut published) = (BTreeSet::new(), HashSet::new(), false);
+        unlimited(|budget| self.models_for_unpublished_within(demand, budget))
+    }
+
+    /// As [`Allocator::models_for_unpublished`], within a budget.
+    pub fn models_for_unpublished_within(
+        &mut self,
+        demand: &Demand,
+        budget: &mut Budget,
+    ) -> Result<Option<BTreeSet<String>>, Unfinished> {
+        let mut alternatives = demand.needs.iter().flat_map(|need| need.requests.iter().flatten());
+        if alternatives.all(|alternative| alternative.class_name == CLASS_GPU) {
+            return Ok(None);
+        }
+        let mut models = BTreeSet::new();
+        let mut seen = HashSet::new();
         for node in self.fleet.nodes().filter(|node| demand.rules.check(node).is_ok() && seen.insert(node.hardware.id))
         {
-            if let Outcome::Found(_, picks) =
-                search::any(node, demand, &self.offers.of(demand, node), Room::emptied(node))
-            {
+            if let Outcome::Found(_, picks) = self.finder.any(node, demand, Room::emptied(node), budget)? {
                 let placement = Placement::new(node, picks);
-                published |= placement.is_published();
+                if placement.is_published() {
+                    return Ok(None);
+                }
                 models.extend(placement.picks.iter().map(|pick| node.gpus()[pick.gpu].product_name.clone()));
             }
         }
-        let only_whole =
-            demand.needs.iter().flat_map(|need| need.requests.iter().flatten()).all(|it| it.class_name == CLASS_GPU);
-        (!published && !only_whole).then_some(models)
+        Ok(Some(models))
     }
 
     /// Adds a pod that got `parts` on `node` to the mix of requests that the policy expects more of.

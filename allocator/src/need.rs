@@ -12,12 +12,15 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use tessera_api::config::{ConfigError, Configs, ShareRequest};
 use tessera_api::device_id::Strategy;
 use tessera_api::devices::IDENTITY_ATTRIBUTES;
-use tessera_api::names::{ANNOTATION_PLACEMENT, DRIVER};
+use tessera_api::names::{ANNOTATION_MODEL, ANNOTATION_PLACEMENT, CLASSES, DRIVER};
 
-use crate::selector::Selector;
+use crate::budget::{Budget, Unfinished, unlimited};
+use crate::selector::{Selector, SelectorError};
 
 /// Past this many needs or selectors the caches start afresh.
-const MAX_CACHED: usize = 4096;
+const MAX_CACHED: usize = 16_384;
+/// What compiling a selector costs a budget, for each byte.
+const UNITS_PER_BYTE: u64 = 40;
 
 /// Why a claim cannot be compiled.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,12 +31,38 @@ pub enum Problem {
     /// Only kube-scheduler can judge it exactly.
     #[error("{0}")]
     Unjudged(String),
-    #[error(
-        "{field}: there is no DeviceClass {class}; create it or use gpu.nvidia.com, mig.nvidia.com or shared.tessera.dev"
-    )]
+    #[error("{field}: there is no DeviceClass {class}; {}", fix_for_missing(.class))]
     MissingClass { field: String, class: String },
     #[error(transparent)]
     Config(#[from] ConfigError),
+}
+
+fn fix_for_missing(class: &str) -> &'static str {
+    if CLASSES.iter().any(|(name, _)| *name == class) {
+        "it is one of Tessera's own, which `helm upgrade` makes again"
+    } else {
+        "create it or use gpu.nvidia.com, mig.nvidia.com or shared.tessera.dev"
+    }
+}
+
+/// A claim to compile, with what its pod adds to it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ClaimText<'a> {
+    /// The claim's `spec.devices` in JSON.
+    pub devices: &'a str,
+    /// The placement annotation that applies to it.
+    pub placement: Option<&'a str>,
+    /// The selector for the models that the pod's annotation allows.
+    pub models: Option<&'a str>,
+    /// Leave out what only kube-scheduler can judge. The result accepts at least the devices that the claim does.
+    pub approximate: bool,
+}
+
+impl<'a> ClaimText<'a> {
+    pub fn new(devices: &'a str, placement: Option<&'a str>) -> ClaimText<'a> {
+        ClaimText { devices, placement, models: None, approximate: false }
+    }
 }
 
 /// A selector and where it was written.
@@ -98,6 +127,12 @@ impl Need {
     pub fn asks_for_share(&self) -> bool {
         self.requests.iter().flatten().any(|alternative| alternative.configs.asks_for_share())
     }
+
+    /// The fewest devices that can satisfy the claim.
+    pub(crate) fn fewest_devices(&self) -> usize {
+        let fewest = |request: &Vec<Alternative>| request.iter().map(|entry| entry.count.unwrap_or(1)).min();
+        self.requests.iter().filter_map(fewest).fold(0, usize::saturating_add)
+    }
 }
 
 impl Alternative {
@@ -159,6 +194,11 @@ pub(crate) fn alternatives(index: usize, request: &DeviceRequest) -> Vec<(String
     exact.into_iter().chain(listed).collect()
 }
 
+/// The entries of a request in one form, each with its full name and whether it has admin access.
+pub fn entries_of(request: &DeviceRequest) -> Vec<(String, bool, DeviceSubRequest)> {
+    alternatives(0, request).into_iter().map(|(_, name, is_admin, entry)| (name, is_admin, entry)).collect()
+}
+
 #[derive(Clone, PartialEq)]
 struct Class {
     spec: Arc<DeviceClassSpec>,
@@ -169,7 +209,7 @@ struct Class {
 #[derive(Default)]
 pub struct Catalog {
     classes: HashMap<String, Class>,
-    selectors: HashMap<String, Arc<Selector>>,
+    selectors: HashMap<String, Result<Arc<Selector>, SelectorError>>,
     needs: HashMap<String, Result<Arc<Need>, Problem>>,
     made: u64,
 }
@@ -198,6 +238,10 @@ impl Catalog {
         self.classes.get(class).is_some_and(|class| !is_ours(&class.spec))
     }
 
+    pub fn class(&self, name: &str) -> Option<&DeviceClassSpec> {
+        self.classes.get(name).map(|class| &*class.spec)
+    }
+
     /// The names of all classes.
     pub fn class_names(&self) -> impl Iterator<Item = &str> {
         self.classes.keys().map(String::as_str)
@@ -211,36 +255,72 @@ impl Catalog {
 
     /// The need of a claim, given as its `spec.devices` in JSON, with its placement annotation.
     pub fn need(&mut self, devices: &str, placement: Option<&str>) -> Result<Arc<Need>, Problem> {
-        let key = format!("{placement:?}{devices}");
+        unlimited(|budget| self.need_within(ClaimText::new(devices, placement), budget))
+    }
+
+    /// The need of a claim. The budget can end between two of its selectors.
+    pub fn need_within(
+        &mut self,
+        text: ClaimText,
+        budget: &mut Budget,
+    ) -> Result<Result<Arc<Need>, Problem>, Unfinished> {
+        let key = format!("{:?}{}", (text.placement, text.models, text.approximate), text.devices);
         if let Some(known) = self.needs.get(&key) {
-            return known.clone();
+            return Ok(known.clone());
         }
         if self.needs.len().max(self.selectors.len()) >= MAX_CACHED {
             self.needs.clear();
             self.selectors.clear();
         }
-        let claim = serde_json::from_str(devices).map_err(|error| Problem::Unjudged(error.to_string()));
-        let need = claim.and_then(|claim| self.compile(claim, placement)).map(Arc::new);
+        let need = match serde_json::from_str::<DeviceClaim>(text.devices) {
+            Ok(claim) => {
+                self.compile_selectors(&claim, budget)?;
+                self.compile(claim, text).map(Arc::new)
+            }
+            Err(error) => Err(Problem::Unjudged(error.to_string())),
+        };
         self.needs.insert(key, need.clone());
-        need
+        Ok(need)
+    }
+
+    fn compile_selectors(&mut self, claim: &DeviceClaim, budget: &mut Budget) -> Result<(), Unfinished> {
+        for (.., entry) in claim.requests.iter().flatten().flat_map(|request| alternatives(0, request)) {
+            for expression in expressions(&entry.selectors) {
+                if !self.selectors.contains_key(expression) {
+                    self.selectors.insert(expression.clone(), Selector::compile(expression).map(Arc::new));
+                    budget.spend(UNITS_PER_BYTE * expression.len() as u64);
+                    if budget.check().is_err() {
+                        budget.note_costly_work();
+                        return Err(Unfinished);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The compiled form of an expression.
+    pub fn selector(&mut self, expression: &str) -> Result<Arc<Selector>, SelectorError> {
+        if let Some(known) = self.selectors.get(expression) {
+            return known.clone();
+        }
+        let compiled = Selector::compile(expression).map(Arc::new);
+        self.selectors.insert(expression.into(), compiled.clone());
+        compiled
     }
 
     fn test(&mut self, field: String, expression: &str) -> Result<Test, Problem> {
-        let selector = match self.selectors.get(expression) {
-            Some(selector) => selector.clone(),
-            None => {
-                Arc::new(Selector::compile(expression).map_err(|error| Problem::Unjudged(format!("{field}: {error}")))?)
-            }
-        };
-        self.selectors.insert(expression.into(), selector.clone());
+        let selector = self.selector(expression).map_err(|error| Problem::Unjudged(format!("{field}: {error}")))?;
         Ok(Test { field, reads_identity: selector.may_read(&IDENTITY_ATTRIBUTES), selector })
     }
 
-    fn compile(&mut self, claim: DeviceClaim, placement: Option<&str>) -> Result<Need, Problem> {
+    fn compile(&mut self, mut claim: DeviceClaim, text: ClaimText) -> Result<Need, Problem> {
         let classes = Catalog::classes_of(&claim);
         match classes.iter().filter(|class| self.is_foreign(class)).count() {
             foreign if foreign == classes.len() => return Err(Problem::NotOurs),
             0 => {}
+            // A constraint may tie our devices to the other driver's, by an attribute that ours lack.
+            _ if text.approximate => claim.constraints = None,
             _ => return Err(Problem::Unjudged("it also asks for another driver's devices".into())),
         }
         let config = claim.config.unwrap_or_default();
@@ -248,7 +328,11 @@ impl Catalog {
         let mut requests = Vec::new();
         for (index, request) in claim.requests.iter().flatten().enumerate() {
             let mut compiled = Vec::new();
-            for (path, name, admin, entry) in alternatives(index, request) {
+            let entries = alternatives(index, request);
+            if entries.iter().any(|(.., entry)| self.is_foreign(&entry.device_class_name)) {
+                continue;
+            }
+            for (path, name, admin, entry) in entries {
                 let class_name = entry.device_class_name;
                 let Some(Class { spec: class, placement }) = self.classes.get(&class_name) else {
                     return Err(Problem::MissingClass { field: format!("{path}.deviceClassName"), class: class_name });
@@ -257,18 +341,25 @@ impl Catalog {
                 class_spreads |=
                     spreads(format!("{place} annotation {ANNOTATION_PLACEMENT}"), placement.as_deref())? == Some(true);
                 let count = match entry.allocation_mode.as_deref() {
-                    None | Some("ExactCount") => Some(entry.count.unwrap_or(1).clamp(1, 1 << 20) as usize),
+                    None | Some("ExactCount") => Some(entry.count.unwrap_or(1).max(1) as usize),
                     Some("All") => None,
                     Some(_) => return Err(Problem::Unjudged(format!("{path}.allocationMode is new to Tessera"))),
                 };
-                if entry.derived_attributes.is_some() {
+                if entry.derived_attributes.is_some() && !text.approximate {
                     return Err(Problem::Unjudged(format!("{path} has derivedAttributes")));
                 }
                 let mut tests = Vec::new();
                 for (owner, selectors) in [(format!("{place} spec"), &class.selectors), (path, &entry.selectors)] {
                     for (index, expression) in expressions(selectors).enumerate() {
-                        tests.push(self.test(format!("{owner}.selectors[{index}]"), expression)?);
+                        match self.test(format!("{owner}.selectors[{index}]"), expression) {
+                            Ok(test) => tests.push(test),
+                            Err(problem) if !text.approximate => return Err(problem),
+                            Err(_left_to_kube_scheduler) => {}
+                        }
                     }
+                }
+                if let Some(models) = text.models {
+                    tests.push(self.test(format!("the pod's annotation {ANNOTATION_MODEL},"), models)?);
                 }
                 let mut configs = Configs::default();
                 for (index, it) in class.config.iter().flatten().enumerate() {
@@ -306,7 +397,7 @@ impl Catalog {
             id: self.made,
             reads_identity: requests.iter().flatten().flat_map(|it| &it.tests).any(|test| test.reads_identity),
             constraints: constraints.collect::<Result<_, Problem>>()?,
-            spread: spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), placement)?
+            spread: spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), text.placement)?
                 .unwrap_or(class_spreads),
             requests,
             config,

@@ -9,16 +9,20 @@ use rustc_hash::FxHashMap;
 use tessera_api::config::ConfigError;
 use tessera_api::device_id::Part;
 use tessera_api::devices::{device, in_words, is_published};
-use tessera_api::gpunode::{Gpu, GpuNodeStatus};
+use tessera_api::gpunode::{CHECK_MIG, Gpu, GpuNodeStatus};
 use tessera_api::names::{CLASS_MIG, CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
+use crate::Node;
+use crate::budget::{Budget, Unfinished};
 use crate::hardware::{Hardware, Listing};
 use crate::need::{Alternative, Need, Test};
 use crate::selector::{DeviceView, SelectorError};
-use crate::{Demand, Node};
 
 const MAX_CACHED: usize = 8192;
+/// What it costs a budget to make a device for a selector that reads its UUID, and to list one device's parts.
+const UNITS_OF_A_VIEW: u64 = 150;
+const UNITS_OF_A_LISTING: u64 = 15;
 
 /// A device that suits an alternative.
 #[derive(Debug)]
@@ -34,6 +38,8 @@ pub struct Candidate {
 /// Why a device does not suit an alternative. A later variant is nearer to suiting it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Miss {
+    /// The node offers no device of the class, and an administrator could change that.
+    NotOffered(String),
     /// The selector at this position said no.
     Selector(usize, String),
     Lacks(String),
@@ -78,25 +84,30 @@ fn quoted(test: &Test) -> String {
     format!("{} `{}{}`", test.field, &text[..cut], if cut < text.len() { "..." } else { "" })
 }
 
-fn unsatisfied(alternative: &Alternative, index: usize, test: &Test, gpu: &Gpu) -> String {
+fn unsatisfied(alternative: &Alternative, index: usize, test: &Test, hardware: &Hardware, gpu: &Gpu) -> Miss {
     let off = |name| {
-        format!("no GPU is offered for {name}; add it to the Helm value gpus.uses, and see `kubectl gpu doctor`")
+        Miss::NotOffered(format!(
+            "no GPU is offered for {name}; add it to the Helm value gpus.uses, and see `kubectl gpu doctor`"
+        ))
     };
-    match (index, alternative.class_name.as_str()) {
-        (0, CLASS_VFIO) => off("VFIO"),
-        (0, CLASS_VGPU) => off("VGPU"),
-        (1.., CLASS_MIG) if gpu.mig.is_some() && test.selector.may_read(&["profile"]) => {
-            let profiles = Vec::from_iter(gpu.mig.iter().flat_map(|mig| &mig.profiles).map(|it| it.name.as_str()));
-            format!(
-                "no device satisfies {}; the profiles of {} are {}",
-                quoted(test),
-                gpu.product_name,
-                profiles.join(", ")
-            )
+    let no_mig = hardware.status.checks.iter().find(|check| check.name == CHECK_MIG);
+    match (index, alternative.class_name.as_str(), no_mig) {
+        (0, CLASS_VFIO, _) => off("VFIO"),
+        (0, CLASS_VGPU, _) => off("VGPU"),
+        (0, CLASS_MIG, Some(check)) => Miss::NotOffered(format!("{}; {}", check.message, check.fix)),
+        (1.., CLASS_MIG, _) if gpu.mig.is_some() && test.selector.may_read(&["profile"]) => {
+            let profiles = gpu.mig.iter().flat_map(|mig| &mig.profiles).map(|profile| profile.name.as_str());
+            let profiles = Vec::from_iter(profiles).join(", ");
+            let text =
+                format!("no device satisfies {}; the profiles of {} are {profiles}", quoted(test), gpu.product_name);
+            Miss::Selector(index, text)
         }
-        _ => format!("no device satisfies {}", quoted(test)),
+        _ => Miss::Selector(index, format!("no device satisfies {}", quoted(test))),
     }
 }
+
+/// The results of the selectors that have been evaluated for one need and one node, in order.
+type Evaluated = Vec<Result<bool, SelectorError>>;
 
 struct Builder<'a> {
     need: &'a Need,
@@ -107,23 +118,51 @@ struct Builder<'a> {
     failure: Option<Failure>,
 }
 
+/// Hands out the results of selectors: those of an earlier try first, and then new ones while the budget lasts.
+struct Evaluator<'a> {
+    results: &'a mut Evaluated,
+    next: usize,
+    budget: &'a mut Budget,
+}
+
+impl Evaluator<'_> {
+    fn result(
+        &mut self,
+        test: &Test,
+        listing: &Listing,
+        identified: Option<&GpuNodeStatus>,
+    ) -> Result<Result<bool, SelectorError>, Unfinished> {
+        if self.next == self.results.len() {
+            test.selector.charge(self.budget);
+            self.results.push(match identified {
+                Some(status) if test.reads_identity => {
+                    self.budget.spend(UNITS_OF_A_VIEW);
+                    let own = device(&status.driver, &status.gpus[listing.gpu], listing.parts[0]);
+                    test.selector.matches(&DeviceView::new(DRIVER, &own))
+                }
+                _ => test.selector.matches(&listing.view),
+            });
+            self.budget.check()?;
+        }
+        self.next += 1;
+        Ok(self.results[self.next - 1].clone())
+    }
+}
+
 impl<'a> Builder<'a> {
-    fn select(&mut self, alternative: &Alternative, listing: &Listing) -> Result<(), Miss> {
+    /// What keeps the alternative's selectors from accepting `listing`, if anything.
+    fn select(
+        &mut self,
+        alternative: &Alternative,
+        listing: &Listing,
+        evaluator: &mut Evaluator,
+    ) -> Result<Option<Miss>, Unfinished> {
         for (index, test) in alternative.tests.iter().enumerate() {
-            let result = match self.identified.as_ref().filter(|_| test.reads_identity) {
-                Some(status) => test.selector.matches(&DeviceView::new(
-                    DRIVER,
-                    &device(&status.driver, &status.gpus[listing.gpu], listing.parts[0]),
-                )),
-                None => test.selector.matches(&listing.view),
-            };
-            match result {
+            match evaluator.result(test, listing, self.identified.as_ref())? {
                 Ok(true) => {}
                 Ok(false) => {
-                    return Err(Miss::Selector(
-                        index,
-                        unsatisfied(alternative, index, test, &self.hardware.gpus()[listing.gpu]),
-                    ));
+                    let gpu = &self.hardware.gpus()[listing.gpu];
+                    return Ok(Some(unsatisfied(alternative, index, test, self.hardware, gpu)));
                 }
                 Err(error) => {
                     let message = format!("{}: {error}", quoted(test));
@@ -131,11 +170,11 @@ impl<'a> Builder<'a> {
                         let unsupported = matches!(error, SelectorError::Unsupported(_));
                         self.failure.get_or_insert(Failure { message: message.clone(), unsupported });
                     }
-                    return Err(Miss::SelectorFailed(message));
+                    return Ok(Some(Miss::SelectorFailed(message)));
                 }
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn share(alternative: &Alternative, gpu: &Gpu) -> Result<Part, Miss> {
@@ -154,9 +193,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The parts of `listing` that suit `alternative`.
-    fn parts(&mut self, alternative: &Alternative, listing: &Listing) -> Result<Vec<Part>, Miss> {
-        self.select(alternative, listing)?;
+    /// The parts of `listing`, which the selectors accept, that suit `alternative`.
+    fn parts(&self, alternative: &Alternative, listing: &Listing) -> Result<Vec<Part>, Miss> {
         let (gpu, first) = (&self.hardware.gpus()[listing.gpu], listing.parts[0]);
         if alternative.admin && !matches!(first, Part::Whole | Part::Static { .. }) {
             return Err(Miss::Lacks("admin access is for whole GPUs and existing MIG instances".into()));
@@ -199,10 +237,15 @@ impl<'a> Builder<'a> {
         Ok(numbers)
     }
 
-    fn choices(&mut self, alternative: &Alternative) -> Choices {
-        let (hardware, mut choices) = (self.hardware, Choices::default());
+    fn choices(&mut self, alternative: &Alternative, evaluator: &mut Evaluator) -> Result<Choices, Unfinished> {
+        let hardware = self.hardware;
+        let mut choices = Choices::default();
         for listing in hardware.listings() {
-            match self.parts(alternative, listing).and_then(|parts| Ok((parts, self.values(alternative, listing)?))) {
+            let parts = match self.select(alternative, listing, evaluator)? {
+                Some(miss) => Err(miss),
+                None => self.parts(alternative, listing),
+            };
+            match parts.and_then(|parts| Ok((parts, self.values(alternative, listing)?))) {
                 Ok((parts, values)) => choices.candidates.extend(parts.into_iter().map(|part| Candidate {
                     gpu: listing.gpu,
                     part,
@@ -220,7 +263,7 @@ impl<'a> Builder<'a> {
             |it: &Candidate| if matches!(it.part, Part::Static { .. }) { 0.0 } else { hardware.size(it.gpu, it.part) };
         let smallest = choices.candidates.iter().map(size).reduce(f64::min).filter(|_| !alternative.admin);
         choices.least = smallest.unwrap_or(0.0) * alternative.count.unwrap_or(1) as f64;
-        choices
+        Ok(choices)
     }
 }
 
@@ -240,35 +283,60 @@ fn tier(gpu: &Gpu, part: Part) -> i32 {
 }
 
 impl Offers {
-    fn new(need: &Need, node: &Node) -> Offers {
+    fn new(need: &Need, node: &Node, evaluator: &mut Evaluator) -> Result<Offers, Unfinished> {
         let hardware = &*node.hardware;
-        let identified = need.reads_identity.then(|| hardware.identified(&node.uuids));
+        let identified = need.reads_identity.then(|| node.status());
         let mut builder = Builder { need, hardware, identified, values: Vec::new(), failure: None };
-        let choices: Vec<Vec<Choices>> =
-            need.requests.iter().map(|request| request.iter().map(|it| builder.choices(it)).collect()).collect();
+        let mut choices: Vec<Vec<Choices>> = Vec::new();
+        for request in &need.requests {
+            let of_request = request.iter().map(|alternative| builder.choices(alternative, evaluator));
+            choices.push(of_request.collect::<Result<_, _>>()?);
+        }
         let mut hashers = vec![DefaultHasher::new(); hardware.gpus().len()];
         for (index, choices) in choices.iter().flatten().enumerate() {
-            choices.candidates.iter().for_each(|it| (index, it.part).hash(&mut hashers[it.gpu]));
+            evaluator.budget.spend(UNITS_OF_A_LISTING * hardware.listings().len() as u64);
+            for candidate in &choices.candidates {
+                (index, candidate.part).hash(&mut hashers[candidate.gpu]);
+            }
         }
-        Offers { choices, signatures: hashers.iter().map(Hasher::finish).collect(), failure: builder.failure }
+        Ok(Offers { choices, signatures: hashers.iter().map(Hasher::finish).collect(), failure: builder.failure })
     }
 }
 
-/// Offers by need and kind of node.
+/// A need, a kind of node, and the node's identity if the need reads it.
+type CacheKey = (u64, u64, Option<u64>);
+
 #[derive(Default)]
-pub struct Cache(FxHashMap<(u64, u64), Arc<Offers>>);
+pub struct Cache {
+    by_kind: FxHashMap<CacheKey, Arc<Offers>>,
+    /// Kept apart, so that claims that select by UUID cannot push out what all other claims use.
+    by_node: FxHashMap<CacheKey, Arc<Offers>>,
+    unfinished: FxHashMap<CacheKey, Evaluated>,
+}
 
 impl Cache {
-    /// One entry for each of the demand's needs.
-    pub fn of(&mut self, demand: &Demand, node: &Node) -> Vec<Arc<Offers>> {
-        if self.0.len() >= MAX_CACHED {
-            self.0.clear();
+    pub fn of(&mut self, need: &Need, node: &Node, budget: &mut Budget) -> Result<Arc<Offers>, Unfinished> {
+        let key = (need.id, node.hardware.id, need.reads_identity.then_some(node.identity));
+        let known = if need.reads_identity { &mut self.by_node } else { &mut self.by_kind };
+        if let Some(offers) = known.get(&key) {
+            return Ok(offers.clone());
         }
-        let make = |need: &Need| Arc::new(Offers::new(need, node));
-        let offers = |need: &Arc<Need>| match need.reads_identity {
-            true => make(need),
-            false => self.0.entry((need.id, node.hardware.id)).or_insert_with(|| make(need)).clone(),
+        if need.reads_identity {
+            budget.note_costly_work();
+        }
+        let mut results = self.unfinished.remove(&key).unwrap_or_default();
+        let Ok(offers) = Offers::new(need, node, &mut Evaluator { results: &mut results, next: 0, budget }) else {
+            if self.unfinished.len() >= MAX_CACHED {
+                self.unfinished.clear();
+            }
+            self.unfinished.insert(key, results);
+            return Err(Unfinished);
         };
-        demand.needs.iter().map(offers).collect()
+        if known.len() >= MAX_CACHED {
+            known.clear();
+        }
+        let offers = Arc::new(offers);
+        known.insert(key, offers.clone());
+        Ok(offers)
     }
 }

@@ -1,18 +1,20 @@
 //! What kube-scheduler will check of a pod and a node, apart from devices.
 
+mod amounts;
+
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::ops::{Add, AddAssign, Sub};
 
 use k8s_openapi::api::core::v1::{
-    self as core, Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, ResourceRequirements,
-    Taint, Toleration,
+    self as core, Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
+    PreferredSchedulingTerm, Taint, Toleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tessera_api::cuda::Cuda;
-use tessera_api::quantity;
 
+pub use self::amounts::Amounts;
 use crate::Node;
 
 /// What a pod requests, or a node has.
@@ -34,31 +36,12 @@ impl Resources {
 
     /// From a resource list, such as a node's `allocatable`.
     pub fn listed(list: Option<&BTreeMap<String, Quantity>>) -> Resources {
-        let get = |name| list.and_then(|list| list.get(name)?.0.parse::<quantity::Quantity>().ok()).unwrap_or_default();
-        // The cap keeps sums over a node's pods from overflowing.
-        let all = Resources {
-            cpu_millis: get("cpu").millis(),
-            memory_bytes: get("memory").units(),
-            pods: get("pods").units(),
-        };
-        all.zip(all, |amount, _| amount.clamp(0, 1 << 52))
+        Amounts::listed(list).resources
     }
 
-    /// What kube-scheduler charges for a pod.
+    /// What kube-scheduler charges for a pod that has not been resized.
     pub fn of_pod(spec: &PodSpec) -> Resources {
-        let requests =
-            |it: &Option<ResourceRequirements>| Resources::listed(it.as_ref().and_then(|it| it.requests.as_ref()));
-        let (mut running, mut peak) = (Resources::default(), Resources::default());
-        for init in spec.init_containers.iter().flatten() {
-            peak = peak.zip(running + requests(&init.resources), i64::max);
-            if init.restart_policy.as_deref() == Some("Always") {
-                running += requests(&init.resources);
-            }
-        }
-        let containers =
-            spec.containers.iter().fold(running, |sum, it| sum + requests(&it.resources)).zip(peak, i64::max);
-        let total = requests(&spec.resources).zip(containers, |pod, containers| if pod > 0 { pod } else { containers });
-        Resources { pods: 1, ..total + Resources::listed(spec.overhead.as_ref()) }
+        Amounts::requested_by(spec, None).resources
     }
 
     /// The first resource of which there is less than `wanted`, with both amounts in words.
@@ -137,6 +120,11 @@ impl From<&core::Node> for NodeFacts {
     }
 }
 
+/// The penalty for a node that meets none of a pod's preferences of one kind, before that kind's weight.
+pub const PREFERENCE: i32 = 100_000;
+/// kube-scheduler's weight for preferred node affinity.
+const NODE_AFFINITY_WEIGHT: i32 = 2;
+
 /// Which nodes a pod accepts and prefers.
 #[derive(Clone, Debug, Default)]
 pub struct NodeRules {
@@ -184,12 +172,12 @@ impl std::fmt::Display for Exclusion<'_> {
     }
 }
 
-fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+fn holds(requirement: &NodeSelectorRequirement, value: Option<&str>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
     let numbers = || Some((value?.parse::<i64>().ok()?, values.first()?.parse::<i64>().ok()?));
     match requirement.operator.as_str() {
-        "In" => value.is_some_and(|value| values.contains(value)),
-        "NotIn" => value.is_none_or(|value| !values.contains(value)),
+        "In" => values.iter().any(|listed| Some(listed.as_str()) == value),
+        "NotIn" => values.iter().all(|listed| Some(listed.as_str()) != value),
         "Exists" => value.is_some(),
         "DoesNotExist" => value.is_none(),
         "Gt" => numbers().is_some_and(|(have, bound)| have > bound),
@@ -199,10 +187,17 @@ fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool 
 }
 
 /// An empty term matches nothing.
-fn term_matches(term: &NodeSelectorTerm, node: &Node) -> bool {
-    let labels = term.match_expressions.iter().flatten().map(|it| holds(it, node.facts.labels.get(&it.key)));
-    let mut results = labels.chain(term.match_fields.iter().flatten().map(|it| holds(it, Some(&node.name)))).peekable();
+fn term_matches(term: &NodeSelectorTerm, name: &str, labels: &BTreeMap<String, String>) -> bool {
+    let expressions = term.match_expressions.iter().flatten();
+    let by_label = expressions.map(|expression| holds(expression, labels.get(&expression.key).map(String::as_str)));
+    let by_name = term.match_fields.iter().flatten().map(|field| holds(field, Some(name)));
+    let mut results = by_label.chain(by_name).peekable();
     results.peek().is_some() && results.all(|held| held)
+}
+
+/// Whether `selector` selects the node with this name and these labels.
+pub fn selects(selector: &NodeSelector, name: &str, labels: &BTreeMap<String, String>) -> bool {
+    selector.node_selector_terms.iter().any(|term| term_matches(term, name, labels))
 }
 
 /// Whether `toleration` covers `taint`.
@@ -247,23 +242,41 @@ impl NodeRules {
         {
             return Err(Exclusion::Cuda(has, needs));
         }
-        let required = &self.affinity.required_during_scheduling_ignored_during_execution;
-        if !self.selector.iter().all(|(key, value)| node.facts.labels.get(key) == Some(value))
-            || required.as_ref().is_some_and(|it| !it.node_selector_terms.iter().any(|term| term_matches(term, node)))
-        {
+        if !self.selects(&node.name, &node.facts.labels) {
             return Err(Exclusion::Selector);
         }
-        if let Some(taint) =
-            node.facts.taints.iter().find(|taint| !self.tolerations.iter().any(|it| tolerates(it, taint)))
-        {
+        if let Some(taint) = node.facts.taints.iter().find(|taint| !self.tolerates(taint)) {
             return Err(Exclusion::Taint(taint));
         }
-        let preferred = self.affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten();
-        Ok(preferred.filter(|it| term_matches(&it.preference, node)).map(|it| it.weight).sum())
+        let met = self.preferred().iter().filter(|term| term_matches(&term.preference, &node.name, &node.facts.labels));
+        Ok(met.map(|term| term.weight).sum())
+    }
+
+    /// Whether the pod's nodeSelector and required node affinity hold for a node.
+    pub fn selects(&self, name: &str, labels: &BTreeMap<String, String>) -> bool {
+        let required = &self.affinity.required_during_scheduling_ignored_during_execution;
+        self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && required.as_ref().is_none_or(|required| selects(required, name, labels))
+    }
+
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
+    }
+
+    /// The terms of the pod's preferred node affinity.
+    pub fn preferred(&self) -> &[PreferredSchedulingTerm] {
+        self.affinity.preferred_during_scheduling_ignored_during_execution.as_deref().unwrap_or_default()
+    }
+
+    /// The penalty for a node that meets preferences of this weight.
+    pub(crate) fn penalty(&self, met: i32) -> i32 {
+        let all: i64 = self.preferred().iter().map(|term| i64::from(term.weight)).sum();
+        (i64::from(NODE_AFFINITY_WEIGHT * PREFERENCE) * (all - i64::from(met)) / all.max(1)) as i32
     }
 }
 
 /// What kube-scheduler checks of this pod that the allocator does not, if anything.
+#[deprecated(note = "tessera-scheduler's filters judge all of these")]
 pub fn unjudged(spec: &PodSpec) -> Option<&'static str> {
     let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let mut requested = containers().flat_map(|it| it.resources.iter().flat_map(|it| it.requests.iter().flatten()));

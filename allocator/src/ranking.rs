@@ -1,56 +1,73 @@
-//! Remembers, for each recent demand, how every node ranked.
+//! Keeps, for each recent demand, the nodes that have room for it, best first.
 //!
 //! A decision searches only the nodes that changed since the same demand was last seen, and only one of those that
-//! are in the same state. What remains is one pass over two flat arrays.
+//! are in the same state. So its cost does not grow with the fleet.
+
+use std::collections::{BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
 
+use crate::budget::{self, Budget, Unfinished};
 use crate::policy::Score;
 use crate::search::{Merit, Outcome};
 use crate::{Demand, Fleet, Node};
 
-const MAX_DEMANDS: usize = 256;
+/// Past this many entries in all rankings together, the older half of the rankings is dropped.
+const MAX_ENTRIES: usize = 400_000;
+/// What an empty ranking counts as.
+const ENTRIES_OF_EMPTY: usize = 16;
 
 /// How good a node is for a demand. Fields are compared in order, and lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    alternatives: i32,
-    unmet_preference: i32,
-    tier: i32,
+pub struct Rank {
+    pub alternatives: i32,
+    /// For the preferences of the pod that the node does not meet.
+    pub penalty: i32,
+    mixed_models: u16,
+    pub tier: i32,
     unlinked: [u16; 3],
     score: [i32; 3],
 }
 
 impl Rank {
-    const fn all(alternatives: i32) -> Rank {
-        Rank { alternatives, unmet_preference: 0, tier: 0, unlinked: [0; 3], score: [0; 3] }
-    }
-
     /// A failing selector comes first, since it stops the claim on every node.
-    const FAILED: Rank = Rank::all(i32::MIN);
-    const NO_FIT: Rank = Rank::all(i32::MAX);
+    const FAILED: Rank =
+        Rank { alternatives: i32::MIN, penalty: 0, mixed_models: 0, tier: 0, unlinked: [0; 3], score: [0; 3] };
 
-    fn of(outcome: &Outcome) -> Rank {
+    /// `None` if the node has no room.
+    pub fn of(outcome: &Outcome) -> Option<Rank> {
         match *outcome {
-            Outcome::Found(Merit { alternatives, tier, unlinked, score: Score { cost, ties, .. }, .. }, _) => {
+            Outcome::Found(Merit { alternatives, mixed_models, tier, unlinked, score, .. }, _) => {
+                let Score { cost, ties, .. } = score;
                 // Where NVLink joins the whole set, its PCIe layout is no reason to open another node.
                 let unlinked = if unlinked[0] == 0 { [0; 3] } else { unlinked };
-                Rank { alternatives, unmet_preference: 0, tier, unlinked, score: [cost, ties[0], ties[1]] }
+                Some(Rank { alternatives, penalty: 0, mixed_models, tier, unlinked, score: [cost, ties[0], ties[1]] })
             }
-            Outcome::Failed => Rank::FAILED,
-            Outcome::Impossible | Outcome::GaveUp => Rank::NO_FIT,
+            Outcome::Failed => Some(Rank::FAILED),
+            Outcome::Impossible | Outcome::GaveUp => None,
         }
+    }
+
+    pub fn with_penalty(self, penalty: i32) -> Rank {
+        Rank { penalty: self.penalty.saturating_add(penalty), ..self }
     }
 }
 
+/// Finds the best devices on one node.
+pub type Searcher<'a> = dyn FnMut(&Node, &mut Budget) -> Result<Outcome, Unfinished> + 'a;
+
+/// Nodes are named by their position in the fleet.
 #[derive(Default)]
-struct Ranking {
+pub struct Ranking {
     epoch: u64,
     last_used: u64,
-    /// Nodes whose version is above this have changed since they were ranked.
+    /// The fleet's clock when `stale` was last extended.
     seen: u64,
-    ranks: Vec<Rank>,
-    by_state: FxHashMap<u64, Rank>,
+    /// The nodes that have yet to be ranked again.
+    stale: VecDeque<u32>,
+    in_order: BTreeSet<(Rank, u32)>,
+    by_position: FxHashMap<u32, Rank>,
+    by_state: FxHashMap<u64, Option<Rank>>,
 }
 
 #[derive(Default)]
@@ -60,58 +77,110 @@ pub struct Rankings {
 }
 
 impl Ranking {
-    fn rank(&mut self, node: &Node, demand: &Demand, search: &mut impl FnMut(&Node) -> Outcome) -> Rank {
+    /// The nodes that have room, best first.
+    pub fn in_order(&self) -> impl Iterator<Item = (Rank, usize)> {
+        self.in_order.iter().map(|&(rank, position)| (rank, position as usize))
+    }
+
+    pub fn rank_at(&self, position: usize) -> Option<Rank> {
+        self.by_position.get(&(position as u32)).copied()
+    }
+
+    fn entries(&self) -> usize {
+        ENTRIES_OF_EMPTY + self.by_position.len() + self.by_state.len() / 2 + self.stale.len() / 16
+    }
+
+    fn rank(
+        &mut self,
+        node: &Node,
+        demand: &Demand,
+        search: &mut Searcher,
+        budget: &mut Budget,
+    ) -> Result<Option<Rank>, Unfinished> {
         if node.offline.is_some() || node.free().lacks(demand.resources).is_some() {
-            return Rank::NO_FIT;
+            return Ok(None);
         }
-        let Ok(preference) = demand.rules.check(node) else { return Rank::NO_FIT };
-        let rank = match demand.needs.iter().any(|need| need.reads_identity) {
-            true => Rank::of(&search(node)),
-            false => *self.by_state.entry(node.state).or_insert_with(|| Rank::of(&search(node))),
+        let Ok(met) = demand.rules.check(node) else { return Ok(None) };
+        let rank = if demand.reads_identity() {
+            Rank::of(&search(node, budget)?)
+        } else if let Some(&known) = self.by_state.get(&node.state) {
+            known
+        } else {
+            let rank = Rank::of(&search(node, budget)?);
+            self.by_state.insert(node.state, rank);
+            rank
         };
-        if rank == Rank::NO_FIT || rank == Rank::FAILED { rank } else { Rank { unmet_preference: -preference, ..rank } }
+        Ok(rank.map(|rank| rank.with_penalty(demand.rules.penalty(met))))
+    }
+
+    fn set(&mut self, position: u32, rank: Option<Rank>) {
+        let old = match rank {
+            Some(rank) => self.by_position.insert(position, rank),
+            None => self.by_position.remove(&position),
+        };
+        if old != rank {
+            if let Some(old) = old {
+                self.in_order.remove(&(old, position));
+            }
+            self.in_order.extend(rank.map(|rank| (rank, position)));
+        }
+    }
+
+    /// Ranks the nodes that changed. Scores from another `epoch` are discarded.
+    pub fn refresh(
+        &mut self,
+        fleet: &Fleet,
+        demand: &Demand,
+        epoch: u64,
+        search: &mut Searcher,
+        budget: &mut Budget,
+    ) -> Result<(), Unfinished> {
+        // New scores wait for an unfinished pass, which might otherwise never end. They make no room where none was.
+        if self.epoch != epoch && self.stale.is_empty() {
+            self.epoch = epoch;
+            self.by_state.clear();
+            self.stale.extend(self.in_order.iter().map(|&(_, position)| position));
+        }
+        if self.by_state.len() > fleet.len() {
+            self.by_state.clear();
+        }
+        self.stale.extend(fleet.changed_since(self.seen).into_iter().map(|position| position as u32));
+        self.seen = fleet.clock();
+        while let Some(&position) = self.stale.front() {
+            let rank = match fleet.at(position as usize) {
+                Some(node) => self.rank(node, demand, search, budget)?,
+                None => None,
+            };
+            self.set(position, rank);
+            self.stale.pop_front();
+            budget.spend(budget::NODE);
+            if !self.stale.is_empty() {
+                budget.check()?;
+            }
+        }
+        self.stale.shrink_to(64);
+        Ok(())
     }
 }
 
 impl Rankings {
-    /// The node on which `search` does best. Scores from another `epoch` are discarded.
-    pub fn best<'a>(
-        &mut self,
-        fleet: &'a Fleet,
-        demand: &Demand,
-        epoch: u64,
-        avoid: &[String],
-        search: &mut impl FnMut(&Node) -> Outcome,
-    ) -> Option<&'a Node> {
-        if !self.by_demand.contains_key(demand) {
-            if self.by_demand.len() >= MAX_DEMANDS {
-                let oldest = self.by_demand.values().map(|ranking| ranking.last_used).min();
-                self.by_demand.retain(|_, ranking| Some(ranking.last_used) != oldest);
-            }
-            self.by_demand.insert(demand.clone(), Ranking::default());
-        }
-        let ranking = self.by_demand.get_mut(demand)?;
-        let (slots, versions) = fleet.slots();
+    pub fn of(&mut self, demand: &Demand) -> &mut Ranking {
         self.decisions += 1;
+        // Adding up is a pass over all rankings, so it is done only now and then.
+        if self.decisions.is_multiple_of(32 + self.by_demand.len() as u64 / 8) {
+            self.forget_if_too_large();
+        }
+        let ranking = self.by_demand.entry(demand.clone()).or_default();
         ranking.last_used = self.decisions;
-        ranking.ranks.resize(slots.len(), Rank::NO_FIT);
-        let rescore = std::mem::replace(&mut ranking.epoch, epoch) != epoch;
-        if rescore || ranking.by_state.len() > slots.len() {
-            ranking.by_state.clear();
-        }
+        ranking
+    }
 
-        let (seen, mut best, mut best_rank) = (ranking.seen, None, Rank::NO_FIT);
-        for (slot, &version) in versions.iter().enumerate() {
-            // New scores do not make room where there was none.
-            if version > seen || (rescore && ranking.ranks[slot] != Rank::NO_FIT) {
-                ranking.seen = ranking.seen.max(version);
-                ranking.ranks[slot] =
-                    slots[slot].as_ref().map_or(Rank::NO_FIT, |node| ranking.rank(node, demand, search));
-            }
-            if ranking.ranks[slot] < best_rank && slots[slot].as_ref().is_some_and(|node| !avoid.contains(&node.name)) {
-                (best, best_rank) = (slots[slot].as_ref(), ranking.ranks[slot]);
-            }
+    fn forget_if_too_large(&mut self) {
+        if self.by_demand.values().map(Ranking::entries).sum::<usize>() > MAX_ENTRIES {
+            let mut uses: Vec<u64> = self.by_demand.values().map(|ranking| ranking.last_used).collect();
+            uses.sort_unstable();
+            let median = uses[uses.len() / 2];
+            self.by_demand.retain(|_, ranking| ranking.last_used >= median);
         }
-        best
     }
 }

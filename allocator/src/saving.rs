@@ -3,10 +3,11 @@
 use rustc_hash::FxHashSet;
 use tessera_api::usage::Usage;
 
+use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::{GpuSet, members};
 use crate::policy::Score;
-use crate::search::{self, Outcome, Room};
-use crate::{Demand, Fleet, Node, offers};
+use crate::search::{Outcome, Room};
+use crate::{Allocator, Demand, Node};
 
 /// GPUs of one node that take no new work until a waiting pod has them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,30 +32,52 @@ fn occupants(usage: &Usage) -> i32 {
         + (usage.statics.count_ones() + usage.vgpus.count_ones()) as i32
 }
 
-pub fn choose(fleet: &Fleet, demand: &Demand, avoid: &[String], offers: &mut offers::Cache) -> Option<Saving> {
-    let mut states = FxHashSet::default();
-    let by_identity = demand.needs.iter().any(|need| need.reads_identity);
-    let eligible = |node: &&Node| {
-        let open = node.offline.is_none()
-            && node.saved == 0
-            && !avoid.contains(&node.name)
-            && demand.rules.check(node).is_ok();
-        open && node.facts.allocatable.lacks(demand.resources).is_none() && (states.insert(node.state) || by_identity)
-    };
-    let candidate = |node: &Node| {
-        let wait = &mut |after: &[Usage]| {
-            let taken = after.iter().zip(&node.usage).filter(|(after, _)| !after.is_free());
-            Score { cost: taken.map(|(_, now)| occupants(now)).sum(), ..Default::default() }
-        };
-        let room = Room { distinct: true, ..Room::emptied(node) };
-        let Outcome::Found(merit, picks) = search::best(node, demand, &offers.of(demand, node), room, wait) else {
-            return None;
-        };
-        let gpus = picks.iter().filter(|pick| !pick.admin).fold(0, |set, pick| set | 1 << pick.gpu);
-        let short_of_cpu = node.free().lacks(demand.resources).is_some();
-        Some(((merit.alternatives, merit.score.cost, short_of_cpu), Saving { node: node.name.clone(), gpus }))
-    };
-    let best = fleet.nodes().filter(eligible).filter_map(candidate).min_by_key(|(key, _)| *key);
-    // If nothing stands on those GPUs, the pod waits for something else.
-    best.filter(|((_, occupants, _), _)| *occupants > 0).map(|(_, saving)| saving)
+impl Allocator {
+    /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet. `barred` gives the GPUs
+    /// of a node that must not be chosen, or `None` to pass the node over. If the budget ends, the best so far is taken.
+    pub fn nearest_to_free(
+        &mut self,
+        demand: &Demand,
+        barred: &dyn Fn(&Node) -> Option<GpuSet>,
+        budget: &mut Budget,
+    ) -> Option<Saving> {
+        let mut states = FxHashSet::default();
+        let mut best: Option<((i32, i32, bool), Saving)> = None;
+        for node in self.fleet.nodes() {
+            budget.spend(budget::NODE);
+            let is_open = node.offline.is_none()
+                && node.saved == 0
+                && node.facts.allocatable.lacks(demand.resources).is_none()
+                && demand.rules.check(node).is_ok();
+            if !is_open {
+                continue;
+            }
+            let Some(blocked) = barred(node) else { continue };
+            if !states.insert((node.state, blocked)) && !demand.reads_identity() {
+                continue;
+            }
+            let wait = &mut |after: &[Usage]| {
+                let taken = after.iter().zip(&node.usage).filter(|(after, _)| !after.is_free());
+                Score { cost: taken.map(|(_, now)| occupants(now)).sum(), ..Default::default() }
+            };
+            let room = Room { distinct: true, blocked, ..Room::emptied(node) };
+            match self.finder.best(node, demand, room, wait, budget) {
+                Ok(Outcome::Found(merit, picks)) => {
+                    let key = (merit.alternatives, merit.score.cost, node.free().lacks(demand.resources).is_some());
+                    if best.as_ref().is_none_or(|(best, _)| key < *best) {
+                        let gpus = picks.iter().filter(|pick| !pick.admin).fold(0, |set, pick| set | 1 << pick.gpu);
+                        best = Some((key, Saving { node: node.name.clone(), gpus }));
+                    }
+                }
+                Ok(_) => {}
+                Err(Unfinished) => break,
+            }
+            if budget.check().is_err() {
+                break;
+            }
+        }
+        let ((_, occupants, _), saving) = best?;
+        // If nothing stands on those GPUs, the pod waits for something else.
+        (occupants > 0).then_some(saving)
+    }
 }

@@ -2,27 +2,34 @@
 //!
 //! It is a depth-first search that counts before it tries, takes each request's devices in one fixed order, and
 //! skips a GPU whose twin has been tried. It stops after [`STEPS_TO_FIND`] steps, or [`STEPS_TO_IMPROVE`] after the
-//! first complete set.
+//! first complete set. When its budget ends before the first set, it notes the path that it was on, and a later
+//! search goes straight back there.
+
+mod counting;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use tessera_api::device_id::Part;
+use tessera_api::gpunode::MAX_GPUS;
 use tessera_api::usage::Usage;
 
+pub use self::counting::{MAX_RESULTS, least};
+use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::{GpuSet, Hardware, members};
 use crate::need::{Alternative, Need};
 use crate::offers::{Candidate, Choices, Offers};
 use crate::policy::Score;
+use crate::taints::GpuTaint;
 use crate::{Demand, Leeway, Node, Pick};
 
 const STEPS_TO_FIND: u32 = 20_000;
 const STEPS_TO_IMPROVE: u32 = 1_000;
-/// The API server's limit for one claim.
-const MAX_RESULTS: usize = 32;
+/// An ordinary claim finds its first set in fewer steps than this. Such a search is never put off or remembered.
+const STEPS_OF_A_SHORT_SEARCH: u32 = 100;
 
 /// The state of a node to search in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub struct Room {
     /// Take every GPU to be free.
     pub emptied: bool,
@@ -32,6 +39,8 @@ pub struct Room {
     pub blocked: GpuSet,
     /// Rate GPUs by the score alone: neither as twins nor by their links.
     pub distinct: bool,
+    /// Take no device to have a taint.
+    pub untainted: bool,
 }
 
 impl Room {
@@ -41,11 +50,12 @@ impl Room {
             present: node.hardware.healthy,
             blocked: if leeway.saved_gpus { 0 } else { node.saved },
             distinct: false,
+            untainted: false,
         }
     }
 
     pub fn emptied(node: &Node) -> Room {
-        Room { emptied: true, present: node.hardware.healthy, blocked: 0, distinct: false }
+        Room { emptied: true, present: node.hardware.healthy, blocked: 0, distinct: false, untainted: false }
     }
 }
 
@@ -54,6 +64,8 @@ impl Room {
 pub struct Merit {
     /// How far down the `firstAvailable` lists it is.
     pub alternatives: i32,
+    /// How many models too many its requests have, and after that the pod as a whole.
+    pub mixed_models: u16,
     pub tier: i32,
     /// How many pairs of its GPUs have no NVLink, PCIe root and NUMA node in common.
     pub unlinked: [u16; 3],
@@ -77,6 +89,31 @@ impl Outcome {
     }
 }
 
+/// How far a search has come towards its first set.
+#[derive(Default)]
+pub struct Progress {
+    steps: u32,
+    state: State,
+    /// States at the start of a claim from which no set was found. Equal claims reach each in many orders.
+    dead_ends: FxHashSet<(usize, Vec<Usage>)>,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    New,
+    /// There is no set before these picks, in the order of the search.
+    At(Vec<Pick>),
+    Impossible,
+    GaveUp,
+}
+
+impl Progress {
+    pub fn is_long(&self) -> bool {
+        self.steps > STEPS_OF_A_SHORT_SEARCH
+    }
+}
+
 struct Request<'a> {
     claim: usize,
     index: usize,
@@ -95,31 +132,43 @@ struct Search<'a> {
     score: &'a mut dyn FnMut(&[Usage]) -> Score,
     steps_left: u32,
     leaves: u32,
-    /// States at the start of a claim from which no set was found. Equal claims reach each in many orders.
-    dead_ends: FxHashSet<(usize, Vec<Usage>)>,
+    taints: &'a [GpuTaint],
+    progress: &'a mut Progress,
+    /// The picks that lead back to where an earlier search stopped, until they have been made.
+    way_back: Vec<Pick>,
+    budget: &'a mut Budget,
+    /// The search may be put off once it has taken this many steps.
+    patience: u32,
+    put_off: bool,
     best: Option<(Merit, Vec<Pick>)>,
 }
 
-/// The best set of devices for `demand`. `score` rates the usage that a set would leave.
+/// The best set of devices for `demand`. `score` rates the usage that a set would leave. `progress` is new, or that of
+/// an earlier search with the same other arguments.
 pub fn best(
     node: &Node,
     demand: &Demand,
     offers: &[Arc<Offers>],
     room: Room,
     score: &mut dyn FnMut(&[Usage]) -> Score,
-) -> Outcome {
+    progress: &mut Progress,
+    budget: &mut Budget,
+) -> Result<Outcome, Unfinished> {
     if offers.iter().any(|offers| offers.failure.is_some()) {
-        return Outcome::Failed;
+        return Ok(Outcome::Failed);
     }
+    let way_back = match &progress.state {
+        State::New => Vec::new(),
+        State::At(picks) => picks.clone(),
+        State::Impossible => return Ok(Outcome::Impossible),
+        State::GaveUp => return Ok(Outcome::GaveUp),
+    };
     let hardware = &*node.hardware;
     let empty = if room.emptied { vec![Usage::default(); node.usage.len()] } else { Vec::new() };
     let before = if room.emptied { &empty } else { &node.usage };
-    let free: f64 = members(room.present & !room.blocked)
-        .take_while(|&gpu| gpu < before.len())
-        .map(|gpu| hardware.free(gpu, &before[gpu]))
-        .sum();
-    if least(offers) > free + 1e-6 {
-        return Outcome::Impossible;
+    budget.spend(budget::STEP);
+    if !counting::could_fit(hardware, demand, offers, room.present & !room.blocked, before) {
+        return Ok(Outcome::Impossible);
     }
     let mut requests = Vec::new();
     for (claim, (need, offers)) in demand.needs.iter().zip(offers).enumerate() {
@@ -139,34 +188,37 @@ pub fn best(
         usage: before.clone(),
         picks: Vec::new(),
         score,
-        steps_left: STEPS_TO_FIND,
+        steps_left: STEPS_TO_FIND.saturating_sub(progress.steps).max(1),
         leaves: 0,
-        dead_ends: FxHashSet::default(),
+        taints: if room.untainted { &[] } else { &node.taints },
+        patience: progress.steps + STEPS_OF_A_SHORT_SEARCH,
+        progress,
+        way_back,
+        budget,
+        put_off: false,
         best: None,
     };
     // One request that cannot be met alone would otherwise be found out under every choice for the others.
     if requests.len() > 1 && !(0..requests.len()).all(|at| search.could_meet(at)) {
-        return Outcome::Impossible;
+        return Ok(Outcome::Impossible);
     }
     search.request(0);
-    match search.best {
-        Some((merit, picks)) => Outcome::Found(merit, picks),
-        None if search.steps_left == 0 => Outcome::GaveUp,
-        None => Outcome::Impossible,
+    if search.put_off {
+        return Err(Unfinished);
     }
-}
-
-/// Whether there is any set of devices for `demand`.
-pub fn any(node: &Node, demand: &Demand, offers: &[Arc<Offers>], room: Room) -> Outcome {
-    best(node, demand, offers, room, &mut |_| Score::default())
-}
-
-/// The least that the needs take together, in GPUs.
-pub fn least(offers: &[Arc<Offers>]) -> f64 {
-    let possible = |choices: &Vec<Choices>| {
-        choices.iter().filter(|it| !it.candidates.is_empty()).map(|it| it.least).reduce(f64::min)
-    };
-    offers.iter().flat_map(|offers| &offers.choices).map(|choices| possible(choices).unwrap_or(0.0)).sum()
+    let Search { best, steps_left, progress, .. } = search;
+    progress.dead_ends = FxHashSet::default();
+    Ok(match best {
+        Some((merit, picks)) => Outcome::Found(merit, picks),
+        None if steps_left == 0 => {
+            progress.state = State::GaveUp;
+            Outcome::GaveUp
+        }
+        None => {
+            progress.state = State::Impossible;
+            Outcome::Impossible
+        }
+    })
 }
 
 impl<'a> Search<'a> {
@@ -182,6 +234,11 @@ impl<'a> Search<'a> {
                 && self.usage[gpu].admits(&self.hardware.gpus()[gpu], candidate.part))
     }
 
+    fn is_barred(&self, candidate: &Candidate, alternative: &Alternative) -> bool {
+        let tolerations = alternative.tolerations.as_deref().unwrap_or_default();
+        self.taints.iter().any(|taint| taint.bars(candidate.gpu, candidate.part, tolerations))
+    }
+
     /// Whether `candidate` can join the picks so far.
     fn allows(&self, pick: &Pick, candidate: &Candidate, need: &Need) -> bool {
         let mut same_claim = self.picks.iter().filter(|(other, _)| other.claim == pick.claim);
@@ -195,21 +252,30 @@ impl<'a> Search<'a> {
     }
 
     /// The candidates that have room now, likeliest first.
-    fn open(&self, at: usize, index: usize) -> Vec<&'a Candidate> {
+    fn open(&mut self, at: usize, index: usize) -> Vec<&'a Candidate> {
         let alternative = self.alternative(at, index);
         let candidates = self.requests[at].choices[index].candidates.iter();
-        let mut open: Vec<_> = candidates.filter(|it| self.has_room(it, alternative.admin)).collect();
-        let gpus: GpuSet = open.iter().fold(0, |set, it| set | 1 << it.gpu);
-        let count = alternative.count.unwrap_or(1) as u32;
-        open.sort_by_key(|it| {
-            let (gpu, links) = (&self.hardware.gpus()[it.gpu], self.hardware.links[it.gpu]);
-            let too_few = links.map(|linked| (linked & gpus).count_ones() + 1 < count);
-            (it.tier, self.usage[it.gpu].is_free(), too_few, gpu.nvlink_group, gpu.numa_node, it.gpu)
+        self.budget.spend(candidates.len() as u64);
+        let is_open = |candidate: &&Candidate| {
+            self.has_room(candidate, alternative.admin) && !self.is_barred(candidate, alternative)
+        };
+        let mut open: Vec<_> = candidates.filter(is_open).collect();
+        let gpus: GpuSet = open.iter().fold(0, |set, candidate| set | 1 << candidate.gpu);
+        let count = alternative.count.unwrap_or(1);
+        open.sort_by_key(|candidate| {
+            let position = candidate.gpu;
+            let gpu = &self.hardware.gpus()[position];
+            let too_few_alike = candidate.part == Part::Whole
+                && ((self.hardware.same_model[position] & gpus).count_ones() as usize) < count;
+            let too_few_linked =
+                self.hardware.links[position].map(|linked| (linked & gpus).count_ones() as usize + 1 < count);
+            let is_free = self.usage[position].is_free();
+            (candidate.tier, too_few_alike, is_free, too_few_linked, gpu.nvlink_group, gpu.numa_node, position)
         });
         open
     }
 
-    fn could_meet(&self, at: usize) -> bool {
+    fn could_meet(&mut self, at: usize) -> bool {
         (0..self.requests[at].choices.len())
             .any(|index| self.open(at, index).len() >= self.alternative(at, index).count.unwrap_or(1))
     }
@@ -235,17 +301,21 @@ impl<'a> Search<'a> {
         let Some(request) = self.requests.get(at) else { return self.leaf() };
         // Earlier claims bear on this one only through the usage that they leave.
         let state = (at > 0 && request.index == 0).then(|| (at, self.usage.clone()));
-        if state.as_ref().is_some_and(|state| self.dead_ends.contains(state)) {
+        if state.as_ref().is_some_and(|state| self.progress.dead_ends.contains(state)) {
             return;
         }
         let leaves = self.leaves;
         self.alternatives(at, request);
-        self.dead_ends.extend(state.filter(|_| self.leaves == leaves));
+        if self.leaves == leaves && !self.put_off {
+            self.progress.dead_ends.extend(state);
+        }
     }
 
     fn alternatives(&mut self, at: usize, request: &'a Request<'a>) {
-        for index in 0..request.choices.len() {
-            let (leaves, alternative) = (self.leaves, self.alternative(at, index));
+        let first = self.way_back.get(self.picks.len()).map_or(0, |pick| pick.alternative);
+        for index in first..request.choices.len() {
+            let leaves = self.leaves;
+            let alternative = self.alternative(at, index);
             let open = self.open(at, index);
             let present = |it: &&Candidate| alternative.admin || self.room.present & 1 << it.gpu != 0;
             let all = || request.choices[index].candidates.iter().filter(present).count().max(1);
@@ -257,7 +327,7 @@ impl<'a> Search<'a> {
             if count <= MAX_RESULTS {
                 self.pick(at, index, &open, count);
             }
-            if self.leaves > leaves {
+            if self.leaves > leaves || self.put_off {
                 break;
             }
         }
@@ -273,7 +343,7 @@ impl<'a> Search<'a> {
         let mut tried: Vec<&Candidate> = Vec::new();
         let mut tier_found = None;
         for (position, &candidate) in open.iter().enumerate().take((open.len() + 1).saturating_sub(count)) {
-            if self.steps_left == 0 || tier_found.is_some_and(|tier| candidate.tier > tier) {
+            if self.steps_left == 0 || self.put_off || tier_found.is_some_and(|tier| candidate.tier > tier) {
                 return;
             }
             let Candidate { gpu, part, .. } = *candidate;
@@ -284,7 +354,9 @@ impl<'a> Search<'a> {
                 continue;
             }
             tried.push(candidate);
-            self.steps_left -= 1;
+            if !self.step_to(pick) {
+                continue;
+            }
             let (usage, leaves) = (self.usage[gpu], self.leaves);
             if !admin {
                 self.usage[gpu] = usage.with(&self.hardware.gpus()[gpu], part);
@@ -299,20 +371,60 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Counts the step of adding `pick`. False if an earlier search has been there, or if this one is put off here.
+    fn step_to(&mut self, pick: Pick) -> bool {
+        if let Some(next) = self.way_back.get(self.picks.len()) {
+            let is_on_the_way = *next == pick;
+            if is_on_the_way && self.picks.len() + 1 == self.way_back.len() {
+                self.way_back.clear();
+            }
+            return is_on_the_way;
+        }
+        self.steps_left -= 1;
+        self.budget.spend(budget::STEP);
+        if self.leaves == 0 {
+            self.progress.steps += 1;
+            if self.progress.steps > self.patience && self.budget.check().is_err() {
+                self.progress.state = State::At(self.picks.iter().map(|(earlier, _)| *earlier).chain([pick]).collect());
+                self.put_off = true;
+            }
+        }
+        !self.put_off
+    }
+
     /// Whether swapping two GPUs turns every completion of the picks so far into one that is just as good.
     fn are_twins(&self, a: usize, b: usize) -> bool {
         !self.room.distinct
             && self.hardware.twins[a] == self.hardware.twins[b]
             && self.usage[a] == self.usage[b]
+            && self.taints.iter().all(|taint| taint.gpu != a && taint.gpu != b)
             && (self.room.blocked >> a) & 1 == (self.room.blocked >> b) & 1
             && self.offers.iter().all(|offers| offers.signatures[a] == offers.signatures[b])
             && self.picks.iter().all(|(pick, _)| pick.gpu != a && pick.gpu != b)
     }
 
+    fn mixed_models(&self) -> u16 {
+        let extra_models = |picks: &[(Pick, &Candidate)]| {
+            let first_of_model = |gpu: usize| self.hardware.same_model[gpu].trailing_zeros();
+            let models = picks.iter().fold(0, |set: GpuSet, (pick, _)| set | 1 << first_of_model(pick.gpu));
+            models.count_ones().saturating_sub(1) as u16
+        };
+        let by_request = self.picks.chunk_by(|(a, _), (b, _)| (a.claim, a.request) == (b.claim, b.request));
+        by_request
+            .map(extra_models)
+            .sum::<u16>()
+            .saturating_mul(MAX_GPUS as u16)
+            .saturating_add(extra_models(&self.picks))
+    }
+
     fn leaf(&mut self) {
+        if self.leaves == 0 && self.progress.is_long() {
+            self.progress.state = State::At(self.picks.iter().map(|(pick, _)| *pick).collect());
+        }
         self.leaves += 1;
+        self.budget.spend(budget::STEP);
         self.steps_left = self.steps_left.min(STEPS_TO_IMPROVE);
-        let mut merit = Merit::default();
+        let mut merit = Merit { mixed_models: self.mixed_models(), ..Default::default() };
         let mut taken: GpuSet = 0;
         for (position, (pick, candidate)) in self.picks.iter().enumerate() {
             let first_of_request = position == 0 || {
@@ -332,7 +444,7 @@ impl<'a> Search<'a> {
                     if self.before[gpu].is_free() { (linked & still_free).count_ones() as u16 } else { 0 };
             }
         }
-        let lead = |merit: &Merit| (merit.alternatives, merit.tier, merit.unlinked);
+        let lead = |merit: &Merit| (merit.alternatives, merit.mixed_models, merit.tier, merit.unlinked);
         if self.best.as_ref().is_some_and(|(best, _)| lead(best) < lead(&merit)) {
             return;
         }

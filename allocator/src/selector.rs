@@ -37,6 +37,13 @@ use cel::{Context, ExecutionError, IdedExpr, Value};
 
 pub use self::device::DeviceView;
 use self::reads::Reads;
+use crate::budget::Budget;
+
+/// What an evaluation costs a [`Budget`]: this much to start, and a unit for this much of the bound on its work.
+const UNITS_OF_A_CALL: u64 = 20;
+const WORK_PER_UNIT: u64 = 8;
+/// Only loops within loops come to this much work.
+const COSTLY_WORK: u64 = 20_000;
 
 /// Why a selector gives neither "match" nor "no match".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,21 +74,31 @@ pub struct Selector {
     /// The expressions that `cel.bind` binds, which `program` refers to by index.
     bound: Arc<[IdedExpr]>,
     reads: Reads,
+    /// The bound on the work of one evaluation.
+    work: u64,
 }
 
 impl Selector {
     /// Compiles an expression. The only error is [`SelectorError::Unsupported`].
     pub fn compile(expression: &str) -> Result<Self, SelectorError> {
         let mut program = syntax::parse(expression).map_err(SelectorError::Unsupported)?;
-        cost::check(&program).map_err(SelectorError::Unsupported)?;
+        let work = cost::check(&program).map_err(SelectorError::Unsupported)?;
         let reads = Reads::of(&program);
         let bound = rewrite::apply(&mut program).into();
-        Ok(Self { expression: expression.to_owned(), program, bound, reads })
+        Ok(Self { expression: expression.to_owned(), program, bound, reads, work })
     }
 
     /// The text this was compiled from.
     pub fn expression(&self) -> &str {
         &self.expression
+    }
+
+    /// Charges one evaluation to `budget`.
+    pub fn charge(&self, budget: &mut Budget) {
+        budget.spend(UNITS_OF_A_CALL + self.work / WORK_PER_UNIT);
+        if self.work > COSTLY_WORK {
+            budget.note_costly_work();
+        }
     }
 
     /// Evaluates the selector for one device.

@@ -35,6 +35,8 @@ pub const ANNOTATION_GPU: &str = "tessera.dev/gpu";
 pub const ANNOTATION_CONTAINER: &str = "tessera.dev/container";
 /// Annotation on a pod that narrows its requests to some models of GPU, such as `h100,h200`.
 pub const ANNOTATION_MODEL: &str = "tessera.dev/gpu-model";
+/// Label on the Leases that record reservations.
+pub const LABEL_RESERVATION: &str = "tessera.dev/reservation";
 /// Annotation on a Lease that says for whom GPUs are reserved.
 pub const ANNOTATION_RESERVATION: &str = "tessera.dev/reservation";
 /// Annotation on a pod, claim or DeviceClass that chooses `pack` or `spread`.
@@ -53,6 +55,8 @@ pub const LABEL_PLACEHOLDER: &str = "tessera.dev/placeholder";
 pub const LABEL_CHECK: &str = "tessera.dev/check";
 /// Annotation on a `GpuPending` event that names the obstacle in one word.
 pub const ANNOTATION_OBSTACLE: &str = "tessera.dev/obstacle";
+/// Annotation on a `GpuPending` event that says what to do, if that is not what the obstacle usually calls for.
+pub const ANNOTATION_NEXT_STEP: &str = "tessera.dev/next";
 /// Kubernetes' annotation on a claim that was made from a template: the claim's name in its pod.
 pub const ANNOTATION_POD_CLAIM: &str = "resource.kubernetes.io/pod-claim-name";
 

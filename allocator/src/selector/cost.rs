@@ -112,8 +112,10 @@ impl Shape {
 /// Refuses a tree, already checked for unknown names, that could take more than [`MAX_WORK`].
 ///
 /// Constant regular expressions are compiled to measure them, so an unsupported one is refused here too.
-pub(super) fn check(tree: &IdedExpr) -> Result<(), String> {
-    Meter { variables: vec![(device::VARIABLE, Shape::device())], turns: 1.0, work: 0.0 }.shape(tree).map(drop)
+pub(super) fn check(tree: &IdedExpr) -> Result<u64, String> {
+    let mut meter = Meter { variables: vec![(device::VARIABLE, Shape::device())], turns: 1.0, work: 0.0 };
+    meter.shape(tree)?;
+    Ok(meter.work as u64)
 }
 
 struct Meter<'a> {

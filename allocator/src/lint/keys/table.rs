@@ -52,6 +52,7 @@ pub const KEYS: &[Key] = &[
     own(names::LABEL_HEARTBEAT, &[LABELS], &["Lease"]),
     own(names::ANNOTATION_RESERVATION, &[LABELS, ANNOTATIONS], &["Lease"]),
     own(names::ANNOTATION_OBSTACLE, &[ANNOTATIONS], &["Event"]),
+    own(names::ANNOTATION_NEXT_STEP, &[ANNOTATIONS], &["Event"]),
     own(names::LABEL_CUDA, &[LABELS], &["Node"]),
     own("tessera.dev/hollow", &[LABELS], &["Node"]),
 ];

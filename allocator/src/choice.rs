@@ -1,0 +1,173 @@
+//! Chooses among the nodes that have room for a demand, under the caller's own filters and preferences.
+
+use crate::budget::{self, Budget, Unfinished};
+use crate::hardware::GpuSet;
+use crate::ranking::{Rank, Ranking};
+use crate::search::{Outcome, Room};
+use crate::{Allocator, Demand, Fleet, Leeway, Node, Placement};
+
+/// How many nodes are looked at for a GPU that has no replica of the pod, and how many such GPUs are compared.
+const NODES_TRIED_APART: usize = 64;
+const PLACES_COMPARED_APART: usize = 4;
+
+/// What a caller knows about a pod and a node that the allocator does not. It is asked only about nodes with room, best
+/// first, and only until no other node can do better.
+pub trait NodeFilter {
+    /// The only nodes that can pass, if the filter knows a short list.
+    fn candidates(&self) -> Option<&[String]> {
+        None
+    }
+
+    /// `None` if the pod cannot go to the node. Otherwise a penalty for the preferences that the node does not meet,
+    /// which is 0 at best and on the scale of [`PREFERENCE`](crate::pod::PREFERENCE).
+    fn penalty(&self, node: &Node) -> Option<i32>;
+
+    /// The node's GPUs that hold a replica of the pod, one bit each.
+    fn replicas_on(&self, _node: &Node) -> GpuSet {
+        0
+    }
+}
+
+/// The answer to a demand.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Choice {
+    Placed(Placement),
+    /// No node has room, whatever the filter says.
+    NoRoom,
+    /// The filter refused every node that has room.
+    Filtered,
+}
+
+/// Refuses the nodes in a list.
+pub(crate) struct Avoid<'a>(pub &'a [String]);
+
+impl NodeFilter for Avoid<'_> {
+    fn penalty(&self, node: &Node) -> Option<i32> {
+        if self.0.contains(&node.name) { None } else { Some(0) }
+    }
+}
+
+/// The nodes with room that the filter might pass, best first.
+fn contenders<'a>(
+    fleet: &'a Fleet,
+    ranking: &'a Ranking,
+    filter: &dyn NodeFilter,
+) -> impl Iterator<Item = (Rank, usize)> + use<'a> {
+    let ranked: Box<dyn Iterator<Item = (Rank, usize)>> = match filter.candidates() {
+        None => Box::new(ranking.in_order()),
+        Some(names) => {
+            let positions = names.iter().filter_map(|name| fleet.position_of(name));
+            let mut few: Vec<_> =
+                positions.filter_map(|position| Some((ranking.rank_at(position)?, position))).collect();
+            few.sort_unstable();
+            Box::new(few.into_iter())
+        }
+    };
+    ranked
+}
+
+fn best(fleet: &Fleet, ranking: &Ranking, filter: &dyn NodeFilter, budget: &mut Budget) -> Option<(Rank, usize)> {
+    let mut best: Option<(Rank, usize)> = None;
+    for (rank, position) in contenders(fleet, ranking, filter) {
+        // A penalty only makes a node worse, so none of those that follow can win.
+        if best.is_some_and(|best| best < (rank, position)) {
+            break;
+        }
+        budget.spend(budget::NODE);
+        if let Some(penalty) = fleet.at(position).and_then(|node| filter.penalty(node)) {
+            let contender = (rank.with_penalty(penalty), position);
+            best = Some(best.map_or(contender, |best| best.min(contender)));
+        }
+    }
+    best
+}
+
+impl Allocator {
+    /// The best placement on a node that `filter` passes.
+    pub fn choose(
+        &mut self,
+        demand: &Demand,
+        filter: &dyn NodeFilter,
+        budget: &mut Budget,
+    ) -> Result<Choice, Unfinished> {
+        let epoch = self.scorer.refresh(&self.fleet);
+        let Allocator { fleet, scorer, finder, rankings, .. } = self;
+        let mut search = |node: &Node, budget: &mut Budget| {
+            let room = Room::now(node, Leeway::default());
+            finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
+        };
+        rankings.of(demand).refresh(fleet, demand, epoch, &mut search, budget)?;
+        Ok(self.choose_among_ranked(demand, filter, budget))
+    }
+
+    /// As [`Allocator::choose`], but among the nodes that it has looked at so far. For a pod that is out of budget.
+    pub fn choose_among_ranked(&mut self, demand: &Demand, filter: &dyn NodeFilter, budget: &mut Budget) -> Choice {
+        let Allocator { fleet, scorer, finder, rankings, .. } = self;
+        let ranking = &*rankings.of(demand);
+        let Some((rank, node)) =
+            best(fleet, ranking, filter, budget).and_then(|(rank, at)| Some((rank, fleet.at(at)?)))
+        else {
+            return if ranking.in_order().next().is_none() { Choice::NoRoom } else { Choice::Filtered };
+        };
+        // These searches repeat, or narrow, ones that have come to an end.
+        let mut search = |node: &Node, blocked: GpuSet| {
+            let room = Room { blocked: node.saved | blocked, ..Room::now(node, Leeway::default()) };
+            budget::unlimited(|budget| {
+                finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
+            })
+        };
+        let Outcome::Found(_, picks) = search(node, 0) else { return Choice::NoRoom };
+        let replicas = filter.replicas_on(node);
+        if picks.iter().all(|pick| replicas & 1 << pick.gpu == 0) {
+            return Choice::Placed(Placement::new(node, picks));
+        }
+
+        // Another GPU that is in use already keeps one fault from ending two replicas, and costs no free GPU.
+        let as_good = |other: Rank| {
+            (other.alternatives, other.penalty, other.tier) <= (rank.alternatives, rank.penalty, rank.tier)
+        };
+        let apart = |(ranked, position): (Rank, usize)| {
+            let other = fleet.at(position)?;
+            let penalty = ranked.penalty.saturating_add(filter.penalty(other)?);
+            let Outcome::Found(merit, picks) = search(other, other.untouched() | filter.replicas_on(other)) else {
+                return None;
+            };
+            let rank = Rank::of(&Outcome::Found(merit, Vec::new()))?.with_penalty(penalty);
+            as_good(rank).then(|| (rank, Placement::new(other, picks)))
+        };
+        let found = contenders(fleet, ranking, filter).take(NODES_TRIED_APART).filter_map(apart);
+        match found.take(PLACES_COMPARED_APART).min_by_key(|(rank, _)| *rank) {
+            Some((_, placement)) => Choice::Placed(placement),
+            None => Choice::Placed(Placement::new(node, picks)),
+        }
+    }
+
+    /// The best placement on one node. It may use the saved GPUs in `open`, and leaves CPU and memory to the caller.
+    pub fn choose_on(
+        &mut self,
+        node: &str,
+        demand: &Demand,
+        open: GpuSet,
+        budget: &mut Budget,
+    ) -> Result<Option<Placement>, Unfinished> {
+        self.scorer.refresh(&self.fleet);
+        let Some(node) = self.fleet.node(node) else { return Ok(None) };
+        if node.offline.is_some() || demand.rules.check(node).is_err() {
+            return Ok(None);
+        }
+        let room = Room { blocked: node.saved & !open, ..Room::now(node, Leeway::default()) };
+        let score = &mut |after: &_| self.scorer.score(node, after, demand);
+        Ok(match self.finder.best(node, demand, room, score, budget)? {
+            Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
+            _ => None,
+        })
+    }
+
+    /// The names of the nodes that have room for `demand`, best first.
+    pub fn with_room(&mut self, demand: &Demand, most: usize, budget: &mut Budget) -> Result<Vec<String>, Unfinished> {
+        self.choose(demand, &Avoid(&[]), budget)?;
+        let ranked = self.rankings.of(demand).in_order();
+        Ok(ranked.filter_map(|(_, position)| Some(self.fleet.at(position)?.name.clone())).take(most).collect())
+    }
+}

@@ -1,0 +1,219 @@
+//! Decides what is to become of one pod. A decision changes nothing but caches; `commit` applies it.
+
+pub mod allocate;
+pub mod explain;
+mod preempt;
+pub mod reserve;
+mod rollout;
+pub mod wait;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Allocator, Placement};
+
+use self::allocate::Found;
+use self::wait::Wait;
+use crate::cache::ClusterCache;
+use crate::cache::claims::Claim;
+use crate::cache::pod::{Gate, Pending, PodInfo};
+use crate::cache::storage::Binding;
+use crate::cluster::Cluster;
+use crate::filters::{Block, Context, Filters};
+use crate::leader::LeaderState;
+use crate::queue::{Attempt, Workload};
+use crate::request::PodRequest;
+use crate::snapshot::Snapshot;
+
+/// The work of one turn: about 2 ms in a release build.
+pub const TURN: u64 = 20_000;
+/// kube-scheduler backs off for up to 10 s, so an `Unschedulable` that still stands after this is about the node.
+const TAKE_BACK_AFTER: Duration = Duration::from_secs(12);
+/// Its message need not change when it fails again.
+const TAKE_BACK_ANYWAY_AFTER: Duration = Duration::from_secs(60);
+/// It waits ten minutes for a volume to be made.
+const TAKE_BACK_WHILE_PROVISIONING: Duration = Duration::from_secs(660);
+/// After this many refusals by kube-scheduler, a pod that it can allocate is left to it.
+const REFUSALS_BEFORE_DELEGATING: u32 = 3;
+
+/// The most work that one decision gets, over all its turns.
+pub fn total_budget(cluster: &Cluster) -> u64 {
+    1_000 * TURN + 10_000 * cluster.snapshot.allocator.fleet.len() as u64
+}
+
+pub enum Decision {
+    /// Another controller holds the pod back.
+    LeaveGated,
+    /// A claim is missing, or its allocation is in doubt.
+    AwaitClaims,
+    /// There is nothing to allocate. With the time at which to see whether kube-scheduler has bound the pod.
+    AwaitBind(Option<Instant>),
+    /// kube-scheduler has erased the allocation while the pods that it preempts for this one end.
+    AwaitVictims,
+    /// Clear the pod's allocations, so that it can try another node.
+    TakeBack,
+    /// kube-scheduler has refused every node that has room.
+    StartOver,
+    Allocate(PodRequest, Placement),
+    /// Leave the claims to kube-scheduler, and point it at the placement if there is one.
+    Delegate(Wait, Option<Placement>),
+    Wait(Wait),
+}
+
+/// A pod that is looking for a node.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub pod: &'a Arc<PodInfo>,
+    pub pending: &'a Pending,
+    pub request: &'a PodRequest,
+    /// The nodes on which kube-scheduler has refused it.
+    pub refused: &'a [Arc<str>],
+}
+
+impl<'a> Subject<'a> {
+    /// The pod's filters over the snapshot as it is now, and the allocator to use them with.
+    pub fn filters(
+        self,
+        cache: &'a ClusterCache,
+        snapshot: &'a mut Snapshot,
+    ) -> (Result<Filters<'a>, Block<'a>>, &'a mut Allocator) {
+        let Snapshot { allocator, pods, domains, other_devices, .. } = snapshot;
+        let context = Context { cache, pods, pod: self.pod, pending: self.pending };
+        let filters = Filters::new(context, self.request, domains, other_devices);
+        (filters.map(|filters| filters.avoiding(self.refused)), allocator)
+    }
+}
+
+/// What a decision reads, apart from the cluster and the workload.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub leader: &'a LeaderState,
+    pub pod: &'a Arc<PodInfo>,
+    pub pending: &'a Pending,
+    /// kube-scheduler has just erased the allocation, on a node where it is preempting for the pod.
+    pub is_preempting: bool,
+    pub now: Instant,
+}
+
+/// The pod's claims that Tessera allocated and may clear again.
+pub fn revocable_claims<'a>(pod: &PodInfo, cluster: &'a Cluster) -> Vec<&'a Claim> {
+    let claims = pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
+    claims.filter(|claim| claim.is_revocable_for(&pod.version)).collect()
+}
+
+fn has_claim_in_doubt(pod: &PodInfo, cluster: &Cluster) -> bool {
+    let ledger = &cluster.admission.lock().ledger;
+    let mut claims = pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
+    claims.any(|claim| claim.reach.is_none() && !ledger.holds_of(&claim.version.uid).is_empty())
+}
+
+/// For a pod that has nothing left to allocate.
+fn await_bind(attempt: Option<&Attempt>, inputs: Inputs, cluster: &Cluster) -> Decision {
+    let Inputs { pod, pending, now, .. } = inputs;
+    let Some(attempt) = attempt else { return Decision::AwaitBind(None) };
+    if pending.unschedulable.is_none()
+        || pending.nominated.as_ref() == Some(&attempt.node)
+        || revocable_claims(pod, cluster).is_empty()
+    {
+        return Decision::AwaitBind(None);
+    }
+    let mut volume_claims = pod.volume_claims().filter_map(|key| cluster.cache.storage.claims.get(key));
+    let patience = if volume_claims.any(|claim| claim.binding == Binding::Provisioning(attempt.node.clone())) {
+        TAKE_BACK_WHILE_PROVISIONING
+    } else if pending.unschedulable == attempt.unschedulable {
+        TAKE_BACK_ANYWAY_AFTER
+    } else {
+        TAKE_BACK_AFTER
+    };
+    let deadline = attempt.at + patience;
+    if deadline <= now { Decision::TakeBack } else { Decision::AwaitBind(Some(deadline)) }
+}
+
+/// For a pod that has claims to allocate.
+fn find_place(
+    cluster: &mut Cluster,
+    workload: &mut Workload,
+    inputs: Inputs,
+    request: &PodRequest,
+    budget: &mut Budget,
+) -> Result<Decision, Unfinished> {
+    let Inputs { leader, pod, pending, .. } = inputs;
+    let refused = workload.refused_on.clone();
+    let subject = Subject { pod, pending, request, refused: &refused };
+    let is_out_of_budget = workload.spent > total_budget(cluster);
+    let found = if is_out_of_budget {
+        allocate::best_so_far(cluster, subject)
+    } else {
+        allocate::find(cluster, subject, &leader.reservations.open_to(pod, cluster), budget)?
+    };
+    if let Found::Placed(placement) = found {
+        let is_published = placement.is_published();
+        return Ok(match (&request.delegated, &request.foreign_unjudged) {
+            (Some(why), _) if !is_published => Decision::Delegate(wait::delegated(why, subject, inputs), None),
+            (Some(why), _) | (None, Some(why)) if is_published => {
+                Decision::Delegate(wait::delegated(why, subject, inputs), Some(placement))
+            }
+            _ if is_published && workload.scheduler_refusals >= REFUSALS_BEFORE_DELEGATING => {
+                let why = "The claims are left to kube-scheduler: it has refused the nodes that Tessera chose.";
+                Decision::Delegate(wait::delegated(why, subject, inputs), None)
+            }
+            _ => Decision::Allocate(request.clone(), placement),
+        });
+    }
+    if let Some(why) = &request.delegated {
+        return Ok(Decision::Delegate(wait::delegated(why, subject, inputs), None));
+    }
+    // Some of its claims tie it to a node that has no room for the others.
+    let revocable = revocable_claims(pod, cluster);
+    if !revocable.is_empty() && revocable.iter().all(|claim| cluster.cache.users.count(&claim.version.key) == 1) {
+        return Ok(Decision::TakeBack);
+    }
+    if is_out_of_budget {
+        return Ok(Decision::Wait(wait::given_up(cluster, subject, inputs)));
+    }
+    if !refused.is_empty() {
+        let anywhere = Subject { refused: &[], ..subject };
+        if let Found::Placed(_) = allocate::find(cluster, anywhere, &leader.reservations.open_to(pod, cluster), budget)?
+        {
+            return Ok(Decision::StartOver);
+        }
+    }
+    Ok(Decision::Wait(wait::refused(cluster, workload, subject, &found, inputs, budget)?))
+}
+
+/// Fails if the budget ends first. What was worked out is remembered, so the next call goes on from there.
+pub fn decide(
+    cluster: &mut Cluster,
+    workload: &mut Workload,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Decision, Unfinished> {
+    let Inputs { pod, pending, .. } = inputs;
+    if pending.gate == Gate::Others {
+        return Ok(Decision::LeaveGated);
+    }
+    if !cluster.has_all_claims(pod, pending) || has_claim_in_doubt(pod, cluster) {
+        return Ok(Decision::AwaitClaims);
+    }
+    if inputs.is_preempting {
+        return Ok(Decision::AwaitVictims);
+    }
+    let fleet = &cluster.snapshot.allocator.fleet;
+    if let Err(explanation) = cluster.quotas.check(pod.key(), &|| fleet.largest_gpu_mib()) {
+        return Ok(Decision::Wait(wait::over_quota(cluster, explanation, inputs)));
+    }
+    let mut request = match PodRequest::read(pod, pending, &cluster.cache, &mut cluster.catalog, budget)? {
+        Ok(request) => request,
+        Err(explanation) => return Ok(Decision::Wait(wait::invalid(explanation, inputs))),
+    };
+    if request.demand.needs.is_empty() {
+        let subject = Subject { pod, pending, request: &request, refused: &[] };
+        return Ok(match &request.delegated {
+            Some(why) => Decision::Delegate(wait::delegated(why, subject, inputs), None),
+            None => await_bind(workload.attempt.as_ref(), inputs, cluster),
+        });
+    }
+    request.match_foreign(&cluster.cache, &mut cluster.snapshot, &mut cluster.catalog, budget)?;
+    find_place(cluster, workload, inputs, &request, budget)
+}

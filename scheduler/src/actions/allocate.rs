@@ -1,0 +1,72 @@
+//! Finds a node and devices for a pod.
+
+use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Choice, Placement};
+
+use super::{Subject, TURN, preempt};
+use crate::cluster::Cluster;
+use crate::reservations::Opening;
+
+pub enum Found {
+    Placed(Placement),
+    /// No node has room for the demand, so none has for another pod with the same demand.
+    NoRoom,
+    /// Something else about this pod keeps it off every node.
+    Filtered,
+}
+
+/// Tries, in this order: the node that kube-scheduler has emptied for the pod, its own reservation, the best node of
+/// all, the other reservations that are open to it, and a node where kube-scheduler can preempt for it.
+pub fn find(
+    cluster: &mut Cluster,
+    subject: Subject,
+    open: &[Opening],
+    budget: &mut Budget,
+) -> Result<Found, Unfinished> {
+    let demand = &subject.request.demand;
+    let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else {
+        return Ok(Found::Filtered);
+    };
+    let nominated = subject.pending.nominated.as_ref();
+    let open_on = |node: &str| open.iter().find(|opening| &*opening.node == node).map_or(0, |opening| opening.gpus);
+    let own = open.iter().filter(|opening| opening.is_own).map(|opening| &opening.node);
+    for node in nominated.into_iter().chain(own).filter(|node| filters.passes(node)) {
+        if let Some(placement) = allocator.choose_on(node, demand, open_on(node), budget)? {
+            return Ok(Found::Placed(placement));
+        }
+    }
+    let choice = allocator.choose(demand, &filters, budget)?;
+    if let Choice::Placed(placement) = choice {
+        return Ok(Found::Placed(placement));
+    }
+    for opening in open.iter().filter(|opening| !opening.is_own && filters.passes(&opening.node)) {
+        if let Some(placement) = allocator.choose_on(&opening.node, demand, opening.gpus, budget)? {
+            return Ok(Found::Placed(placement));
+        }
+    }
+    // The pods that are in the way there are ending.
+    if let Some(node) = nominated
+        && !subject.refused.contains(node)
+        && subject.request.tied_to().is_none_or(|tied| tied == node)
+        && let Some(placement) = allocator.choose_on(node, demand, open_on(node), budget)?
+    {
+        return Ok(Found::Placed(placement));
+    }
+    drop(filters);
+    Ok(match preempt::find(cluster, subject, budget)? {
+        Found::NoRoom if matches!(choice, Choice::NoRoom) && open.is_empty() && nominated.is_none() => Found::NoRoom,
+        Found::NoRoom | Found::Filtered => Found::Filtered,
+        placed @ Found::Placed(_) => placed,
+    })
+}
+
+/// The best of the nodes that a search has reached, for a pod that is out of budget.
+pub fn best_so_far(cluster: &mut Cluster, subject: Subject) -> Found {
+    let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else {
+        return Found::Filtered;
+    };
+    match allocator.choose_among_ranked(&subject.request.demand, &filters, &mut Budget::new(TURN)) {
+        Choice::Placed(placement) => Found::Placed(placement),
+        _ => Found::Filtered,
+    }
+}

@@ -1,0 +1,191 @@
+//! The terms on which a pod waits: what it is told, which pods share its fate, and what wakes it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tessera_allocator::Reason;
+use tessera_allocator::budget::{Budget, Unfinished};
+
+use super::allocate::Found;
+use super::explain::{self, GateAdvice, Progress, Report};
+use super::reserve::{self, Reserve};
+use super::{Inputs, Subject};
+use crate::cluster::Cluster;
+use crate::explanation::{Explanation, Obstacle};
+use crate::object::Key;
+use crate::queue::{Changes, Group, Refused, Workload};
+
+/// Explanations are worked out again at least this far apart, and at most.
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(1200);
+/// What a turn is taken to cost at least.
+const WORK_OF_A_LOOK: u64 = 2_000;
+/// A refusal by the filters that took more work than this moves the pod to the slow lane.
+const WORK_OF_SLOW_FILTERS: u64 = 1_500;
+
+pub struct Wait {
+    pub group: Group,
+    pub refusal: Refused,
+    /// The claims that wait.
+    pub claims: Vec<Key>,
+    pub reserve: Reserve,
+    /// Whether its next turn is to be in the slow lane.
+    pub is_slow: bool,
+}
+
+/// How long an explanation stands, so that those of all waiting pods together take a fifth of the time at most.
+pub fn interval(report: &Report, waiting_pods: usize) -> Duration {
+    let nanoseconds = 100 * report.cost.max(WORK_OF_A_LOOK);
+    Duration::from_nanos(nanoseconds.saturating_mul(5 * waiting_pods as u64)).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Equal for pods for which the same nodes have room. Replicas stay together, since reservations may be open to them.
+fn demand_signature(subject: Subject) -> u64 {
+    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt))
+}
+
+/// Equal for pods that the filters cannot tell apart either.
+fn full_signature(subject: Subject) -> u64 {
+    let Subject { pod, pending, request, refused } = subject;
+    let foreign = Vec::from_iter(request.foreign.iter().map(|(key, _)| key));
+    let allocated = Vec::from_iter(request.allocated.iter().map(|(key, _)| key));
+    let identity = (pod.key().namespace(), &pod.labels, pod.priority);
+    let wishes = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
+    hash((demand_signature(subject), identity, wishes, foreign, allocated, refused, &pending.nominated))
+}
+
+fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
+    let queue = &inputs.leader.queue;
+    Refused {
+        generation: queue.generation(Refused::depends_on(&report)),
+        fresh_until: inputs.now + interval(&report, queue.len()),
+        report: Arc::new(report),
+        signature,
+    }
+}
+
+fn simple(report: Report, signature: u64, wakes_on: Changes, claims: &[Key], inputs: Inputs) -> Wait {
+    let refusal = stamp(report, signature, inputs);
+    Wait {
+        group: Group { signature, wakes_on },
+        refusal,
+        claims: claims.to_vec(),
+        reserve: Reserve::Nothing,
+        is_slow: false,
+    }
+}
+
+pub fn over_quota(cluster: &Cluster, explanation: Explanation, inputs: Inputs) -> Wait {
+    let pod = inputs.pod;
+    let signature = hash((pod.key().namespace(), cluster.quotas.awaiting(pod.key())));
+    let report = Report { gate: GateAdvice::Keep, ..Report::new(explanation) };
+    simple(report, signature, Changes::QUOTA | Changes::NODES, &pod.claims, inputs)
+}
+
+/// For a claim that nobody can allocate, unless a class changes.
+pub fn invalid(explanation: Explanation, inputs: Inputs) -> Wait {
+    let report = Report { is_hopeless: true, ..Report::new(explanation) };
+    simple(report, hash(inputs.pod.key()), Changes::NODES, &inputs.pod.claims, inputs)
+}
+
+pub fn delegated(why: &str, subject: Subject, inputs: Inputs) -> Wait {
+    let report = Report::new(Explanation::new(Obstacle::Gpus(Reason::Unjudged), why.into(), true));
+    let claims = Vec::from_iter(
+        subject
+            .pod
+            .claims
+            .iter()
+            .filter(|key| subject.request.allocated.iter().all(|(allocated, _)| allocated != *key))
+            .cloned(),
+    );
+    let wakes_on = Changes::ROOM | Changes::NODES | Changes::OTHER_DEVICES;
+    simple(report, hash(subject.pod.key()), wakes_on, &claims, inputs)
+}
+
+/// Keeps the gate on a pod that kube-scheduler would take seconds to refuse, while every other pod waits.
+fn keep_from_kube_scheduler(report: &mut Report, cluster: &Cluster) {
+    // kube-scheduler may find the devices on a node that NVIDIA's driver serves.
+    if cluster.settings.gate_costly_pods && !cluster.cache.foreign_slices.has_namesake() {
+        report.gate = GateAdvice::Keep;
+    }
+}
+
+/// For a pod that has used up its budget.
+pub fn given_up(cluster: &Cluster, subject: Subject, inputs: Inputs) -> Wait {
+    let mut report = Report { cost: super::total_budget(cluster), ..Report::new(explain::gave_up()) };
+    keep_from_kube_scheduler(&mut report, cluster);
+    let wait = simple(report, full_signature(subject), Changes::ROOM | Changes::NODES, &subject.request.claims, inputs);
+    Wait { is_slow: true, ..wait }
+}
+
+fn is_still_good(refusal: &Refused, signature: u64, inputs: Inputs, now: Instant) -> bool {
+    let report = &refusal.report;
+    // A pod that is taken for hopeless is woken by less, so that must be up to date.
+    refusal.signature == signature
+        && (refusal.generation == inputs.leader.queue.generation(Refused::depends_on(report))
+            || (!report.is_hopeless && now < refusal.fresh_until))
+}
+
+fn wakes_on(report: &Report, subject: Subject, found: &Found) -> Changes {
+    if report.is_hopeless {
+        return Changes::NODES;
+    }
+    let mut changes = Changes::ROOM | Changes::NODES;
+    if let Found::Filtered = found {
+        changes |= Changes::PODS;
+        changes.set(Changes::STORAGE, !subject.pod.volumes.is_empty());
+        changes.set(Changes::OTHER_DEVICES, !subject.request.foreign.is_empty());
+    }
+    changes
+}
+
+/// For a pod that has no place.
+pub fn refused(
+    cluster: &mut Cluster,
+    workload: &mut Workload,
+    subject: Subject,
+    found: &Found,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Wait, Unfinished> {
+    let has_slow_filters = matches!(found, Found::Filtered)
+        && budget.spent() > WORK_OF_SLOW_FILTERS
+        && cluster.snapshot.allocator.fleet.len() as u64 * 3 > WORK_OF_SLOW_FILTERS;
+    let signature = full_signature(subject);
+    let own = workload.refusal.as_ref().filter(|refusal| is_still_good(refusal, signature, inputs, inputs.now));
+    // Another pod's refusal will do only if nothing at all has changed since.
+    let shared = inputs.leader.last_refusal.as_ref();
+    let shared = shared.filter(|refusal| is_still_good(refusal, signature, inputs, refusal.fresh_until));
+    let refusal = match shared.or(own) {
+        Some(refusal) => refusal.clone(),
+        None => {
+            let progress = workload.progress.get_or_insert_with(|| Box::new(Progress::new(subject)));
+            let mut report = explain::explain(cluster, subject, progress, budget)?;
+            let is_costly = workload.is_costly || budget.met_costly_work();
+            if report.stalls_kube_scheduler || (report.is_hopeless && is_costly && workload.spent > super::TURN) {
+                keep_from_kube_scheduler(&mut report, cluster);
+            }
+            stamp(report, signature, inputs)
+        }
+    };
+    let reserve = reserve::consider(cluster, workload, subject, &refusal.report, inputs);
+    let has_reservation = inputs.leader.reservations.of(subject.pod.key()).is_some();
+    let group = match found {
+        _ if has_reservation || matches!(reserve, Reserve::Start { .. }) => {
+            Group { signature: hash(subject.pod.key()), wakes_on: wakes_on(&refusal.report, subject, &Found::Filtered) }
+        }
+        Found::NoRoom => {
+            Group { signature: demand_signature(subject), wakes_on: wakes_on(&refusal.report, subject, found) }
+        }
+        _ => Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) },
+    };
+    let is_slow = has_slow_filters || workload.is_costly || budget.met_costly_work();
+    Ok(Wait { group, refusal, claims: subject.request.claims.clone(), reserve, is_slow })
+}

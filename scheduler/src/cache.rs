@@ -1,0 +1,65 @@
+//! What the API server has shown, as slim records. It holds only observed facts, so every replica can rebuild it.
+
+pub mod claims;
+mod interner;
+pub mod nodes;
+pub mod pod;
+pub mod selector;
+pub mod slices;
+pub mod storage;
+pub mod taint_rules;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::claims::Claims;
+use self::nodes::Nodes;
+use self::pod::{PodInfo, Shared};
+use self::slices::ForeignSlices;
+use self::storage::Storage;
+use self::taint_rules::TaintRule;
+use crate::index::Index;
+use crate::object::Key;
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Default)]
+pub struct ClusterCache {
+    pub nodes: Nodes,
+    /// Every pod that has not ended, but for placeholders.
+    pub pods: FxHashMap<Key, Arc<PodInfo>>,
+    /// The unbound pods that use each claim.
+    pub users: Index<Key, Key>,
+    /// The parts of pods that replicas have in common.
+    pub shared: Shared,
+    pub claims: Claims,
+    pub templates: FxHashSet<Key>,
+    pub namespaces: BTreeMap<String, Labels>,
+    pub storage: Storage,
+    pub foreign_slices: ForeignSlices,
+    pub taint_rules: BTreeMap<String, TaintRule>,
+    /// By DeviceClass, the extended resource that it stands for.
+    pub extended_resources: BTreeMap<String, String>,
+    /// The names of the placeholder pods.
+    pub placeholders: FxHashSet<String>,
+    /// The names of the Leases that record reservations.
+    pub reservation_records: FxHashSet<String>,
+}
+
+impl ClusterCache {
+    /// Stores or removes a pod, and returns what was there.
+    pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<PodInfo>>) -> Option<Arc<PodInfo>> {
+        let old = match &pod {
+            Some(pod) => self.pods.insert(key.clone(), pod.clone()),
+            None => self.pods.remove(key),
+        };
+        for (pod, present) in [(&old, false), (&pod, true)] {
+            for claim in pod.iter().filter(|pod| pod.pending.is_some()).flat_map(|pod| &pod.claims) {
+                self.users.set(claim.clone(), key, present);
+            }
+        }
+        old
+    }
+}

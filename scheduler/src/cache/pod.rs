@@ -1,0 +1,275 @@
+//! What is kept of a pod.
+
+mod affinity;
+mod host;
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::ResourceExt;
+use tessera_allocator::pod::{Amounts, NodeRules};
+use tessera_api::models::Models;
+use tessera_api::names::{ANNOTATION_PLACEMENT, GATE};
+use tessera_api::template::Template;
+
+pub use self::affinity::{PodAffinity, Spread, Term};
+pub use self::host::{Disk, HostPort, Volume};
+use super::Labels;
+use super::interner::Interner;
+use crate::object::{Key, Version};
+use crate::settings::Settings;
+
+/// A pod's place in the queue: higher priority first, then the older pod.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Order {
+    pub priority: Reverse<i32>,
+    /// In seconds, as the API server records it.
+    pub created: i64,
+    /// The pod's version when it was first seen, which orders the pods of one second.
+    pub first_seen: u64,
+    pub key: Key,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gate {
+    Open,
+    /// Tessera's is the only one.
+    Ours,
+    /// Another controller, such as Kueue, still holds the pod back.
+    Others,
+}
+
+/// The Deployment, StatefulSet or DaemonSet whose replica a pod is.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub kind: &'static str,
+    pub key: Key,
+    /// Differs between the old and the new pods of a rollout.
+    pub revision: String,
+}
+
+/// What matters only until a pod is bound.
+#[derive(Clone)]
+pub struct Pending {
+    pub gate: Gate,
+    /// Whether Tessera should look at the pod: it has Tessera's gate, or claims and a scheduler that is served.
+    pub is_served: bool,
+    /// Whether the names of all its claims are known.
+    pub claims_named: bool,
+    /// How many of them come from templates.
+    pub templated_claims: usize,
+    /// Those of the templates that Tessera makes.
+    pub templates: Vec<(Key, Template)>,
+    pub rules: Arc<NodeRules>,
+    pub spread: Arc<Vec<Spread>>,
+    pub models: Option<Models>,
+    pub placement: Option<&'static str>,
+    pub may_preempt: bool,
+    /// kube-scheduler's message, if it has found the pod unschedulable.
+    pub unschedulable: Option<String>,
+    /// The node on which kube-scheduler is preempting for it.
+    pub nominated: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// Unbound, or bound and not yet started.
+    Pending,
+    Unready,
+    Ready,
+}
+
+#[derive(Clone)]
+pub struct PodInfo {
+    pub version: Version,
+    pub labels: Arc<Labels>,
+    pub priority: i32,
+    /// In seconds.
+    pub created: i64,
+    pub phase: Phase,
+    pub deleting: bool,
+    pub owner: Option<Arc<Owner>>,
+    pub requests: Amounts,
+    /// Its claims, as far as their names are known.
+    pub claims: Box<[Key]>,
+    pub ports: Box<[HostPort]>,
+    pub volumes: Box<[Volume]>,
+    pub affinity: Option<Arc<PodAffinity>>,
+    /// The node that it is bound to.
+    pub node: Option<Arc<str>>,
+    /// `None` once it is bound or being deleted.
+    pub pending: Option<Box<Pending>>,
+}
+
+/// The parts of pods that replicas have in common.
+#[derive(Default)]
+pub struct Shared {
+    labels: Interner<Labels>,
+    owners: Interner<Owner>,
+    affinities: Interner<PodAffinity>,
+    rules: Interner<NodeRules>,
+    spreads: Interner<Vec<Spread>>,
+}
+
+/// The pod's claims, and whether that is all of them.
+fn claims(pod: &Pod, spec: &PodSpec, namespace: &str) -> (Vec<Key>, bool) {
+    let statuses = || pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    let mut keys = Vec::new();
+    let mut all_named = true;
+    for entry in spec.resource_claims.iter().flatten() {
+        let generated = statuses().find(|status| status.name == entry.name).map(|status| &status.resource_claim_name);
+        all_named &= entry.resource_claim_name.is_some() || generated.is_some();
+        let name = entry.resource_claim_name.as_ref().or(generated.and_then(Option::as_ref));
+        if let Some(key) = name.map(|name| Key::new(namespace, name))
+            && !keys.contains(&key)
+        {
+            keys.push(key);
+        }
+    }
+    // kube-scheduler makes this one for extended resources.
+    if spec.node_name.is_some() {
+        let extended = pod.status.iter().flat_map(|status| &status.extended_resource_claim_status);
+        keys.extend(extended.map(|status| Key::new(namespace, &status.resource_claim_name)));
+    }
+    (keys, all_named)
+}
+
+fn owner(pod: &Pod, namespace: &str) -> Option<Owner> {
+    let reference = pod.owner_references().iter().find(|reference| reference.controller == Some(true))?;
+    let revision = |label: &str| pod.labels().get(label).cloned().unwrap_or_default();
+    let (kind, name, revision) = match reference.kind.as_str() {
+        "ReplicaSet" => {
+            let hash = revision("pod-template-hash");
+            match reference.name.strip_suffix(&format!("-{hash}")) {
+                Some(deployment) => ("Deployment", deployment, hash),
+                None => ("ReplicaSet", reference.name.as_str(), String::new()),
+            }
+        }
+        "StatefulSet" => ("StatefulSet", reference.name.as_str(), revision("controller-revision-hash")),
+        "DaemonSet" => ("DaemonSet", reference.name.as_str(), revision("controller-revision-hash")),
+        _ => return None,
+    };
+    Some(Owner { kind, key: Key::new(namespace, name), revision })
+}
+
+fn phase(pod: &Pod) -> Phase {
+    let Some(status) = &pod.status else { return Phase::Pending };
+    if status.phase.as_deref().is_none_or(|phase| phase == "Pending") {
+        Phase::Pending
+    } else if status
+        .conditions
+        .iter()
+        .flatten()
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    {
+        Phase::Ready
+    } else {
+        Phase::Unready
+    }
+}
+
+/// The templates of Tessera's making that a pod names.
+pub fn templates(spec: &PodSpec, namespace: &str) -> Vec<(Key, Template)> {
+    let names = spec.resource_claims.iter().flatten().filter_map(|entry| entry.resource_claim_template_name.as_ref());
+    names.filter_map(|name| Some((Key::new(namespace, name), Template::of_name(name)?))).collect()
+}
+
+impl Shared {
+    fn pending(&mut self, pod: &Pod, spec: &PodSpec, claims_named: bool, settings: &Settings) -> Pending {
+        let gates = spec.scheduling_gates.as_deref().unwrap_or_default();
+        let gate = match gates {
+            [] => Gate::Open,
+            [only] if only.name == GATE => Gate::Ours,
+            _ => Gate::Others,
+        };
+        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let unschedulable = conditions
+            .find(|condition| condition.type_ == "PodScheduled" && condition.reason.as_deref() == Some("Unschedulable"))
+            .map(|condition| condition.message.clone().unwrap_or_default());
+        // From Kubernetes 1.35 kube-scheduler also nominates a node while it binds, which says nothing of preemption.
+        let nominated = match pod.status.as_ref().and_then(|status| status.nominated_node_name.as_deref()) {
+            Some(node) if !node.is_empty() && unschedulable.is_some() => Some(node.into()),
+            _ => None,
+        };
+        // Admission refuses a bad value of either annotation. A pod that got past it is placed as if it had none.
+        let models = Models::of(pod.annotations()).unwrap_or_default();
+        let placement = pod.annotations().get(ANNOTATION_PLACEMENT).and_then(|text| {
+            ["pack", "spread"].into_iter().find(|placement| placement.eq_ignore_ascii_case(text.trim()))
+        });
+        let entries = spec.resource_claims.as_deref().unwrap_or_default();
+        Pending {
+            gate,
+            is_served: gates.iter().any(|gate| gate.name == GATE) || (settings.serves(spec) && !entries.is_empty()),
+            claims_named,
+            templated_claims: entries.iter().filter(|entry| entry.resource_claim_template_name.is_some()).count(),
+            templates: templates(spec, pod.metadata.namespace.as_deref().unwrap_or_default()),
+            rules: self.rules.intern(NodeRules::of(&pod.metadata, spec)),
+            spread: self.spreads.intern(Spread::all_of(spec, pod.labels())),
+            models,
+            placement,
+            may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
+            unschedulable,
+            nominated,
+        }
+    }
+
+    pub fn read(&mut self, pod: &Pod, spec: &PodSpec, version: Version, settings: &Settings) -> PodInfo {
+        let namespace = version.key.namespace();
+        let (claims, claims_named) = claims(pod, spec, namespace);
+        let node = spec.node_name.as_deref().filter(|name| !name.is_empty());
+        let deleting = pod.metadata.deletion_timestamp.is_some();
+        PodInfo {
+            labels: self.labels.intern(pod.labels().clone()),
+            priority: spec.priority.unwrap_or(0),
+            created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+            phase: phase(pod),
+            deleting,
+            owner: owner(pod, namespace).map(|owner| self.owners.intern(owner)),
+            requests: Amounts::requested_by(spec, pod.status.as_ref()),
+            claims: claims.into(),
+            ports: HostPort::all_of(spec).into(),
+            volumes: Volume::all_of(spec, &version.key).into(),
+            affinity: PodAffinity::of(&pod.metadata, spec).map(|affinity| self.affinities.intern(affinity)),
+            node: node.map(Arc::from),
+            pending: (node.is_none() && !deleting).then(|| Box::new(self.pending(pod, spec, claims_named, settings))),
+            version,
+        }
+    }
+}
+
+impl PodInfo {
+    pub fn key(&self) -> &Key {
+        &self.version.key
+    }
+
+    /// The keys of its PersistentVolumeClaims.
+    pub fn volume_claims(&self) -> impl Iterator<Item = &Key> {
+        self.volumes.iter().filter_map(|volume| match volume {
+            Volume::Claim(key) | Volume::Ephemeral(key) => Some(key),
+            Volume::Disk(_) => None,
+        })
+    }
+
+    /// Whether both are replicas of one workload.
+    pub fn is_replica_with(&self, other: &PodInfo) -> bool {
+        match (&self.owner, &other.owner) {
+            (Some(own), Some(others)) => own.kind == others.kind && own.key == others.key,
+            _ => false,
+        }
+    }
+
+    /// Whether a rollout is putting this pod in the place of pods like `other`.
+    pub fn replaces(&self, other: &PodInfo) -> bool {
+        self.is_replica_with(other) && self.owner != other.owner && other.created <= self.created
+    }
+
+    /// Whether other pods' filters can tell the two apart.
+    pub fn looks_like(&self, other: &PodInfo) -> bool {
+        self.version.uid == other.version.uid
+            && self.labels == other.labels
+            && self.deleting == other.deleting
+            && self.requests == other.requests
+            && self.node == other.node
+    }
+}

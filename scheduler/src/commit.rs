@@ -1,0 +1,200 @@
+//! Applies a decision: enters its holds and reservations, asks for its effects, and puts the pod into its next state.
+
+mod allocation;
+mod waiting;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
+use tessera_allocator::Reason;
+
+pub use self::waiting::next_look;
+use crate::actions::{self, Decision};
+use crate::cache::claims::ReservedFor;
+use crate::cache::pod::{Gate, Pending, PodInfo};
+use crate::cluster::Cluster;
+use crate::effect::{Effect, Serve, Ticket, Ungate};
+use crate::explanation::{Explanation, Obstacle};
+use crate::leader::LeaderState;
+use crate::object::Version;
+use crate::queue::{ReserveTiming, State, Workload};
+use crate::reconcile::statuses;
+
+/// How soon a pod is looked at again while something that it needs is being made or cleared.
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
+const AWAIT_VICTIMS: Duration = Duration::from_secs(2);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+/// A [`Serve`] that is under way.
+pub struct Serving {
+    pub pod: Version,
+    /// The claims that are being written, and how many of them have been stored.
+    pub claims: Vec<Version>,
+    pub stored: usize,
+    /// The node, and what to tell the pod once all are stored.
+    pub allocation: Option<(Arc<str>, String)>,
+}
+
+/// What applying one decision touches.
+pub struct Commit<'a> {
+    pub leader: &'a mut LeaderState,
+    pub cluster: &'a mut Cluster,
+    pub pod: &'a Arc<PodInfo>,
+    pub pending: &'a Pending,
+    pub now: Instant,
+}
+
+/// `first`, doubled for each time after the first.
+pub fn backoff(first: Duration, times: u32, longest: Duration) -> Duration {
+    first.saturating_mul(2u32.saturating_pow(times.saturating_sub(1))).min(longest)
+}
+
+pub fn write_refused(answer: &str) -> Explanation {
+    let obstacle = Obstacle::WriteRefused;
+    let answer = answer.trim_end_matches('.');
+    let message =
+        format!("{}: {answer}. Tessera tries again. Waiting helps only if that is mended.", obstacle.words().0);
+    Explanation::new(obstacle, message, false)
+}
+
+impl Commit<'_> {
+    pub fn apply(self, mut workload: Box<Workload>, decision: Decision) {
+        workload.is_slow = false;
+        match decision {
+            Decision::LeaveGated => {
+                workload.waits_for = None;
+                let timer = self.lacks_templates().then_some(self.now + LOOK_AGAIN);
+                self.leader.queue.put(workload, State::Gated, timer);
+            }
+            Decision::AwaitClaims => self.await_claims(workload),
+            Decision::AwaitBind(timer) => self.await_bind(workload, timer),
+            Decision::AwaitVictims => self.leader.queue.put(workload, State::Backoff, Some(self.now + AWAIT_VICTIMS)),
+            Decision::TakeBack => self.take_back(workload),
+            Decision::StartOver => self.start_over(workload),
+            Decision::Allocate(request, placement) => self.allocate(workload, &request, &placement),
+            Decision::Delegate(wait, placement) => self.delegate(workload, wait, placement),
+            Decision::Wait(wait) => self.wait(workload, wait),
+        }
+    }
+
+    fn lacks_templates(&self) -> bool {
+        self.pending.templates.iter().any(|(key, _)| !self.cluster.cache.templates.contains(key))
+    }
+
+    fn gate_deadline(&self, workload: &Workload) -> Instant {
+        workload.gate_from + self.cluster.settings.gate_limit
+    }
+
+    /// A `Serve` with no steps yet.
+    fn new_serve(&mut self, workload: &Workload) -> Serve {
+        self.cluster.tickets += 1;
+        Serve {
+            ticket: Ticket(self.cluster.tickets),
+            pod: self.pod.version.clone(),
+            since: workload.since,
+            holders: Vec::new(),
+            writes: Vec::new(),
+            sequence: None,
+            steer: None,
+            ungate: Ungate::Never,
+        }
+    }
+
+    fn serve(&mut self, workload: Box<Workload>, serve: Serve, allocation: Option<(Arc<str>, String)>) {
+        // Without its gate a pod counts against its quotas.
+        self.cluster.quotas.admit(self.pod.key());
+        let claims = serve.writes.iter().map(|write| write.claim.clone()).collect();
+        self.leader.serving.insert(serve.ticket, Serving { pod: serve.pod.clone(), claims, stored: 0, allocation });
+        self.leader.queue.put(workload, State::Writing(serve.ticket), None);
+        self.leader.effects.push(Effect::Serve(serve));
+    }
+
+    /// Takes the gate off. The pod has another turn after that.
+    fn ungate(&mut self, workload: Box<Workload>, steer: Option<Vec<PreferredSchedulingTerm>>) {
+        let serve = Serve { steer, ungate: Ungate::Always, ..self.new_serve(&workload) };
+        self.serve(workload, serve, None);
+    }
+
+    fn await_claims(mut self, mut workload: Box<Workload>) {
+        let Commit { pod, pending, now, .. } = self;
+        let is_in_doubt = self.cluster.has_all_claims(pod, pending);
+        workload.waits_for = (!is_in_doubt).then_some((Obstacle::Gpus(Reason::NoClaim), 1));
+        if !is_in_doubt {
+            self.stop_waiting(&mut workload);
+        }
+        if let Some(explanation) = self.leader.templates.refusal(pending).map(write_refused) {
+            workload.waits_for = Some((explanation.obstacle, 1));
+            self.leader.tell(&mut workload, &pod.version, &explanation, now);
+        }
+        if now - workload.since >= statuses::REPAIR_AFTER
+            && let Some(list) = statuses::full_list(pod, pending, &self.cluster.cache)
+            && self.leader.status_writes.start(pod.key(), now)
+        {
+            self.leader.effects.push(Effect::ListClaims(pod.version.clone(), list));
+        }
+        // A pod under a quota is let in only once its claims exist. Otherwise it could hold the room that a pod needs
+        // whose claim holds the room of Kubernetes' own quota.
+        if self.cluster.quotas.awaiting(pod.key()).is_some() {
+            workload.gate_from = now;
+        } else if pending.gate == Gate::Ours && self.gate_deadline(&workload) <= now {
+            return self.ungate(workload, None);
+        }
+        let needs_watching = self.lacks_templates() || (!pending.claims_named && pending.templated_claims > 1);
+        let timer = if needs_watching {
+            Some(now + LOOK_AGAIN)
+        } else {
+            (pending.gate == Gate::Ours).then(|| self.gate_deadline(&workload).max(now + LOOK_AGAIN))
+        };
+        self.leader.queue.put(workload, State::Gated, timer);
+    }
+
+    /// Forgets why the pod waited.
+    fn stop_waiting(&mut self, workload: &mut Workload) {
+        workload.refusal = None;
+        if self.leader.reservations.end(self.pod.key(), self.cluster).is_some() {
+            workload.reserve = ReserveTiming::From(self.now);
+        }
+    }
+
+    fn await_bind(mut self, mut workload: Box<Workload>, timer: Option<Instant>) {
+        self.stop_waiting(&mut workload);
+        if self.pending.gate == Gate::Ours {
+            return self.ungate(workload, None);
+        }
+        workload.waits_for = None;
+        self.leader.events.drop_explanation(self.pod.key());
+        self.leader.queue.put(workload, State::AwaitingBind, timer);
+    }
+
+    /// A claim that is reserved for the pod is first unreserved, and cleared only if no binding follows.
+    fn take_back(self, workload: Box<Workload>) {
+        for claim in actions::revocable_claims(self.pod, self.cluster) {
+            if self.leader.claim_writes.start(&claim.version.key, self.now) {
+                tracing::info!(pod = %self.pod.key(), claim = %claim.version.key, "taking back an allocation that does not bind");
+                self.leader.effects.push(match claim.reserved_for {
+                    ReservedFor::Nobody => Effect::Deallocate(claim.version.clone()),
+                    ReservedFor::One(_) | ReservedFor::Several => Effect::Unreserve(claim.version.clone()),
+                });
+            }
+        }
+        self.leader.queue.put(workload, State::AwaitingBind, Some(self.now + LOOK_AGAIN));
+    }
+
+    fn start_over(self, mut workload: Box<Workload>) {
+        let tried = std::mem::take(&mut workload.refused_on);
+        // One refusal may only mean that kube-scheduler's cache was behind.
+        if workload.scheduler_refusals > 1 {
+            let obstacle = Obstacle::RefusedByScheduler;
+            let message = format!(
+                "{}, last {}. Tessera tries again. Its FailedScheduling event says whether waiting helps.",
+                obstacle.words().0,
+                tried.last().map_or("", |node| node)
+            );
+            workload.waits_for = Some((obstacle, self.pod.claims.len()));
+            self.leader.tell(&mut workload, &self.pod.version, &Explanation::new(obstacle, message, false), self.now);
+        }
+        let pause = backoff(LOOK_AGAIN, workload.scheduler_refusals, LONGEST_BACKOFF);
+        self.leader.queue.put(workload, State::Backoff, Some(self.now + pause));
+    }
+}

@@ -1,0 +1,179 @@
+//! Parks a pod that gets no allocation from Tessera now.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PreferredSchedulingTerm};
+use tessera_allocator::{Placement, Reason};
+use tessera_api::names::object_name;
+
+use super::Commit;
+use crate::actions::explain::GateAdvice;
+use crate::actions::reserve::{RECONSIDER, Reserve};
+use crate::actions::wait::{self, Wait};
+use crate::cache::pod::Gate;
+use crate::explanation::{Explanation, Obstacle};
+use crate::object::Key;
+use crate::queue::{ReserveTiming, State, Workload};
+use crate::reservations::{Purpose, Reservation, ReservationRecord};
+
+/// kube-scheduler's longest backoff, within which it comes to a pod that is left to it.
+const RESERVE_FOR_DELEGATED: Duration = Duration::from_secs(10);
+/// The highest weight that a preference can have.
+const STEERING_WEIGHT: i32 = 100;
+
+/// When a refused pod is next to be asked whether anything is new.
+pub fn next_look(workload: &Workload, waiting_pods: usize, now: Instant) -> Instant {
+    let interval =
+        workload.refusal.as_ref().map_or(RECONSIDER, |refusal| wait::interval(&refusal.report, waiting_pods));
+    let reserve_from = match workload.reserve {
+        ReserveTiming::From(from) => Some(from),
+        ReserveTiming::NotRefusedYet | ReserveTiming::Tried { .. } => None,
+    };
+    let deadlines = [reserve_from, workload.tell_from].into_iter().flatten().filter(|deadline| *deadline > now);
+    deadlines.fold(now + interval, Instant::min)
+}
+
+fn preference_for(node: &str) -> PreferredSchedulingTerm {
+    let values = Some(vec![node.into()]);
+    let by_name = NodeSelectorRequirement { key: "metadata.name".into(), operator: "In".into(), values };
+    let preference = NodeSelectorTerm { match_fields: Some(vec![by_name]), match_expressions: None };
+    PreferredSchedulingTerm { weight: STEERING_WEIGHT, preference }
+}
+
+impl Commit<'_> {
+    fn start_reservation(
+        &mut self,
+        node: Arc<str>,
+        gpus: Vec<String>,
+        claims: &[Key],
+        purpose: Purpose,
+        length: Duration,
+    ) {
+        let reservation = Reservation {
+            node,
+            gpus,
+            claims: claims.to_vec(),
+            priority: self.pod.priority,
+            purpose,
+            since: self.now,
+            until: self.now + length,
+        };
+        self.leader.reservations.start(self.pod.key(), reservation, self.cluster);
+    }
+
+    fn reserve(&mut self, workload: &mut Workload, reserve: Reserve, claims: &[Key]) {
+        let key = self.pod.key();
+        match reserve {
+            Reserve::Nothing => {}
+            Reserve::Later(timing) => workload.reserve = timing,
+            Reserve::End(again_from) => {
+                self.leader.reservations.end(key, self.cluster);
+                workload.reserve = ReserveTiming::From(again_from);
+                workload.last_event = None;
+            }
+            Reserve::Start { node, gpus, displaces } => {
+                tracing::info!(pod = %key, node = &*node, "saving GPUs");
+                if let Some(other) = displaces {
+                    self.leader.revoke_reservation(&other, self.now + RECONSIDER, self.cluster);
+                }
+                let length = self.cluster.settings.reserve_for;
+                let record = ReservationRecord {
+                    name: object_name(
+                        &node,
+                        &format!("reserved-{}-{}", self.pod.version.number, self.leader.reservations.made()),
+                    ),
+                    node: node.to_string(),
+                    gpus: gpus.clone(),
+                    namespace: key.namespace().into(),
+                    pod: key.name().into(),
+                    seconds: length.as_secs(),
+                };
+                self.start_reservation(node, gpus, claims, Purpose::Starving { record, is_recorded: false }, length);
+                workload.reserve = ReserveTiming::From(self.now + length);
+                workload.last_event = None;
+            }
+        }
+    }
+
+    /// What the pod is told, which for one with a reservation is that.
+    fn explanation(&self, wait: &Wait) -> Explanation {
+        let report = &wait.refusal.report;
+        let mut explanation = report.explanation.clone();
+        if let Some(reservation) = self.leader.reservations.of(self.pod.key()).filter(|own| own.is_for_starving()) {
+            let message = format!(
+                "This pod is next on node {}, where {} GPUs are being saved for it as they become free.",
+                reservation.node,
+                reservation.gpus.len()
+            );
+            let is_about_room = matches!(explanation.obstacle, Obstacle::Gpus(reason) if reason.waiting_helps());
+            let obstacle = if is_about_room { explanation.obstacle } else { Obstacle::Gpus(Reason::Busy) };
+            return Explanation::new(obstacle, message, true);
+        }
+        if report.gate == GateAdvice::Keep && self.pending.gate == Gate::Ours && !is_over_quota(&explanation) {
+            explanation.message +=
+                " The pod keeps its scheduling gate, since kube-scheduler would take long to refuse it.";
+        }
+        explanation
+    }
+
+    fn park(mut self, mut workload: Box<Workload>, wait: Wait, steer: Option<Vec<PreferredSchedulingTerm>>) {
+        let explanation = self.explanation(&wait);
+        self.leader.tell(&mut workload, &self.pod.version, &explanation, self.now);
+        let gate = wait.refusal.report.gate;
+        workload.waits_for = Some((explanation.obstacle, wait.claims.len()));
+        workload.is_slow = wait.is_slow;
+        workload.refusal = Some(wait.refusal);
+        if gate == GateAdvice::Keep {
+            workload.gate_from = self.now;
+        }
+        let is_overdue = self.gate_deadline(&workload) <= self.now;
+        let is_released = gate == GateAdvice::Release || (gate == GateAdvice::KeepUntilOverdue && is_overdue);
+        if self.pending.gate == Gate::Ours && is_released {
+            return self.ungate(workload, steer);
+        }
+        let timer = next_look(&workload, self.leader.queue.len(), self.now);
+        self.leader.queue.put(workload, State::Unschedulable(wait.group), Some(timer));
+    }
+
+    pub(super) fn wait(mut self, mut workload: Box<Workload>, mut wait: Wait) {
+        let reserve = std::mem::replace(&mut wait.reserve, Reserve::Nothing);
+        self.reserve(&mut workload, reserve, &wait.claims);
+        self.leader.last_refusal = Some(wait.refusal.clone());
+        self.park(workload, wait, None);
+    }
+
+    pub(super) fn delegate(mut self, mut workload: Box<Workload>, wait: Wait, placement: Option<Placement>) {
+        let key = self.pod.key();
+        if let Some(waiting) = self.cluster.admission.lock().turns.waiting.get_mut(&workload.uid) {
+            waiting.is_delegated = true;
+        }
+        // Holders would keep kube-scheduler off the very GPUs that it is to allocate.
+        if self.leader.reservations.of(key).is_some_and(Reservation::is_for_starving) {
+            self.leader.reservations.end(key, self.cluster);
+        }
+        let Some(placement) = placement else { return self.park(workload, wait, None) };
+        let may_reserve =
+            workload.delegations == 0 || matches!(workload.reserve, ReserveTiming::From(from) if from <= self.now);
+        if may_reserve && self.leader.reservations.of(key).is_none() {
+            workload.delegations += 1;
+            let gpus: BTreeSet<String> = placement.picks.iter().map(|pick| placement.device_id(pick).gpu).collect();
+            self.displace_reservations(&placement.node, &gpus);
+            let node = placement.node.as_str().into();
+            self.start_reservation(
+                node,
+                gpus.into_iter().collect(),
+                &wait.claims,
+                Purpose::Delegated,
+                RESERVE_FOR_DELEGATED,
+            );
+        }
+        let steer = self.pending.rules.preferred().iter().cloned().chain([preference_for(&placement.node)]).collect();
+        self.park(workload, wait, Some(steer));
+    }
+}
+
+fn is_over_quota(explanation: &Explanation) -> bool {
+    explanation.obstacle == Obstacle::Gpus(Reason::Quota)
+}

@@ -1,0 +1,127 @@
+//! What the scheduler wants done in the cluster, and what it is told of the result.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
+use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim};
+use tessera_api::template::Template;
+
+use crate::cache::nodes::Holder;
+use crate::object::{GpuKey, Key, Version};
+use crate::reconcile::placeholders::Placeholder;
+use crate::reservations::ReservationRecord;
+
+/// Names one [`Serve`], so that a late answer cannot be taken for that of a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub(crate) u64);
+
+/// An allocation to write.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClaimWrite {
+    pub ticket: Ticket,
+    pub claim: Version,
+    pub has_finalizer: bool,
+    /// Its timestamp is for the writer to set.
+    pub allocation: AllocationResult,
+    /// The pod to enter in `reservedFor` in the same write, which saves kube-scheduler a write of its own.
+    pub reserve_for: Option<Version>,
+}
+
+/// When a pod's gate is to come off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ungate {
+    /// It has none.
+    Never,
+    AfterWrites,
+    /// Even if a write fails, since the pod has waited too long.
+    Always,
+}
+
+/// The steps for one pod, in the order of the fields. Each write ends in [`Outcome::Written`], and the whole in
+/// [`Outcome::Served`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Serve {
+    pub ticket: Ticket,
+    pub pod: Version,
+    /// Since when the pod has waited.
+    pub since: Instant,
+    /// The holders to create or delete, as for [`Effect::SyncHolder`].
+    pub holders: Vec<GpuKey>,
+    pub writes: Vec<ClaimWrite>,
+    /// Pods of one sequence pass kube-scheduler's filters only in the order in which they were placed. The last step
+    /// of each must wait for that of the one before.
+    pub sequence: Option<u64>,
+    /// The preferred node affinity to give the pod as its gate comes off.
+    pub steer: Option<Vec<PreferredSchedulingTerm>>,
+    pub ungate: Ungate,
+}
+
+/// Something to do in the cluster. Apart from [`Serve`], one that fails is asked for again if it is still needed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Effect {
+    Serve(Serve),
+    /// Clear a claim's `reservedFor`, so that kube-scheduler must write the claim before it binds.
+    Unreserve(Version),
+    /// Clear a claim's allocation.
+    Deallocate(Version),
+    /// Change a claim, so that a write that was based on this version can no longer succeed.
+    Fence(Version),
+    /// Create or delete a GPU's holder claim, as [`Scheduler::needs_holder`](crate::Scheduler::needs_holder) says.
+    SyncHolder(GpuKey),
+    Evict(Version),
+    /// Write the claim of each of a pod's templates into its status.
+    ListClaims(Version, BTreeMap<String, String>),
+    CreateTemplate(Key, Template),
+    DeleteTemplate(Key),
+    CreatePlaceholder(Placeholder),
+    DeletePlaceholder(String),
+    /// Create the Lease that shows a reservation.
+    CreateRecord(ReservationRecord),
+    DeleteRecord(String),
+}
+
+/// How a write of an allocation ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum WriteOutcome {
+    Stored(Box<ResourceClaim>),
+    /// It was refused, or never sent.
+    Failed,
+    /// It was based on this version of the claim, and no answer came.
+    Unknown(u64),
+}
+
+/// Why a [`Serve`] did not reach its end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Failure {
+    /// An object had changed or gone, which the watch will show.
+    Outdated,
+    /// What was being done, and what the API server said.
+    Refused(String),
+}
+
+/// What came of an effect.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    Written(Box<ClaimWrite>, WriteOutcome),
+    /// Writes that have had no [`Outcome::Written`] were never sent. `ungated` is the pod's version without its gate.
+    Served {
+        ticket: Ticket,
+        ungated: Option<u64>,
+        failure: Option<Failure>,
+    },
+    /// The answer to another write of a claim.
+    ClaimChanged(Box<ResourceClaim>),
+    /// A fence found that the claim no longer exists.
+    ClaimGone(Version),
+    HolderChanged(GpuKey, Holder),
+    /// What the API server said to the creation of a template.
+    TemplateRefused(Key, String),
+}

@@ -1,0 +1,123 @@
+//! The events that have yet to be written: the latest for each pod and reason, warnings first.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rustc_hash::FxHashMap;
+use tessera_api::event::Notice;
+use tessera_api::gpunode::PodRef;
+use tessera_api::names::{ANNOTATION_NEXT_STEP, CONTROLLER};
+
+use crate::explanation::{Explanation, Obstacle};
+use crate::object::{Key, Version};
+
+const PENDING: &str = "GpuPending";
+const DELEGATED: &str = "GpuLeftToScheduler";
+const ALLOCATED: &str = "GpuAllocated";
+
+/// Something to tell a pod's owner.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PodEvent {
+    pub notice: Notice,
+    /// What to do, where that is not the obstacle's usual [`next_step`](Obstacle::next_step).
+    pub next_step: Option<String>,
+}
+
+impl PodEvent {
+    pub(crate) fn warning(pod: &Version, reason: &'static str, message: String) -> PodEvent {
+        let notice = Notice {
+            namespace: pod.key.namespace().into(),
+            pod: PodRef { name: pod.key.name().into(), uid: pod.uid.to_string() },
+            warning: true,
+            reason,
+            message,
+            obstacle: None,
+        };
+        PodEvent { notice, next_step: None }
+    }
+
+    pub(crate) fn allocated(pod: &Version, message: String) -> PodEvent {
+        let mut event = PodEvent::warning(pod, ALLOCATED, message);
+        event.notice.warning = false;
+        event
+    }
+
+    pub(crate) fn explaining(pod: &Version, explanation: &Explanation) -> PodEvent {
+        let is_delegated = explanation.obstacle == Obstacle::Gpus(tessera_allocator::Reason::Unjudged);
+        let mut event =
+            PodEvent::warning(pod, if is_delegated { DELEGATED } else { PENDING }, explanation.message.clone());
+        event.notice.warning = !is_delegated;
+        event.notice.obstacle = Some(explanation.obstacle.to_string());
+        event.next_step = explanation.next_step.clone();
+        event
+    }
+
+    /// The event to apply. A later one for the same pod and reason replaces it.
+    pub fn event(&self, now: Timestamp) -> Event {
+        let mut event = self.notice.event(CONTROLLER, now);
+        if let Some(next_step) = &self.next_step {
+            event.annotations_mut().insert(ANNOTATION_NEXT_STEP.into(), next_step.clone());
+        }
+        event
+    }
+}
+
+/// An event's place in line: whether it is a normal one, and when it came.
+type Place = (bool, u64);
+
+#[derive(Default)]
+pub struct Events {
+    in_order: BTreeMap<Place, (Key, PodEvent)>,
+    by_pod: FxHashMap<Key, Vec<(&'static str, Place)>>,
+    recorded: u64,
+}
+
+impl Events {
+    /// An event that replaces an unwritten one keeps that one's place.
+    pub fn record(&mut self, pod: &Key, event: PodEvent) {
+        let reason = event.notice.reason;
+        if [PENDING, DELEGATED, ALLOCATED].contains(&reason) {
+            self.drop_where(pod, |other| other != reason && [PENDING, DELEGATED, ALLOCATED].contains(&other));
+        }
+        let places = self.by_pod.entry(pod.clone()).or_default();
+        let place = match places.iter().find(|(other, _)| *other == reason) {
+            Some((_, place)) => *place,
+            None => {
+                self.recorded += 1;
+                let place = (!event.notice.warning, self.recorded);
+                places.push((reason, place));
+                place
+            }
+        };
+        self.in_order.insert(place, (pod.clone(), event));
+    }
+
+    fn drop_where(&mut self, pod: &Key, is_untrue: impl Fn(&str) -> bool) {
+        let Some(places) = self.by_pod.get_mut(pod) else { return };
+        for (_, place) in places.extract_if(.., |(reason, _)| is_untrue(reason)) {
+            self.in_order.remove(&place);
+        }
+        if places.is_empty() {
+            self.by_pod.remove(pod);
+        }
+    }
+
+    /// For a pod that no longer waits.
+    pub fn drop_explanation(&mut self, pod: &Key) {
+        self.drop_where(pod, |reason| reason == PENDING);
+    }
+
+    /// For a pod that is gone. Why it was evicted is still worth knowing.
+    pub fn drop_progress(&mut self, pod: &Key) {
+        self.drop_where(pod, |reason| [PENDING, DELEGATED, ALLOCATED].contains(&reason));
+    }
+
+    pub fn take(&mut self) -> Option<PodEvent> {
+        let (_, (pod, event)) = self.in_order.pop_first()?;
+        self.drop_where(&pod, |reason| reason == event.notice.reason);
+        Some(event)
+    }
+}

@@ -1,0 +1,256 @@
+//! What only the leader has. It is made once the leader has settled, and dropped with the Lease.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tessera_allocator::budget::{Budget, Unfinished};
+
+use crate::actions::{self, Inputs, explain};
+use crate::admission::Waiting;
+use crate::cache::pod::{Gate, Order, Pending, PodInfo};
+use crate::cluster::{Cluster, News};
+use crate::commit::{self, Commit, Serving};
+use crate::effect::{Effect, Ticket};
+use crate::events::{Events, PodEvent};
+use crate::explanation::Explanation;
+use crate::object::{Key, Version};
+use crate::queue::{Attempt, Changes, LastEvent, Queue, Refused, ReserveTiming, State, Workload};
+use crate::reconcile::Cooldown;
+use crate::reconcile::templates::Templates;
+use crate::reservations::Reservations;
+
+/// How many pods are served at once. The rest stay undecided, so a pod of higher priority can still pass them.
+const MAX_SERVING: usize = 24;
+/// An ordinary pod keeps its place in line until it has had this much work. The first of its kind needs several turns.
+const WORK_IN_LINE: u64 = 10 * actions::TURN;
+/// A pod in the slow lane is told so once it has waited this long.
+const TELL_SEARCHING_AFTER: Duration = Duration::from_secs(5);
+/// Time for the watch to show the result of a write, and for kube-scheduler to finish a binding that it has begun.
+const WRITE_AGAIN_AFTER: Duration = Duration::from_secs(5);
+const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(10);
+
+/// What a call of [`Scheduler::schedule_one`](crate::Scheduler::schedule_one) did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Turn {
+    /// Nothing can be decided until something is observed or completed, or time passes.
+    Idle,
+    Ordinary,
+    /// A part of a long search. The caller may rest before the next.
+    Costly,
+}
+
+pub struct LeaderState {
+    pub queue: Queue,
+    pub reservations: Reservations,
+    pub events: Events,
+    pub effects: Vec<Effect>,
+    pub serving: BTreeMap<Ticket, Serving>,
+    pub templates: Templates,
+    /// By pod UID.
+    pub evictions: Cooldown<Arc<str>>,
+    pub claim_writes: Cooldown<Key>,
+    pub status_writes: Cooldown<Key>,
+    /// By name: placeholders and reservation records.
+    pub own_objects: Cooldown<String>,
+    pub record_deletions: Cooldown<String>,
+    /// The last refusal that was worked out, which the next pod of the same kind shares.
+    pub last_refusal: Option<Refused>,
+}
+
+/// Notes that kube-scheduler has refused the pod's node, if the allocation is gone, and follows a new allocation.
+fn follow_attempt(
+    workload: &mut Workload,
+    pod: &PodInfo,
+    pending: &Pending,
+    cluster: &mut Cluster,
+    now: Instant,
+) -> bool {
+    let node = cluster.snapshot.pods.get(pod.key()).map(|placed| placed.node.clone());
+    let mut is_preempting = false;
+    if let Some(attempt) = workload.attempt.take_if(|attempt| Some(&attempt.node) != node.as_ref())
+        && cluster.has_all_claims(pod, pending)
+    {
+        is_preempting = pending.nominated.as_ref() == Some(&attempt.node);
+        if !is_preempting {
+            tracing::info!(pod = %pod.key(), node = &*attempt.node, "kube-scheduler refused the node");
+            cluster.scheduler_refusals += 1;
+            workload.scheduler_refusals += 1;
+            workload.refused_on.push(attempt.node);
+        }
+    }
+    if let Some(node) = node
+        && workload.attempt.is_none()
+        && !actions::revocable_claims(pod, cluster).is_empty()
+    {
+        workload.attempt = Some(Attempt { node, at: now, unschedulable: pending.unschedulable.clone() });
+    }
+    is_preempting
+}
+
+impl LeaderState {
+    pub fn new(cluster: &mut Cluster, now: Instant) -> LeaderState {
+        let unbound = cluster.cache.pods.values().filter(|pod| pod.pending.is_some());
+        cluster.news = News { pods: unbound.map(|pod| pod.key().clone()).collect(), ..Default::default() };
+        // Pods that the last leader allocated were let in by their quotas, whether or not their gates are off.
+        for placed in cluster.snapshot.pods.unbound() {
+            cluster.quotas.admit(placed.pod.key());
+        }
+        let mut leader = LeaderState {
+            queue: Queue::default(),
+            reservations: Reservations::default(),
+            events: Events::default(),
+            effects: Vec::new(),
+            serving: BTreeMap::new(),
+            templates: Templates::default(),
+            evictions: Cooldown::new(EVICT_AGAIN_AFTER),
+            claim_writes: Cooldown::new(WRITE_AGAIN_AFTER),
+            status_writes: Cooldown::new(WRITE_AGAIN_AFTER),
+            own_objects: Cooldown::new(WRITE_AGAIN_AFTER),
+            record_deletions: Cooldown::new(WRITE_AGAIN_AFTER),
+            last_refusal: None,
+        };
+        leader.catch_up(cluster, now);
+        leader
+    }
+
+    pub fn prune_cooldowns(&mut self, now: Instant) {
+        self.evictions.prune(now);
+        self.claim_writes.prune(now);
+        self.status_writes.prune(now);
+        self.own_objects.prune(now);
+        self.record_deletions.prune(now);
+    }
+
+    /// Ends another pod's reservation. It gets no new one before `again_from`.
+    pub fn revoke_reservation(&mut self, pod: &Key, again_from: Instant, cluster: &mut Cluster) {
+        self.reservations.end(pod, cluster);
+        if let Some(workload) = self.queue.get_mut(pod) {
+            workload.reserve = ReserveTiming::From(again_from);
+            workload.last_event = None;
+        }
+        self.queue.wake(pod);
+    }
+
+    /// Tells a pod why it waits, or notes from when it may be told.
+    pub fn tell(&mut self, workload: &mut Workload, pod: &Version, explanation: &Explanation, now: Instant) {
+        if workload.last_event.as_ref().is_none_or(|last| last.next_from(explanation) <= now) {
+            self.events.record(&pod.key, PodEvent::explaining(pod, explanation));
+            workload.last_event = Some(LastEvent { explanation: explanation.clone(), at: now });
+        }
+        workload.tell_from = workload.last_event.as_ref().map(|last| last.next_from(explanation));
+    }
+
+    /// Adds, wakes or removes the workload of a pod that has changed.
+    fn update_workload(&mut self, key: &Key, cluster: &mut Cluster, now: Instant) {
+        let pod = cluster.cache.pods.get(key).cloned();
+        let waiting =
+            pod.as_ref().and_then(|pod| Some((pod, pod.pending.as_ref().filter(|pending| pending.is_served)?)));
+        let is_current = |workload: &Workload| waiting.is_some_and(|(pod, _)| pod.version.uid == workload.uid);
+        if self.queue.get_mut(key).is_some_and(|workload| !is_current(workload))
+            && let Some(workload) = self.queue.remove(key)
+        {
+            cluster.admission.lock().turns.waiting.remove(&workload.uid);
+            self.reservations.end(key, cluster);
+            self.events.drop_explanation(key);
+        }
+        let Some((pod, pending)) = waiting else { return };
+        if self.queue.get_mut(key).is_none() {
+            let priority = Reverse(pod.priority);
+            let order = Order { priority, created: pod.created, first_seen: pod.version.number, key: key.clone() };
+            let waiting = Waiting { order: order.clone(), is_delegated: false, models: pending.models.clone() };
+            cluster.admission.lock().turns.waiting.insert(pod.version.uid.clone(), waiting);
+            self.queue.activate(Box::new(Workload::new(order, pod.version.uid.clone(), now)));
+        }
+        if let Some(workload) = self.queue.get_mut(key) {
+            if workload.is_held_back {
+                workload.since = now;
+                workload.gate_from = now;
+            }
+            workload.is_held_back = pending.gate == Gate::Others;
+            workload.progress = None;
+        }
+        self.queue.wake(key);
+    }
+
+    /// Whether a refused pod's turn would only repeat its last one.
+    fn has_nothing_new(&self, workload: &Workload, now: Instant) -> bool {
+        let Some(refusal) = &workload.refusal else { return false };
+        let report = &refusal.report;
+        refusal.generation == self.queue.generation(Refused::depends_on(report))
+            && report.gate != explain::GateAdvice::KeepUntilOverdue
+            && workload.tell_from.is_none_or(|from| now < from)
+            && !(report.may_reserve && workload.reserve.is_due(self.queue.generation(Changes::all()), now))
+    }
+
+    /// Lets the queue know what has happened, and the webhook whose turn it is.
+    pub fn catch_up(&mut self, cluster: &mut Cluster, now: Instant) {
+        cluster.sync();
+        for key in std::mem::take(&mut cluster.news.pods) {
+            self.update_workload(&key, cluster, now);
+        }
+        // A pod that has gone may have had a reservation.
+        cluster.sync();
+        let moved = std::mem::take(&mut cluster.news.moved);
+        self.queue.heed(std::mem::take(&mut cluster.news.changes), &moved, &cluster.cache);
+        while let Some(workload) = self.queue.take_due(now) {
+            match workload.state {
+                state @ State::Unschedulable(_) if self.has_nothing_new(&workload, now) => {
+                    let timer = commit::next_look(&workload, self.queue.len(), now);
+                    self.queue.put(workload, state, Some(timer));
+                }
+                _ => self.queue.activate(workload),
+            }
+        }
+        let turns = &mut cluster.admission.lock().turns;
+        turns.next = self.queue.next().cloned();
+        turns.is_stale = false;
+    }
+
+    /// Puts back a workload whose decision needs another turn.
+    fn go_on_later(&mut self, mut workload: Box<Workload>, pod: &PodInfo, now: Instant) {
+        workload.is_slow |= workload.is_costly || workload.spent > WORK_IN_LINE;
+        if workload.is_slow && workload.last_event.is_none() && now - workload.since >= TELL_SEARCHING_AFTER {
+            let explanation = explain::still_searching();
+            workload.waits_for = Some((explanation.obstacle, pod.claims.len()));
+            self.tell(&mut workload, &pod.version, &explanation, now);
+        }
+        self.queue.activate(workload);
+    }
+
+    pub fn take_turn(&mut self, cluster: &mut Cluster, now: Instant) -> Turn {
+        self.catch_up(cluster, now);
+        if self.serving.len() >= MAX_SERVING {
+            return Turn::Idle;
+        }
+        let Some(mut workload) = self.queue.take_next() else { return Turn::Idle };
+        let turn = if workload.state == State::Searching { Turn::Costly } else { Turn::Ordinary };
+        let pod = cluster.cache.pods.get(&workload.order.key).cloned();
+        let Some((pod, pending)) = pod.as_ref().and_then(|pod| Some((pod, pod.pending.as_deref()?))) else {
+            // The news of its end is still to be read.
+            self.queue.put(workload, State::Gated, None);
+            return turn;
+        };
+        // Kueue reads a pod's templates before it takes its own gate off.
+        self.effects.extend(self.templates.create_missing(pending, &cluster.cache, now));
+        let is_preempting = follow_attempt(&mut workload, pod, pending, cluster, now);
+
+        let mut budget = Budget::new(actions::TURN);
+        let inputs = Inputs { leader: self, pod, pending, is_preempting, now };
+        let decision = actions::decide(cluster, &mut workload, inputs, &mut budget);
+        workload.spent += budget.spent();
+        workload.is_costly |= budget.met_costly_work();
+        match decision {
+            Ok(decision) => {
+                workload.spent = 0;
+                workload.progress = None;
+                Commit { leader: self, cluster, pod, pending, now }.apply(workload, decision);
+            }
+            Err(Unfinished) => self.go_on_later(workload, pod, now),
+        }
+        self.catch_up(cluster, now);
+        turn
+    }
+}

@@ -1,0 +1,184 @@
+//! Which devices are taken, by which claims, and on what grounds. It never grants overlapping holds.
+//!
+//! Admission comes before the API server's commit, so an approval holds its devices until the watch shows a later
+//! version of the claim. If none comes, the controller makes one (a fence), which also dooms the approved write.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use tessera_allocator::SharedGpus;
+use tessera_api::device_id::DeviceId;
+use tessera_api::usage::Usage;
+
+use crate::cache::claims::Held;
+use crate::effect::Ticket;
+use crate::object::{Key, Version};
+
+const FENCE_AFTER: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HoldState {
+    /// The API server has the allocation.
+    Stored,
+    /// This controller is writing it.
+    Assumed(Ticket),
+    /// A write that was based on this version of the claim may yet succeed.
+    Approved(u64),
+}
+
+struct Hold {
+    claim: Arc<str>,
+    state: HoldState,
+    device: DeviceId,
+}
+
+/// What the ledger must know of a node to judge an allocation on it.
+pub struct NodeView {
+    pub gpus: SharedGpus,
+    pub offline: Option<String>,
+}
+
+struct Entry {
+    key: Key,
+    /// The states in which the claim holds something, and where.
+    holds: Vec<(HoldState, Arc<str>)>,
+}
+
+/// What has changed since the scheduler last looked.
+#[derive(Default)]
+pub struct Changed {
+    pub nodes: BTreeSet<Arc<str>>,
+    pub claims: BTreeSet<Key>,
+}
+
+/// Claims are known by their UIDs.
+#[derive(Default)]
+pub struct Ledger {
+    pub nodes: FxHashMap<Arc<str>, NodeView>,
+    by_node: FxHashMap<Arc<str>, Vec<Hold>>,
+    by_claim: FxHashMap<Arc<str>, Entry>,
+    /// The claims that have approvals, with the latest version approved and when to fence it.
+    approvals: BTreeMap<Arc<str>, (Version, Instant)>,
+    changed: Changed,
+}
+
+impl Ledger {
+    fn holds_on(&self, node: &str) -> &[Hold] {
+        self.by_node.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    /// The devices that are held on a node, each with its claim. A claim that holds one in two states has it once.
+    pub fn on(&self, node: &str) -> impl Iterator<Item = (&Arc<str>, &DeviceId)> {
+        let holds = self.holds_on(node);
+        let firsts = holds.iter().enumerate().filter(move |(position, hold)| {
+            let is_twin =
+                |other: &Hold| other.state != hold.state && other.claim == hold.claim && other.device == hold.device;
+            !holds[..*position].iter().any(is_twin)
+        });
+        firsts.map(|(_, hold)| (&hold.claim, &hold.device))
+    }
+
+    /// The states in which a claim holds something, and where.
+    pub fn holds_of(&self, claim: &str) -> &[(HoldState, Arc<str>)] {
+        self.by_claim.get(claim).map_or(&[], |entry| &entry.holds)
+    }
+
+    /// Whether the claim holds exactly these devices in a state that passes `test`.
+    pub fn holds_exactly(&self, claim: &str, held: &Held, test: impl Fn(HoldState) -> bool) -> bool {
+        let holds = self.holds_on(&held.node).iter().filter(|hold| &*hold.claim == claim && test(hold.state));
+        holds.map(|hold| &hold.device).eq(&held.devices)
+    }
+
+    /// Drops the claim's holds whose state passes `test`. Returns whether there were any.
+    pub fn release(&mut self, claim: &str, test: impl Fn(HoldState) -> bool) -> bool {
+        let Some(entry) = self.by_claim.get_mut(claim) else { return false };
+        let released = Vec::from_iter(entry.holds.extract_if(.., |(state, _)| test(*state)));
+        for (_, node) in &released {
+            if let Some(holds) = self.by_node.get_mut(node) {
+                holds.retain(|hold| &*hold.claim != claim || !test(hold.state));
+                if holds.is_empty() {
+                    self.by_node.remove(node);
+                }
+            }
+            self.changed.nodes.insert(node.clone());
+            self.changed.claims.insert(entry.key.clone());
+        }
+        if !entry.holds.iter().any(|(state, _)| matches!(state, HoldState::Approved(_))) {
+            self.approvals.remove(claim);
+        }
+        if entry.holds.is_empty() {
+            self.by_claim.remove(claim);
+        }
+        !released.is_empty()
+    }
+
+    /// Drops every hold that this controller assumed.
+    pub fn release_assumed(&mut self) {
+        for claim in Vec::from_iter(self.by_claim.keys().cloned()) {
+            self.release(&claim, |state| matches!(state, HoldState::Assumed(_)));
+        }
+    }
+
+    /// Enters a hold without a check. The caller has made one, or the API server has the allocation anyway.
+    pub fn enter(&mut self, claim: &Version, state: HoldState, held: Held, now: Instant) {
+        let Held { node, devices } = held;
+        let holds = devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device });
+        self.by_node.entry(node.clone()).or_default().extend(holds);
+        if let HoldState::Approved(number) = state {
+            let latest = self.approvals.get(&claim.uid).map_or(number, |(earlier, _)| earlier.number.max(number));
+            self.approvals.insert(claim.uid.clone(), (claim.at(latest), now + FENCE_AFTER));
+        }
+        let entry =
+            self.by_claim.entry(claim.uid.clone()).or_insert(Entry { key: claim.key.clone(), holds: Vec::new() });
+        entry.holds.reserve_exact(1);
+        entry.holds.push((state, node.clone()));
+        self.changed.nodes.insert(node);
+        self.changed.claims.insert(claim.key.clone());
+    }
+
+    /// Why the devices cannot be given to the claim, if they cannot.
+    pub fn check(&self, claim: &str, held: &Held) -> Result<(), String> {
+        let name = &held.node;
+        let node = self.nodes.get(name);
+        if let Some(why) = node.and_then(|node| node.offline.as_ref()) {
+            return Err(format!("node {name} {why}"));
+        }
+        for (position, device) in held.devices.iter().enumerate() {
+            let others = self.on(name).filter(|(holder, _)| &***holder != claim).map(|(_, device)| device);
+            let beside = others.chain(&held.devices[..position]).filter(|other| other.gpu == device.gpu);
+            let mut beside = beside.map(|other| other.part);
+            let fits = match node.and_then(|node| node.gpus.iter().find(|gpu| gpu.name == device.gpu)) {
+                Some(gpu) if gpu.unhealthy.is_some() => {
+                    return Err(format!("{} on {name} is unhealthy or cordoned", gpu.name));
+                }
+                Some(gpu) => Usage::of(gpu, beside).admits(gpu, device.part),
+                None => beside.next().is_none(),
+            };
+            if !fits {
+                return Err(format!("{device} on {name} is taken"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The latest approved version of each claim that has an approval.
+    pub fn approvals(&self) -> impl Iterator<Item = &Version> {
+        self.approvals.values().map(|(version, _)| version)
+    }
+
+    /// The approved versions that no later one has followed for too long. Each is returned again after the same time.
+    pub fn due_for_fence(&mut self, now: Instant) -> Vec<Version> {
+        let mut due = Vec::new();
+        for (version, when) in self.approvals.values_mut().filter(|(_, when)| *when <= now) {
+            *when = now + FENCE_AFTER;
+            due.push(version.clone());
+        }
+        due
+    }
+
+    pub fn take_changed(&mut self) -> Changed {
+        std::mem::take(&mut self.changed)
+    }
+}

@@ -1,0 +1,160 @@
+//! Decides where pods with GPU claims go. Nothing here does I/O or reads a clock.
+//!
+//! Objects come in through [`Scheduler::observe`] and [`Scheduler::forget`]. While it leads, the scheduler gives one
+//! pod at a time a turn of bounded length, in [`Scheduler::schedule_one`]. What it decides comes out as [`Effect`]s,
+//! and whoever performs those reports to [`Scheduler::complete`]. What a decision takes is entered in the ledger at
+//! once, so the next decision sees it although no write has happened yet.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `cache` | What the API server has shown |
+//! | `ledger`, `admission` | Which devices are taken, and the checks of the webhooks |
+//! | `snapshot` | What decisions read, with trial changes that can be undone |
+//! | `queue`, `leader` | The waiting pods, and all else that ends with the Lease |
+//! | `filters` | kube-scheduler's rules |
+//! | `actions`, `commit` | The decision for one pod, and its holds and effects |
+//! | `reconcile` | What is repaired on a timer |
+
+mod actions;
+mod admission;
+mod cache;
+mod cluster;
+mod commit;
+mod complete;
+mod effect;
+mod events;
+mod explanation;
+mod filters;
+mod index;
+mod inspect;
+mod leader;
+mod ledger;
+mod object;
+mod observe;
+mod queue;
+mod quota;
+mod reconcile;
+mod report;
+mod request;
+mod reservations;
+mod settings;
+mod snapshot;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use self::admission::{Admission, Force, Writer};
+pub use self::cache::nodes::Holder;
+pub use self::cache::taint_rules::TaintRule;
+use self::cluster::Cluster;
+pub use self::effect::{ClaimWrite, Effect, Failure, Outcome, Serve, Ticket, Ungate, WriteOutcome};
+pub use self::events::PodEvent;
+pub use self::explanation::{Explanation, Obstacle};
+pub use self::inspect::{Examination, Fit};
+use self::leader::LeaderState;
+pub use self::leader::Turn;
+pub use self::object::{GpuKey, Key, Version};
+pub use self::observe::Observed;
+use self::reconcile::Reconcilers;
+pub use self::reconcile::placeholders::Placeholder;
+pub use self::report::{NodeReport, Waiting};
+pub use self::reservations::ReservationRecord;
+pub use self::settings::Settings;
+
+/// Everything that a controller knows, and every decision that it makes.
+pub struct Scheduler {
+    cluster: Cluster,
+    reconcilers: Reconcilers,
+    /// `None` on a standby.
+    leader: Option<LeaderState>,
+}
+
+impl Scheduler {
+    /// A standby that has seen nothing yet.
+    pub fn new(settings: Settings) -> Scheduler {
+        Scheduler { cluster: Cluster::new(Arc::new(settings)), reconcilers: Reconcilers::default(), leader: None }
+    }
+
+    /// Changes the placement policy, and forgets all GPUs. It is for a scheduler that has seen no node yet.
+    pub fn set_policy(&mut self, policy: tessera_allocator::policy::Policy) {
+        self.cluster.snapshot.allocator = tessera_allocator::Allocator::new(policy);
+    }
+
+    /// The handle for the webhooks.
+    pub fn admission(&self) -> Admission {
+        self.cluster.admission.clone()
+    }
+
+    /// Takes in an object that is new or has changed.
+    pub fn observe<K: Observed>(&mut self, object: &K, now: Instant) {
+        object.apply(self, now);
+    }
+
+    /// Notes that an object is gone. A pod that has succeeded or failed counts as gone.
+    pub fn forget<K: Observed>(&mut self, key: &Key, now: Instant) {
+        K::remove(self, key, now);
+    }
+
+    /// Starts to lead. The watches must have shown all that the last leader wrote or approved.
+    pub fn lead(&mut self, now: Instant) {
+        if self.leader.is_none() {
+            self.cluster.sync();
+            self.leader = Some(LeaderState::new(&mut self.cluster, now));
+        }
+    }
+
+    /// Stops leading, and drops the queue, the reservations and the effects that have not been taken.
+    pub fn stand_down(&mut self) {
+        if self.leader.take().is_some() {
+            self.cluster.drop_plans();
+        }
+    }
+
+    pub fn leads(&self) -> bool {
+        self.leader.is_some()
+    }
+
+    /// Catches up with what was observed, and does what is due. Every replica calls this after each batch of
+    /// observations, and at least four times a second.
+    pub fn reconcile(&mut self, now: Instant) {
+        self.reconcilers.run(&mut self.cluster, self.leader.as_mut(), now);
+    }
+
+    /// Gives the next pod a turn, which takes a few milliseconds at most.
+    pub fn schedule_one(&mut self, now: Instant) -> Turn {
+        match &mut self.leader {
+            Some(leader) => leader.take_turn(&mut self.cluster, now),
+            None => Turn::Idle,
+        }
+    }
+
+    /// What is to be done in the cluster. The effects may be performed at the same time.
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        self.leader.as_mut().map(|leader| std::mem::take(&mut leader.effects)).unwrap_or_default()
+    }
+
+    /// Takes the result of an effect.
+    pub fn complete(&mut self, outcome: Outcome, now: Instant) {
+        complete::apply(self, outcome, now);
+    }
+
+    /// The next event to write. Events that are no longer true have been dropped.
+    pub fn take_event(&mut self) -> Option<PodEvent> {
+        self.leader.as_mut()?.events.take()
+    }
+
+    /// Whether a [`Serve`] is under way.
+    pub fn is_serving(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| !leader.serving.is_empty())
+    }
+
+    /// Whether the GPU should have an allocated holder claim. If not, it should have none.
+    pub fn needs_holder(&self, gpu: &GpuKey) -> bool {
+        self.cluster.holders.is_needed(gpu)
+    }
+
+    /// What the GPU's holder claim is like now.
+    pub fn holder(&self, gpu: &GpuKey) -> Holder {
+        self.cluster.cache.nodes.holder(gpu)
+    }
+}

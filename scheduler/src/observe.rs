@@ -1,0 +1,53 @@
+//! Takes each kind of object into the cache, and notes what that changes.
+
+mod claims;
+mod nodes;
+mod pods;
+mod storage;
+
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
+use kube::ResourceExt;
+use tessera_api::names::LABEL_TRANSLATE;
+
+use crate::Scheduler;
+use crate::object::Key;
+use crate::queue::Changes;
+
+/// A kind of object that the scheduler follows. Use [`Scheduler::observe`] and [`Scheduler::forget`].
+pub trait Observed {
+    fn apply(&self, scheduler: &mut Scheduler, now: Instant);
+    fn remove(scheduler: &mut Scheduler, key: &Key, now: Instant);
+}
+
+impl Observed for Namespace {
+    fn apply(&self, scheduler: &mut Scheduler, now: Instant) {
+        let name = self.name_any();
+        let translates = self.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true");
+        scheduler.reconcilers.untranslated.set_namespace(&name, translates, now);
+        let cluster = &mut scheduler.cluster;
+        if cluster.cache.namespaces.insert(name, self.labels().clone()).as_ref() != Some(self.labels()) {
+            cluster.news.changes |= Changes::PODS;
+        }
+    }
+
+    fn remove(scheduler: &mut Scheduler, key: &Key, now: Instant) {
+        scheduler.reconcilers.untranslated.set_namespace(key.name(), false, now);
+        scheduler.cluster.cache.namespaces.remove(key.name());
+    }
+}
+
+impl Observed for ResourceQuota {
+    fn apply(&self, scheduler: &mut Scheduler, _: Instant) {
+        if scheduler.cluster.quotas.set_quota(&Key::of(&self.metadata), self.spec.as_ref()) {
+            scheduler.cluster.news.changes |= Changes::QUOTA;
+        }
+    }
+
+    fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
+        if scheduler.cluster.quotas.set_quota(key, None) {
+            scheduler.cluster.news.changes |= Changes::QUOTA;
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What is repaired on a timer. Each reconciler compares what is with what should be, and asks again if nothing changed.
+
+pub mod evictions;
+pub mod holders;
+pub mod placeholders;
+mod reservations;
+pub mod statuses;
+pub mod templates;
+pub mod untranslated;
+mod unused;
+
+use std::hash::Hash;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use self::evictions::Evictions;
+use self::untranslated::Untranslated;
+use crate::cluster::{Cluster, News};
+use crate::effect::Effect;
+use crate::leader::LeaderState;
+
+const EVERY: Duration = Duration::from_secs(1);
+
+/// Keeps a request from being repeated while its result may still be on the way.
+pub struct Cooldown<K> {
+    length: Duration,
+    until: FxHashMap<K, Instant>,
+}
+
+impl<K: Hash + Eq + Clone> Cooldown<K> {
+    pub fn new(length: Duration) -> Cooldown<K> {
+        Cooldown { length, until: FxHashMap::default() }
+    }
+
+    /// Starts the cooldown for `key`, unless one is running. Returns whether it did.
+    pub fn start(&mut self, key: &K, now: Instant) -> bool {
+        let is_over = self.until.get(key).is_none_or(|until| *until <= now);
+        if is_over {
+            self.until.insert(key.clone(), now + self.length);
+        }
+        is_over
+    }
+
+    pub fn prune(&mut self, now: Instant) {
+        self.until.retain(|_, until| now < *until);
+    }
+}
+
+/// What the reconcilers must know that a standby keeps too.
+#[derive(Default)]
+pub struct Reconcilers {
+    pub evictions: Evictions,
+    pub untranslated: Untranslated,
+    last_run: Option<Instant>,
+}
+
+impl Reconcilers {
+    pub fn run(&mut self, cluster: &mut Cluster, leader: Option<&mut LeaderState>, now: Instant) {
+        let is_due = self.last_run.is_none_or(|last| now - last >= EVERY);
+        if is_due {
+            self.last_run = Some(now);
+            for node in cluster.cache.nodes.expire_heartbeats(cluster.settings.heartbeat_limit, now) {
+                tracing::warn!(node = &*node, "the plugin stopped reporting, so the node gets no new claims");
+                cluster.stale_nodes.insert(node);
+            }
+        }
+        cluster.sync();
+        let Some(leader) = leader else {
+            cluster.news = News::default();
+            return;
+        };
+        cluster.learn_from_bound_pods();
+        if is_due {
+            let fences = cluster.admission.lock().ledger.due_for_fence(now);
+            leader.effects.extend(fences.into_iter().map(Effect::Fence));
+            unused::collect(cluster, leader, now);
+            templates::collect(cluster, leader, now);
+            placeholders::sync(cluster, leader, now);
+            self.untranslated.repair(leader, now);
+            self.evictions.evict(cluster, leader, now);
+            reservations::review(cluster, leader, now);
+            leader.prune_cooldowns(now);
+        }
+        leader.catch_up(cluster, now);
+        leader.effects.extend(cluster.holders.due(&cluster.cache.nodes, now).into_iter().map(Effect::SyncHolder));
+    }
+}

@@ -1,0 +1,47 @@
+//! Ends reservations that have expired or that an administrator has released, and keeps their records in step.
+
+use std::time::Instant;
+
+use rustc_hash::FxHashSet;
+
+use crate::cluster::Cluster;
+use crate::effect::Effect;
+use crate::leader::LeaderState;
+use crate::reservations::Purpose;
+
+pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
+    let records = &cluster.cache.reservation_records;
+    let mut ended = Vec::new();
+    let mut current = FxHashSet::default();
+    for (pod, reservation) in leader.reservations.all() {
+        match &reservation.purpose {
+            Purpose::Starving { record, is_recorded: true } if !records.contains(&record.name) => {
+                tracing::info!(%pod, node = record.node, "an administrator released the reserved GPUs");
+                ended.push((pod.clone(), cluster.settings.reserve_for));
+            }
+            // Others get the GPUs for as long as they were kept from them.
+            Purpose::Starving { .. } if reservation.until <= now => {
+                ended.push((pod.clone(), cluster.settings.reserve_after.max(now - reservation.since)));
+            }
+            Purpose::Starving { record, is_recorded } => {
+                current.insert(&record.name);
+                if !is_recorded && leader.own_objects.start(&record.name, now) {
+                    leader.effects.push(Effect::CreateRecord(record.clone()));
+                }
+            }
+            Purpose::Delegated if reservation.until <= now => {
+                let delegations = leader.queue.get_mut(pod).map_or(0, |workload| workload.delegations);
+                ended.push((pod.clone(), (reservation.until - reservation.since) * 2u32.pow(delegations.min(6))));
+            }
+            Purpose::Delegated => {}
+        }
+    }
+    for name in records.iter().filter(|name| !current.contains(name)) {
+        if leader.record_deletions.start(name, now) {
+            leader.effects.push(Effect::DeleteRecord(name.clone()));
+        }
+    }
+    for (pod, pause) in ended {
+        leader.revoke_reservation(&pod, now + pause, cluster);
+    }
+}

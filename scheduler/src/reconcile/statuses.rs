@@ -1,0 +1,26 @@
+//! Completes the list of a pod's claims in its status where Kubernetes cannot.
+//!
+//! Once that list is partial, kube-controller-manager replaces the entries that are there with those that are missing,
+//! for good, and the pod is never scheduled (kubernetes/kubernetes#138407). Entries that another manager owns too stay.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::cache::ClusterCache;
+use crate::cache::pod::{Pending, PodInfo};
+
+/// How long the list may be partial.
+pub const REPAIR_AFTER: Duration = Duration::from_secs(3);
+
+/// The whole list, if the pod's status lacks a claim although each of its templates has given one.
+pub fn full_list(pod: &PodInfo, pending: &Pending, cache: &ClusterCache) -> Option<BTreeMap<String, String>> {
+    if pending.claims_named || pending.templated_claims < 2 {
+        return None;
+    }
+    let mut made = Vec::from_iter(cache.claims.made_for.get(&pod.version.uid));
+    made.sort();
+    let own = made.into_iter().filter(|key| key.namespace() == pod.key().namespace());
+    let entries = own.filter_map(|key| Some((cache.claims.get(key)?.made_for.as_ref()?.1.clone(), key.name().into())));
+    let list: BTreeMap<String, String> = entries.collect();
+    (list.len() == pending.templated_claims).then_some(list)
+}

@@ -1,0 +1,119 @@
+//! What a pod still needs, compiled from its claims.
+
+use std::sync::Arc;
+
+use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Catalog, ClaimText, Demand, Problem, Reason};
+use tessera_api::names::CLASSES;
+
+use crate::cache::ClusterCache;
+use crate::cache::claims::{Claim, Reach, Spec};
+use crate::cache::pod::{Pending, PodInfo};
+use crate::explanation::{Explanation, Obstacle};
+use crate::object::Key;
+use crate::snapshot::Snapshot;
+
+#[derive(Clone, Default)]
+pub struct PodRequest {
+    /// What the allocator is asked for.
+    pub demand: Demand,
+    /// The claim of each of the demand's needs.
+    pub claims: Vec<Key>,
+    /// The claims that are allocated already.
+    pub allocated: Vec<(Key, Reach)>,
+    /// The unallocated claims on other drivers.
+    pub foreign: Vec<(Key, Arc<Spec>)>,
+    /// Why only kube-scheduler can allocate a claim. The demand then only approximates it.
+    pub delegated: Option<String>,
+    /// Why only kube-scheduler can judge one of the claims on other drivers.
+    pub foreign_unjudged: Option<String>,
+}
+
+/// Whether all of a claim's classes are other drivers'.
+pub fn is_foreign(claim: &Claim, catalog: &Catalog) -> bool {
+    claim.spec.classes.iter().all(|class| catalog.is_foreign(class))
+}
+
+fn invalid(claim: &Key, problem: &Problem) -> Explanation {
+    let message = format!("Claim {} cannot be allocated: {problem}", claim.name());
+    let explanation = Explanation::new(Obstacle::Gpus(Reason::InvalidConfig), message, false);
+    match problem {
+        Problem::MissingClass { class, .. } if CLASSES.iter().any(|(name, _)| name == class) => {
+            explanation.advising("ask an administrator to run `helm upgrade`; the pod then starts by itself.")
+        }
+        _ => explanation,
+    }
+}
+
+pub fn left_to_scheduler(claim: &Key, why: &dyn std::fmt::Display) -> String {
+    format!("Claim {} is left to kube-scheduler: {why}", claim.name())
+}
+
+impl PodRequest {
+    /// Reads the pod's claims, which must all be in the cache. The inner error is for a claim that nobody can allocate.
+    pub fn read(
+        pod: &PodInfo,
+        pending: &Pending,
+        cache: &ClusterCache,
+        catalog: &mut Catalog,
+        budget: &mut Budget,
+    ) -> Result<Result<PodRequest, Explanation>, Unfinished> {
+        let demand = Demand { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
+        let mut request = PodRequest { demand, ..Default::default() };
+        let models = pending.models.as_ref().map(|models| models.selector());
+        for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
+            let key = &claim.version.key;
+            if let Some(reach) = &claim.reach {
+                request.allocated.push((key.clone(), reach.clone()));
+                continue;
+            }
+            let mut text = ClaimText::new(&claim.spec.devices, claim.spec.placement.as_deref().or(pending.placement));
+            text.models = models.as_deref();
+            let mut need = catalog.need_within(text, budget)?;
+            if let Err(problem @ Problem::Unjudged(_)) = &need {
+                request.delegated.get_or_insert_with(|| left_to_scheduler(key, problem));
+                text.approximate = true;
+                need = catalog.need_within(text, budget)?;
+            }
+            match need {
+                Ok(need) => {
+                    request.demand.needs.push(need);
+                    request.claims.push(key.clone());
+                }
+                Err(Problem::NotOurs) => request.foreign.push((key.clone(), claim.spec.clone())),
+                Err(Problem::Unjudged(_)) => {}
+                Err(problem) => return Ok(Err(invalid(key, &problem))),
+            }
+        }
+        Ok(Ok(request))
+    }
+
+    /// Finds the devices that match the claims on other drivers, this pod's and those of pods that are about to be bound.
+    pub fn match_foreign(
+        &mut self,
+        cache: &ClusterCache,
+        snapshot: &mut Snapshot,
+        catalog: &mut Catalog,
+        budget: &mut Budget,
+    ) -> Result<(), Unfinished> {
+        if self.foreign.is_empty() {
+            return Ok(());
+        }
+        let others =
+            snapshot.pods.unbound().flat_map(|placed| &placed.pod.claims).filter_map(|key| cache.claims.get(key));
+        let others =
+            others.filter(|claim| claim.reach.is_none() && is_foreign(claim, catalog)).map(|claim| &*claim.spec);
+        let mut specs = Vec::from_iter(self.foreign.iter().map(|(_, spec)| &**spec).chain(others));
+        specs.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        let matcher = &mut snapshot.other_devices;
+        matcher.prepare(&specs, cache, catalog, budget)?;
+        self.foreign_unjudged =
+            self.foreign.iter().find_map(|(key, spec)| Some(left_to_scheduler(key, matcher.why_unjudged(spec)?)));
+        Ok(())
+    }
+
+    /// The node that an allocated claim ties the pod to.
+    pub fn tied_to(&self) -> Option<&Arc<str>> {
+        self.allocated.iter().find_map(|(_, reach)| if let Reach::Node(node) = reach { Some(node) } else { None })
+    }
+}

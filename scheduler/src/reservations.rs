@@ -1,0 +1,160 @@
+//! GPUs that take no new work, since a waiting pod is to have them.
+//!
+//! A large pod would otherwise starve, since each freed GPU would go to the next small pod. Its reservation has holder
+//! claims and a [`ReservationRecord`]. A pod that is left to kube-scheduler gets a short one with neither, which only
+//! keeps Tessera from giving its GPUs to the next pod.
+
+mod record;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use tessera_allocator::{GpuSet, Node};
+
+pub use self::record::ReservationRecord;
+use crate::admission::Reserved;
+use crate::cache::pod::PodInfo;
+use crate::cluster::Cluster;
+use crate::filters::gpus_of;
+use crate::index::Index;
+use crate::object::Key;
+
+pub enum Purpose {
+    Starving {
+        record: ReservationRecord,
+        /// Whether the watch has shown the record. If so, its absence is an administrator's doing.
+        is_recorded: bool,
+    },
+    Delegated,
+}
+
+pub struct Reservation {
+    pub node: Arc<str>,
+    /// Their device names.
+    pub gpus: Vec<String>,
+    pub claims: Vec<Key>,
+    pub priority: i32,
+    pub purpose: Purpose,
+    pub since: Instant,
+    pub until: Instant,
+}
+
+/// Reserved GPUs that a pod may take.
+pub struct Opening {
+    pub node: Arc<str>,
+    pub gpus: GpuSet,
+    pub is_own: bool,
+}
+
+#[derive(Default)]
+pub struct Reservations {
+    by_pod: BTreeMap<Key, Reservation>,
+    by_node: Index<Arc<str>, Key>,
+    by_priority: BTreeSet<(i32, Key)>,
+    for_starving: usize,
+    made: u64,
+}
+
+impl Reservation {
+    pub fn is_for_starving(&self) -> bool {
+        matches!(self.purpose, Purpose::Starving { .. })
+    }
+
+    pub fn gpus_on(&self, node: &Node) -> GpuSet {
+        let reserved = node.gpus().iter().enumerate().filter(|(_, gpu)| self.gpus.contains(&gpu.name));
+        reserved.fold(0, |set, (position, _)| set | 1 << position)
+    }
+}
+
+impl Reservations {
+    pub fn of(&self, pod: &Key) -> Option<&Reservation> {
+        self.by_pod.get(pod)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&Key, &Reservation)> {
+        self.by_pod.iter()
+    }
+
+    pub fn on(&self, node: &str) -> impl Iterator<Item = (&Key, &Reservation)> {
+        self.by_node.get(node).filter_map(|pod| self.by_pod.get_key_value(pod))
+    }
+
+    /// Those for a priority below this one, lowest first.
+    pub fn below(&self, priority: i32) -> impl Iterator<Item = (&Key, &Reservation)> {
+        let lower = self.by_priority.iter().take_while(move |(other, _)| *other < priority);
+        lower.filter_map(|(_, pod)| self.by_pod.get_key_value(pod))
+    }
+
+    pub fn count_for_starving(&self) -> usize {
+        self.for_starving
+    }
+
+    /// How many there have been, which tells their records apart.
+    pub fn made(&self) -> u64 {
+        self.made
+    }
+
+    /// The reserved GPUs that a pod may take: its own, those of a lower priority, and those of a reservation that waits
+    /// for a pod which this one replaces. That one could otherwise never be completed.
+    pub fn open_to(&self, pod: &PodInfo, cluster: &Cluster) -> Vec<Opening> {
+        if self.by_pod.is_empty() {
+            return Vec::new();
+        }
+        let fleet = &cluster.snapshot.allocator.fleet;
+        let pods = &cluster.snapshot.pods;
+        let predecessors = pods.replicas_with(pod).filter(|placed| pod.replaces(&placed.pod));
+        let in_the_way = predecessors.flat_map(|placed| self.on(&placed.node)).filter(|(_, reservation)| {
+            let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.replaces(other));
+            fleet.node(&reservation.node).is_some_and(|node| reservation.gpus_on(node) & occupied != 0)
+        });
+        let mut openings: BTreeMap<&Arc<str>, Opening> = BTreeMap::new();
+        let own = self.by_pod.get_key_value(pod.key());
+        for (owner, reservation) in own.into_iter().chain(self.below(pod.priority)).chain(in_the_way) {
+            let Some(node) = fleet.node(&reservation.node) else { continue };
+            let closed = Opening { node: reservation.node.clone(), gpus: 0, is_own: false };
+            let opening = openings.entry(&reservation.node).or_insert(closed);
+            opening.gpus |= reservation.gpus_on(node);
+            opening.is_own |= owner == pod.key();
+        }
+        openings.into_values().collect()
+    }
+
+    fn publish(&self, node: &Arc<str>, cluster: &mut Cluster) {
+        let reserved = self.on(node).map(|(_, reservation)| Reserved {
+            gpus: reservation.gpus.clone(),
+            claims: reservation.claims.clone(),
+            is_delegated: !reservation.is_for_starving(),
+        });
+        cluster.set_reserved(node, reserved.collect());
+    }
+
+    pub fn start(&mut self, pod: &Key, reservation: Reservation, cluster: &mut Cluster) {
+        self.end(pod, cluster);
+        let node = reservation.node.clone();
+        self.made += 1;
+        self.for_starving += usize::from(reservation.is_for_starving());
+        self.by_node.set(node.clone(), pod, true);
+        self.by_priority.insert((reservation.priority, pod.clone()));
+        self.by_pod.insert(pod.clone(), reservation);
+        self.publish(&node, cluster);
+    }
+
+    pub fn end(&mut self, pod: &Key, cluster: &mut Cluster) -> Option<Reservation> {
+        let reservation = self.by_pod.remove(pod)?;
+        self.for_starving -= usize::from(reservation.is_for_starving());
+        self.by_node.set(reservation.node.clone(), pod, false);
+        self.by_priority.remove(&(reservation.priority, pod.clone()));
+        self.publish(&reservation.node, cluster);
+        Some(reservation)
+    }
+
+    /// Notes that the watch has shown the record of this name.
+    pub fn note_recorded(&mut self, name: &str) {
+        for reservation in self.by_pod.values_mut() {
+            if let Purpose::Starving { record, is_recorded } = &mut reservation.purpose {
+                *is_recorded |= record.name == name;
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! What an administrator has chosen.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::PodSpec;
+use tessera_allocator::policy::Policy;
+use tessera_api::pods::scheduler;
+
+/// The settings that decisions depend on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Tessera's own namespace.
+    pub namespace: String,
+    /// The schedulers whose pods are served.
+    pub schedulers: Vec<String>,
+    pub policy: Policy,
+    /// How long a pod keeps its gate while its claims are missing or cannot be written.
+    pub gate_limit: Duration,
+    /// Whether a pod that can never fit keeps its gate if kube-scheduler would take long to refuse it.
+    pub gate_costly_pods: bool,
+    /// How long a pod waits before GPUs are reserved for it. Zero reserves none.
+    pub reserve_after: Duration,
+    /// How long a reservation lasts.
+    pub reserve_for: Duration,
+    /// How long a node's plugin may be silent before the node gets no new claims.
+    pub heartbeat_limit: Duration,
+    /// How many of `nvidia.com/gpu.shared` make one GPU.
+    pub shared_replicas: u32,
+    /// Whether placeholder pods show autoscalers the demand for unpublished devices.
+    pub placeholders: bool,
+}
+
+impl Settings {
+    /// The chart's defaults.
+    pub fn new(namespace: &str) -> Settings {
+        Settings {
+            namespace: namespace.into(),
+            schedulers: vec!["default-scheduler".into()],
+            policy: Policy::Tessera,
+            gate_limit: Duration::from_secs(30),
+            gate_costly_pods: true,
+            reserve_after: Duration::from_secs(30),
+            reserve_for: Duration::from_secs(1800),
+            heartbeat_limit: Duration::from_secs(30),
+            shared_replicas: 4,
+            placeholders: false,
+        }
+    }
+
+    /// Whether the pod is unbound and its scheduler is one that Tessera works with.
+    pub(crate) fn serves(&self, spec: &PodSpec) -> bool {
+        spec.node_name.as_deref().is_none_or(str::is_empty)
+            && self.schedulers.iter().any(|name| name == scheduler(spec))
+    }
+}

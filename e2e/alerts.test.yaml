@@ -81,6 +81,19 @@ tests:
               description: "Run `kubectl gpu why -A`."
   - interval: 1m
     input_series:
+      - {series: 'tessera_waiting_claims{reason="WriteRefused"}', values: _x10 2x20}
+      - {series: 'tessera_waiting_claims{reason="Busy"}', values: 5x30}
+    alert_rule_test:
+      - {alertname: TesseraWritesRefused, eval_time: 15m}
+      - alertname: TesseraWritesRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The API server keeps refusing writes that pods need for their GPUs."
+              description: "Run `kubectl gpu why -A`."
+  - interval: 1m
+    input_series:
       - {series: 'tessera_capacity_gpus{state="stranded"}', values: 1x70 3x70}
       - {series: 'tessera_capacity_gpus{state="allocated"}', values: 15x140}
     alert_rule_test:

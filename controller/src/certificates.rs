@@ -21,9 +21,9 @@ use tessera_api::names::{CONTROLLER, WEBHOOKS};
 use time::OffsetDateTime;
 
 use crate::Controller;
-use crate::act::bounded;
+use crate::request::bounded;
 
-const SECRET: &str = "tessera-webhook-tls";
+pub const SECRET: &str = "tessera-webhook-tls";
 const SECRET_KEY: &str = "certificates.json";
 const DAY: i64 = 86_400;
 const LIFE: i64 = 365 * DAY;
@@ -70,8 +70,9 @@ fn issue(name: &str, now: i64) -> anyhow::Result<Issued> {
 
 /// The certificates to keep, oldest first.
 fn renewed(mut stored: Vec<Issued>, name: &str, now: i64) -> anyhow::Result<Vec<Issued>> {
-    stored
-        .retain(|it| it.name == name && now + SERVE_AFTER < it.at + LIFE && tls(std::slice::from_ref(it), now).is_ok());
+    stored.retain(|one| {
+        one.name == name && now + SERVE_AFTER < one.at + LIFE && tls(std::slice::from_ref(one), now).is_ok()
+    });
     if stored.last().is_none_or(|newest| now - newest.at >= RENEW_AFTER) {
         stored = stored.pop().into_iter().chain([issue(name, now)?]).collect();
     }
@@ -79,11 +80,11 @@ fn renewed(mut stored: Vec<Issued>, name: &str, now: i64) -> anyhow::Result<Vec<
 }
 
 fn served(issued: &[Issued], now: i64) -> Option<&Issued> {
-    issued.iter().rfind(|it| now - it.at >= SERVE_AFTER).or(issued.first())
+    issued.iter().rfind(|one| now - one.at >= SERVE_AFTER).or(issued.first())
 }
 
 fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
-    let der = |it: &Issued| CertificateDer::from_pem_slice(it.certificate.as_bytes());
+    let der = |one: &Issued| CertificateDer::from_pem_slice(one.certificate.as_bytes());
     let own = served(issued, now).context("there is no certificate")?;
     let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes())?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -91,8 +92,8 @@ fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
     let mut server = server.with_no_client_auth().with_single_cert(vec![der(own)?], key)?;
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let mut roots = RootCertStore::empty();
-    for it in issued {
-        roots.add(der(it)?)?;
+    for one in issued {
+        roots.add(der(one)?)?;
     }
     let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(Tls { server: Arc::new(server), client: client.with_root_certificates(roots).with_no_client_auth() })
@@ -102,40 +103,64 @@ fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
 macro_rules! trust {
     ($kind:ty, $client:expr, $bundle:expr) => {
         let api: Api<$kind> = Api::all($client.clone());
-        if let Some(mut it) = bounded(api.get_opt(WEBHOOKS)).await? {
-            let bundles = it.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config.ca_bundle);
+        if let Some(mut configuration) = bounded(api.get_opt(WEBHOOKS)).await? {
+            let bundles = configuration.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config.ca_bundle);
             if bundles
                 .map(|bundle| bundle.replace($bundle.clone()))
                 .filter(|old| old.as_ref() != Some(&$bundle))
                 .count()
                 > 0
             {
-                bounded(api.replace(WEBHOOKS, &PostParams::default(), &it)).await?;
+                bounded(api.replace(WEBHOOKS, &PostParams::default(), &configuration)).await?;
             }
         }
     };
 }
 
-async fn refresh(controller: &Controller, loaded: &mut Option<(Vec<Issued>, Option<i64>)>) -> anyhow::Result<()> {
-    let (client, namespace, now) =
-        (&controller.client, &controller.settings.release.namespace, Timestamp::now().as_second());
-    let secrets: Api<Secret> = Api::namespaced(client.clone(), namespace);
-    let mut secret = bounded(secrets.get(SECRET)).await?;
+/// What this replica serves with.
+#[derive(Default, PartialEq)]
+struct Loaded {
+    issued: Vec<Issued>,
+    /// When the one that it serves was issued.
+    serving: Option<i64>,
+}
+
+/// The certificates of the Secret. One that is missing is made from the `loaded` ones, which the API server already trusts.
+async fn store(controller: &Controller, loaded: &[Issued], now: i64) -> anyhow::Result<Vec<Issued>> {
+    let secrets = controller.own::<Secret>();
+    let existing = bounded(secrets.get_opt(SECRET)).await?;
+    let exists = existing.is_some();
+    let mut secret = existing.unwrap_or_default();
     let data = secret.data.get_or_insert_default();
     let stored: Vec<Issued> =
         data.get(SECRET_KEY).and_then(|bytes| serde_json::from_slice(&bytes.0).ok()).unwrap_or_default();
-    let issued = renewed(stored.clone(), &service_name(namespace), now)?;
-    if issued != stored {
-        data.insert(SECRET_KEY.into(), ByteString(serde_json::to_vec(&issued)?));
+    let kept = if exists { &stored } else { loaded };
+    let issued = renewed(kept.to_vec(), &service_name(&controller.settings.release.namespace), now)?;
+    if issued == stored {
+        return Ok(issued);
+    }
+    data.insert(SECRET_KEY.into(), ByteString(serde_json::to_vec(&issued)?));
+    if exists {
         bounded(secrets.replace(SECRET, &PostParams::default(), &secret)).await?;
         tracing::info!("renewed the webhooks' certificates");
+    } else {
+        secret.metadata.name = Some(SECRET.into());
+        bounded(secrets.create(&PostParams::default(), &secret)).await?;
+        tracing::info!("made the missing Secret {SECRET}");
     }
-    let bundle = ByteString(issued.iter().flat_map(|it| it.certificate.bytes()).collect());
+    Ok(issued)
+}
+
+async fn refresh(controller: &Controller, loaded: &mut Loaded) -> anyhow::Result<()> {
+    let client = &controller.client;
+    let now = Timestamp::now().as_second();
+    let issued = store(controller, &loaded.issued, now).await?;
+    let bundle = ByteString(issued.iter().flat_map(|one| one.certificate.bytes()).collect());
     trust!(MutatingWebhookConfiguration, client, bundle);
     trust!(ValidatingWebhookConfiguration, client, bundle);
-    let state = Some((issued.clone(), served(&issued, now).map(|it| it.at)));
+    let state = Loaded { serving: served(&issued, now).map(|own| own.at), issued };
     if *loaded != state {
-        *controller.tls.0.lock() = Some(Arc::new(tls(&issued, now)?));
+        *controller.tls.0.lock() = Some(Arc::new(tls(&state.issued, now)?));
         *loaded = state;
     }
     Ok(())
@@ -143,7 +168,7 @@ async fn refresh(controller: &Controller, loaded: &mut Option<(Vec<Issued>, Opti
 
 /// Every replica does this. Where two write at once, one gets a conflict and takes the other's certificate.
 pub async fn keep(controller: Arc<Controller>) {
-    let mut loaded = None;
+    let mut loaded = Loaded::default();
     loop {
         let result = refresh(&controller, &mut loaded)
             .await

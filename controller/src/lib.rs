@@ -1,100 +1,110 @@
 //! Tessera's controller.
 //!
-//! Every replica feeds its watches into one [`world::World`], which does no I/O. The leader asks the world what to
-//! do and hands the answers to `act`. The `webhook`s translate and gate new pods, check new claims, and pass every allocation, whoever makes it,
-//! through the leader's ledger.
+//! Every replica feeds its `watch`es into one [`tessera_scheduler::Scheduler`], which does no I/O and lives on the
+//! `planner`'s thread. On the leader it decides what to do, and `act` does it. The `webhook`s rewrite and gate new pods,
+//! check new claims, and pass every allocation, whoever makes it, through the leader's ledger.
 
 mod act;
 mod certificates;
+mod compat;
 mod events;
-mod holders;
 mod leader;
 mod metrics;
 mod namespace;
-mod placeholders;
+mod planner;
+mod request;
 pub mod settings;
 mod uninstall;
 pub mod watch;
 mod webhook;
-pub mod world;
+
+/// The scheduler behind the interface of version 0.1. New code should use [`tessera_scheduler`].
+pub mod world {
+    pub use crate::compat::{Action, ClaimWrite, Fate, GpuKey, Key, Observed, Placeholder, Version, World};
+}
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Context;
-use parking_lot::Mutex;
+use anyhow::{Context, bail};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Api, Resource};
+use tessera_scheduler::{Admission, Scheduler};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
+use tokio::task::JoinSet;
 pub use uninstall::uninstall;
 
-use crate::settings::Settings;
-use crate::world::World;
+use crate::leader::Leadership;
+use crate::metrics::Metrics;
+use crate::planner::Planner;
+use crate::settings::{Options, Settings};
 
-/// Changes that come within this time are planned for together.
-const BATCH: Duration = Duration::from_millis(4);
-const TICK: Duration = Duration::from_millis(250);
+/// The API server goes on sending reviews until it sees that a replica is going.
+const SERVE_AFTER_STOP: Duration = Duration::from_secs(2);
 
 /// What the controller's tasks share.
 struct Controller {
     settings: Settings,
     client: kube::Client,
-    world: Mutex<World>,
-    /// Signals that the world has changed.
-    wake: Notify,
-    leadership: leader::Leadership,
+    planner: Planner,
+    admission: Admission,
+    leadership: Arc<Leadership>,
     tls: certificates::Current,
-    holder_locks: holders::Locks,
-    metrics: metrics::Metrics,
+    holder_locks: act::holders::Locks,
+    metrics: Metrics,
 }
 
 impl Controller {
-    /// Changes the world and has the planner look at it.
-    fn update<T>(&self, change: impl FnOnce(&mut World, Instant) -> T) -> T {
-        let result = change(&mut self.world.lock(), Instant::now());
-        self.wake.notify_one();
-        result
+    /// The objects of one kind in Tessera's own namespace.
+    fn own<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.settings.release.namespace)
     }
 }
 
-async fn plan(controller: Arc<Controller>) {
-    loop {
-        let _ = tokio::time::timeout(TICK, controller.wake.notified()).await;
-        if controller.leadership.may_allocate() {
-            let mut world = controller.world.lock();
-            let start = Instant::now();
-            world.plan(start);
-            controller.metrics.planning.observe(start.elapsed().as_secs_f64());
-            for action in world.take_actions() {
-                tokio::spawn(act::perform(controller.clone(), action));
-            }
-        }
-        tokio::time::sleep(BATCH).await;
-    }
+/// As [`serve_with`], with the default options.
+pub async fn serve(settings: Settings) -> anyhow::Result<()> {
+    serve_with(settings, Options::default()).await
 }
 
 /// Runs the controller until it is told to stop or one of its tasks fails.
-pub async fn serve(settings: Settings) -> anyhow::Result<()> {
+pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
+    let client = kube::Client::try_default().await.context("connecting to the API server")?;
+    let scheduler = Scheduler::new(settings.rules.for_scheduler(&settings.release.namespace, &options));
+    let admission = scheduler.admission();
+    let leadership = Arc::new(Leadership::default());
+    let metrics = Metrics::default();
+    let (planner, effects) =
+        Planner::start(scheduler, leadership.clone(), metrics.planning.clone()).context("starting the planner")?;
     let controller = Arc::new(Controller {
-        client: kube::Client::try_default().await.context("connecting to the API server")?,
-        world: Mutex::new(World::new(settings.release.namespace.clone(), settings.rules.clone())),
-        wake: Notify::new(),
-        leadership: Default::default(),
+        settings,
+        client,
+        planner,
+        admission,
+        leadership,
         tls: Default::default(),
         holder_locks: Default::default(),
-        metrics: Default::default(),
-        settings,
+        metrics,
     });
-    let mut tasks = tokio::task::JoinSet::new();
+
+    let mut tasks = JoinSet::new();
+    // This task ends if the planner's thread does.
+    tasks.spawn(act::perform_all(controller.clone(), effects));
     tasks.spawn(certificates::keep(controller.clone()));
     if controller.settings.label_namespace {
         tokio::spawn(namespace::allow_privileged(controller.clone()));
     }
+    let watches = watch::start(&controller, &mut tasks);
+    let filled = async {
+        watches.listed().await;
+        controller.planner.ask(Scheduler::reconcile).await;
+    };
     tokio::select! {
-        () = watch::start(&controller, &mut tasks) => tracing::info!("the caches are filled"),
+        () = filled => tracing::info!("the caches are filled"),
+        ended = tasks.join_next() => bail!("a background task ended: {ended:?}"),
         _ = terminate.recv() => return Ok(()),
     }
-    tasks.spawn(plan(controller.clone()));
+
     tasks.spawn(events::write(controller.clone()));
     let campaign = tasks.spawn(leader::campaign(controller.clone()));
     let serving = webhook::serve(controller.clone());
@@ -102,11 +112,12 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
     tokio::select! {
         result = &mut serving => return result.context("serving the webhooks"),
         result = metrics::serve(controller.clone()) => return result.context("serving the metrics"),
-        ended = tasks.join_next() => anyhow::bail!("a background task ended: {ended:?}"),
+        ended = tasks.join_next() => bail!("a background task ended: {ended:?}"),
         _ = terminate.recv() => campaign.abort(),
     }
-    // The API server goes on sending reviews until it sees that this replica is going.
     let leave = async { tokio::join!(leader::resign(&controller), serving) };
-    let _ = tokio::time::timeout(Duration::from_secs(2), leave).await;
-    Ok(())
+    match tokio::time::timeout(SERVE_AFTER_STOP, leave).await {
+        Ok(((), served)) => served.context("serving the webhooks"),
+        Err(_time_is_up) => Ok(()),
+    }
 }

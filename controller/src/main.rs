@@ -1,7 +1,7 @@
 //! `tessera-controller`: parses flags and hands over to the library.
 
 use clap::{Parser, Subcommand};
-use tessera_controller::settings::{Release, Settings};
+use tessera_controller::settings::{Options, Release, Settings};
 use tessera_runtime::logs::Logs;
 
 #[derive(Parser)]
@@ -16,7 +16,12 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Allocate claims and serve the webhooks.
-    Serve(Settings),
+    Serve {
+        #[command(flatten)]
+        settings: Settings,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Take Tessera out of the cluster's way before its chart is deleted. Refuses while pods hold GPUs.
     Uninstall(Release),
 }
@@ -26,7 +31,7 @@ async fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     arguments.logs.start()?;
     match arguments.command {
-        Command::Serve(settings) => tessera_controller::serve(settings).await,
+        Command::Serve { settings, options } => tessera_controller::serve_with(settings, options).await,
         Command::Uninstall(release) => tessera_controller::uninstall(release).await,
     }
 }

@@ -1,11 +1,21 @@
 //! The controller's metrics. Only the leader reports the fleet, so that sums over replicas are right.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use axum::Router;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::routing::get;
 use tessera_runtime::metrics::{self, Counter, Histogram, Registry, gauge, seconds};
+use tessera_scheduler::{NodeReport, Obstacle, Scheduler, Waiting};
 
 use crate::Controller;
+
+/// A scrape that the planner does not answer in this time has only the other metrics.
+const REPORT_LIMIT: Duration = Duration::from_secs(3);
 
 pub struct Metrics {
     pub waited: Histogram,
@@ -27,46 +37,69 @@ impl Default for Metrics {
     }
 }
 
-fn fill(controller: &Controller, registry: &mut Registry) {
-    let Metrics { waited, writing, planning, refusals, evictions } = &controller.metrics;
-    registry.register("wait_seconds", "From a pod's arrival to its allocation", waited.clone());
-    registry.register("allocation_write_seconds", "Writing one pod's holders and allocations", writing.clone());
-    registry.register("planning_seconds", "One round of decisions", planning.clone());
-    registry.register("refused_allocations", "Allocations that the ledger refused", refusals.clone());
-    registry.register("evictions", "Pods that the controller evicted", evictions.clone());
-    let leads = controller.leadership.is_leader();
-    gauge(registry, "leader", "Whether this replica leads", [(Vec::new(), f64::from(leads))]);
-    if !leads {
-        return;
-    }
-    let (nodes, waiting) = {
-        let world = controller.world.lock();
-        (world.node_reports(), world.waiting(Instant::now()))
-    };
+/// What only the planner knows.
+struct Report {
+    scheduler_refusals: u64,
+    /// `None` on a standby.
+    fleet: Option<Fleet>,
+}
+
+struct Fleet {
+    nodes: Vec<NodeReport>,
+    waiting: BTreeMap<Obstacle, Waiting>,
+}
+
+fn report(scheduler: &mut Scheduler, now: Instant) -> Report {
+    let fleet = scheduler.leads().then(|| Fleet { nodes: scheduler.node_reports(), waiting: scheduler.waiting(now) });
+    Report { scheduler_refusals: scheduler.scheduler_refusals(), fleet }
+}
+
+fn fill_fleet(Fleet { nodes, waiting }: &Fleet, registry: &mut Registry) {
     let mut capacity = Vec::new();
-    for node in &nodes {
-        for (model, it) in &node.models {
+    for node in nodes {
+        for (model, of_model) in &node.models {
             let labels = |state: &str| {
                 vec![("Hostname", node.name.clone()), ("modelName", model.clone()), ("state", state.into())]
             };
-            capacity.extend(it.parts().map(|(state, gpus)| (labels(state), gpus)));
+            capacity.extend(of_model.parts().map(|(state, gpus)| (labels(state), gpus)));
         }
     }
     gauge(registry, "capacity_gpus", "GPU capacity by where it is, in GPUs", capacity);
     let online = nodes.iter().map(|node| (vec![("Hostname", node.name.clone())], f64::from(node.online)));
     gauge(registry, "node_online", "Whether the node can take new claims", online);
-    let reason = |reason| vec![("reason", format!("{reason:?}"))];
-    gauge(
-        registry,
-        "waiting_claims",
-        "Claims that wait, by obstacle",
-        waiting.iter().map(|(it, (claims, _))| (reason(it), *claims as f64)),
-    );
-    let longest = waiting.iter().map(|(it, (_, longest))| (reason(it), longest.as_secs_f64()));
+    let reason = |obstacle: &Obstacle| vec![("reason", obstacle.to_string())];
+    let claims = waiting.iter().map(|(obstacle, waiting)| (reason(obstacle), waiting.claims as f64));
+    gauge(registry, "waiting_claims", "Claims that wait, by obstacle", claims);
+    let longest = waiting.iter().map(|(obstacle, waiting)| (reason(obstacle), waiting.longest.as_secs_f64()));
     gauge(registry, "longest_wait_seconds", "How long the oldest of those has waited", longest);
+}
+
+fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry) {
+    let Metrics { waited, writing, planning, refusals, evictions } = &controller.metrics;
+    registry.register("wait_seconds", "From a pod's arrival to its allocation", waited.clone());
+    registry.register("allocation_write_seconds", "Writing one pod's holders and allocations", writing.clone());
+    registry.register("planning_seconds", "One pod's turn at the planner", planning.clone());
+    registry.register("refused_allocations", "Allocations that the ledger refused", refusals.clone());
+    registry.register("evictions", "Pods that the controller evicted", evictions.clone());
+    let leads = controller.leadership.is_leader();
+    gauge(registry, "leader", "Whether this replica leads", [(Vec::new(), f64::from(leads))]);
+    let Some(report) = report else { return };
+    let scheduler_refusals: Counter = Counter::default();
+    scheduler_refusals.inc_by(report.scheduler_refusals);
+    registry.register("scheduler_refusals", "Nodes that Tessera chose and kube-scheduler refused", scheduler_refusals);
+    if let Some(fleet) = &report.fleet {
+        fill_fleet(fleet, registry);
+    }
+}
+
+async fn scrape(State(controller): State<Arc<Controller>>) -> impl IntoResponse {
+    let report = tokio::time::timeout(REPORT_LIMIT, controller.planner.ask(report)).await;
+    let report = report.inspect_err(|late| tracing::warn!("asking the planner for metrics: {late}")).ok();
+    let text = metrics::text(|registry| fill(&controller, report, registry));
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
 
 pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let listener = metrics::listen(controller.settings.address, controller.settings.metrics_port).await?;
-    metrics::serve(listener, axum::Router::new(), move |registry| fill(&controller, registry)).await
+    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape)).with_state(controller)).await?)
 }

@@ -11,10 +11,11 @@ use kube::api::{Api, Patch};
 use serde_json::json;
 
 use crate::Controller;
-use crate::act::{bounded, params};
+use crate::request::{bounded, params};
 
 pub async fn allow_privileged(controller: Arc<Controller>) {
-    let (api, name) = (Api::<Namespace>::all(controller.client.clone()), &controller.settings.release.namespace);
+    let api = Api::<Namespace>::all(controller.client.clone());
+    let name = &controller.settings.release.namespace;
     let patch = Patch::Merge(json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}}));
     while let Err(error) = bounded(api.patch_metadata(name, &params(), &patch)).await {
         tracing::warn!("labelling namespace {name} for Pod Security Admission: {error}");

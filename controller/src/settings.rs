@@ -1,8 +1,9 @@
 //! Flags.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 
 /// Where the chart put things.
 #[derive(Args, Clone, Debug)]
@@ -60,6 +61,37 @@ pub struct Rules {
     /// Keep placeholder pods of this image while pods wait for pieces that autoscalers cannot see.
     #[arg(long, value_name = "IMAGE")]
     pub placeholder_image: Option<String>,
+}
+
+/// More flags that decisions depend on. Unlike [`Rules`], this can gain fields.
+#[derive(Args, Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Keep the gate on a pod that can never fit if kube-scheduler would take seconds to refuse it.
+    #[arg(long, action = ArgAction::Set, default_value_t = Options::default().gate_costly_pods)]
+    pub gate_costly_pods: bool,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options { gate_costly_pods: true }
+    }
+}
+
+impl Rules {
+    /// `namespace` is the controller's own.
+    pub(crate) fn for_scheduler(&self, namespace: &str, options: &Options) -> tessera_scheduler::Settings {
+        let mut settings = tessera_scheduler::Settings::new(namespace);
+        settings.schedulers = self.schedulers.clone();
+        settings.gate_limit = Duration::from_secs(self.gate_seconds);
+        settings.gate_costly_pods = options.gate_costly_pods;
+        settings.reserve_after = Duration::from_secs(self.save_after_seconds);
+        settings.reserve_for = Duration::from_secs(self.save_for_seconds);
+        settings.heartbeat_limit = Duration::from_secs(self.silent_seconds);
+        settings.shared_replicas = self.shared_replicas;
+        settings.placeholders = self.placeholder_image.is_some();
+        settings
+    }
 }
 
 impl Default for Rules {

@@ -1,121 +1,144 @@
-//! Feeds the API server's objects into the world.
+//! Feeds the API server's objects to the scheduler.
 
-use std::collections::HashSet;
+mod known;
+mod taint_rules;
+
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota};
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice};
+use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, StorageClass, VolumeAttachment};
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tessera_api::gpunode::GpuNode;
-use tessera_api::names::{LABEL_HEARTBEAT, LABEL_PUBLISHED, LABEL_TRANSLATE};
+use tessera_scheduler::Observed;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::Controller;
-use crate::world::{Key, Observed, World};
+use self::known::{Change, Known};
+pub use crate::compat::Feed;
+use crate::{Controller, request};
 
 /// A slice with MIG placements takes most of a megabyte once it is read.
 const SLICE_PAGE: u32 = 20;
+/// It does not grow, since a leader with a stale view would refuse or repeat allocations.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Turns one kind's watch events into changes of the world. After a new listing it removes what has gone meanwhile.
-#[derive(Default)]
-pub struct Feed {
-    known: HashSet<Key>,
-    unconfirmed: HashSet<Key>,
+trait Watched: Observed + Resource + Clone + Debug + DeserializeOwned + Send + 'static {}
+
+impl<K: Observed + Resource + Clone + Debug + DeserializeOwned + Send + 'static> Watched for K {}
+
+/// Passes the events of one kind to the planner.
+struct Relay {
+    controller: Arc<Controller>,
+    known: Known,
+    /// Dropped when the first listing is complete.
+    listing: Option<oneshot::Sender<()>>,
 }
 
-impl Feed {
-    /// Returns whether a listing is complete. An object that cannot be read is logged and passed over.
-    pub fn event<K: Observed + Resource>(
-        &mut self,
-        world: &mut World,
-        event: Event<DeserializeGuard<K>>,
-        now: Instant,
-    ) -> bool {
-        match event {
-            Event::Init => self.unconfirmed.extend(self.known.drain()),
-            Event::Apply(object) | Event::InitApply(object) => {
-                let key = Key::of(object.meta());
-                self.unconfirmed.remove(&key);
-                self.known.insert(key.clone());
-                match object.0 {
-                    Ok(object) => object.apply(world, key, now),
-                    Err(error) => tracing::warn!("passing over {key}: {error}"),
+impl Relay {
+    async fn pass<K: Watched>(&mut self, event: Event<DeserializeGuard<K>>) {
+        let ends_listing = matches!(event, Event::InitDone);
+        for change in self.known.changes(event) {
+            let planner = &self.controller.planner;
+            match change {
+                Change::Observed(object) => {
+                    planner.observe(move |scheduler, now| scheduler.observe(&object, now)).await
                 }
-            }
-            Event::Delete(object) => {
-                let key = Key::of(object.meta());
-                self.known.remove(&key);
-                K::remove(world, &key, now);
-            }
-            Event::InitDone => {
-                std::mem::take(&mut self.unconfirmed).iter().for_each(|key| K::remove(world, key, now));
-                return true;
+                Change::Gone(key) => planner.observe(move |scheduler, now| scheduler.forget::<K>(&key, now)).await,
             }
         }
-        false
+        if ends_listing {
+            self.listing = None;
+        }
     }
 }
 
-fn follow<K>(
-    controller: &Arc<Controller>,
-    tasks: &mut JoinSet<()>,
-    api: Api<DeserializeGuard<K>>,
-    config: Config,
-) -> oneshot::Receiver<()>
-where
-    K: Observed + Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
-{
-    let (controller, (listed, is_listed)) = (controller.clone(), oneshot::channel());
-    tasks.spawn(async move {
-        let (mut events, mut feed, mut listed) = (watcher::watcher(api, config).boxed(), Feed::default(), Some(listed));
-        while let Some(event) = events.next().await {
-            match event.map(|event| controller.update(|world, now| feed.event(world, event, now))) {
-                Ok(true) => drop(listed.take()),
-                Ok(false) => {}
-                Err(error) => {
-                    // No growing backoff: a leader with a stale view would refuse or repeat allocations.
-                    tracing::warn!("watching {}: {error}", K::plural(&()));
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            }
-        }
-    });
-    is_listed
+/// The API server's answer, or what kept it from giving one.
+fn cause(error: watcher::Error) -> request::Error {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
+        WatchError(status) => kube::Error::Api(status).into(),
+        other => kube::Error::Service(other.into()).into(),
+    }
 }
 
-/// Starts every watch, and returns once each has listed its objects.
-pub(crate) async fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) {
-    let (client, all) = (|| controller.client.clone(), Config::default);
-    let leases = Api::namespaced(client(), &controller.settings.release.namespace);
-    let listed = [
-        follow::<Node>(controller, tasks, Api::all(client()), all()),
-        follow::<GpuNode>(controller, tasks, Api::all(client()), all()),
-        follow::<ResourceSlice>(
-            controller,
-            tasks,
-            Api::all(client()),
-            all().labels(LABEL_PUBLISHED).page_size(SLICE_PAGE),
-        ),
-        follow::<Lease>(controller, tasks, leases, all().labels(LABEL_HEARTBEAT)),
-        follow::<Namespace>(controller, tasks, Api::all(client()), all().labels(&format!("{LABEL_TRANSLATE}=true"))),
-        follow::<ResourceQuota>(controller, tasks, Api::all(client()), all()),
-        follow::<DeviceClass>(controller, tasks, Api::all(client()), all()),
-        follow::<ResourceClaimTemplate>(controller, tasks, Api::all(client()), all()),
-        follow::<ResourceClaim>(controller, tasks, Api::all(client()), all()),
-        follow::<Pod>(
-            controller,
-            tasks,
-            Api::all(client()),
-            all().fields("status.phase!=Succeeded,status.phase!=Failed"),
-        ),
-    ];
-    futures::future::join_all(listed).await;
+async fn retry_later(plural: &str, error: &request::Error) {
+    tracing::warn!("watching {plural}: {error}");
+    tokio::time::sleep(RETRY_AFTER).await;
+}
+
+/// The first listings that are under way.
+pub(crate) struct Listings(Vec<oneshot::Receiver<()>>);
+
+impl Listings {
+    /// Returns once the planner has been sent every object of each.
+    pub(crate) async fn listed(self) {
+        futures::future::join_all(self.0).await;
+    }
+}
+
+struct Starter<'a> {
+    controller: &'a Arc<Controller>,
+    tasks: &'a mut JoinSet<()>,
+    listings: Listings,
+}
+
+impl Starter<'_> {
+    fn relay(&mut self) -> Relay {
+        let (listing, listed) = oneshot::channel();
+        self.listings.0.push(listed);
+        Relay { controller: self.controller.clone(), known: Known::default(), listing: Some(listing) }
+    }
+
+    fn follow<K: Watched + Resource<DynamicType = ()>>(&mut self, api: Api<DeserializeGuard<K>>, config: Config) {
+        let mut relay = self.relay();
+        self.tasks.spawn(async move {
+            let mut events = watcher::watcher(api, config).boxed();
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(event) => relay.pass(event).await,
+                    Err(error) => retry_later(&K::plural(&()), &cause(error)).await,
+                }
+            }
+        });
+    }
+
+    fn follow_all<K: Watched + Resource<DynamicType = ()>>(&mut self) {
+        self.follow::<K>(Api::all(self.controller.client.clone()), Config::default());
+    }
+}
+
+/// Starts every watch.
+pub(crate) fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) -> Listings {
+    let client = &controller.client;
+    let unfinished = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+    let mut starter = Starter { controller, tasks, listings: Listings(Vec::new()) };
+    starter.follow::<Pod>(Api::all(client.clone()), unfinished);
+    starter.follow::<ResourceSlice>(Api::all(client.clone()), Config::default().page_size(SLICE_PAGE));
+    starter.follow::<Lease>(controller.own(), Config::default());
+    starter.follow_all::<Node>();
+    starter.follow_all::<GpuNode>();
+    starter.follow_all::<Namespace>();
+    starter.follow_all::<ResourceQuota>();
+    starter.follow_all::<DeviceClass>();
+    starter.follow_all::<ResourceClaimTemplate>();
+    starter.follow_all::<ResourceClaim>();
+    starter.follow_all::<PersistentVolume>();
+    starter.follow_all::<PersistentVolumeClaim>();
+    starter.follow_all::<StorageClass>();
+    starter.follow_all::<CSINode>();
+    starter.follow_all::<CSIDriver>();
+    starter.follow_all::<CSIStorageCapacity>();
+    starter.follow_all::<VolumeAttachment>();
+    let relay = starter.relay();
+    starter.tasks.spawn(taint_rules::follow(relay));
+    starter.listings
 }

@@ -1,10 +1,12 @@
-//! The HTTPS server of the admission webhooks. All of them fail open, so nothing waits on a controller that is down.
+//! The HTTPS server of the admission webhooks. None of them waits for the planner.
+//!
+//! They fail open, so that nothing waits on a controller that is down. The exception is a pod that asks in one line,
+//! which would start without its GPU.
 
 mod checks;
 mod ledger;
 mod pods;
 mod review;
-mod translate;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +18,11 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tessera_runtime::metrics::listen;
+use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use crate::Controller;
+use crate::certificates::Tls;
 
 /// A review holds two objects, and the API server takes none over 3 MiB.
 const MAX_BODY: usize = 7 << 20;
@@ -29,6 +33,8 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let router = Router::new()
         .route("/ready", get(|| async { "ok" }))
         .route("/pods", post(pods::mutate))
+        // A replica of an older version lacks this path, so during an upgrade it cannot admit such a pod unchanged.
+        .route("/one-line", post(pods::mutate))
         .route("/translate", post(pods::translate))
         .route("/check", post(checks::validate))
         .with_state(controller.clone())
@@ -43,14 +49,21 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         };
         // With no certificate yet the connection is closed, which also fails the readiness probe.
         let Some(tls) = controller.tls.get() else { continue };
-        let service = TowerToHyperService::new(router.clone());
+        let router = router.clone();
         tokio::spawn(async move {
-            let _ = stream.set_nodelay(true);
-            if let Ok(Ok(stream)) =
-                tokio::time::timeout(HANDSHAKE_LIMIT, TlsAcceptor::from(tls.server.clone()).accept(stream)).await
-            {
-                let _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
+            if let Err(error) = answer_calls(stream, &tls, router).await {
+                tracing::debug!("a caller's connection ended: {error:#}");
             }
         });
     }
+}
+
+async fn answer_calls(stream: TcpStream, tls: &Tls, router: Router) -> anyhow::Result<()> {
+    stream.set_nodelay(true)?;
+    let stream = tokio::time::timeout(HANDSHAKE_LIMIT, TlsAcceptor::from(tls.server.clone()).accept(stream)).await??;
+    let server = auto::Builder::new(TokioExecutor::new());
+    server
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+        .await
+        .map_err(anyhow::Error::from_boxed)
 }

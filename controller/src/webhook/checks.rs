@@ -15,9 +15,13 @@ pub async fn validate(
     State(controller): State<Arc<Controller>>,
     Json(Review { request }): Json<Review<Value>>,
 ) -> Json<Value> {
-    let (mut catalog, object) = (controller.world.lock().classes(), request.object.clone());
-    let findings = tokio::task::spawn_blocking(move || lint::object(&object, &mut catalog)).await.unwrap_or_default();
-    let at = |level| Vec::from_iter(findings.iter().filter(|it| it.level == level).map(ToString::to_string));
+    let mut catalog = controller.admission.classes();
+    let object = request.object.clone();
+    let findings = match tokio::task::spawn_blocking(move || lint::object(&object, &mut catalog)).await {
+        Ok(findings) => findings,
+        Err(error) => return request.verdict(Ok(()), &[format!("Tessera could not check this object: {error}")]),
+    };
+    let at = |level| Vec::from_iter(findings.iter().filter(|finding| finding.level == level).map(ToString::to_string));
     let errors = at(Level::Error);
     request.verdict(if errors.is_empty() { Ok(()) } else { Err(errors.join("\n")) }, &at(Level::Warning))
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use axum::body::Bytes;
@@ -19,6 +19,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tessera_api::names::CONTROLLER;
+use tessera_scheduler::{Force, Version, Writer};
 
 use super::review::Review;
 use crate::Controller;
@@ -61,21 +62,29 @@ impl Ledger {
         Ok(serde_json::from_slice(&response.into_body().collect().await?.to_bytes())?)
     }
 
+    /// What this replica's verdict counts for. A new leader gives none until it has seen what the last one approved.
+    fn force(&self, is_dry_run: bool) -> Result<Force, String> {
+        let leadership = &self.controller.leadership;
+        if !leadership.is_leader() {
+            return Ok(Force::Advisory);
+        }
+        if leadership.settled_term().is_none_or(|term| self.controller.planner.term() != Some(term)) {
+            return Err("Tessera's controller has only just begun to lead; try again".into());
+        }
+        Ok(if is_dry_run { Force::Advisory } else { Force::Binding })
+    }
+
     /// A replica that does not lead still refuses what its own cache shows to be taken, and every controller's write.
     fn judge(&self, body: &[u8]) -> Answer {
         let Review::<ResourceClaim> { request } =
             serde_json::from_slice(body).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
         let controller = &self.controller;
         let own = format!("system:serviceaccount:{}:{CONTROLLER}", controller.settings.release.namespace);
-        let by_controller = request.user_info.username.as_ref() == Some(&own);
-        let based_on = request
-            .old_object
-            .as_ref()
-            .and_then(|old| old.metadata.resource_version.as_ref()?.parse().ok())
-            .unwrap_or(0);
-        let binding = controller.leadership.is_leader() && !request.dry_run;
-        let verdict =
-            controller.update(|world, now| world.review(&request.object, based_on, by_controller, binding, now));
+        let writer = if request.user_info.username.as_ref() == Some(&own) { Writer::Tessera } else { Writer::Other };
+        let based_on = request.old_object.as_ref().map_or(0, |old| Version::of(&old.metadata).number);
+        let verdict = self
+            .force(request.dry_run)
+            .and_then(|force| controller.admission.review(&request.object, based_on, writer, force, Instant::now()));
         if let Err(why) = &verdict {
             controller.metrics.refusals.inc();
             tracing::info!(

@@ -1,4 +1,4 @@
-//! Changes new pods: gates those that use our claims, and translates old resource names.
+//! Changes new pods: turns requests in one line and old resource names into claims, and gates those that use our claims.
 //!
 //! The changes are made on the pod's JSON, so fields that this version does not know are kept.
 
@@ -6,46 +6,42 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tessera_api::config::ConfigError;
-use tessera_api::cuda::Cuda;
+use tessera_allocator::lint;
 use tessera_api::names::GATE;
-use tessera_api::pods::{push, require};
+use tessera_api::pods::push;
+use tessera_api::template::Template;
 
 use super::review::{Request, Review};
-use super::translate;
 use crate::Controller;
 
-/// The pod's new spec. Warnings go to the user.
-fn changed(
-    controller: &Controller,
-    request: &Request<Value>,
-    translates: bool,
-    warnings: &mut Vec<String>,
-) -> Result<Value, ConfigError> {
-    let mut spec = request.object["spec"].clone();
-    let Ok(pod) = Pod::deserialize(&request.object) else { return Ok(spec) };
-    if translates {
-        translate::pod(&pod, &mut spec, &controller.settings.rules, warnings)?;
-    }
-    if let Some(cuda) = Cuda::needed(&pod.metadata.annotations.unwrap_or_default())? {
-        require(&mut spec, "matchExpressions", json!(cuda.requirement()));
-    }
-    if Deserialize::deserialize(&spec).is_ok_and(|spec| controller.world.lock().wants_gate(&request.namespace, &spec)) {
-        push(&mut spec["schedulingGates"], json!({"name": GATE}));
-    }
-    Ok(spec)
+/// Whether the pod cannot run until a controller has made a template for it.
+fn uses_own_template(spec: &PodSpec) -> bool {
+    let mut templates = spec.resource_claims.iter().flatten().flat_map(|claim| &claim.resource_claim_template_name);
+    templates.any(|name| Template::of_name(name).is_some())
+}
+
+/// With no leader nobody would take a gate off, and kube-scheduler can still allocate what is published.
+fn needs_gate(controller: &Controller, namespace: &str, spec: &PodSpec) -> bool {
+    controller.admission.wants_gate(namespace, spec)
+        && (!controller.leadership.is_leaderless() || uses_own_template(spec))
 }
 
 fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -> Json<Value> {
-    let mut warnings = Vec::new();
-    match changed(controller, request, translates, &mut warnings) {
-        Ok(spec) if spec == request.object["spec"] => request.allow(Vec::new(), &warnings),
-        Ok(spec) => request.allow(vec![json!({"op": "replace", "path": "/spec", "value": spec})], &warnings),
-        Err(error) => request.verdict(Err(error.to_string()), &warnings),
+    let rules = &controller.settings.rules;
+    let mut pod = request.object.clone();
+    let warnings =
+        match lint::admit(&mut pod, &lint::Admission::new(translates, rules.shared_replicas, &rules.schedulers)) {
+            Ok(warnings) => warnings,
+            Err(error) => return request.verdict(Err(error.to_string()), &[]),
+        };
+    // A spec that cannot be read is among the warnings.
+    if PodSpec::deserialize(&pod["spec"]).is_ok_and(|spec| needs_gate(controller, &request.namespace, &spec)) {
+        push(&mut pod["spec"]["schedulingGates"], json!({"name": GATE}));
     }
+    request.allow(&json_patch::diff(&request.object, &pod), &warnings)
 }
 
 pub async fn mutate(State(controller): State<Arc<Controller>>, Json(review): Json<Review<Value>>) -> Json<Value> {

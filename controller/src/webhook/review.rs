@@ -1,6 +1,7 @@
 //! The parts of an AdmissionReview that the webhooks use.
 
 use axum::Json;
+use json_patch::Patch;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use kube::core::ObjectMeta;
@@ -32,22 +33,23 @@ pub struct Old {
 
 impl<T> Request<T> {
     fn answer(&self, mut response: Value, warnings: &[String]) -> Json<Value> {
-        (response["uid"], response["warnings"]) = (self.uid.as_str().into(), warnings.into());
+        response["uid"] = self.uid.as_str().into();
+        response["warnings"] = warnings.into();
         Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
     }
 
-    /// Admits the object with these JSON Patch operations.
-    pub fn allow(&self, patch: Vec<Value>, warnings: &[String]) -> Json<Value> {
+    /// Admits the object with these changes.
+    pub fn allow(&self, patch: &Patch, warnings: &[String]) -> Json<Value> {
         if patch.is_empty() {
             return self.answer(json!({"allowed": true}), warnings);
         }
-        let patch = ByteString(Value::from(patch).to_string().into_bytes());
+        let patch = ByteString(json!(patch).to_string().into_bytes());
         self.answer(json!({"allowed": true, "patchType": "JSONPatch", "patch": patch}), warnings)
     }
 
     pub fn verdict(&self, verdict: Result<(), String>, warnings: &[String]) -> Json<Value> {
         match verdict {
-            Ok(()) => self.allow(Vec::new(), warnings),
+            Ok(()) => self.allow(&Patch::default(), warnings),
             Err(message) => {
                 self.answer(json!({"allowed": false, "status": {"code": 403, "message": message}}), warnings)
             }

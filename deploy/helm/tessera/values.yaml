@@ -78,6 +78,8 @@ controller:
   schedulers: [default-scheduler]
   # A pod's gate comes off after this long, whatever the state of its claims.
   gateSeconds: 30
+  # Keep the gate on a pod that can never fit if kube-scheduler would take seconds to refuse it. This hides it from autoscalers.
+  gateCostlyPods: true
   # GPUs are saved for a pod that has waited this long (0 saves none).
   saveAfterSeconds: 30
   # They are given back after this long.

@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: "Claims have waited for over 30 minutes ({{ $labels.reason }})."
           description: "Run `kubectl gpu why -A`."
+      - alert: TesseraWritesRefused
+        expr: sum(tessera_waiting_claims{reason="WriteRefused"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The API server keeps refusing writes that pods need for their GPUs."
+          description: "Run `kubectl gpu why -A`."
       - alert: TesseraCapacityStranded
         expr: sum(tessera_capacity_gpus{state="stranded"}) / sum(tessera_capacity_gpus) > 0.1
         for: 1h

@@ -38,6 +38,9 @@ spec:
             - --save-for-seconds={{ int $values.saveForSeconds }}
             - --silent-seconds={{ int $values.silentSeconds }}
             - --shared-replicas={{ int .Values.translation.sharedReplicas }}
+            {{- if not (dig "gateCostlyPods" true $values) }}
+            - --gate-costly-pods=false
+            {{- end }}
             {{- if .Values.autoscaler.placeholders }}
             - {{ printf "--placeholder-image=%s" (include "tessera.imageName" .) | quote }}
             {{- end }}
@@ -77,7 +80,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: tessera-controller}
 {{- end }}
 ---
-# The controller fills these two in. Making them here spares it the right to create Secrets and Leases.
+# The controller fills these two in, and makes them if they are missing. A missing Lease delays its start by ten seconds.
 apiVersion: v1
 kind: Secret
 metadata: {{- include "tessera.metadata" (list . "tessera-webhook-tls") | nindent 2 }}
@@ -88,14 +91,19 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 
 {{- define "tessera.controller.cluster" -}}
 - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+- apiGroups: [storage.k8s.io]
+  resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+  verbs: [list, watch]
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch]}
-- {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceslices], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list, watch, create, delete]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch]}
+# The API server refuses any patch of a claim whose config is not spelt as it would spell it, so that takes an update.
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch, update]}
 # From Kubernetes 1.36 a change of the allocation also needs resourceclaims/binding.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
 - apiGroups: [admissionregistration.k8s.io]
@@ -105,8 +113,10 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 {{- end }}
 {{- define "tessera.controller.local" -}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, delete]}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tessera-controller], verbs: [get, update]}
+# RBAC cannot limit a creation to one name.
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [get, update]}
 {{- if .Values.autoscaler.placeholders }}
 - {apiGroups: [""], resources: [pods], verbs: [create]}

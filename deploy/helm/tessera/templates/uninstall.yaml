@@ -32,5 +32,7 @@ spec:
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [deletecollection]}
 - {apiGroups: [""], resources: [pods], verbs: [deletecollection]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [deletecollection]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tessera-controller], verbs: [delete]}
+- {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [delete]}
 {{- end }}
 {{ include "tessera.account" (dict "root" . "name" "tessera-uninstall" "annotations" $hook "cluster" (include "tessera.uninstall.cluster" .) "local" (include "tessera.uninstall.local" .)) }}

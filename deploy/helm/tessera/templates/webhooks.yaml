@@ -1,4 +1,4 @@
-{{- /* All fail open. The controller writes their caBundle. */}}
+{{- /* All but one-line.tessera.dev fail open. The controller writes their caBundle. */}}
 {{- if gt (int .Values.controller.replicas) 0 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -16,9 +16,11 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
-      - name: uses-claims
+      - name: uses-claims-or-our-keys
         expression: >-
-          (has(object.spec.resourceClaims) || object.metadata.?annotations[?'tessera.dev/cuda-version'].hasValue())
+          (has(object.spec.resourceClaims)
+            || object.metadata.?annotations.orValue({}).exists(key, key.startsWith('tessera.dev/'))
+            || object.metadata.?labels.orValue({}).exists(key, key.startsWith('tessera.dev/')))
           && request.namespace != '{{ .Release.Namespace }}'
   - name: translate.tessera.dev
     admissionReviewVersions: [v1]
@@ -41,6 +43,22 @@ webhooks:
         expression: >-
           !object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()
           && request.namespace != '{{ .Release.Namespace }}'
+  # Such a pod would start without a GPU if this failed open. None of Tessera's own pods has the annotation.
+  - name: one-line.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: None
+    timeoutSeconds: 5
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /one-line}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: asks-in-one-line
+        expression: "object.metadata.?annotations[?'tessera.dev/gpu'].hasValue()"
+      - name: is-no-static-pod
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

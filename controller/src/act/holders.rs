@@ -9,14 +9,14 @@ use anyhow::Context;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::api::{Api, DeleteParams, Patch, PostParams};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use tessera_allocator::requests;
 use tessera_api::names::{DRIVER, LABEL_HOLDER, object_name};
 use tessera_api::pods::only_node;
+use tessera_scheduler::{GpuKey, Holder, Outcome};
 
 use crate::Controller;
-use crate::act::{bounded, params, refusal};
-use crate::world::GpuKey;
+use crate::request::{self, bounded, params, unless_gone};
 
 /// Keeps the creation of a GPU's holder from overtaking its deletion.
 #[derive(Default)]
@@ -32,19 +32,22 @@ impl Locks {
     }
 }
 
-async fn create(api: &Api<ResourceClaim>, name: &str, GpuKey { node, gpu }: &GpuKey) -> anyhow::Result<()> {
+async fn set_allocation(api: &Api<ResourceClaim>, name: &str, allocation: Value) -> request::Result<ResourceClaim> {
+    bounded(api.patch_status(name, &params(), &Patch::Merge(json!({"status": {"allocation": allocation}})))).await
+}
+
+async fn create(api: &Api<ResourceClaim>, name: &str, GpuKey { node, gpu, .. }: &GpuKey) -> anyhow::Result<()> {
     let metadata = json!({"name": name, "labels": {LABEL_HOLDER: gpu}, "annotations": {LABEL_HOLDER: node}});
     let claim = serde_json::from_value(json!({"metadata": metadata, "spec": {"devices": requests::whole(1)}}))?;
-    let mut holder = bounded(api.create(&PostParams::default(), &claim)).await;
-    if refusal(&holder) == Some(409) {
-        holder = bounded(api.get(name)).await;
-    }
-    if holder?.status.is_none_or(|status| status.allocation.is_none()) {
+    let holder = match bounded(api.create(&PostParams::default(), &claim)).await {
+        Err(error) if error.is_already_exists() => bounded(api.get(name)).await?,
+        created => created?,
+    };
+    if holder.status.is_none_or(|status| status.allocation.is_none()) {
         let term = json!({"matchFields": [only_node(node)]});
         let results = json!([{"request": "gpu", "driver": DRIVER, "pool": node, "device": gpu}]);
         let allocation = json!({"devices": {"results": results}, "nodeSelector": {"nodeSelectorTerms": [term]}});
-        bounded(api.patch_status(name, &params(), &Patch::Merge(json!({"status": {"allocation": allocation}}))))
-            .await?;
+        set_allocation(api, name, allocation).await?;
     }
     Ok(())
 }
@@ -53,22 +56,27 @@ async fn create(api: &Api<ResourceClaim>, name: &str, GpuKey { node, gpu }: &Gpu
 pub async fn sync(controller: &Controller, gpu: &GpuKey) -> anyhow::Result<()> {
     let lock = controller.holder_locks.of(gpu);
     let _held = lock.lock().await;
-    let api: Api<ResourceClaim> = Api::namespaced(controller.client.clone(), &controller.settings.release.namespace);
+    let api = controller.own::<ResourceClaim>();
+    let namespace = &controller.settings.release.namespace;
     let name = object_name(&gpu.node, &gpu.gpu);
-    let state = controller.world.lock().holder(gpu);
-    let allocated = match state {
-        (true, Some(true)) | (false, None) => return Ok(()),
+    let report = |holder| controller.planner.complete(Outcome::HolderChanged(gpu.clone(), holder));
+    let asked = gpu.clone();
+    match controller.planner.ask(move |scheduler, _| (scheduler.needs_holder(&asked), scheduler.holder(&asked))).await {
+        (true, Holder::Allocated) | (false, Holder::Missing) => {}
         (true, _) => {
-            create(&api, &name, gpu).await.map(|()| Some(true)).with_context(|| format!("creating holder {name}"))?
+            create(&api, &name, gpu).await.with_context(|| format!("making a holder claim in {namespace}"))?;
+            report(Holder::Allocated);
         }
         (false, _) => {
-            let deleted = bounded(api.delete(&name, &DeleteParams::default())).await;
-            if refusal(&deleted) != Some(404) {
-                deleted.with_context(|| format!("deleting holder {name}"))?;
+            // kube-scheduler wakes its waiting pods when a claim is deallocated, but not when one is deleted.
+            match unless_gone(set_allocation(&api, &name, Value::Null).await) {
+                Ok(()) => report(Holder::Unallocated),
+                Err(error) => tracing::warn!("deallocating holder {name}: {error}"),
             }
-            None
+            let deleted = unless_gone(bounded(api.delete(&name, &DeleteParams::default())).await);
+            deleted.with_context(|| format!("deleting a holder claim in {namespace}"))?;
+            report(Holder::Missing);
         }
-    };
-    controller.update(|world, _| world.set_holder(gpu, allocated));
+    }
     Ok(())
 }

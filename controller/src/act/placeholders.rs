@@ -1,0 +1,68 @@
+//! Makes and removes placeholder pods, each with a claim that it owns.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::Resource;
+use kube::api::{DeleteParams, PostParams};
+use serde_json::{Value, json};
+use tessera_allocator::requests::{one_of, request};
+use tessera_api::names::{CLASS_GPU, LABEL_PLACEHOLDER};
+use tessera_scheduler::Placeholder;
+
+use crate::Controller;
+use crate::request::{self, bounded, unless_gone};
+
+/// The chart's class, which is below ordinary pods and above those that autoscalers ignore.
+const PRIORITY_CLASS: &str = "tessera-placeholder";
+
+/// If it does get a GPU, while no controller runs, it ends at once.
+fn pod(placeholder: &Placeholder, image: &str) -> Value {
+    let mut spec = json!(placeholder.rules.as_spec());
+    let requests = json!({"cpu": format!("{}m", placeholder.resources.cpu_millis), "memory": placeholder.resources.memory_bytes.to_string()});
+    spec["containers"] = json!([{
+        "name": "placeholder",
+        "image": image,
+        "command": ["tessera-controller", "--version"],
+        "resources": {"requests": requests, "claims": [{"name": "gpu"}]},
+        "securityContext": {
+            "runAsNonRoot": true,
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }]);
+    spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": placeholder.name}]);
+    spec["restartPolicy"] = "Never".into();
+    spec["priorityClassName"] = PRIORITY_CLASS.into();
+    spec["automountServiceAccountToken"] = false.into();
+    json!({"metadata": {"name": placeholder.name, "labels": {LABEL_PLACEHOLDER: "true"}}, "spec": spec})
+}
+
+async fn create_with_claim(controller: &Controller, placeholder: &Placeholder) -> anyhow::Result<()> {
+    let image = controller.settings.rules.placeholder_image.as_deref().unwrap_or_default();
+    let pod: Pod = serde_json::from_value(pod(placeholder, image))?;
+    let pod = bounded(controller.own().create(&PostParams::default(), &pod)).await?;
+    let models = Vec::from_iter(&placeholder.models);
+    let selector = (!models.is_empty()).then(|| one_of("productName", &models));
+    let owners = [pod.controller_owner_ref(&())];
+    let claim: ResourceClaim = serde_json::from_value(json!({
+        "metadata": {"name": placeholder.name, "labels": pod.metadata.labels, "ownerReferences": owners},
+        "spec": {"devices": request(CLASS_GPU, 1, selector.as_deref().as_slice())},
+    }))?;
+    bounded(controller.own().create(&PostParams::default(), &claim)).await?;
+    Ok(())
+}
+
+pub async fn create(controller: &Controller, placeholder: &Placeholder) -> anyhow::Result<()> {
+    if let Err(error) = create_with_claim(controller, placeholder).await {
+        // A pod that has ended, or that has no claim, would stand in the way of the next try.
+        delete(controller, &placeholder.name).await?;
+        return Err(error);
+    }
+    tracing::info!(pod = placeholder.name, "made a placeholder");
+    Ok(())
+}
+
+pub async fn delete(controller: &Controller, name: &str) -> request::Result<()> {
+    unless_gone(bounded(controller.own::<Pod>().delete(name, &DeleteParams::default())).await)
+}

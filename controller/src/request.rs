@@ -1,0 +1,123 @@
+//! Requests to the API server: bounded in time, with errors that are fit for a log line or an event.
+
+use std::fmt;
+use std::time::Duration;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::{Api, PatchParams};
+use kube::core::Status;
+use kube::{Client, Resource};
+use tessera_api::names::CONTROLLER;
+use tessera_scheduler::Key;
+
+const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+/// A long message quotes a whole spec. Its start names the field, and its end says what is wrong.
+const MESSAGE_START: usize = 180;
+const MESSAGE_END: usize = 115;
+const ELLIPSIS: &str = " ... ";
+
+/// A request that failed. It shows as the API server's message, shortened.
+#[derive(Debug)]
+pub struct Error(kube::Error);
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    fn has_status(&self, test: impl FnOnce(&Status) -> bool) -> bool {
+        matches!(&self.0, kube::Error::Api(status) if test(status))
+    }
+
+    /// Whether the request certainly changed nothing.
+    pub fn is_refusal(&self) -> bool {
+        self.has_status(|status| (400..500).contains(&status.code))
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.has_status(Status::is_not_found)
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        self.has_status(Status::is_conflict)
+    }
+
+    pub fn is_already_exists(&self) -> bool {
+        self.has_status(Status::is_already_exists)
+    }
+
+    pub fn is_invalid(&self) -> bool {
+        self.has_status(Status::is_invalid)
+    }
+
+    /// Whether the object had changed or gone, which its watch will show.
+    pub fn is_outdated(&self) -> bool {
+        self.has_status(|status| [404, 409].contains(&status.code))
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Error {
+        Error(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = match &self.0 {
+            kube::Error::Api(status) => status.message.clone(),
+            other => other.to_string(),
+        };
+        if message.len() <= MESSAGE_START + ELLIPSIS.len() + MESSAGE_END {
+            return f.write_str(&message);
+        }
+        let start = &message[..message.floor_char_boundary(MESSAGE_START)];
+        let end = &message[message.ceil_char_boundary(message.len() - MESSAGE_END)..];
+        write!(f, "{start}{ELLIPSIS}{end}")
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Bounds a request in time.
+pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(REQUEST_LIMIT, request).await;
+    Ok(answer.map_err(|late| kube::Error::Service(late.into()))??)
+}
+
+/// Takes it for a success that the object is gone.
+pub fn unless_gone<T>(result: Result<T>) -> Result<()> {
+    match result {
+        Err(error) if !error.is_not_found() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+pub fn params() -> PatchParams {
+    PatchParams { field_manager: Some(CONTROLLER.into()), ..Default::default() }
+}
+
+/// The objects of one kind in the namespace of `key`.
+pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(client: &Client, key: &Key) -> Api<K> {
+    Api::namespaced(client.clone(), key.namespace())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(message: &str) -> String {
+        let error = Error(kube::Error::Api(Status::failure(message, "Invalid").with_code(422).boxed()));
+        format!("{:#}", anyhow::Error::new(error).context("writing claim c"))
+    }
+
+    #[test]
+    fn a_refusal_shows_its_message_once() {
+        assert_eq!(shown("exceeded quota"), "writing claim c: exceeded quota");
+    }
+
+    #[test]
+    fn a_long_message_keeps_both_ends() {
+        let text = shown(&format!("spec: Invalid value: {}: field is immutable", "é".repeat(2000)));
+        assert!(text.starts_with("writing claim c: spec: Invalid value") && text.ends_with("field is immutable"));
+        assert!(text.len() < 320, "{text}");
+    }
+}

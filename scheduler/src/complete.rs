@@ -36,7 +36,7 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
             let mut state = scheduler.cluster.admission.lock();
             state.turns.is_stale |= state.ledger.release(&claim.uid, |hold| matches!(hold, HoldState::Approved(_)));
         }
-        Outcome::HolderChanged(gpu, holder) => scheduler.cluster.set_holder(&gpu, holder),
+        Outcome::HolderChanged(gpu, holder) => scheduler.cluster.assume_holder(&gpu, holder, now),
         Outcome::TemplateRefused(key, answer) => {
             if let Some(leader) = &mut scheduler.leader {
                 leader.templates.note_refusal(key, answer, now);

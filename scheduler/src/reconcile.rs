@@ -60,6 +60,7 @@ impl Reconcilers {
         let is_due = self.last_run.is_none_or(|last| now - last >= EVERY);
         if is_due {
             self.last_run = Some(now);
+            cluster.expire_assumed_holders(now);
             for node in cluster.cache.nodes.expire_heartbeats(cluster.settings.heartbeat_limit, now) {
                 tracing::warn!(node = &*node, "the plugin stopped reporting, so the node gets no new claims");
                 cluster.stale_nodes.insert(node);

@@ -95,17 +95,18 @@ impl Reservations {
         self.made
     }
 
-    /// The reserved GPUs that a pod may take: its own, those of a lower priority, and those of a reservation that waits
-    /// for a pod which this one replaces. That one could otherwise never be completed.
+    /// The reserved GPUs that a pod may take: its own, those of a lower priority, and in a rollout those of a
+    /// reservation that waits for another of its replicas. The two would otherwise wait for each other.
     pub fn open_to(&self, pod: &PodInfo, cluster: &Cluster) -> Vec<Opening> {
         if self.by_pod.is_empty() {
             return Vec::new();
         }
         let fleet = &cluster.snapshot.allocator.fleet;
         let pods = &cluster.snapshot.pods;
-        let predecessors = pods.replicas_with(pod).filter(|placed| pod.replaces(&placed.pod));
-        let in_the_way = predecessors.flat_map(|placed| self.on(&placed.node)).filter(|(_, reservation)| {
-            let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.replaces(other));
+        let is_rolling_out = pods.replicas_with(pod).any(|placed| pod.replaces(&placed.pod));
+        let replicas = is_rolling_out.then(|| pods.replicas_with(pod)).into_iter().flatten();
+        let in_the_way = replicas.flat_map(|placed| self.on(&placed.node)).filter(|(_, reservation)| {
+            let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.is_replica_with(other));
             fleet.node(&reservation.node).is_some_and(|node| reservation.gpus_on(node) & occupied != 0)
         });
         let mut openings: BTreeMap<&Arc<str>, Opening> = BTreeMap::new();

@@ -16,10 +16,18 @@ use crate::object::GpuKey;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(16);
+/// How long the answer to a write of a holder is believed while the watch says nothing.
+const BELIEVE_FOR: Duration = Duration::from_secs(5);
 
 struct Retry {
     at: Instant,
     delay: Duration,
+}
+
+/// An answer that the watch has yet to confirm. It may be older than what the watch has already shown.
+struct Unconfirmed {
+    watched: Holder,
+    until: Instant,
 }
 
 #[derive(Default)]
@@ -28,6 +36,7 @@ pub struct Holders {
     needed: FxHashMap<Arc<str>, BTreeSet<String>>,
     /// The GPUs whose holder may not be as it should be.
     unsynced: BTreeMap<GpuKey, Option<Retry>>,
+    unconfirmed: BTreeMap<GpuKey, Unconfirmed>,
 }
 
 /// The GPUs of a node that need a holder: those with a part that kube-scheduler cannot see, and those that are reserved.
@@ -94,8 +103,29 @@ impl Holders {
 }
 
 impl Cluster {
-    /// Notes what a GPU's holder claim is like now.
+    /// Notes what the watch shows of a GPU's holder claim.
     pub fn set_holder(&mut self, gpu: &GpuKey, holder: Holder) {
+        self.holders.unconfirmed.remove(gpu);
+        self.store_holder(gpu, holder);
+    }
+
+    /// Notes what a write has made of a GPU's holder claim.
+    pub fn assume_holder(&mut self, gpu: &GpuKey, holder: Holder, now: Instant) {
+        let earlier = self.holders.unconfirmed.get(gpu);
+        let watched = earlier.map_or_else(|| self.cache.nodes.holder(gpu), |earlier| earlier.watched);
+        self.holders.unconfirmed.insert(gpu.clone(), Unconfirmed { watched, until: now + BELIEVE_FOR });
+        self.store_holder(gpu, holder);
+    }
+
+    /// Goes back to what the watch has shown where it has not followed an answer.
+    pub fn expire_assumed_holders(&mut self, now: Instant) {
+        let expired = self.holders.unconfirmed.extract_if(.., |_, unconfirmed| unconfirmed.until <= now);
+        for (gpu, unconfirmed) in Vec::from_iter(expired) {
+            self.store_holder(&gpu, unconfirmed.watched);
+        }
+    }
+
+    fn store_holder(&mut self, gpu: &GpuKey, holder: Holder) {
         self.change_node(&gpu.node, |record| {
             match holder {
                 Holder::Missing => record.holders.remove(&gpu.gpu),

@@ -118,6 +118,22 @@ where
     })
 }
 
+/// As [`list`], but `None` if the user may not list the kind.
+pub async fn list_if_allowed<K, T>(
+    api: &Api<K>,
+    params: ListParams,
+    keep: impl FnMut(K) -> Option<T>,
+) -> anyhow::Result<Option<Vec<T>>>
+where
+    K: Clone + Debug + DeserializeOwned,
+{
+    match tessera_runtime::listing::list(api, params, keep).await {
+        Ok(kept) => Ok(Some(kept)),
+        Err(error) if code(&error) == Some(403) => Ok(None),
+        Err(error) => Err(said(error)),
+    }
+}
+
 impl Cluster {
     pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())

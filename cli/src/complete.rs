@@ -84,7 +84,9 @@ pub async fn candidates(words: &[String]) -> anyhow::Result<()> {
         (Some(flag), _) => values(flag),
         _ if last.starts_with('-') => flags().filter_map(|flag| Some(format!("--{}", flag.get_long()?))).collect(),
         (_, None) => root.get_subcommands().filter(|it| !it.is_hide_set()).map(|it| it.get_name().into()).collect(),
-        (_, Some(name @ ("why" | "top" | "status" | "doctor" | "cordon" | "uncordon" | "drain"))) => ask(name).await,
+        (_, Some(name @ ("why" | "top" | "status" | "doctor" | "cordon" | "uncordon" | "drain" | "release"))) => {
+            ask(name).await
+        }
         _ => flags().filter(|flag| flag.is_positional()).flat_map(values).collect(),
     };
     let matching = all.iter().map(String::as_str).filter(|it| it.starts_with(last));

@@ -1,19 +1,29 @@
 //! `kubectl gpu fit`: how many more of a request would fit now.
 
+mod candidate;
 mod request;
+mod volumes;
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use serde::Serialize;
-use tessera_allocator::{Allocator, Demand, Leeway, Reason};
+use tessera_allocator::{Problem, Reason};
+use tessera_scheduler::{Examination, Obstacle};
 
+use self::candidate::Candidate;
 use crate::Passed;
 use crate::cluster::Cluster;
 use crate::output::{Output, count, plain, table};
-use crate::snapshot::{self, Snapshot};
+use crate::world::{Sight, World, has_pod_affinity};
 
 const MOST_NODES: usize = 20;
+/// Where the count stops, unless `--at-least` asks for more.
+const MOST_COPIES: usize = 100_000;
+/// The same for a pod each copy of which must be judged against all the earlier ones.
+const MOST_ENTANGLED_COPIES: usize = 2_000;
 
 #[derive(Args)]
 #[command(
@@ -35,26 +45,72 @@ struct Report {
     fits: usize,
     nodes: BTreeMap<String, usize>,
     /// What keeps the next one out.
-    obstacle: Reason,
+    obstacle: Obstacle,
     explanation: String,
+    /// What was not judged, and what else limits the answer.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
 }
 
-/// Nodes do not bear on each other, so each is filled by itself.
-fn fill(allocator: &mut Allocator, demand: &Demand) -> BTreeMap<String, usize> {
-    let mut nodes = BTreeMap::new();
-    for name in Vec::from_iter(allocator.fleet.nodes().map(|node| node.name.clone())) {
-        while let Some(placement) = allocator.place_on(&name, demand, Leeway::default()) {
-            *nodes.entry(name.clone()).or_default() += 1;
-            allocator.fleet.update(&name, |node| {
-                node.requested += demand.resources;
-                placement.held().into_iter().for_each(|(gpu, part)| node.take(gpu, part));
-            });
+/// Refuses a pod that nobody could allocate GPUs for.
+fn check_claims(candidate: &Candidate, world: &mut World) -> anyhow::Result<()> {
+    ensure!(!candidate.claims.iter().all(|claim| world.is_foreign(claim)), "{} asks for no GPU", candidate.title);
+    for claim in &candidate.claims {
+        let devices = serde_json::to_string(&claim.spec.as_ref().and_then(|spec| spec.devices.as_ref()))?;
+        match world.classes.need(&devices, None) {
+            Ok(_) | Err(Problem::NotOurs | Problem::Unjudged(_)) => {}
+            Err(problem) => return Err(problem).with_context(|| format!("a claim of {}", candidate.title)),
         }
     }
-    nodes
+    Ok(())
 }
 
-fn text(report: &Report, wide: bool) -> String {
+fn most_copies(candidate: &Candidate, world: &World) -> usize {
+    let has_spread = candidate.pod.spec.as_ref().is_some_and(|spec| spec.topology_spread_constraints.is_some());
+    let shares_more_than_nodes = [world.volumes, world.other_devices].contains(&Sight::Read);
+    if has_spread || has_pod_affinity(&candidate.pod) || shares_more_than_nodes {
+        MOST_ENTANGLED_COPIES
+    } else {
+        MOST_COPIES
+    }
+}
+
+/// Places copies of the pod until one does not fit.
+fn judge(mut candidate: Candidate, mut world: World, at_least: usize) -> anyhow::Result<Report> {
+    check_claims(&candidate, &mut world)?;
+    if world.other_devices == Sight::Forbidden {
+        candidate.drop_claims(|claim| world.is_foreign(claim));
+    }
+    volumes::prepare(&mut candidate.pod, &candidate.declared, &mut world);
+    world.heed_reservations(None);
+    let copies = most_copies(&candidate, &world).max(at_least);
+    let fit = world.scheduler.fit(&candidate.pod, &candidate.claims, copies, Instant::now());
+
+    let mut notes = [candidate.notes, world.notes].concat();
+    let (obstacle, explanation) = match fit.rest {
+        Some(Examination::Waits(explanation, _)) => (explanation.obstacle, explanation.message),
+        Some(Examination::Delegated(why)) => {
+            notes.push(format!("More may fit, but only kube-scheduler can tell. {why}"));
+            (Obstacle::Gpus(Reason::Unjudged), why)
+        }
+        None => {
+            let stopped = format!("The count stopped at {copies}, and more may fit; --at-least makes it go further.");
+            notes.push(stopped.clone());
+            (Obstacle::Gpus(Reason::GaveUp), stopped)
+        }
+        Some(_) => bail!("{} asks for no GPU", candidate.title),
+    };
+    let mut nodes = BTreeMap::new();
+    for placement in &fit.placements {
+        *nodes.entry(placement.node.clone()).or_default() += 1;
+    }
+    Ok(Report { request: candidate.title, fits: fit.placements.len(), nodes, obstacle, explanation, notes })
+}
+
+fn room(report: &Report, wide: bool) -> String {
+    if report.fits == 0 && report.obstacle == Obstacle::Gpus(Reason::Unjudged) {
+        return format!("Tessera cannot count the room for {}.\n", report.request);
+    }
     if report.fits == 0 {
         return format!("No room now for {}.\n{}\n", report.request, plain(&report.explanation));
     }
@@ -68,18 +124,17 @@ fn text(report: &Report, wide: bool) -> String {
         + &more
 }
 
+fn text(report: &Report, wide: bool) -> String {
+    room(report, wide) + &String::from_iter(report.notes.iter().map(|note| format!("Note: {}\n", plain(note))))
+}
+
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Passed> {
-    let (request, demand) = arguments.request.demand(cluster, &mut snapshot::catalog(cluster).await?).await?;
-    let Snapshot { mut allocator, .. } = Snapshot::read(cluster).await?;
-    let nodes = fill(&mut allocator, &demand);
-    let refusal = allocator.explain(&demand, &[], None);
-    let report = Report {
-        request,
-        fits: nodes.values().sum(),
-        nodes,
-        obstacle: refusal.reason,
-        explanation: refusal.to_string(),
-    };
+    let candidate = arguments.request.candidate(cluster).await?;
+    let world = World::read(cluster, &[&candidate.pod], &Vec::from_iter(&candidate.claims)).await?;
+    let report = judge(candidate, world, arguments.at_least)?;
     arguments.output.format.show(&report, |wide| text(&report, wide))?;
     Ok(report.fits >= arguments.at_least)
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,11 +10,14 @@ mod fit;
 mod lint;
 mod manifests;
 mod output;
+mod release;
+mod reservations;
 mod simulate;
 mod snapshot;
 mod status;
 mod top;
 mod why;
+mod world;
 
 use std::process::ExitCode;
 
@@ -35,7 +38,7 @@ struct Arguments {
 enum Command {
     /// Show each GPU with its slices and shares, their owners, and what is free
     Status(status::Arguments),
-    /// Explain why a pod waits, and what to do
+    /// Explain why a pod or a workload waits, and what to do
     Why(why::Arguments),
     /// Count how many more of a request would fit now
     Fit(fit::Arguments),
@@ -47,6 +50,8 @@ enum Command {
     Drain(drain::Arguments),
     /// Let a GPU take work again
     Uncordon(cordon::Target),
+    /// Release the GPUs of a node that are saved for waiting pods
+    Release(release::Arguments),
     /// Check the cluster, Tessera and each GPU node
     Doctor(doctor::Arguments),
     /// Check manifests, with no cluster
@@ -75,6 +80,7 @@ async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Pas
         Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
         Command::Drain(it) => return drain::run(&cluster().await?, &it).await,
         Command::Uncordon(it) => cordon::set(&cluster().await?, &it, false).await.map(drop)?,
+        Command::Release(arguments) => release::run(&cluster().await?, &arguments).await?,
         Command::Doctor(it) => return doctor::run(&cluster().await?, &it).await,
         Command::Lint(it) => return lint::run(&it),
         Command::Simulate(it) => simulate::run(&it)?,

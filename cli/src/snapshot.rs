@@ -14,9 +14,10 @@ use tessera_allocator::{Allocator, Catalog};
 use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus, why_offline};
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER};
+use tessera_scheduler::ReservationRecord;
 
-use crate::cluster::{Cluster, list};
-use crate::output;
+use crate::cluster::{Cluster, list, list_if_allowed};
+use crate::{output, reservations};
 
 /// Well over the controller's own limit, since this machine's clock may be off.
 const SILENT_SECONDS: i64 = 120;
@@ -39,6 +40,7 @@ pub struct Snapshot {
     /// By node, without holders and admin access.
     pub holdings: HashMap<String, Vec<Holding>>,
     pub allocator: Allocator,
+    pub reservations: Vec<ReservationRecord>,
 }
 
 /// Tessera's devices in a claim.
@@ -71,15 +73,18 @@ pub async fn statuses(cluster: &Cluster) -> anyhow::Result<BTreeMap<String, GpuN
     Ok(nodes.into_iter().collect())
 }
 
+/// The node of a heartbeat that has stopped.
+pub fn silent_node(heartbeat: &Lease) -> Option<String> {
+    let spec = heartbeat.spec.as_ref()?;
+    let now = Timestamp::now().as_second();
+    let is_silent = spec.renew_time.as_ref().is_none_or(|time| now - time.0.as_second() > SILENT_SECONDS);
+    if is_silent { spec.holder_identity.clone() } else { None }
+}
+
 /// The nodes whose plugin has stopped reporting.
 pub async fn silent_nodes(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
-    let is_silent = |lease: Lease| {
-        let spec = lease.spec?;
-        spec.holder_identity.filter(|_| {
-            spec.renew_time.is_none_or(|it| Timestamp::now().as_second() - it.0.as_second() > SILENT_SECONDS)
-        })
-    };
-    list(&cluster.within(&cluster.own_namespace), ListParams::default().labels(LABEL_HEARTBEAT), is_silent).await
+    let heartbeats = ListParams::default().labels(LABEL_HEARTBEAT);
+    list(&cluster.within(&cluster.own_namespace), heartbeats, |lease| silent_node(&lease)).await
 }
 
 pub async fn catalog(cluster: &Cluster) -> anyhow::Result<Catalog> {
@@ -107,16 +112,26 @@ impl Snapshot {
     pub async fn read(cluster: &Cluster) -> anyhow::Result<Snapshot> {
         let (claims, nodes, pods) = (cluster.all(), cluster.all(), cluster.all());
         let running = ListParams::default().fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
-        let (statuses, all, facts, charges, silent) = tokio::try_join!(
+        let leases = cluster.within(&cluster.own_namespace);
+        let (statuses, all, facts, charges, silent, reservations) = tokio::try_join!(
             statuses(cluster),
             holdings(&claims),
             list(&nodes, ListParams::default(), |it: Node| Some((it.name_any(), NodeFacts::from(&it)))),
             list(&pods, running, |it: Pod| it
                 .spec
                 .and_then(|spec| Some((spec.node_name.clone()?, Resources::of_pod(&spec))))),
-            silent_nodes(cluster),
+            list_if_allowed(&leases, ListParams::default().labels(LABEL_HEARTBEAT), |lease| silent_node(&lease)),
+            reservations::read(cluster),
         )?;
+        if silent.is_none() {
+            eprintln!(
+                "warning: you may not list Leases in {}, so this shows neither silent nodes nor for whom GPUs are saved",
+                cluster.own_namespace
+            );
+        }
+        let silent = silent.unwrap_or_default();
         let mut snapshot = Snapshot::of(statuses, all, facts.into_iter().collect(), &silent);
+        snapshot.reservations = reservations.unwrap_or_default();
         for (node, resources) in charges {
             snapshot.allocator.fleet.update(&node, |node| node.requested += resources);
         }
@@ -149,6 +164,6 @@ impl Snapshot {
                 node.offline = why_offline(in_cluster, withdrawn, silent.contains(name), !status.slices_were_refused());
             });
         }
-        Snapshot { statuses, holdings, allocator }
+        Snapshot { statuses, holdings, allocator, reservations: Vec::new() }
     }
 }

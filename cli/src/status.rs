@@ -1,5 +1,6 @@
 //! `kubectl gpu status`: who has what, and what is free.
 
+mod layout;
 mod render;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,9 @@ use serde::Serialize;
 use tessera_allocator::Node;
 use tessera_allocator::capacity::Capacity;
 use tessera_api::gpunode::GpuNodeStatus;
+use tessera_scheduler::ReservationRecord;
 
+use self::layout::Column;
 use crate::cluster::Cluster;
 use crate::output::Output;
 use crate::snapshot::{Holding, Snapshot, size};
@@ -50,9 +53,15 @@ struct GpuView {
     model: String,
     /// `ok`, `saved`, `cordoned`, `excluded`, `offline` or `unhealthy`.
     state: &'static str,
+    /// The pod that it is reserved for, as `NAMESPACE/POD`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    saved_for: Option<String>,
     fault: Option<String>,
     capacity: Capacity,
     allocations: Vec<Piece>,
+    /// Where the allocations lie, if they are MIG slices.
+    #[serde(skip)]
+    columns: Option<Vec<Column>>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +74,16 @@ struct NodeView {
     offline: Option<String>,
     capacity: Capacity,
     gpus: Vec<GpuView>,
+    /// The models of the GPUs that `-n` has left out, one entry for each GPU.
+    #[serde(skip)]
+    left_out: Vec<String>,
+}
+
+impl GpuView {
+    fn concerns(&self, namespace: &str) -> bool {
+        let saved_in = self.saved_for.as_deref().and_then(|pod| pod.split_once('/')).map(|(namespace, _)| namespace);
+        saved_in == Some(namespace) || self.allocations.iter().any(|piece| piece.namespace == namespace)
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -74,7 +93,13 @@ struct Report {
     nodes: Vec<NodeView>,
 }
 
-fn gpu_view(node: &Node, status: &GpuNodeStatus, index: usize, holdings: &[Holding]) -> GpuView {
+fn gpu_view(
+    node: &Node,
+    status: &GpuNodeStatus,
+    index: usize,
+    holdings: &[Holding],
+    reservations: &[ReservationRecord],
+) -> GpuView {
     let (gpu, capacity) = (&status.gpus[index], node.capacity_of(index));
     let mut here = Vec::from_iter(holdings.iter().filter(|it| it.device.gpu == gpu.name));
     here.sort_by_key(|it| (&it.namespace, &it.pods, &it.claim, it.device.part));
@@ -87,12 +112,13 @@ fn gpu_view(node: &Node, status: &GpuNodeStatus, index: usize, holdings: &[Holdi
         claim: it.claim.clone(),
         pods: it.pods.clone(),
     };
+    let reservation = reservations.iter().find(|record| record.node == node.name && record.gpus.contains(&gpu.name));
     let states = [
         (gpu.fault().is_some(), "unhealthy"),
         (gpu.unhealthy.is_some(), "cordoned"),
         (node.offline.is_some(), "offline"),
         (gpu.uses.is_empty() && gpu.offered_parts().is_empty(), "excluded"),
-        (node.saved & 1 << index != 0, "saved"),
+        (reservation.is_some() || node.saved & 1 << index != 0, "saved"),
     ];
     GpuView {
         index,
@@ -100,8 +126,10 @@ fn gpu_view(node: &Node, status: &GpuNodeStatus, index: usize, holdings: &[Holdi
         uuid: gpu.uuid.clone(),
         model: gpu.product_name.clone(),
         state: states.iter().find(|(holds, _)| *holds).map_or("ok", |(_, state)| state),
+        saved_for: reservation.map(crate::reservations::pod_of),
         fault: gpu.fault().map(String::from),
         capacity,
+        columns: layout::columns(gpu, &Vec::from_iter(here.iter().map(|holding| holding.device.part))),
         allocations: here.into_iter().map(piece).collect(),
     }
 }
@@ -111,8 +139,9 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
     for (name, status) in snapshot.statuses.iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
         let Some(node) = snapshot.allocator.fleet.node(name) else { continue };
         let holdings = snapshot.holdings.get(name).map_or(&[][..], Vec::as_slice);
-        let mut gpus = Vec::from_iter((0..node.gpus().len()).map(|index| gpu_view(node, status, index, holdings)));
-        gpus.retain(|gpu| namespace.is_none_or(|namespace| gpu.allocations.iter().any(|it| it.namespace == namespace)));
+        let views = (0..node.gpus().len()).map(|index| gpu_view(node, status, index, holdings, &snapshot.reservations));
+        let (gpus, left_out): (Vec<_>, Vec<_>) =
+            views.partition(|gpu| namespace.is_none_or(|namespace| gpu.concerns(namespace)));
         let mut capacity = Capacity::default();
         for gpu in &gpus {
             capacity += gpu.capacity;
@@ -128,6 +157,7 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
                 offline: node.offline.clone(),
                 capacity,
                 gpus,
+                left_out: left_out.into_iter().map(|gpu| gpu.model).collect(),
             });
         }
     }
@@ -150,9 +180,65 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
 #[cfg(test)]
 mod tests {
     use tessera_allocator::pod::{NodeFacts, Resources};
+    use tessera_api::device_id::Part;
     use tessera_api::fixtures::h100_node;
 
     use super::*;
+    use crate::reservations::tests::record;
+
+    /// A node with eight H100s, on whose first GPU namespace `a` has these parts.
+    fn with_parts(parts: &[Part]) -> Snapshot {
+        let status = h100_node("n", 8);
+        let holding = |part: &Part| Holding {
+            node: "n".into(),
+            device: status.gpus[0].device_id(*part),
+            namespace: "a".into(),
+            claim: "claim".into(),
+            pods: vec!["pod".into()],
+            is_holder: false,
+            admin: false,
+        };
+        let holdings = parts.iter().map(holding).collect();
+        let allocatable = Resources { cpu_millis: 8000, memory_bytes: 1 << 40, pods: 9 };
+        let facts = NodeFacts { allocatable, ..Default::default() };
+        Snapshot::of([("n".into(), status)].into(), holdings, [("n".into(), facts)].into(), &[])
+    }
+
+    fn drawn(snapshot: &Snapshot, namespace: Option<&str>) -> String {
+        anstream::adapter::strip_str(&render::report(&report(snapshot, &[], namespace), false, false)).to_string()
+    }
+
+    #[test]
+    fn slices_are_drawn_where_they_lie() {
+        let slice = |profile, start| Part::Slice { profile, start };
+        for (parts, bar) in [
+            (vec![slice(19, 1), slice(19, 5)], "[....aaaa............bbbb....]"),
+            (vec![slice(9, 0)], "[aaaaaaaaaaaa~~~~............]"),
+            (vec![slice(9, 4)], "[................aaaaaaaaaaaa]"),
+            (vec![slice(5, 0), slice(14, 4)], "[aaaaaaaaaaaaaaaabbbbbbbb....]"),
+        ] {
+            let text = drawn(&with_parts(&parts), None);
+            assert!(text.contains(bar), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_namespace_sees_how_many_of_the_gpus_are_shown() {
+        let snapshot = with_parts(&[Part::Whole]);
+        assert!(drawn(&snapshot, Some("a")).starts_with("n: 1 of 8 x NVIDIA H100"));
+        assert!(drawn(&snapshot, None).starts_with("n: 8 x NVIDIA H100"));
+    }
+
+    #[test]
+    fn reserved_gpus_name_their_pod() {
+        let mut snapshot = with_parts(&[Part::Whole]);
+        let gpus = &snapshot.statuses["n"].gpus;
+        let names = [gpus[0].name.as_str(), gpus[1].name.as_str()];
+        snapshot.reservations = vec![record("n", &names, "b/large"), record("other", &[&gpus[2].name], "b/far")];
+        let text = drawn(&snapshot, Some("b"));
+        assert!(text.starts_with("n: 2 of 8") && !text.contains("b/far"), "{text}");
+        assert_eq!(text.matches("saved for b/large").count(), 2, "{text}");
+    }
 
     #[test]
     fn a_thousand_nodes_fit_on_a_screen_and_the_sick_one_is_there() {

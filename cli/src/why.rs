@@ -3,31 +3,38 @@
 //! The controller's explanation is in the pod's events, so reading pods, events and claims of the namespace is enough.
 
 mod answer;
+mod owners;
+mod target;
+mod verdict;
+mod workload;
 
-use std::sync::Arc;
-
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Args;
 use k8s_openapi::api::core::v1::{Event, Namespace, Pod, PodSpec};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::ResourceExt;
 use kube::api::{ListParams, PartialObjectMeta};
+use serde_json::json;
 use tessera_allocator::lint::misspelt_names;
-use tessera_allocator::pod::{NodeRules, Resources};
-use tessera_allocator::{Allocator, Catalog, Demand, Problem};
-use tessera_api::names::{ANNOTATION_PLACEMENT, LABEL_TRANSLATE};
+use tessera_api::names::LABEL_TRANSLATE;
+use tessera_scheduler::Key;
 
-use self::answer::{Answer, Facts, State, Verdict, old_names};
-use crate::cluster::{Cluster, checked, list, said};
-use crate::output::{BOLD, Output, paint, plain};
-use crate::snapshot::{self, Snapshot};
+use self::answer::{Answer, Facts, State, old_names};
+use self::target::{Target, Workload};
+use self::verdict::Verdict;
+use crate::cluster::{Cluster, list, said};
+use crate::output::{BOLD, Format, Output, count, paint, plain};
+use crate::world::{Sight, World};
 
 const MOST_PODS: usize = 50;
+/// How many of a group of alike pods are named.
+const MOST_NAMES: usize = 5;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Without it, every pod that waits and asks for GPUs
-    pod: Option<String>,
+    /// A pod, or a workload such as job/NAME or deployment/NAME. Without it, every pod that waits and asks for GPUs
+    #[arg(value_name = "POD")]
+    target: Option<String>,
     #[command(flatten)]
     output: Output,
 }
@@ -64,43 +71,55 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
     Ok(Facts { pod, claims, events, idle_templates, translates })
 }
 
-/// Runs the allocator here, for a pod that no controller has explained.
-fn work_out(allocator: &mut Allocator, catalog: &mut Catalog, facts: &Facts) -> Option<Verdict> {
-    let mut needs = Vec::new();
-    for claim in facts.unallocated() {
-        let devices = serde_json::to_string(&claim.spec.as_ref().and_then(|spec| spec.devices.as_ref())).ok()?;
-        match catalog.need(&devices, claim.annotations().get(ANNOTATION_PLACEMENT).map(String::as_str)) {
-            Err(Problem::NotOurs) => {}
-            need => needs.push(need.ok()?),
-        }
+/// The cluster as the controller sees it. That takes the rights of `fit`.
+async fn world_of(cluster: &Cluster, unexplained: &[&Facts]) -> anyhow::Result<World> {
+    let pods = Vec::from_iter(unexplained.iter().map(|facts| &facts.pod));
+    let claims = Vec::from_iter(unexplained.iter().flat_map(|facts| facts.unallocated()));
+    let world = World::read(cluster, &pods, &claims).await?;
+    ensure!(world.volumes != Sight::Forbidden && world.other_devices != Sight::Forbidden, world.notes.join(" "));
+    for note in &world.notes {
+        eprintln!("warning: {note}");
     }
-    if needs.is_empty() {
-        return Some(Verdict::NotOurs);
-    }
-    let spec = facts.pod.spec.as_ref()?;
-    let demand =
-        Demand { needs, resources: Resources::of_pod(spec), rules: Arc::new(NodeRules::of(&facts.pod.metadata, spec)) };
-    let refusal = allocator.place(&demand, &[]).is_none().then(|| allocator.explain(&demand, &[], None))?;
-    Some(Verdict::Refused(refusal.reason, refusal.to_string()))
+    Ok(world)
 }
 
-/// The cluster is read only if a pod is unexplained. That takes the rights of `status`, and may fail.
-async fn explain(cluster: &Cluster, pods: impl IntoIterator<Item = Pod>) -> anyhow::Result<Vec<Answer>> {
+/// The cluster is read only if the controller has left a pod unexplained.
+async fn explain(cluster: &Cluster, pods: Vec<Pod>) -> anyhow::Result<Vec<(Facts, Answer)>> {
     let all = futures::future::try_join_all(pods.into_iter().map(|pod| facts(cluster, pod))).await?;
     let is_unexplained = |facts: &Facts| facts.answer(None).state == State::Unexplained;
-    let mut world = match all.iter().any(is_unexplained) {
-        true => tokio::try_join!(Snapshot::read(cluster), snapshot::catalog(cluster)).ok(),
-        false => None,
+    let unexplained = Vec::from_iter(all.iter().filter(|facts| is_unexplained(facts)));
+    let mut world = None;
+    if !unexplained.is_empty() {
+        match world_of(cluster, &unexplained).await {
+            Ok(read) => world = Some(read),
+            Err(error) => eprintln!("warning: the answer cannot be worked out here: {}", plain(&format!("{error:#}"))),
+        }
+    }
+    let explain_one = |facts: Facts| {
+        let verdict = match &mut world {
+            Some(world) if is_unexplained(&facts) => {
+                let examination = world.examine(&Key::of(&facts.pod.metadata));
+                Verdict::of(examination, facts.unallocated().all(|claim| world.is_foreign(claim)))
+            }
+            _ => None,
+        };
+        let answer = facts.answer(verdict);
+        (facts, answer)
     };
-    let answer = |facts: &Facts| {
-        let world = world.as_mut().filter(|_| is_unexplained(facts));
-        facts.answer(world.and_then(|(snapshot, catalog)| work_out(&mut snapshot.allocator, catalog, facts)))
-    };
-    Ok(all.iter().map(answer).collect())
+    Ok(all.into_iter().map(explain_one).collect())
+}
+
+fn oldest(mut pods: Vec<Pod>) -> Vec<Pod> {
+    pods.sort_by_key(|pod| pod.creation_timestamp());
+    if pods.len() > MOST_PODS {
+        eprintln!("{} pods wait; these are the oldest {MOST_PODS}.", pods.len());
+    }
+    pods.truncate(MOST_PODS);
+    pods
 }
 
 fn text(answer: &Answer, wide: bool) -> String {
-    let mut text = paint(BOLD, format!("{}/{} {}", answer.namespace, answer.pod, answer.headline)) + "\n";
+    let mut text = paint(BOLD, format!("{}/{} {}", answer.namespace, answer.pod, plain(&answer.headline))) + "\n";
     text.extend(
         answer
             .explanation
@@ -109,34 +128,78 @@ fn text(answer: &Answer, wide: bool) -> String {
             .map(|it| format!("  {}\n", plain(it.trim_end()))),
     );
     text.extend(answer.scheduler.iter().filter(|_| wide).map(|it| format!("  kube-scheduler says: {}\n", plain(it))));
-    text.extend(answer.next.iter().map(|it| format!("{} {it}\n", paint(BOLD, "Next:"))));
+    text.extend(answer.next.iter().map(|next| format!("{} {}\n", paint(BOLD, "Next:"), plain(next))));
     text
 }
 
-pub async fn run(cluster: &Cluster, Arguments { pod, output }: &Arguments) -> anyhow::Result<()> {
-    let name =
-        pod.as_ref().map(|it| checked("POD", it.trim_start_matches("pods/").trim_start_matches("pod/"))).transpose()?;
-    if let Some(name) = name.filter(|_| !cluster.all_namespaces) {
-        let pod = cluster.scoped().get_opt(name).await.map_err(said)?;
-        let pod =
-            pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?;
-        let answer = explain(cluster, [pod]).await?.remove(0);
-        return output.format.show(&answer, |wide| text(&answer, wide));
+/// One answer for each group of alike pods.
+fn text_of_groups(explained: &[(Facts, Answer)], wide: bool) -> Vec<String> {
+    let mut groups: Vec<(String, &Answer, Vec<&str>)> = Vec::new();
+    for (facts, answer) in explained {
+        let gist = facts.gist(answer);
+        match groups.iter_mut().find(|(other, ..)| *other == gist) {
+            Some((.., others)) => others.push(&answer.pod),
+            None => groups.push((gist, answer, Vec::new())),
+        }
     }
-    let selected = ListParams::default()
-        .fields(&name.map_or("status.phase=Pending".into(), |name| format!("metadata.name={name}")));
-    let wants_gpus =
-        |it: &PodSpec| it.resource_claims.is_some() || !old_names(it).is_empty() || !misspelt_names("", it).is_empty();
-    let asks = |pod: &Pod| name.is_some() || pod.spec.as_ref().is_some_and(wants_gpus);
-    let mut pods = list(&cluster.scoped(), selected, |pod| Some(pod).filter(asks)).await?;
-    anyhow::ensure!(name.is_none() || !pods.is_empty(), "there is no such pod in any namespace");
-    pods.sort_by_key(|pod| pod.creation_timestamp());
-    if pods.len() > MOST_PODS {
-        eprintln!("{} pods wait; these are the oldest {MOST_PODS}.", pods.len());
-    }
-    let answers = explain(cluster, pods.into_iter().take(MOST_PODS)).await?;
-    output.format.show(&serde_json::json!({"items": answers}), |wide| match answers.is_empty() {
+    let describe = |(_, first, others): &(String, &Answer, Vec<&str>)| {
+        let mut text = text(first, wide);
+        if !others.is_empty() {
+            let named = if wide { others.len() } else { others.len().min(MOST_NAMES) };
+            let rest = if named < others.len() { " and others" } else { "" };
+            text += &format!(
+                "The same holds for {}: {}{rest}.\n",
+                count(others.len(), "more pod"),
+                others[..named].join(", ")
+            );
+        }
+        text
+    };
+    groups.iter().map(describe).collect()
+}
+
+async fn of_workload(cluster: &Cluster, workload: &Workload, format: Format) -> anyhow::Result<()> {
+    ensure!(!cluster.all_namespaces, "{workload} is looked for in one namespace; pass -n instead of -A");
+    let members = workload::members(cluster, workload).await?;
+    let summary = members.summary(workload);
+    let explained = explain(cluster, oldest(members.waiting)).await?;
+    let answers = Vec::from_iter(explained.iter().map(|(_, answer)| answer));
+    format.show(&json!({"workload": workload.to_string(), "summary": summary, "items": answers}), |wide| {
+        let heading = plain(&summary.join("\n  ")) + "\n";
+        [vec![heading], text_of_groups(&explained, wide)].concat().join("\n")
+    })
+}
+
+async fn of_pod(cluster: &Cluster, name: &str, format: Format) -> anyhow::Result<()> {
+    let pod = cluster.scoped().get_opt(name).await.map_err(said)?;
+    let pod =
+        pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?;
+    let (_, answer) = explain(cluster, vec![pod]).await?.remove(0);
+    format.show(&answer, |wide| text(&answer, wide))
+}
+
+fn wants_gpus(spec: &PodSpec) -> bool {
+    spec.resource_claims.is_some() || !old_names(spec).is_empty() || !misspelt_names("", spec).is_empty()
+}
+
+pub async fn run(cluster: &Cluster, Arguments { target, output }: &Arguments) -> anyhow::Result<()> {
+    let pods = match target.as_deref().map(Target::parse).transpose()? {
+        Some(Target::Workload(workload)) => return of_workload(cluster, &workload, output.format).await,
+        Some(Target::Pod(name)) if !cluster.all_namespaces => return of_pod(cluster, &name, output.format).await,
+        Some(Target::Pod(name)) => {
+            let pods =
+                list(&cluster.all(), ListParams::default().fields(&format!("metadata.name={name}")), Some).await?;
+            ensure!(!pods.is_empty(), "there is no such pod in any namespace");
+            pods
+        }
+        None => {
+            let asking = |pod: Pod| pod.spec.as_ref().is_some_and(wants_gpus).then_some(pod);
+            list(&cluster.scoped(), ListParams::default().fields("status.phase=Pending"), asking).await?
+        }
+    };
+    let answers = Vec::from_iter(explain(cluster, oldest(pods)).await?.into_iter().map(|(_, answer)| answer));
+    output.format.show(&json!({"items": answers}), |wide| match answers.is_empty() {
         true => format!("No pod waits for a GPU in {}.\n", cluster.scope()),
-        false => Vec::from_iter(answers.iter().map(|it| text(it, wide))).join("\n"),
+        false => Vec::from_iter(answers.iter().map(|answer| text(answer, wide))).join("\n"),
     })
 }

@@ -1,22 +1,17 @@
 //! The request that `fit` counts: from flags, or from a manifest.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use serde_json::{Value, json};
-use tessera_allocator::pod::{NodeRules, Resources};
-use tessera_allocator::requests::{one_of, request, share, slice, translated, whole};
-use tessera_allocator::{Catalog, Demand};
-use tessera_api::legacy::{self, Ask};
+use tessera_allocator::requests::{one_of, request, share, slice, whole};
 use tessera_api::names::{CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
-use crate::cluster::{Cluster, checked, said};
-use crate::manifests::{self, Manifest, with_quantities_as_text};
+use super::candidate::Candidate;
+use crate::cluster::Cluster;
+use crate::manifests;
 use crate::output::count;
 
 #[derive(Args)]
@@ -70,10 +65,6 @@ fn quantity(text: &str) -> Result<String, String> {
     text.parse::<Quantity>().map(|_| text.into()).map_err(|_| "use a quantity such as 2, 500m or 16Gi".into())
 }
 
-fn tolerant() -> Value {
-    json!({"key": legacy::GPU, "operator": "Exists"})
-}
-
 impl Request {
     fn devices(&self) -> anyhow::Result<(String, Value)> {
         let size = self.size.as_ref().map(|it| it.trim().to_owned());
@@ -108,7 +99,7 @@ impl Request {
         })
     }
 
-    fn of_flags(&self) -> anyhow::Result<(String, Value, Vec<Value>)> {
+    fn of_flags(&self, namespace: &str) -> anyhow::Result<Candidate> {
         let (name, mut devices) = self.devices()?;
         if let (Some(model), Some(selectors)) =
             (&self.model, devices["requests"][0]["exactly"]["selectors"].as_array_mut())
@@ -123,89 +114,21 @@ impl Request {
         let requests = Value::from_iter(
             [("cpu", &self.cpu), ("memory", &self.ram)].into_iter().filter_map(|(name, it)| Some((name, it.clone()?))),
         );
-        let spec = json!({"containers": [{"name": "main", "resources": {"requests": requests}}], "nodeSelector": labels, "tolerations": [tolerant()]});
-        Ok((name, json!({"spec": spec}), vec![devices]))
+        let spec =
+            json!({"containers": [{"name": "main", "resources": {"requests": requests}}], "nodeSelector": labels});
+        Candidate::around(name, namespace, spec, &json!({"spec": {"devices": devices}}))
     }
 
-    /// The request in words, and what one pod of it asks of a node.
-    pub async fn demand(&self, cluster: &Cluster, catalog: &mut Catalog) -> anyhow::Result<(String, Demand)> {
-        let (name, pod, claims) = match &self.filename {
-            Some(path) => of_file(cluster, path, self.shared_replicas).await?,
-            None => self.of_flags()?,
-        };
-        let pod: Pod = serde_json::from_value(pod)?;
-        let (spec, needs) = (
-            pod.spec.unwrap_or_default(),
-            claims.iter().map(|it| catalog.need(&it.to_string(), None)).collect::<Result<_, _>>(),
-        );
-        let needs = needs.with_context(|| format!("a claim of {name}"))?;
-        Ok((
-            name,
-            Demand { needs, resources: Resources::of_pod(&spec), rules: Arc::new(NodeRules::of(&pod.metadata, &spec)) },
-        ))
-    }
-}
-
-fn devices_of(object: &Value) -> Value {
-    let claim = if object["kind"] == "ResourceClaimTemplate" { &object["spec"] } else { object };
-    with_quantities_as_text(claim["spec"]["devices"].clone())
-}
-
-/// The file's first pod with its claims, or else its first claim. Claims that it does not have come from the cluster.
-async fn of_file(cluster: &Cluster, path: &Path, replicas: u32) -> anyhow::Result<(String, Value, Vec<Value>)> {
-    let all = manifests::read(path)?;
-    let title = |it: &Manifest| format!("{}/{}", it.kind(), it.name());
-    let Some((owner, pod)) = all.iter().find_map(|it| Some((it, it.pods().first()?.1))) else {
-        let claim = all
-            .iter()
-            .find(|it| it.kind().starts_with("ResourceClaim"))
-            .with_context(|| format!("{} has no pod, claim or template", path.display()))?;
-        return Ok((
-            title(claim),
-            json!({"spec": {"containers": [], "tolerations": [tolerant()]}}),
-            vec![devices_of(&claim.object)],
-        ));
-    };
-    let mut pod: Pod = serde_json::from_value(with_quantities_as_text(
-        json!({"metadata": pod.get("metadata").unwrap_or(&json!({})), "spec": pod["spec"]}),
-    ))?;
-    let spec = pod.spec.get_or_insert_default();
-    let (mut rewritten, mut claims) = (json!(spec), Vec::new());
-    legacy::plan("spec", spec, replicas)?.rewrite(&mut rewritten);
-    *spec = serde_json::from_value(rewritten)?;
-    // The API server takes a limit for the request where there is none.
-    for it in
-        spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()).flat_map(|it| &mut it.resources)
-    {
-        it.requests = Some(
-            it.limits
-                .iter()
-                .chain(&it.requests)
-                .flatten()
-                .map(|(name, amount)| (name.clone(), amount.clone()))
-                .collect(),
-        );
-    }
-    let namespace =
-        checked("metadata.namespace", owner.object["metadata"]["namespace"].as_str().unwrap_or(&cluster.namespace))?;
-    for entry in spec.resource_claims.iter().flatten() {
-        let kind = if entry.resource_claim_name.is_some() { "ResourceClaim" } else { "ResourceClaimTemplate" };
-        let name = checked(
-            "spec.resourceClaims",
-            entry.resource_claim_name.as_ref().or(entry.resource_claim_template_name.as_ref()).map_or("", |it| it),
-        )?;
-        if let Some(ask) = entry.resource_claim_template_name.as_deref().and_then(Ask::of_template) {
-            claims.push(translated(&ask));
-            continue;
+    /// One pod of the request, with its claims.
+    pub async fn candidate(&self, cluster: &Cluster) -> anyhow::Result<Candidate> {
+        let Some(path) = &self.filename else { return self.of_flags(&cluster.namespace) };
+        let manifests = manifests::read(path)?;
+        let candidate = Candidate::of_manifests(&manifests, &cluster.namespace, self.shared_replicas)?;
+        let mut candidate = candidate.with_context(|| format!("{} has no pod, claim or template", path.display()))?;
+        for (entry, source) in candidate.missing_claims()? {
+            let claim = source.fetch(cluster, candidate.namespace()).await?;
+            candidate.add_claim(&entry, &claim)?;
         }
-        claims.push(devices_of(&match all.iter().find(|it| it.kind() == kind && it.name() == name) {
-            Some(it) => it.object.clone(),
-            None if kind == "ResourceClaim" => {
-                json!(cluster.within::<ResourceClaim>(namespace).get(name).await.map_err(said)?)
-            }
-            None => json!(cluster.within::<ResourceClaimTemplate>(namespace).get(name).await.map_err(said)?),
-        }));
+        Ok(candidate)
     }
-    ensure!(!claims.is_empty(), "{} asks for no GPU", title(owner));
-    Ok((title(owner), json!(pod), claims))
 }

@@ -3,6 +3,7 @@
 use anstyle::{AnsiColor, Style};
 use tessera_allocator::capacity::Capacity;
 
+use super::layout::Column;
 use super::{GpuView, NodeView, Piece, Report};
 use crate::output::{BOLD, GREEN, RED, YELLOW, count, gpus, paint, plain, table};
 
@@ -18,8 +19,26 @@ fn letter(position: usize) -> char {
     ('a'..='z').chain('A'..='Z').nth(position % 52).unwrap_or('a')
 }
 
+/// A bar with each slice at its place, so that the holes between slices show.
+fn bar_of_slices(columns: &[Column], capacity: Capacity) -> String {
+    let draw = |(position, column): (usize, &Column)| {
+        let (symbol, style) = match *column {
+            Column::Piece(piece) => (letter(piece), PIECES[piece % PIECES.len()]),
+            _ if capacity.unavailable > 0.0 => ('!', RED),
+            Column::Free if capacity.fragmented > 0.0 => ('.', GREEN),
+            Column::Free | Column::Stranded => ('~', YELLOW),
+        };
+        let cells = (position + 1) * BAR / columns.len() - position * BAR / columns.len();
+        paint(style, symbol.to_string().repeat(cells))
+    };
+    format!("[{}]", String::from_iter(columns.iter().enumerate().map(draw)))
+}
+
 /// Each stretch ends where the sum so far does, so rounding never adds up. A piece gets a cell if there is one left.
 fn bar(gpu: &GpuView) -> String {
+    if let Some(columns) = &gpu.columns {
+        return bar_of_slices(columns, gpu.capacity);
+    }
     let Capacity { free, fragmented, stranded, unavailable, .. } = gpu.capacity;
     let pieces = gpu.allocations.iter().enumerate().map(|(at, it)| (letter(at), PIECES[at % PIECES.len()], it.gpus, 1));
     let rest = [('.', GREEN, free + fragmented, 0), ('~', YELLOW, stranded, 0), ('!', RED, unavailable, 0)];
@@ -42,9 +61,25 @@ fn owner(piece: &Piece) -> String {
 }
 
 fn models(node: &NodeView) -> String {
-    let groups =
-        node.gpus.chunk_by(|a, b| a.model == b.model).map(|alike| format!("{} x {}", alike.len(), alike[0].model));
-    plain(&Vec::from_iter(groups).join(", "))
+    let describe = |alike: &[GpuView]| {
+        let model = &alike[0].model;
+        match node.left_out.iter().filter(|other| *other == model).count() {
+            0 => format!("{} x {model}", alike.len()),
+            left_out => {
+                let shown = node.gpus.iter().filter(|gpu| gpu.model == *model).count();
+                format!("{} of {} x {model}", alike.len(), shown + left_out)
+            }
+        }
+    };
+    plain(&Vec::from_iter(node.gpus.chunk_by(|a, b| a.model == b.model).map(describe)).join(", "))
+}
+
+fn state_of(gpu: &GpuView) -> String {
+    match (&gpu.saved_for, gpu.state) {
+        (Some(pod), "saved") => format!("saved for {}", plain(pod)),
+        (Some(pod), state) => format!("{state}, saved for {}", plain(pod)),
+        (None, state) => state.into(),
+    }
 }
 
 fn percent(part: f64) -> String {
@@ -72,7 +107,7 @@ fn in_detail(node: &NodeView, wide: bool) -> String {
             } else {
                 YELLOW
             },
-            gpu.state,
+            state_of(gpu),
         );
         let mut first =
             Some(vec![gpu.index.to_string(), bar(gpu), state, percent(free + fragmented), percent(stranded)]);
@@ -99,7 +134,8 @@ fn in_detail(node: &NodeView, wide: bool) -> String {
 }
 
 fn needs_attention(node: &NodeView) -> bool {
-    node.offline.is_some() || node.gpus.iter().any(|gpu| gpu.capacity.unavailable > 0.0 || gpu.fault.is_some())
+    let is_held_back = |gpu: &GpuView| gpu.capacity.unavailable > 0.0 || gpu.fault.is_some() || gpu.saved_for.is_some();
+    node.offline.is_some() || node.gpus.iter().any(is_held_back)
 }
 
 fn in_brief(all: &[NodeView]) -> String {
@@ -119,17 +155,16 @@ fn in_brief(all: &[NodeView]) -> String {
         _ => "#".into(),
     };
     let row = |node: &&NodeView| {
-        let state = node
-            .gpus
-            .iter()
-            .map(|gpu| gpu.state)
-            .find(|state| *state != "ok")
-            .unwrap_or(if node.offline.is_some() { "offline" } else { "ok" });
+        let state = match node.gpus.iter().find(|gpu| gpu.state != "ok") {
+            Some(gpu) => state_of(gpu),
+            None if node.offline.is_some() => "offline".into(),
+            None => "ok".into(),
+        };
         let Capacity { free, fragmented, stranded, .. } = node.capacity;
         vec![
             node.name.clone(),
             node.gpus.iter().map(symbol).collect(),
-            state.into(),
+            state,
             gpus(free + fragmented),
             gpus(stranded),
             models(node),

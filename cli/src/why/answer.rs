@@ -7,10 +7,13 @@ use serde::Serialize;
 use tessera_allocator::Reason;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::legacy;
-use tessera_api::names::{ANNOTATION_OBSTACLE, GATE, LABEL_TRANSLATE};
+use tessera_api::names::{GATE, LABEL_TRANSLATE};
+use tessera_api::pods::is_gated;
+use tessera_scheduler::Obstacle;
 
+use super::verdict::{Hindrance, Verdict};
 use crate::output::count;
-use crate::snapshot::held;
+use crate::snapshot::{Holding, held};
 
 pub struct Facts {
     pub pod: Pod,
@@ -42,18 +45,13 @@ pub struct Answer {
     pub namespace: String,
     pub pod: String,
     pub state: State,
-    pub obstacle: Option<Reason>,
+    /// An [`Obstacle`], or a word of a newer controller's.
+    pub obstacle: Option<String>,
     pub headline: String,
     pub explanation: Vec<String>,
     /// kube-scheduler's own message.
     pub scheduler: Option<String>,
     pub next: Option<String>,
-}
-
-/// What the allocator finds when it is run here.
-pub enum Verdict {
-    Refused(Reason, String),
-    NotOurs,
 }
 
 /// The resource names from before DRA that the pod still has.
@@ -64,33 +62,6 @@ pub fn old_names(spec: &PodSpec) -> Vec<String> {
         .into_keys()
         .filter(|name| legacy::is_device(name))
         .collect()
-}
-
-fn next_step(reason: Reason) -> &'static str {
-    match reason {
-        Reason::NoDevices | Reason::NodeOffline => {
-            "ask an administrator to run `kubectl gpu doctor`, or to add a GPU node."
-        }
-        Reason::NoMatch => {
-            "ask for another device, in a new pod and claim or template; `kubectl gpu status` lists the models."
-        }
-        Reason::TooLarge => "ask for less, or split the work over several pods; `kubectl gpu fit` tries other sizes.",
-        Reason::InvalidConfig | Reason::SelectorFailed => {
-            "correct the field, then delete the pod and its claim or template, which cannot be changed, and apply again."
-        }
-        Reason::NodeExcluded => {
-            "change the pod's nodeSelector, affinity, tolerations or CUDA version, or add a node that suits them."
-        }
-        Reason::Unhealthy => "ask an administrator to repair or uncordon the GPUs; `kubectl gpu status` shows which.",
-        Reason::Busy => "wait, or free a GPU; `kubectl gpu top -A` shows those that are held but idle.",
-        Reason::Fragmented => "wait, since GPUs are saved for a pod that has waited long, or ask for smaller pieces.",
-        Reason::GaveUp => "use fewer requests or constraints.",
-        Reason::Saved => "wait, or give the pod a higher priorityClassName.",
-        Reason::NoCpuOrMemory => "request less CPU or memory, or move other pods off the GPU nodes.",
-        Reason::Unjudged => "see what kube-scheduler says, and `kubectl gpu status` for what is free.",
-        Reason::Quota => "end another pod of the namespace, or ask for a higher quota; this one then starts by itself.",
-        Reason::NoClaim => "create it in the pod's namespace, or correct its name in spec.resourceClaims.",
-    }
 }
 
 impl Facts {
@@ -109,23 +80,34 @@ impl Facts {
             .filter(|it| it.status.as_ref().is_none_or(|status| status.allocation.is_none()))
     }
 
+    /// The event may be of an allocation that was taken back, so it counts only if it names the right node.
     fn got(&self) -> Vec<String> {
-        let holdings = self.claims.iter().flat_map(|(_, claim)| claim).flat_map(held);
-        let told = self.said(&["GpuAllocated"]);
-        if told.is_empty() {
-            holdings.map(|it| format!("Claim {} has {} on {}.", it.claim, it.device, it.node)).collect()
-        } else {
-            told
+        let holdings = Vec::from_iter(self.claims.iter().flat_map(|(_, claim)| claim).flat_map(held));
+        let bound_to = self.pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
+        let node = bound_to.or(holdings.first().map(|holding| &holding.node));
+        let mut told = self.said(&["GpuAllocated"]);
+        told.retain(|message| node.is_some_and(|node| message.starts_with(&format!("Node {node}. "))));
+        if !told.is_empty() {
+            return told;
         }
+        let describe =
+            |holding: &Holding| format!("Claim {} has {} on {}.", holding.claim, holding.device, holding.node);
+        holdings.iter().map(describe).collect()
     }
 
     /// The controller's last word on the pod.
-    fn told(&self) -> Option<(Reason, String)> {
-        let event = self.event(&["GpuPending", "GpuLeftToScheduler"])?;
-        Some((
-            serde_json::from_value(event.annotations().get(ANNOTATION_OBSTACLE)?.as_str().into()).ok()?,
-            event.message.clone()?,
-        ))
+    fn told(&self) -> Option<Hindrance> {
+        Hindrance::of_event(self.event(&["GpuPending", "GpuLeftToScheduler"])?)
+    }
+
+    /// What an answer says, without the names that are this pod's own. Alike pods have the same.
+    pub fn gist(&self, answer: &Answer) -> String {
+        let mut gist = format!("{} {:?} {:?}", answer.headline, answer.explanation, answer.next);
+        let claims = self.claims.iter().flat_map(|(_, claim)| claim).filter_map(|claim| claim.metadata.name.as_ref());
+        for name in claims.chain([&answer.pod]) {
+            gist = gist.replace(name, "");
+        }
+        gist
     }
 
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
@@ -193,8 +175,18 @@ impl Facts {
         };
         let of_scheduler = || Vec::from_iter(scheduler.iter().map(|it| format!("kube-scheduler says: {it}")));
         let waiting = |reason: Reason, message: Vec<String>, next: &str| Answer {
-            obstacle: Some(reason),
+            obstacle: Some(Obstacle::Gpus(reason).to_string()),
             ..answer(State::Waiting, &format!("is waiting for GPUs ({reason:?})."), message, next)
+        };
+        let hindered = |hindrance: Hindrance| {
+            let mut explanation = vec![hindrance.message.clone()];
+            if hindrance.is_up_to_scheduler() {
+                explanation.extend(of_scheduler());
+            }
+            Answer {
+                obstacle: Some(hindrance.word.clone()),
+                ..answer(State::Waiting, &hindrance.headline(), explanation, hindrance.next_step())
+            }
         };
         if let Some(node) = &spec.node_name {
             return self.on_node(node, answer(State::Starting, "", Vec::new(), ""));
@@ -234,6 +226,13 @@ impl Facts {
             let explanation = [vec![cause], listed.collect(), of_scheduler()];
             return answer(State::Waiting, &format!("is waiting for {name}."), explanation.concat(), &next);
         }
+        // The refused write may be that of a template or of the gate, of which the claims show nothing.
+        if let Some(hindrance) = self.told()
+            && hindrance.obstacle() == Some(Obstacle::WriteRefused)
+            && is_gated(&spec)
+        {
+            return hindered(hindrance);
+        }
         if let Some((entry, _)) = self.claims.iter().find(|(_, claim)| claim.is_none()) {
             let missing = match (&entry.resource_claim_name, &entry.resource_claim_template_name) {
                 (Some(name), _) => format!("There is no ResourceClaim {name}."),
@@ -250,7 +249,7 @@ impl Facts {
                 let next = "wait, since the template exists and Kubernetes tries again, or create the pod again.";
                 return waiting(reason, [vec![missing], cause].concat(), next);
             }
-            return waiting(reason, [vec![missing], cause].concat(), next_step(reason));
+            return waiting(reason, [vec![missing], cause].concat(), Obstacle::Gpus(reason).next_step());
         }
         let not_gpus = "this is not about GPUs; see `kubectl describe pod`.";
         if self.claims.is_empty() {
@@ -264,20 +263,26 @@ impl Facts {
                 not_gpus,
             );
         }
-        match self.told().map(|(reason, message)| Verdict::Refused(reason, message)).or(worked_out) {
-            Some(Verdict::Refused(Reason::Unjudged, message)) => {
-                waiting(Reason::Unjudged, [vec![message], of_scheduler()].concat(), next_step(Reason::Unjudged))
-            }
-            Some(Verdict::Refused(reason, message)) => waiting(reason, vec![message], next_step(reason)),
+        let unexplained = |explanation| {
+            answer(
+                State::Unexplained,
+                "has not been looked at by Tessera's controller.",
+                explanation,
+                "ask again in a moment; if this stays, ask an administrator to run `kubectl gpu doctor`.",
+            )
+        };
+        match self.told().map(Verdict::Waits).or(worked_out) {
+            Some(Verdict::Waits(hindrance)) => hindered(hindrance),
             Some(Verdict::NotOurs) => {
                 answer(State::Blocked, "waits for another driver's devices.", of_scheduler(), not_gpus)
             }
-            None => answer(
-                State::Unexplained,
-                "has not been looked at by Tessera's controller.",
-                of_scheduler(),
-                "ask again in a moment; if this stays, ask an administrator to run `kubectl gpu doctor`.",
-            ),
+            Some(Verdict::Fits(node)) => {
+                unexplained([vec![format!("There is room for it on {node}.")], of_scheduler()].concat())
+            }
+            None => unexplained(of_scheduler()),
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

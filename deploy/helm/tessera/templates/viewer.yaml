@@ -4,7 +4,16 @@ kind: ClusterRole
 metadata:
   name: tessera-viewer
 rules:
-  - {apiGroups: [""], resources: [nodes, namespaces, pods, events], verbs: [get, list]}
+  - {apiGroups: [""], resources: [nodes, namespaces, pods, events, resourcequotas], verbs: [get, list]}
+  # `kubectl gpu why` follows a pod's owners.
+  - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
+  # `kubectl gpu fit` judges volumes, taints on devices, and other drivers' devices.
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list]}
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+    verbs: [list]
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices, devicetaintrules], verbs: [list]}
   - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}

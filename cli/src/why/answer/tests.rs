@@ -1,0 +1,91 @@
+use serde_json::{Value, json};
+use tessera_api::names::{ANNOTATION_NEXT_STEP, ANNOTATION_OBSTACLE, DRIVER};
+
+use super::*;
+
+/// A pod with one unallocated claim, and one event.
+fn facts(name: &str, reason: &str, message: &str, annotations: Value) -> Facts {
+    let entry = json!({"name": "gpu", "resourceClaimTemplateName": "template"});
+    let pod =
+        json!({"metadata": {"name": name, "namespace": "ns"}, "spec": {"containers": [], "resourceClaims": [entry]}});
+    let claim = json!({"metadata": {"name": format!("{name}-gpu"), "namespace": "ns"}});
+    let event =
+        json!({"metadata": {"annotations": annotations}, "involvedObject": {}, "reason": reason, "message": message});
+    Facts {
+        pod: serde_json::from_value(pod).unwrap(),
+        claims: vec![(serde_json::from_value(entry).unwrap(), serde_json::from_value(claim).unwrap())],
+        events: vec![serde_json::from_value(event).unwrap()],
+        idle_templates: Vec::new(),
+        translates: false,
+    }
+}
+
+fn pending(name: &str, word: &str, message: &str) -> Facts {
+    facts(name, "GpuPending", message, json!({ANNOTATION_OBSTACLE: word}))
+}
+
+fn allocate(facts: &mut Facts, node: &str) {
+    let result = json!({"request": "gpu", "driver": DRIVER, "pool": node, "device": "gpu-0000-1a-00-0"});
+    let status = json!({"allocation": {"devices": {"results": [result]}}});
+    facts.claims[0].1.as_mut().unwrap().status = serde_json::from_value(status).unwrap();
+}
+
+#[test]
+fn an_obstacle_brings_its_next_step() {
+    for (obstacle, headline) in [
+        (Obstacle::Gpus(Reason::Busy), "is waiting for GPUs (Busy)."),
+        (Obstacle::TopologySpread, "is waiting (TopologySpread)."),
+    ] {
+        let answer = pending("a", &obstacle.to_string(), "Waiting can help.").answer(None);
+        assert_eq!((answer.state, answer.headline.as_str()), (State::Waiting, headline));
+        assert_eq!(answer.next.as_deref(), Some(obstacle.next_step()));
+    }
+}
+
+#[test]
+fn an_unknown_obstacle_is_passed_on() {
+    let answer = pending("a", "GangIncomplete", "Two are missing.").answer(None);
+    assert_eq!((answer.state, answer.obstacle.as_deref()), (State::Waiting, Some("GangIncomplete")));
+    assert_eq!(answer.explanation, ["Two are missing."]);
+}
+
+#[test]
+fn the_controllers_advice_comes_first() {
+    let annotations = json!({ANNOTATION_OBSTACLE: "InvalidConfig", ANNOTATION_NEXT_STEP: "run `helm upgrade`."});
+    let answer = facts("a", "GpuPending", "No class.", annotations).answer(None);
+    assert_eq!(answer.next.as_deref(), Some("run `helm upgrade`."));
+}
+
+#[test]
+fn a_refused_write_is_told_while_the_pod_is_gated() {
+    let mut facts = pending("a", "WriteRefused", "Denied.");
+    allocate(&mut facts, "n");
+    assert_eq!(facts.answer(None).obstacle, None);
+    facts.pod.spec.as_mut().unwrap().scheduling_gates = serde_json::from_value(json!([{"name": GATE}])).unwrap();
+    assert_eq!(facts.answer(None).obstacle.as_deref(), Some("WriteRefused"));
+}
+
+#[test]
+fn an_allocation_on_another_node_is_not_shown() {
+    let message = "Node hollow-48. Claim a-gpu got a share.";
+    for (node, shown) in [("hollow-48", message), ("hollow-4", "Claim a-gpu has gpu-0000-1a-00-0 on hollow-4.")] {
+        let mut facts = facts("a", "GpuAllocated", message, json!({}));
+        allocate(&mut facts, node);
+        assert_eq!(facts.answer(None).explanation, [shown]);
+        facts.pod.spec.as_mut().unwrap().node_name = Some(node.into());
+        assert_eq!(facts.answer(None).explanation, [shown]);
+    }
+}
+
+#[test]
+fn alike_pods_are_explained_together() {
+    let explained = [("web-1", "Busy"), ("web-2", "Saved"), ("web-3", "Busy")].map(|(name, word)| {
+        let facts = pending(name, word, &format!("Claim {name}-gpu has no room."));
+        let answer = facts.answer(None);
+        (facts, answer)
+    });
+    let groups = crate::why::text_of_groups(&explained, false);
+    assert_eq!(groups.len(), 2);
+    assert!(groups[0].contains("ns/web-1") && groups[0].ends_with("The same holds for 1 more pod: web-3.\n"));
+    assert!(groups[1].contains("ns/web-2") && !groups[1].contains("The same"));
+}

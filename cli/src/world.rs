@@ -1,0 +1,267 @@
+//! The cluster, read once into the controller's own [`Scheduler`].
+//!
+//! Objects are read a page at a time, and only what the scheduler makes of them is kept. The kinds that bear on few
+//! pods are read only for those pods.
+
+mod storage;
+
+use std::cell::{Cell, RefCell};
+use std::fmt::Debug;
+use std::time::Instant;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourcePool, ResourceSlice, ResourceSliceSpec};
+use kube::api::{Api, ListParams};
+use kube::core::ObjectMeta;
+use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tessera_allocator::Catalog;
+use tessera_api::gpunode::GpuNode;
+use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_PUBLISHED};
+use tessera_scheduler::{Examination, Key, Observed, ReservationRecord, Scheduler, Settings, TaintRule};
+
+pub use self::storage::Storage;
+use crate::cluster::{Cluster, code, list, list_if_allowed, said};
+use crate::{reservations, snapshot};
+
+/// Whether some kinds of object have been read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sight {
+    NotNeeded,
+    Forbidden,
+    Read,
+}
+
+pub struct World {
+    pub scheduler: Scheduler,
+    pub classes: Catalog,
+    pub volumes: Sight,
+    pub storage: Storage,
+    /// Other drivers' ResourceSlices.
+    pub other_devices: Sight,
+    /// What could not be read, and is therefore not judged.
+    pub notes: Vec<String>,
+    reservations: Vec<ReservationRecord>,
+}
+
+/// Feeds one scheduler from listings that run at the same time.
+struct Reader<'a> {
+    cluster: &'a Cluster,
+    scheduler: RefCell<Scheduler>,
+    notes: RefCell<Vec<String>>,
+}
+
+/// Stands in for a node's own ResourceSlices. Those are large, and the scheduler asks only whether all are there, which
+/// the plugin reports too.
+fn published_slice(node: &str) -> ResourceSlice {
+    let labels = [(LABEL_PUBLISHED.into(), "true".into())].into();
+    ResourceSlice {
+        metadata: ObjectMeta { name: Some(format!("{node}#published")), labels: Some(labels), ..Default::default() },
+        spec: ResourceSliceSpec {
+            driver: DRIVER.into(),
+            pool: ResourcePool { name: node.into(), generation: 1, resource_slice_count: 1 },
+            ..Default::default()
+        },
+    }
+}
+
+/// Shows a node's GPUs to the scheduler.
+pub fn observe_gpus(scheduler: &mut Scheduler, node: &GpuNode) {
+    scheduler.observe(node, Instant::now());
+    if node.status.as_ref().is_some_and(|status| !status.slices_were_refused()) {
+        scheduler.observe(&published_slice(&node.name_any()), Instant::now());
+    }
+}
+
+pub fn has_pod_affinity(pod: &Pod) -> bool {
+    let affinity = pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref());
+    affinity.is_some_and(|affinity| affinity.pod_affinity.is_some() || affinity.pod_anti_affinity.is_some())
+}
+
+fn classes_of(claim: &ResourceClaim) -> Vec<String> {
+    claim.spec.as_ref().and_then(|spec| spec.devices.as_ref()).map(Catalog::classes_of).unwrap_or_default()
+}
+
+impl Reader<'_> {
+    /// Returns nothing to keep, as a listing wants it.
+    fn observe(&self, object: &impl Observed) -> Option<()> {
+        self.scheduler.borrow_mut().observe(object, Instant::now());
+        None
+    }
+
+    /// Notes that `what` is not judged, for want of the right to list `kinds`.
+    fn forbidden(&self, kinds: &str, what: &str) -> Sight {
+        self.notes.borrow_mut().push(format!(
+            "Not judged: {what}, since you may not list {kinds}. The ClusterRole tessera-viewer has that right."
+        ));
+        Sight::Forbidden
+    }
+
+    /// Reads a kind without which `what` cannot be judged. `look` sees each object first.
+    async fn optional<K>(&self, params: ListParams, what: &str, mut look: impl FnMut(&K)) -> anyhow::Result<Sight>
+    where
+        K: Resource<DynamicType = ()> + Observed + Clone + Debug + DeserializeOwned,
+    {
+        let take = |object: K| {
+            look(&object);
+            self.observe(&object)
+        };
+        Ok(match list_if_allowed(&self.cluster.all(), params, take).await? {
+            Some(_) => Sight::Read,
+            None => self.forbidden(&K::plural(&()), what),
+        })
+    }
+
+    async fn required<K>(&self) -> anyhow::Result<()>
+    where
+        K: Resource<DynamicType = ()> + Observed + Clone + Debug + DeserializeOwned,
+    {
+        list(&self.cluster.all(), ListParams::default(), |object: K| self.observe(&object)).await.map(drop)
+    }
+
+    async fn gpus(&self) -> anyhow::Result<()> {
+        let take = |node: GpuNode| {
+            observe_gpus(&mut self.scheduler.borrow_mut(), &node);
+            None::<()>
+        };
+        list(&self.cluster.all(), ListParams::default(), take).await.map(drop)
+    }
+
+    /// The labels of namespaces count only if some pod has an affinity, for or against other pods.
+    async fn pods_and_namespaces(&self, asking: &[&Pod]) -> anyhow::Result<()> {
+        let has_affinity = Cell::new(asking.iter().any(|pod| has_pod_affinity(pod)));
+        let take = |pod: Pod| {
+            has_affinity.set(has_affinity.get() || has_pod_affinity(&pod));
+            self.observe(&pod)
+        };
+        let alive = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+        list(&self.cluster.all(), alive, take).await?;
+        if has_affinity.get() {
+            self.optional::<Namespace>(ListParams::default(), "the namespaceSelector of pod affinity", |_| ()).await?;
+        }
+        Ok(())
+    }
+
+    /// The scheduler tells a silent plugin by watching its Lease, and here there is no time for that. So it is shown the
+    /// stale heartbeats, as those of plugins that have stopped.
+    async fn leases(&self) -> anyhow::Result<Vec<ReservationRecord>> {
+        let take = |mut heartbeat: Lease| {
+            snapshot::silent_node(&heartbeat)?;
+            heartbeat.spec.as_mut()?.renew_time = None;
+            self.observe(&heartbeat)
+        };
+        let leases = self.cluster.within(&self.cluster.own_namespace);
+        let (heartbeats, records) = tokio::try_join!(
+            list_if_allowed(&leases, ListParams::default().labels(LABEL_HEARTBEAT), take),
+            reservations::read(self.cluster),
+        )?;
+        if heartbeats.is_none() || records.is_none() {
+            self.forbidden(&format!("leases in {}", self.cluster.own_namespace), "saved GPUs and silent nodes");
+        }
+        Ok(records.unwrap_or_default())
+    }
+
+    /// Discovery comes first, since a user without the right is refused even where there is no such kind.
+    async fn taint_rules(&self) -> anyhow::Result<()> {
+        for version in TaintRule::VERSIONS.map(String::from) {
+            let plural = TaintRule::plural(&version);
+            let served = match self.cluster.client.list_api_group_resources(&TaintRule::api_version(&version)).await {
+                Ok(served) => served.resources,
+                Err(error) if code(&error) == Some(404) => continue,
+                Err(error) => return Err(said(error)),
+            };
+            if served.iter().any(|resource| resource.name == plural) {
+                let api = Api::all_with(self.cluster.client.clone(), &version);
+                if list_if_allowed(&api, ListParams::default(), |rule: TaintRule| self.observe(&rule)).await?.is_none()
+                {
+                    self.forbidden(&plural, "taints on devices");
+                }
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn other_devices(&self, classes: &Catalog, claims: &[&ResourceClaim]) -> anyhow::Result<Sight> {
+        if !claims.iter().flat_map(|claim| classes_of(claim)).any(|class| classes.is_foreign(&class)) {
+            return Ok(Sight::NotNeeded);
+        }
+        let foreign = ListParams::default().fields(&format!("spec.driver!={DRIVER}"));
+        self.optional::<ResourceSlice>(foreign, "claims on other drivers", |_| ()).await
+    }
+}
+
+impl World {
+    /// Reads what it takes to judge these pods, with these unallocated claims.
+    pub async fn read(cluster: &Cluster, pods: &[&Pod], claims: &[&ResourceClaim]) -> anyhow::Result<World> {
+        let scheduler = Scheduler::new(Settings::new(&cluster.own_namespace));
+        let reader = Reader { cluster, scheduler: scheduler.into(), notes: RefCell::default() };
+        // The classes say which claims are other drivers'.
+        reader.required::<DeviceClass>().await?;
+        let classes = reader.scheduler.borrow().admission().classes();
+        let ((volumes, storage), other_devices, reservations, ..) = tokio::try_join!(
+            storage::read(&reader, pods),
+            reader.other_devices(&classes, claims),
+            reader.leases(),
+            reader.gpus(),
+            reader.required::<Node>(),
+            reader.required::<ResourceClaim>(),
+            reader.pods_and_namespaces(pods),
+            reader.taint_rules(),
+        )?;
+        let mut notes = reader.notes.into_inner();
+        notes.sort();
+        let scheduler = reader.scheduler.into_inner();
+        Ok(World { scheduler, classes, volumes, storage, other_devices, notes, reservations })
+    }
+
+    /// Whether all of a claim's classes are other drivers'.
+    pub fn is_foreign(&self, claim: &ResourceClaim) -> bool {
+        classes_of(claim).iter().all(|class| self.classes.is_foreign(class))
+    }
+
+    /// Has the scheduler keep off the GPUs that are reserved for any pod but this one.
+    pub fn heed_reservations(&mut self, pod: Option<&Key>) {
+        for record in reservations::kept_from(&self.reservations, pod) {
+            self.scheduler.heed(&record);
+        }
+    }
+
+    /// What the controller would decide for a pod of the cluster.
+    pub fn examine(&mut self, pod: &Key) -> Examination {
+        self.heed_reservations(Some(pod));
+        self.scheduler.examine(pod)
+    }
+
+    /// Nodes with two H100s each, whose names are their hostnames and end in their numbers.
+    #[cfg(test)]
+    pub fn of_nodes(count: usize, reservations: Vec<ReservationRecord>) -> World {
+        use serde_json::{from_value, json};
+
+        let mut scheduler = Scheduler::new(Settings::new("tessera-system"));
+        for class in tessera_allocator::requests::standard_classes() {
+            scheduler.observe(&class, Instant::now());
+        }
+        for name in (0..count).map(|number| format!("node-{number}")) {
+            let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name}});
+            let status = json!({"allocatable": {"cpu": "64", "memory": "1Ti", "pods": "110"}});
+            let node: Node = from_value(json!({"metadata": metadata, "status": status})).unwrap();
+            scheduler.observe(&node, Instant::now());
+            let status = tessera_api::fixtures::h100_node(&name, 2);
+            observe_gpus(
+                &mut scheduler,
+                &from_value(json!({"metadata": metadata, "spec": {}, "status": status})).unwrap(),
+            );
+        }
+        World {
+            classes: scheduler.admission().classes(),
+            scheduler,
+            volumes: Sight::Read,
+            storage: Storage::default(),
+            other_devices: Sight::Read,
+            notes: Vec::new(),
+            reservations,
+        }
+    }
+}

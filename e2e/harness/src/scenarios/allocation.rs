@@ -9,7 +9,7 @@ use tessera_api::names::GATE;
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, text};
 use crate::machine::eventually;
-use crate::workloads::{by_controller, collection, devices, path, pod};
+use crate::workloads::{by_controller, collection, devices, path, pod, volumes};
 use crate::{direct, hollow};
 
 pub fn all() -> Vec<Scenario> {
@@ -63,7 +63,9 @@ fn gpus_are_saved_for_a_large_pod(c: &Cluster) -> Result<()> {
     ["one", "two"]
         .into_iter()
         .try_for_each(|name| c.submit(name, &whole(1)).and_then(|()| c.running(name).map(drop)))?;
-    c.submit("large", &whole(2))?;
+    c.submit_with("large", &whole(2), |pod| {
+        pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": 8080}]);
+    })?;
     c.told("large", &["2 GPUs are being saved for it"])?;
     c.end("one")?;
     c.gone("one")?;
@@ -116,16 +118,24 @@ fn no_gate_or_allocation_is_left_for_good(c: &Cluster) -> Result<()> {
         &pod("orphan", json!([{"name": "gpu", "resourceClaimName": "never"}])),
     )?;
 
-    // This pod is allocated, since only the controller can give a share, but its volume keeps it from being bound.
+    // This pod is allocated, but kube-scheduler waits for a volume that nobody makes.
+    let class = json!({"metadata": {"name": "slow"}, "provisioner": "example.com/slow", "volumeBindingMode": "WaitForFirstConsumer"});
+    c.api.create("/apis/storage.k8s.io/v1/storageclasses", &class)?;
+    let wanted = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": "slow", "resources": {"requests": {"storage": "1Gi"}}});
+    c.api.create(
+        &collection("persistentvolumeclaims", "slow"),
+        &json!({"metadata": {"name": "slow"}, "spec": wanted}),
+    )?;
     let claim = json!({"metadata": {"name": "named"}, "spec": {"devices": share(json!({"memory": "1Gi"}), &[])}});
     c.api.create(&collection("resourceclaims", "named"), &claim)?;
     let mut stuck = pod("stuck", json!([{"name": "gpu", "resourceClaimName": "named"}]));
-    stuck["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "missing"}}]);
+    stuck["spec"]["volumes"] = json!([volumes::of_claim("slow")]);
     c.api.create(&collection("pods", "stuck"), &stuck)?;
     c.told("stuck", &["GpuAllocated"])?;
     c.end("stuck")?;
     eventually("the allocation to be collected", || {
         holds!(devices(&c.api.get(&path("resourceclaims", "named"))?).is_empty())
     })?;
+    c.api.delete("/apis/storage.k8s.io/v1/storageclasses/slow")?;
     eventually("the gate to come off", || holds!(c.pod("orphan")?["spec"]["schedulingGates"].is_null()))
 }

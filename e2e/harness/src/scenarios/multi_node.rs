@@ -48,7 +48,7 @@ fn runs_on(c: &Cluster, name: &str, node: &str) -> Result<()> {
 
 fn a_pod_that_fails_a_filter_runs_on_another_worker(c: &Cluster) -> Result<()> {
     let (first, second) = (c.node(), &c.nodes()[1]);
-    // Tessera does not look at host ports, and packs a share onto the GPU that has one already.
+    // But for the port, the second share would be packed onto the GPU that has one already.
     let take_port = |pod: &mut Value| {
         pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": 8080}]);
     };
@@ -58,9 +58,9 @@ fn a_pod_that_fails_a_filter_runs_on_another_worker(c: &Cluster) -> Result<()> {
         take_port(pod);
         pod["spec"]["nodeSelector"] = Value::Null;
     })?;
-    // The first worker has no port and the claim is not on the second, so the first was the controller's choice.
-    c.told("newcomer", &["FailedScheduling", "1 node(s) didn't have free ports", "1 resourceclaim not available"])?;
     runs_on(c, "newcomer", second)?;
+    let events = c.events("newcomer")?;
+    ensure!(!events.iter().any(|event| event.contains("free ports")), "the first worker was tried: {events:?}");
     holds!(by_controller(&c.claim_of("newcomer")?))
 }
 

@@ -50,7 +50,6 @@ impl Tally {
             Tessera::Delegated => self.delegated += 1,
             Tessera::Silent | Tessera::Allocated { .. } => {}
         }
-        eprintln!("DEBUG {:?} {}", std::time::SystemTime::now(), describe_scheduler(&verdicts.scheduler));
         if !verdicts.agree() {
             self.disagreements += 1;
             println!("        they disagree in the cluster of TESSERA_SEED={seed} on {pod}");

@@ -1,0 +1,291 @@
+//! Performs the scheduler's effects with the same requests, in the same order, as `controller/src/act`.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use futures::channel::oneshot;
+use futures::lock::Mutex;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
+use kube::core::ObjectMeta;
+use tessera_api::names::{LABEL_HOLDER, object_name};
+use tessera_scheduler::{
+    ClaimWrite, Effect, Failure, GpuKey, Holder, Key, Outcome, Serve, Ungate, Version, WriteOutcome, Writer,
+};
+
+use crate::api::{self, Error};
+use crate::fleet::whole_gpus;
+use crate::objects::{SYSTEM, allocation_of};
+use crate::replica::Replica;
+use crate::world::{World, trace};
+
+const CONFLICT_RETRIES: usize = 3;
+
+/// What the tasks of one process share.
+#[derive(Default)]
+pub struct Performer {
+    holder_locks: RefCell<BTreeMap<GpuKey, Rc<Mutex<()>>>>,
+    /// Closes when the last pod of a sequence has been served.
+    sequences: RefCell<BTreeMap<u64, oneshot::Receiver<Infallible>>>,
+}
+
+struct Task {
+    world: Rc<World>,
+    replica: Rc<Replica>,
+    /// The pod before this one in its sequence.
+    ahead: Option<oneshot::Receiver<Infallible>>,
+}
+
+pub fn holder_key(gpu: &GpuKey) -> Key {
+    Key::new(SYSTEM, &object_name(&gpu.node, &gpu.gpu))
+}
+
+fn same_pod(world: &World, pod: &Version) -> Result<Pod, Error> {
+    let stored = world.api.pods.get(&pod.key).ok_or(Error::NotFound)?;
+    if stored.metadata.uid.as_deref() == Some(&pod.uid) { Ok(Pod::clone(&stored)) } else { Err(Error::Conflict) }
+}
+
+fn current_claim(world: &World, key: &Key) -> Result<Rc<ResourceClaim>, Error> {
+    world.api.claims.get(key).ok_or(Error::NotFound)
+}
+
+fn unless_gone<T>(result: Result<T, Error>) -> Result<(), Error> {
+    match result {
+        Ok(_) | Err(Error::NotFound) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+impl Task {
+    fn report(&self, outcome: Outcome) {
+        self.replica.complete(&self.world, outcome);
+    }
+
+    /// Sends a request about a copy of `subject`.
+    async fn call<S: Clone + 'static, T: 'static>(
+        &self,
+        subject: &S,
+        request: impl FnOnce(&World, &S) -> Result<T, Error> + 'static,
+    ) -> Result<T, Error> {
+        let subject = subject.clone();
+        self.world.call(async move |world| request(world, &subject)).await
+    }
+
+    async fn create_holder(&self, gpu: &GpuKey) -> Result<(), Error> {
+        let key = holder_key(gpu);
+        let metadata = ObjectMeta {
+            name: Some(key.name().into()),
+            namespace: Some(SYSTEM.into()),
+            labels: Some([(LABEL_HOLDER.into(), gpu.gpu.clone())].into()),
+            annotations: Some([(LABEL_HOLDER.into(), gpu.node.clone())].into()),
+            ..Default::default()
+        };
+        let create = |world: &World| world.api.claims.put(world, ResourceClaim { metadata, ..Default::default() });
+        let holder =
+            self.call(&key, |world, key| Ok(world.api.claims.get(key).unwrap_or_else(|| create(world)))).await?;
+        if allocation_of(&holder).is_some() {
+            return Ok(());
+        }
+        let allocation = whole_gpus(&gpu.node, &[&gpu.gpu]);
+        let allocate = async move |world: &World| {
+            let holder = current_claim(world, &key)?;
+            if allocation_of(&holder).is_none() {
+                api::allocate(world, &Version::of(&holder.metadata), allocation, None, Writer::Tessera).await?;
+            }
+            Ok(())
+        };
+        self.world.call(allocate).await
+    }
+
+    async fn delete_holder(&self, gpu: &GpuKey) -> Result<(), Error> {
+        let key = holder_key(gpu);
+        let clear =
+            |world: &World, key: &Key| api::deallocate(world, &Version::of(&current_claim(world, key)?.metadata));
+        if unless_gone(self.call(&key, clear).await).is_ok() {
+            self.report(Outcome::HolderChanged(gpu.clone(), Holder::Unallocated));
+        }
+        self.call(&key, |world, key| {
+            api::delete_claim(world, key);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn sync_holder(&self, gpu: &GpuKey) -> Result<(), Error> {
+        let lock = self.replica.performer.holder_locks.borrow_mut().entry(gpu.clone()).or_default().clone();
+        let _held = lock.lock().await;
+        let is_needed = self.replica.scheduler.borrow().needs_holder(gpu);
+        let wanted = if is_needed { Holder::Allocated } else { Holder::Missing };
+        if self.replica.scheduler.borrow().holder(gpu) != wanted {
+            if is_needed {
+                self.create_holder(gpu).await?
+            } else {
+                self.delete_holder(gpu).await?
+            }
+            self.report(Outcome::HolderChanged(gpu.clone(), wanted));
+        }
+        Ok(())
+    }
+
+    async fn try_write(
+        &self,
+        write: &ClaimWrite,
+        mut claim: Version,
+        has_finalizer: bool,
+    ) -> Result<Rc<ResourceClaim>, (Error, WriteOutcome)> {
+        if !has_finalizer {
+            claim = self.call(&claim, api::add_finalizer).await.map_err(|error| (error, WriteOutcome::Failed))?;
+        }
+        let based_on = claim.number;
+        let ClaimWrite { allocation, reserve_for, .. } = write.clone();
+        let allocate = async move |world: &World| {
+            api::allocate(world, &claim, allocation, reserve_for.as_ref(), Writer::Tessera).await
+        };
+        self.world.call(allocate).await.map_err(|error| match error {
+            Error::NoAnswer => (error, WriteOutcome::Unknown(based_on)),
+            _ => (error, WriteOutcome::Failed),
+        })
+    }
+
+    async fn write(&self, write: &ClaimWrite) -> Result<(), Error> {
+        let mut written = self.try_write(write, write.claim.clone(), write.has_finalizer).await;
+        for _ in 0..CONFLICT_RETRIES {
+            let Err((Error::Conflict, _)) = written else { break };
+            let Ok(fresh) = self.call(&write.claim.key, current_claim).await else { break };
+            let version = Version::of(&fresh.metadata);
+            if version.uid != write.claim.uid || allocation_of(&fresh).is_some() {
+                break;
+            }
+            written = self.try_write(write, version, !fresh.finalizers().is_empty()).await;
+        }
+        let (result, outcome) = match written {
+            Ok(stored) => (Ok(()), WriteOutcome::Stored(Box::new(ResourceClaim::clone(&stored)))),
+            Err((error, outcome)) => (Err(error), outcome),
+        };
+        self.report(Outcome::Written(Box::new(write.clone()), outcome));
+        result
+    }
+
+    async fn wait_for_the_pod_ahead(&mut self) {
+        if let Some(ahead) = self.ahead.take() {
+            let Err(_served) = ahead.await;
+        }
+    }
+
+    async fn allocate(&mut self, serve: &Serve) -> Result<(), Error> {
+        for gpu in &serve.holders {
+            self.sync_holder(gpu).await?;
+        }
+        if serve.ungate == Ungate::Never {
+            self.wait_for_the_pod_ahead().await;
+        }
+        for write in &serve.writes {
+            self.write(write).await?;
+        }
+        Ok(())
+    }
+
+    async fn serve(&mut self, serve: &Serve) -> Result<(), Error> {
+        let mut result = self.allocate(serve).await;
+        self.wait_for_the_pod_ahead().await;
+        let mut ungated = None;
+        if serve.ungate == Ungate::Always || (serve.ungate == Ungate::AfterWrites && result.is_ok()) {
+            let ungate = |world: &World, pod: &Version| {
+                let mut stored = same_pod(world, pod)?;
+                trace!(world, "{} loses its gate", pod.key);
+                stored.spec.get_or_insert_default().scheduling_gates = None;
+                Ok(Version::of(&world.api.pods.put(world, stored).metadata).number)
+            };
+            match self.call(&serve.pod, ungate).await {
+                Ok(version) => ungated = Some(version),
+                Err(error) => result = result.and(Err(error)),
+            }
+        }
+        let failure = result.as_ref().err().map(|error| match error {
+            Error::Conflict | Error::NotFound => Failure::Outdated,
+            other => Failure::Refused(format!("{other:?}")),
+        });
+        self.report(Outcome::Served { ticket: serve.ticket, ungated, failure });
+        result
+    }
+
+    async fn fence(&self, claim: &Version) -> Result<(), Error> {
+        let touch = |world: &World, claim: &Version| Ok(world.api.claims.put(world, api::claim_at(world, claim)?));
+        let Err(error) = self.call(claim, touch).await else { return Ok(()) };
+        let current = self.call(&claim.key, |world, key| Ok(world.api.claims.get(key))).await?;
+        if current.is_some_and(|current| current.metadata.uid.as_deref() == Some(&claim.uid)) {
+            return Err(error);
+        }
+        self.report(Outcome::ClaimGone(claim.clone()));
+        Ok(())
+    }
+
+    async fn perform(&mut self, effect: &Effect) -> Result<(), Error> {
+        let changed = |claim: Rc<ResourceClaim>| Outcome::ClaimChanged(Box::new(ResourceClaim::clone(&claim)));
+        match effect {
+            Effect::Serve(serve) => self.serve(serve).await?,
+            Effect::SyncHolder(gpu) => self.sync_holder(gpu).await?,
+            Effect::Fence(claim) => self.fence(claim).await?,
+            Effect::Unreserve(claim) => self.report(changed(self.call(claim, api::unreserve).await?)),
+            Effect::Deallocate(claim) => self.report(changed(self.call(claim, api::deallocate).await?)),
+            Effect::Evict(pod) => {
+                let evict = |world: &World, pod: &Version| {
+                    world.checker.check_eviction(world, &same_pod(world, pod)?);
+                    world.api.pods.remove(world, &pod.key);
+                    Ok(())
+                };
+                self.call(pod, evict).await?;
+            }
+            Effect::CreateRecord(record) => {
+                self.call(&record.lease(), |world, lease| {
+                    match world.api.leases.get(&Key::new(SYSTEM, &lease.name_any())) {
+                        Some(_) => Err(Error::Conflict),
+                        None => {
+                            let mut lease = lease.clone();
+                            lease.metadata.namespace = Some(SYSTEM.into());
+                            world.checker.count(|tally| tally.reservations += 1);
+                            world.api.leases.put(world, lease);
+                            Ok(())
+                        }
+                    }
+                })
+                .await?;
+            }
+            Effect::DeleteRecord(name) => {
+                self.call(&Key::new(SYSTEM, name), |world, key| {
+                    world.api.leases.remove(world, key);
+                    Ok(())
+                })
+                .await?;
+            }
+            // kube-controller-manager names a pod's claims all at once here, so only a stale view asks for this.
+            Effect::ListClaims(..) => {}
+            other => panic!("no pod of the simulation calls for {other:?}"),
+        }
+        Ok(())
+    }
+}
+
+fn describe(effect: &Effect) -> String {
+    let Effect::Serve(serve) = effect else { return format!("{effect:?}") };
+    format!("Serve({}, {} writes, {:?})", serve.pod.key, serve.writes.len(), serve.ungate)
+}
+
+pub fn start(world: &Rc<World>, replica: &Rc<Replica>, effect: Effect) {
+    trace!(world, "effect {}", describe(&effect));
+    let (closes_when_served, place) = oneshot::channel();
+    let mut ahead = None;
+    if let Effect::Serve(Serve { sequence: Some(sequence), .. }) = &effect {
+        ahead = replica.performer.sequences.borrow_mut().insert(*sequence, place);
+    }
+    let mut task = Task { world: world.clone(), replica: replica.clone(), ahead };
+    replica.spawn(world, async move {
+        if let Err(error) = task.perform(&effect).await {
+            trace!(task.world, "effect {} failed: {error:?}", describe(&effect));
+        }
+        drop(closes_when_served);
+    });
+}

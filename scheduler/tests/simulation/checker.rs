@@ -1,0 +1,163 @@
+//! The invariants that hold at every moment. Those of a cluster at rest are in `rest`.
+
+pub mod rest;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+use std::rc::Rc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
+use tessera_api::device_id::Part;
+use tessera_api::gpunode::Gpu;
+use tessera_scheduler::{PodEvent, Writer};
+
+use crate::fleet::{Machine, can_coexist, candidates};
+use crate::kubelet::prepared_claims;
+use crate::objects::{allocated_on, claims_of, device_ids, is_holder, is_running};
+use crate::workload::Ask;
+use crate::world::World;
+
+/// Longer than the slowest write and the longest stall of a watch together.
+const BLIND_FOR: Duration = Duration::from_secs(45);
+
+/// What has happened, which shows that the runs meet what they are meant to.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub claims: u64,
+    pub allocated_by_tessera: u64,
+    pub allocated_by_kube_scheduler: u64,
+    /// Allocations that kube-scheduler erased.
+    pub erased: u64,
+    pub pods_started: u64,
+    pub reservations: u64,
+    pub faulty_requests: u64,
+    pub stalled_watches: u64,
+    pub failovers: u64,
+    /// Allocations that overlapped one which no single leader had checked with them. Only one of the two may start.
+    pub unchecked_overlaps: u64,
+    pub evictions: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Tally) {
+        self.claims += other.claims;
+        self.allocated_by_tessera += other.allocated_by_tessera;
+        self.allocated_by_kube_scheduler += other.allocated_by_kube_scheduler;
+        self.erased += other.erased;
+        self.pods_started += other.pods_started;
+        self.reservations += other.reservations;
+        self.faulty_requests += other.faulty_requests;
+        self.stalled_watches += other.stalled_watches;
+        self.failovers += other.failovers;
+        self.unchecked_overlaps += other.unchecked_overlaps;
+        self.evictions += other.evictions;
+    }
+}
+
+/// How a claim's allocation was admitted.
+struct Admitted {
+    at: Duration,
+    /// The term of the leader that approved it, if one did.
+    term: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Checker {
+    pub tally: RefCell<Tally>,
+    /// By claim UID.
+    admitted: RefCell<BTreeMap<String, Admitted>>,
+    /// The UIDs of the pods that have had an event.
+    told: RefCell<BTreeSet<String>>,
+    /// The UIDs of the claims that have overlapped another.
+    overlapped: RefCell<BTreeSet<String>>,
+}
+
+fn uid(object: &impl ResourceExt) -> String {
+    object.uid().expect("a stored object has a UID")
+}
+
+fn claims_on(world: &World, node: &str) -> Vec<Rc<ResourceClaim>> {
+    let mut claims = world.api.claims.all();
+    claims.retain(|claim| allocated_on(claim) == Some(node) && !is_holder(claim));
+    claims
+}
+
+fn parts_of<'a>(gpu: &Gpu, claims: impl IntoIterator<Item = &'a Rc<ResourceClaim>>) -> Vec<Part> {
+    let devices = claims.into_iter().flat_map(|claim| device_ids(claim));
+    devices.filter(|device| device.gpu == gpu.name).map(|device| device.part).collect()
+}
+
+fn overlap(machine: &Machine, claims: &[Rc<ResourceClaim>]) -> Option<String> {
+    machine.gpus.gpus.iter().find_map(|gpu| {
+        let parts = parts_of(gpu, claims);
+        (!can_coexist(gpu, &parts)).then(|| format!("{} of {} has {parts:?}", gpu.name, machine.name))
+    })
+}
+
+impl Checker {
+    pub fn count(&self, change: impl FnOnce(&mut Tally)) {
+        change(&mut self.tally.borrow_mut());
+    }
+
+    pub fn note_event(&self, event: &PodEvent) {
+        self.told.borrow_mut().insert(event.notice.pod.uid.clone());
+    }
+
+    /// A leader never approves an allocation that overlaps one which it has approved, or which it has had time to see.
+    pub fn check_allocation(&self, world: &World, claim: &ResourceClaim, writer: Writer, term: Option<u32>) {
+        self.count(|tally| match writer {
+            Writer::Tessera => tally.allocated_by_tessera += 1,
+            _ => tally.allocated_by_kube_scheduler += 1,
+        });
+        let now = world.clock.elapsed();
+        let machine = world.machine(allocated_on(claim).expect("an allocation has a device"));
+        let others = claims_on(world, &machine.name);
+        let mut admitted = self.admitted.borrow_mut();
+        let is_known = |other: &&Rc<ResourceClaim>| {
+            let other = &admitted[&uid(&***other)];
+            term.is_some() && (other.term == term || now - other.at > BLIND_FOR)
+        };
+        for device in device_ids(claim) {
+            let gpu = machine.gpus.gpus.iter().find(|gpu| gpu.name == device.gpu).expect("a GPU of the node");
+            let with = |parts: Vec<Part>| [parts, vec![device.part]].concat();
+            if can_coexist(gpu, &with(parts_of(gpu, &others))) {
+                continue;
+            }
+            let known = with(parts_of(gpu, others.iter().filter(is_known)));
+            assert!(can_coexist(gpu, &known), "double allocation: {} gets {device} among {known:?}", claim.name_any());
+            self.count(|tally| tally.unchecked_overlaps += 1);
+            let neighbours = others.iter().filter(|other| !parts_of(gpu, [*other]).is_empty());
+            self.overlapped.borrow_mut().extend(neighbours.map(|other| uid(&**other)).chain([uid(claim)]));
+        }
+        admitted.insert(uid(claim), Admitted { at: now, term });
+    }
+
+    /// A pod starts with what it asked for, and with nothing that a running pod has.
+    pub fn check_start(&self, world: &World, pod: &Pod, machine: &Machine) {
+        self.count(|tally| tally.pods_started += 1);
+        assert_eq!(overlap(machine, &prepared_claims(world, &machine.name)), None, "double use");
+        for (key, ask) in claims_of(pod).unwrap_or_default().iter().zip(&world.apps.of(pod).asks) {
+            let devices = device_ids(&world.api.claims.get(key).expect("a running pod has its claims"));
+            let count = if let Ask::Whole(count) = *ask { count as usize } else { 1 };
+            let suitable = candidates(&machine.gpus.gpus[0], *ask);
+            let is_right = devices.len() == count && devices.iter().all(|device| suitable.contains(&device.part));
+            assert!(is_right, "{key} asked for {ask:?} and got {devices:?}");
+        }
+    }
+
+    /// Only a pod that could not start is evicted.
+    pub fn check_eviction(&self, world: &World, pod: &Pod) {
+        self.count(|tally| tally.evictions += 1);
+        let claims = claims_of(pod).unwrap_or_default().into_iter().filter_map(|key| world.api.claims.get(&key));
+        let has_overlapped = claims.into_iter().any(|claim| self.overlapped.borrow().contains(&uid(&*claim)));
+        assert!(!is_running(pod) || has_overlapped, "needless eviction of {}", pod.name_any());
+    }
+
+    pub fn was_told(&self, pod: &Pod) -> bool {
+        self.told.borrow().contains(&uid(pod))
+    }
+}

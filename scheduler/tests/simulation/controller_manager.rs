@@ -1,0 +1,95 @@
+//! kube-controller-manager. It makes claims from templates, and frees and deletes those of pods that are gone.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use k8s_openapi::api::core::v1::{Pod, PodResourceClaimStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::ResourceExt;
+use tessera_api::names::ANNOTATION_POD_CLAIM;
+use tessera_scheduler::Key;
+
+use crate::api;
+use crate::objects::{TEAM, claims_of, consumers};
+use crate::world::{World, trace};
+
+/// In milliseconds.
+const LONGEST_STALL: u32 = 5_000;
+
+fn exists(world: &World, pod: &str, uid: &str) -> bool {
+    world.api.pods.get(&Key::new(TEAM, pod)).is_some_and(|pod| pod.metadata.uid.as_deref() == Some(uid))
+}
+
+/// Returns the claims of the pod.
+fn make_claims(world: &World, pod: &Pod) -> Vec<Key> {
+    if let Some(claims) = claims_of(pod) {
+        return claims;
+    }
+    let app = world.apps.of(pod);
+    let owner = OwnerReference { name: pod.name_any(), uid: pod.uid().unwrap_or_default(), ..Default::default() };
+    let statuses = (0..app.asks.len()).map(|entry| {
+        let name = format!("{}-{}-{entry}", owner.name, owner.uid);
+        let mut claim = world.apps.claim(world, &app, entry, &name);
+        claim.owner_references_mut().push(owner.clone());
+        claim.annotations_mut().insert(ANNOTATION_POD_CLAIM.into(), format!("gpu{entry}"));
+        world.api.claims.put(world, claim);
+        PodResourceClaimStatus { name: format!("gpu{entry}"), resource_claim_name: Some(name) }
+    });
+    let statuses = Some(statuses.collect());
+    let named = world.api.pods.edit(world, &Key::of(&pod.metadata), |pod| {
+        pod.status.get_or_insert_default().resource_claim_statuses = statuses;
+    });
+    named.and_then(|pod| claims_of(&pod)).unwrap_or_default()
+}
+
+/// A named claim that was never reserved stays allocated, as in Kubernetes.
+fn sync_claim(world: &World, key: &Key) {
+    let Some(claim) = world.api.claims.get(key) else { return };
+    let has_lost_its_pod = consumers(&claim).iter().any(|pod| !exists(world, &pod.name, &pod.uid));
+    let is_unused_and_deleted = consumers(&claim).is_empty() && claim.metadata.deletion_timestamp.is_some();
+    if has_lost_its_pod || is_unused_and_deleted {
+        trace!(world, "{key} is released");
+        world.api.claims.edit(world, key, |claim| {
+            let pods = claim.status.get_or_insert_default().reserved_for.get_or_insert_default();
+            pods.retain(|pod| exists(world, &pod.name, &pod.uid));
+            if pods.is_empty() {
+                claim.status = None;
+                claim.metadata.managed_fields = None;
+                claim.metadata.finalizers = None;
+            }
+        });
+    }
+    let is_orphan = claim.owner_references().iter().any(|pod| !exists(world, &pod.name, &pod.uid));
+    if is_orphan || claim.metadata.deletion_timestamp.is_some() {
+        api::delete_claim(world, key);
+    }
+}
+
+async fn follow_pods(world: Rc<World>) {
+    let mut watch = world.api.pods.watch(LONGEST_STALL);
+    let mut claims_by_pod: BTreeMap<Key, Vec<Key>> = BTreeMap::new();
+    loop {
+        for (key, _) in watch.next(&world).await {
+            for claim in claims_by_pod.remove(&key).unwrap_or_default() {
+                sync_claim(&world, &claim);
+            }
+            if let Some(pod) = world.api.pods.get(&key) {
+                claims_by_pod.insert(key, make_claims(&world, &pod));
+            }
+        }
+    }
+}
+
+async fn follow_claims(world: Rc<World>) {
+    let mut watch = world.api.claims.watch(LONGEST_STALL);
+    loop {
+        for (key, _) in watch.next(&world).await {
+            sync_claim(&world, &key);
+        }
+    }
+}
+
+pub fn start(world: &Rc<World>) {
+    world.clock.spawn(follow_pods(world.clone()));
+    world.clock.spawn(follow_claims(world.clone()));
+}

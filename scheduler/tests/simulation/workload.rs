@@ -1,0 +1,225 @@
+//! The users: the pods that they submit and delete, and the rules that those pods have.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use tessera_allocator::requests;
+use tessera_api::names::GATE;
+use tessera_scheduler::Key;
+
+use crate::api;
+use crate::fleet::{HOST, Machine, ZONE, ZONES};
+use crate::objects::{TEAM, node_of, spec};
+use crate::world::{World, trace};
+
+/// What one claim asks for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ask {
+    Whole(u32),
+    Slice(&'static str),
+    /// In GiB.
+    Share(u32),
+}
+
+/// What a pod needs of its node, beside GPUs and CPUs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    None,
+    Zone(&'static str),
+    HostPort,
+    OnePerNode,
+    SpreadOverZones,
+    /// An extender of kube-scheduler refuses this zone, which Tessera cannot know.
+    RefusedIn(&'static str),
+}
+
+/// A workload, whose pods are all alike.
+#[derive(Debug)]
+pub struct App {
+    pub name: String,
+    pub asks: Vec<Ask>,
+    pub cpus: u32,
+    pub priority: i32,
+    pub rule: Rule,
+    /// Whether the user makes each pod's claims, rather than a template.
+    pub names_its_claims: bool,
+}
+
+/// An app with the objects that its pods and claims are copies of.
+struct Manifests {
+    app: Rc<App>,
+    pod: Pod,
+    claims: Vec<ResourceClaim>,
+}
+
+#[derive(Default)]
+pub struct Apps(RefCell<BTreeMap<String, Manifests>>);
+
+impl Ask {
+    fn random(world: &World) -> Ask {
+        match world.number(1..=10) {
+            1..=4 => Ask::Whole(*world.one_of(&[1, 1, 1, 1, 2, 2, 4, 8])),
+            5..=7 => *world.one_of(&["1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb", "4g.40gb"].map(Ask::Slice)),
+            _ => Ask::Share(*world.one_of(&[4, 10, 24, 40])),
+        }
+    }
+
+    fn devices(self) -> Value {
+        match self {
+            Ask::Whole(count) => requests::whole(count),
+            Ask::Slice(profile) => requests::slice(profile),
+            Ask::Share(gib) => requests::share(json!({"memory": format!("{gib}Gi")}), &[]),
+        }
+    }
+}
+
+impl App {
+    pub fn random(world: &World, number: u32) -> App {
+        let zone = *world.one_of(&ZONES);
+        let rules = [Rule::Zone(zone), Rule::HostPort, Rule::OnePerNode, Rule::SpreadOverZones, Rule::RefusedIn(zone)];
+        App {
+            name: format!("app{number}"),
+            asks: (0..*world.one_of(&[1, 1, 1, 1, 2])).map(|_| Ask::random(world)).collect(),
+            cpus: world.number(1..=6),
+            priority: *world.one_of(&[0, 0, 0, 10, -10]),
+            rule: if world.chance(50) { *world.one_of(&rules) } else { Rule::None },
+            names_its_claims: world.chance(20),
+        }
+    }
+
+    /// The app whose pod takes all of one node.
+    pub fn filling(machine: &Machine) -> App {
+        App {
+            name: format!("all-of-{}", machine.name),
+            asks: vec![Ask::Whole(machine.gpus.gpus.len() as u32)],
+            cpus: machine.cpus,
+            // The largest go first, so that each finds a node of its own size.
+            priority: (machine.gpus.gpus.len() as u32 * 1000 + machine.cpus) as i32,
+            rule: Rule::None,
+            names_its_claims: false,
+        }
+    }
+
+    fn pod(&self) -> Pod {
+        let own = json!({"matchLabels": {"app": self.name}});
+        let entries = (0..self.asks.len()).map(|entry| json!({"name": format!("gpu{entry}")}));
+        let mut spec = json!({
+            "priority": self.priority,
+            "preemptionPolicy": "Never",
+            "containers": [{"name": "main", "resources": {"requests": {"cpu": self.cpus.to_string()}}}],
+            "resourceClaims": Value::from_iter(entries),
+        });
+        match self.rule {
+            Rule::None | Rule::RefusedIn(_) => {}
+            Rule::Zone(zone) => spec["nodeSelector"] = json!({ZONE: zone}),
+            Rule::HostPort => spec["containers"][0]["ports"] = json!([{"containerPort": 80, "hostPort": 80}]),
+            Rule::OnePerNode => {
+                let terms = json!([{"topologyKey": HOST, "labelSelector": own}]);
+                spec["affinity"] =
+                    json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}});
+            }
+            Rule::SpreadOverZones => {
+                spec["topologySpreadConstraints"] = json!([
+                    {"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": own},
+                ]);
+            }
+        }
+        let metadata = json!({"namespace": TEAM, "labels": {"app": self.name}});
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("a pod")
+    }
+
+    /// kube-scheduler's filters, given the app and the node of each bound pod.
+    pub fn may_run_on(&self, world: &World, machine: &Machine, bound: &[(Rc<App>, &Machine)]) -> bool {
+        let beside = || bound.iter().filter(|(_, other)| other.name == machine.name).map(|(app, _)| app);
+        let in_zone =
+            |zone: &str| bound.iter().filter(|(app, node)| app.name == self.name && node.zone == zone).count();
+        let node = world.api.nodes.get(&machine.key()).expect("a node stays");
+        let passes_its_rule = match self.rule {
+            Rule::None => true,
+            Rule::Zone(zone) => machine.zone == zone,
+            Rule::RefusedIn(zone) => machine.zone != zone,
+            Rule::HostPort => beside().all(|app| app.rule != Rule::HostPort),
+            Rule::OnePerNode => beside().all(|app| app.name != self.name),
+            Rule::SpreadOverZones => ZONES.iter().all(|zone| in_zone(machine.zone) <= in_zone(zone)),
+        };
+        passes_its_rule
+            && node.spec.as_ref().is_none_or(|spec| spec.unschedulable != Some(true))
+            && beside().map(|app| app.cpus).sum::<u32>() + self.cpus <= machine.cpus
+    }
+}
+
+impl Apps {
+    pub fn add(&self, app: App) -> Rc<App> {
+        let claim = |ask: &Ask| json!({"metadata": {"namespace": TEAM}, "spec": {"devices": ask.devices()}});
+        let claims = app.asks.iter().map(|ask| serde_json::from_value(claim(ask)).expect("a claim")).collect();
+        let manifests = Manifests { pod: app.pod(), claims, app: Rc::new(app) };
+        let app = manifests.app.clone();
+        self.0.borrow_mut().insert(app.name.clone(), manifests);
+        app
+    }
+
+    pub fn of(&self, pod: &Pod) -> Rc<App> {
+        self.0.borrow()[&pod.labels()["app"]].app.clone()
+    }
+
+    /// A new claim for one of an app's requests.
+    pub fn claim(&self, world: &World, app: &App, entry: usize, name: &str) -> ResourceClaim {
+        world.checker.count(|tally| tally.claims += 1);
+        let mut claim = self.0.borrow()[&app.name].claims[entry].clone();
+        claim.metadata.name = Some(name.into());
+        claim
+    }
+}
+
+/// The app and the node of each bound pod.
+pub fn bound_pods(world: &World) -> Vec<(Rc<App>, &Machine)> {
+    let pods = world.api.pods.all();
+    pods.iter().filter_map(|pod| Some((world.apps.of(pod), world.machine(node_of(pod)?)))).collect()
+}
+
+/// Creates a pod, unless there is one of that name.
+pub fn submit(world: &World, app: &App, name: &str) {
+    let key = Key::new(TEAM, name);
+    if world.api.pods.get(&key).is_some() {
+        return;
+    }
+    let mut pod = world.apps.0.borrow()[&app.name].pod.clone();
+    pod.metadata.name = Some(name.into());
+    let created = Timestamp::from_second(world.clock.elapsed().as_secs() as i64).expect("a time");
+    pod.metadata.creation_timestamp = Some(Time(created));
+    for (entry, reference) in pod.spec.get_or_insert_default().resource_claims.iter_mut().flatten().enumerate() {
+        if !app.names_its_claims {
+            reference.resource_claim_template_name = Some(format!("{}-{entry}", app.name));
+            continue;
+        }
+        // The claim of an earlier pod of this name is used again.
+        let claim = format!("{name}-{entry}");
+        if world.api.claims.get(&Key::new(TEAM, &claim)).is_none() {
+            world.api.claims.put(world, world.apps.claim(world, app, entry, &claim));
+        }
+        reference.resource_claim_name = Some(claim);
+    }
+    if world.replicas.wants_gate(world, spec(&pod)) {
+        pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: GATE.into() }]);
+    }
+    trace!(world, "{key} is created: {app:?}, gates {:?}", spec(&pod).scheduling_gates);
+    world.api.pods.put(world, pod);
+}
+
+/// Deletes the claims that users made and that no pod names.
+pub fn delete_unused_claims(world: &World) {
+    for claim in world.api.claims.all() {
+        let key = Key::of(&claim.metadata);
+        let pod = key.name().rsplit_once('-').and_then(|(pod, _)| world.api.pods.get(&Key::new(TEAM, pod)));
+        if key.namespace() == TEAM && claim.owner_references().is_empty() && pod.is_none() {
+            api::delete_claim(world, &key);
+        }
+    }
+}

@@ -76,7 +76,11 @@ pub fn pod_term(dice: &mut Dice, app: &str) -> Value {
             json!({}),
             json!({"matchLabels": {"tier": "batch"}}),
             json!({"matchExpressions": [{"key": "tier", "operator": "Exists"}]}),
-            json!({"matchExpressions": [{"key": "tier", "operator": "NotIn", "values": ["batch"]}]}),
+            // With `NotIn` alone, kube-scheduler 1.34 wrongly matches every namespace (kubernetes/kubernetes#141526).
+            json!({"matchExpressions": [
+                {"key": "tier", "operator": "Exists"},
+                {"key": "tier", "operator": "NotIn", "values": ["batch"]},
+            ]}),
         ]);
     }
     term

@@ -96,6 +96,11 @@ fn sliced(gpu: &Gpu, usage: &Usage) -> Option<(f64, f64)> {
 }
 
 impl Node {
+    /// Whether a DeviceTaintRule keeps requests without a toleration off all of the GPU at this position.
+    pub fn is_tainted(&self, position: usize) -> bool {
+        self.taints.iter().any(|taint| taint.bars(position, Part::Whole, &[]))
+    }
+
     /// The capacity of the GPU at this position.
     pub fn capacity_of(&self, position: usize) -> Capacity {
         let (gpu, usage) = (&self.gpus()[position], &self.usage[position]);
@@ -111,8 +116,8 @@ impl Node {
             None => usable,
         };
         let all = Capacity { allocated: allocated.min(1.0), total: 1.0, ..Default::default() };
-        if self.offline.is_some() || gpu.unhealthy.is_some() || (gpu.uses.is_empty() && gpu.offered_parts().is_empty())
-        {
+        let is_excluded = gpu.uses.is_empty() && gpu.offered_parts().is_empty();
+        if self.offline.is_some() || gpu.unhealthy.is_some() || is_excluded || self.is_tainted(position) {
             Capacity { unavailable: left, ..all }
         } else if usage.is_free() && usable >= 1.0 {
             Capacity { free: 1.0, ..all }
@@ -131,11 +136,13 @@ impl Node {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::api::resource::v1::DeviceTaint;
     use tessera_api::device_id::{Share, Strategy};
     use tessera_api::fixtures::h100_node;
 
     use super::*;
     use crate::Fleet;
+    use crate::taints::GpuTaint;
 
     /// Allocated, free, fragmented, stranded and unavailable, in sevenths.
     fn sevenths(parts: &[Part], cpus: i64) -> [u32; 5] {
@@ -158,5 +165,20 @@ mod tests {
         assert_eq!(sevenths(&[three(0)], 8), [3, 0, 3, 1, 0]);
         assert_eq!(sevenths(&[share(11_600, 50)], 8), [1, 0, 6, 0, 0]);
         assert_eq!(sevenths(&[share(11_600, 100)], 8), [1, 0, 0, 6, 0]);
+    }
+
+    #[test]
+    fn a_gpu_that_a_taint_keeps_requests_off_is_unavailable() {
+        for (effect, free) in [("NoSchedule", 1.0), ("None", 2.0)] {
+            let taint = DeviceTaint { key: "repair".into(), effect: effect.into(), ..Default::default() };
+            let mut fleet = Fleet::default();
+            fleet.set_gpus("n", &h100_node("n", 2));
+            fleet.update("n", |node| {
+                node.facts.allocatable = Resources { cpu_millis: 8000, memory_bytes: 1 << 40, pods: 9 };
+                node.set_taints(vec![GpuTaint::new(0, Part::Whole, taint)]);
+            });
+            let capacity = fleet.node("n").unwrap().capacity();
+            assert_eq!((capacity.free, capacity.unavailable), (free, 2.0 - free));
+        }
     }
 }

@@ -19,7 +19,7 @@ use tessera_api::devices::samples;
 use tessera_api::gpunode::Level;
 use tessera_api::names::{ANNOTATION_PLACEMENT, CLASS_SHARED, DRIVER};
 
-pub use self::admit::{Admission, admit};
+pub use self::admit::{Admission, MAX_JUDGED_TERMS, admit};
 pub use self::keys::keys;
 pub use self::old_names::{misspelt_names, old_names};
 use crate::need::{Alternative, alternatives, expressions, spreads};

@@ -15,6 +15,7 @@ mod reservations;
 mod simulate;
 mod snapshot;
 mod status;
+mod taint_rules;
 mod top;
 mod why;
 mod world;

@@ -1,9 +1,9 @@
 //! `kubectl gpu release`: ends the reservations on a node, by deleting their Leases.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::api::DeleteParams;
+use kube::api::{DeleteParams, ListParams};
 use tessera_api::gpunode::GpuNode;
 use tessera_scheduler::ReservationRecord;
 
@@ -33,8 +33,14 @@ fn released(record: &ReservationRecord, dry_run: bool) -> String {
     ))
 }
 
-/// Tells a misspelt node from one with no reservation, for a user who may.
+/// Tells a wrong namespace or a misspelt node from one with no reservation, for a user who may.
 async fn report_none(cluster: &Cluster, node: &str) -> anyhow::Result<()> {
+    let own_leases = cluster.within::<Lease>(&cluster.own_namespace);
+    ensure!(
+        !own_leases.list_metadata(&ListParams::default().limit(1)).await.map_err(said)?.items.is_empty(),
+        "Tessera does not run in namespace {}; name its namespace with --tessera-namespace",
+        cluster.own_namespace
+    );
     match cluster.all::<GpuNode>().get_metadata_opt(node).await {
         Ok(None) => bail!("there is no GPU node {node}; see `kubectl get gpunodes`"),
         Err(error) if code(&error) != Some(403) => Err(said(error)),

@@ -14,10 +14,10 @@ use tessera_allocator::{Allocator, Catalog};
 use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus, why_offline};
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER};
-use tessera_scheduler::ReservationRecord;
+use tessera_scheduler::{ReservationRecord, taints_on};
 
 use crate::cluster::{Cluster, list, list_if_allowed};
-use crate::{output, reservations};
+use crate::{output, reservations, taint_rules};
 
 /// Well over the controller's own limit, since this machine's clock may be off.
 const SILENT_SECONDS: i64 = 120;
@@ -135,7 +135,24 @@ impl Snapshot {
         for (node, resources) in charges {
             snapshot.allocator.fleet.update(&node, |node| node.requested += resources);
         }
+        snapshot.apply_taint_rules(cluster).await?;
         Ok(snapshot)
+    }
+
+    async fn apply_taint_rules(&mut self, cluster: &Cluster) -> anyhow::Result<()> {
+        let Some(rules) = taint_rules::read(cluster).await? else {
+            eprintln!("warning: you may not list DeviceTaintRules, so this shows no taints on GPUs");
+            return Ok(());
+        };
+        if rules.is_empty() {
+            return Ok(());
+        }
+        let rules = rules.into_iter().map(|rule| (rule.name_any(), rule)).collect();
+        let mut classes = catalog(cluster).await?;
+        for name in self.statuses.keys() {
+            self.allocator.fleet.update(name, |node| node.set_taints(taints_on(node, &rules, &mut classes)));
+        }
+        Ok(())
     }
 
     pub fn of(

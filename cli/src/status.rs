@@ -51,7 +51,7 @@ struct GpuView {
     name: String,
     uuid: String,
     model: String,
-    /// `ok`, `saved`, `cordoned`, `excluded`, `offline` or `unhealthy`.
+    /// `ok`, `saved`, `cordoned`, `tainted`, `excluded`, `offline` or `unhealthy`.
     state: &'static str,
     /// The pod that it is reserved for, as `NAMESPACE/POD`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -116,6 +116,7 @@ fn gpu_view(
     let states = [
         (gpu.fault().is_some(), "unhealthy"),
         (gpu.unhealthy.is_some(), "cordoned"),
+        (node.is_tainted(index), "tainted"),
         (node.offline.is_some(), "offline"),
         (gpu.uses.is_empty() && gpu.offered_parts().is_empty(), "excluded"),
         (reservation.is_some() || node.saved & 1 << index != 0, "saved"),

@@ -17,12 +17,12 @@ use kube::api::{ListParams, PartialObjectMeta};
 use serde_json::json;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::names::LABEL_TRANSLATE;
-use tessera_scheduler::Key;
+use tessera_scheduler::{Key, Version};
 
 use self::answer::{Answer, Facts, State, old_names};
 use self::target::{Target, Workload};
 use self::verdict::Verdict;
-use crate::cluster::{Cluster, list, said};
+use crate::cluster::{Cluster, code, list, said};
 use crate::output::{BOLD, Format, Output, count, paint, plain};
 use crate::world::{Sight, World};
 
@@ -43,8 +43,11 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
     let namespace = pod.namespace().unwrap_or_default();
     let about = ListParams::default().fields(&format!("involvedObject.uid={}", pod.uid().unwrap_or_default()));
     let mut events: Vec<Event> = list(&cluster.within(&namespace), about, Some).await?;
-    events
-        .sort_by_key(|it| it.last_timestamp.as_ref().map(|time| time.0).or(it.event_time.as_ref().map(|time| time.0)));
+    // Times are kept in whole seconds, so the versions order the events of one second.
+    events.sort_by_key(|event| {
+        let last_seen = event.last_timestamp.as_ref().map(|time| time.0);
+        (last_seen.or(event.event_time.as_ref().map(|time| time.0)), Version::of(&event.metadata).number)
+    });
     let (mut claims, mut idle_templates) = (Vec::new(), Vec::new());
     for entry in pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten()) {
         let mut statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
@@ -53,10 +56,12 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
             .clone()
             .or_else(|| statuses.find(|it| it.name == entry.name)?.resource_claim_name.clone());
         let claim = match name {
-            // Without the right to read claims, the events must do.
-            Some(name) => {
-                cluster.within::<ResourceClaim>(&namespace).get_opt(&name).await.unwrap_or(Some(Default::default()))
-            }
+            Some(name) => match cluster.within::<ResourceClaim>(&namespace).get_opt(&name).await {
+                Ok(claim) => claim,
+                // Without the right to read claims, the events must do.
+                Err(error) if code(&error) == Some(403) => Some(ResourceClaim::default()),
+                Err(error) => return Err(said(error)),
+            },
             None => None,
         };
         if let Some(name) = entry.resource_claim_template_name.as_ref().filter(|_| claim.is_none()) {

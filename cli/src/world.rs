@@ -12,18 +12,18 @@ use std::time::Instant;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourcePool, ResourceSlice, ResourceSliceSpec};
-use kube::api::{Api, ListParams};
+use kube::api::ListParams;
 use kube::core::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_allocator::Catalog;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_PUBLISHED};
-use tessera_scheduler::{Examination, Key, Observed, ReservationRecord, Scheduler, Settings, TaintRule};
+use tessera_scheduler::{Examination, Key, Observed, ReservationRecord, Scheduler, Settings};
 
 pub use self::storage::Storage;
-use crate::cluster::{Cluster, code, list, list_if_allowed, said};
-use crate::{reservations, snapshot};
+use crate::cluster::{Cluster, list, list_if_allowed};
+use crate::{reservations, snapshot, taint_rules};
 
 /// Whether some kinds of object have been read.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,6 +120,15 @@ impl Reader<'_> {
         list(&self.cluster.all(), ListParams::default(), |object: K| self.observe(&object)).await.map(drop)
     }
 
+    /// A holder claim uses no GPU. It is known by its label, since the user may not have named Tessera's namespace.
+    async fn claims(&self) -> anyhow::Result<()> {
+        let take = |claim: ResourceClaim| {
+            let is_holder = snapshot::held(&claim).iter().any(|holding| holding.is_holder);
+            if is_holder { None } else { self.observe(&claim) }
+        };
+        list(&self.cluster.all(), ListParams::default(), take).await.map(drop)
+    }
+
     async fn gpus(&self) -> anyhow::Result<()> {
         let take = |node: GpuNode| {
             observe_gpus(&mut self.scheduler.borrow_mut(), &node);
@@ -162,22 +171,15 @@ impl Reader<'_> {
         Ok(records.unwrap_or_default())
     }
 
-    /// Discovery comes first, since a user without the right is refused even where there is no such kind.
     async fn taint_rules(&self) -> anyhow::Result<()> {
-        for version in TaintRule::VERSIONS.map(String::from) {
-            let plural = TaintRule::plural(&version);
-            let served = match self.cluster.client.list_api_group_resources(&TaintRule::api_version(&version)).await {
-                Ok(served) => served.resources,
-                Err(error) if code(&error) == Some(404) => continue,
-                Err(error) => return Err(said(error)),
-            };
-            if served.iter().any(|resource| resource.name == plural) {
-                let api = Api::all_with(self.cluster.client.clone(), &version);
-                if list_if_allowed(&api, ListParams::default(), |rule: TaintRule| self.observe(&rule)).await?.is_none()
-                {
-                    self.forbidden(&plural, "taints on devices");
+        match taint_rules::read(self.cluster).await? {
+            Some(rules) => {
+                for rule in &rules {
+                    self.observe(rule);
                 }
-                break;
+            }
+            None => {
+                self.forbidden("devicetaintrules", "taints on devices");
             }
         }
         Ok(())
@@ -206,7 +208,7 @@ impl World {
             reader.leases(),
             reader.gpus(),
             reader.required::<Node>(),
-            reader.required::<ResourceClaim>(),
+            reader.claims(),
             reader.pods_and_namespaces(pods),
             reader.taint_rules(),
         )?;

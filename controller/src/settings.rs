@@ -43,7 +43,7 @@ pub struct Rules {
     /// The schedulers whose pods are served.
     #[arg(long, value_delimiter = ',', default_value = "default-scheduler")]
     pub schedulers: Vec<String>,
-    /// Seconds after which a pod's gate comes off, whatever the state of its claims.
+    /// Seconds after which a pod's gate comes off if its claims are missing or cannot be written.
     #[arg(long, default_value_t = 30)]
     pub gate_seconds: u64,
     /// Seconds that a pod waits before GPUs are saved for it. 0 saves none.

@@ -45,7 +45,7 @@ use std::time::Instant;
 
 pub use self::admission::{Admission, Force, Writer};
 pub use self::cache::nodes::Holder;
-pub use self::cache::taint_rules::TaintRule;
+pub use self::cache::taint_rules::{TaintRule, taints_on};
 use self::cluster::Cluster;
 pub use self::effect::{ClaimWrite, Effect, Failure, Outcome, Serve, Ticket, Ungate, WriteOutcome};
 pub use self::events::PodEvent;

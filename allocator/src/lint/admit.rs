@@ -22,6 +22,9 @@ use super::{keys, old_names};
 /// The kubelet's annotation on the copy of a static pod.
 const ANNOTATION_MIRROR: &str = "kubernetes.io/config.mirror";
 
+/// How many entries of one list of affinity terms or spread constraints are judged. Each may cost a look at every pod.
+pub const MAX_JUDGED_TERMS: usize = 16;
+
 /// The settings that bear on the admission of one pod.
 #[derive(Clone, Debug)]
 pub struct Admission {
@@ -80,6 +83,7 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
         }
         if settings.serves(&given) {
             renew_templates(&annotations, &mut spec)?;
+            warnings.extend(overlong_lists(&spec));
         }
     }
     if let Some(cuda) = Cuda::needed(&annotations)? {
@@ -87,6 +91,24 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
     }
     pod["spec"] = spec;
     Ok(warnings)
+}
+
+/// The lists of a pod with claims that are too long to be judged whole.
+fn overlong_lists(spec: &Value) -> Vec<String> {
+    if spec["resourceClaims"].is_null() {
+        return Vec::new();
+    }
+    let mut paths = vec!["/topologySpreadConstraints".to_owned()];
+    for kind in ["podAffinity", "podAntiAffinity"] {
+        let path = |strength| format!("/affinity/{kind}/{strength}DuringSchedulingIgnoredDuringExecution");
+        paths.extend(["required", "preferred"].map(path));
+    }
+    paths.retain(|path| spec.pointer(path).and_then(Value::as_array).is_some_and(|list| list.len() > MAX_JUDGED_TERMS));
+    let warning = |path: &String| {
+        let field = path.replace('/', ".");
+        format!("spec{field}: Tessera chooses the node by the first {MAX_JUDGED_TERMS} entries only; merge the others")
+    };
+    paths.iter().map(warning).collect()
 }
 
 /// The pod's annotations and its spec.

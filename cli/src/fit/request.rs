@@ -37,7 +37,7 @@ pub struct Request {
     /// The share's percentage of compute
     #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(1..=100))]
     compute: Option<u32>,
-    /// Only GPUs whose product name has this in it
+    /// Only GPUs whose product name has this in it, or one of several parts with commas between
     #[arg(long)]
     model: Option<String>,
     /// The CPUs that each pod requests
@@ -104,10 +104,9 @@ impl Request {
         if let (Some(model), Some(selectors)) =
             (&self.model, devices["requests"][0]["exactly"]["selectors"].as_array_mut())
         {
-            let expression = format!(
-                "device.attributes['{DRIVER}'].productName.lowerAscii().contains({})",
-                json!(model.to_lowercase())
-            );
+            let name = format!("device.attributes['{DRIVER}'].productName.lowerAscii()");
+            let parts = model.split(',').map(|part| json!(part.trim().to_lowercase()));
+            let expression = Vec::from_iter(parts.map(|part| format!("{name}.contains({part})"))).join(" || ");
             selectors.push(json!({"cel": {"expression": expression}}));
         }
         let labels = self.selector.iter().map(|it| label(it)).collect::<anyhow::Result<Value>>()?;

@@ -77,7 +77,7 @@ impl Facts {
         self.claims
             .iter()
             .flat_map(|(_, claim)| claim)
-            .filter(|it| it.status.as_ref().is_none_or(|status| status.allocation.is_none()))
+            .filter(|claim| claim.status.as_ref().is_none_or(|status| status.allocation.is_none()))
     }
 
     /// The event may be of an allocation that was taken back, so it counts only if it names the right node.
@@ -96,8 +96,20 @@ impl Facts {
     }
 
     /// The controller's last word on the pod.
+    fn last_word(&self) -> Option<&Event> {
+        self.event(&["GpuPending", "GpuLeftToScheduler", "GpuAllocated"])
+    }
+
     fn told(&self) -> Option<Hindrance> {
-        Hindrance::of_event(self.event(&["GpuPending", "GpuLeftToScheduler"])?)
+        Hindrance::of_event(self.last_word()?)
+    }
+
+    /// Claims on other drivers are allocated only as the pod is bound. One that may not be read has no name.
+    fn has_its_gpus(&self) -> bool {
+        let was_allocated = self.last_word().is_some_and(|event| event.reason.as_deref() == Some("GpuAllocated"));
+        let mut claims = self.claims.iter().flat_map(|(_, claim)| claim);
+        self.unallocated().next().is_none()
+            || (was_allocated && claims.any(|claim| claim.metadata.name.is_none() || !held(claim).is_empty()))
     }
 
     /// What an answer says, without the names that are this pod's own. Alike pods have the same.
@@ -255,7 +267,7 @@ impl Facts {
         if self.claims.is_empty() {
             return answer(State::Blocked, "asks for no GPU.", of_scheduler(), not_gpus);
         }
-        if self.unallocated().next().is_none() {
+        if self.has_its_gpus() {
             return answer(
                 State::Blocked,
                 "has its GPUs, and waits for kube-scheduler.",

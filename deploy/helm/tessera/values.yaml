@@ -76,7 +76,7 @@ controller:
   replicas: 2
   # The schedulers whose pods are served.
   schedulers: [default-scheduler]
-  # A pod's gate comes off after this long, whatever the state of its claims.
+  # A pod's gate comes off after this long if its claims are missing or cannot be written.
   gateSeconds: 30
   # Keep the gate on a pod that can never fit if kube-scheduler would take seconds to refuse it. This hides it from autoscalers.
   gateCostlyPods: true

@@ -56,6 +56,7 @@ impl Report {
 struct Blocked {
     obstacle: Obstacle,
     outlook: Outlook,
+    fix: Option<&'static str>,
     has_room: bool,
     words: String,
 }
@@ -63,16 +64,16 @@ struct Blocked {
 impl Blocked {
     fn new(block: &Block, node: &str, has_room: bool) -> Blocked {
         let words = if block.is_about_node() { format!("node {node} {block}") } else { block.to_string() };
-        Blocked { obstacle: block.obstacle(), outlook: block.outlook(), has_room, words }
+        Blocked { obstacle: block.obstacle(), outlook: block.outlook(), fix: block.fix(), has_room, words }
     }
 
     fn explanation(&self, counts: &str) -> Explanation {
         let Blocked { obstacle, outlook, words, .. } = self;
         let message = format!("{}: {words}.{counts} {outlook}", obstacle.words().0);
         let explanation = Explanation::new(*obstacle, message, *outlook == Outlook::Helps);
-        match outlook {
-            Outlook::Never(fix) => explanation.advising(format!("{fix}.")),
-            Outlook::OnlyIf(_) | Outlook::Helps => explanation,
+        match self.fix {
+            Some(fix) => explanation.advising(format!("{fix}.")),
+            None => explanation,
         }
     }
 }

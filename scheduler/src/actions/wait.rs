@@ -56,7 +56,7 @@ fn full_signature(subject: Subject) -> u64 {
     let Subject { pod, pending, request, refused } = subject;
     let foreign = Vec::from_iter(request.foreign.iter().map(|(key, _)| key));
     let allocated = Vec::from_iter(request.allocated.iter().map(|(key, _)| key));
-    let identity = (pod.key().namespace(), &pod.labels, pod.priority);
+    let identity = (pod.key().namespace(), &pod.labels, pod.priority, pending.has_models_outside(&request.claims));
     let wishes = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
     hash((demand_signature(subject), identity, wishes, foreign, allocated, refused, &pending.nominated))
 }
@@ -171,6 +171,10 @@ pub fn refused(
             let is_costly = workload.is_costly || budget.met_costly_work();
             if report.stalls_kube_scheduler || (report.is_hopeless && is_costly && workload.spent > super::TURN) {
                 keep_from_kube_scheduler(&mut report, cluster);
+            }
+            // kube-scheduler would choose a node with another model, and might have the pod's volumes made there.
+            if subject.pending.has_models_outside(&subject.request.claims) {
+                report.gate = GateAdvice::Keep;
             }
             stamp(report, signature, inputs)
         }

@@ -238,6 +238,13 @@ impl Shared {
     }
 }
 
+impl Pending {
+    /// Whether some of these claims lack the models that the pod accepts. Only Tessera's own templates name them.
+    pub fn has_models_outside(&self, claims: &[Key]) -> bool {
+        self.models.is_some() && claims.len() > self.templates.len()
+    }
+}
+
 impl PodInfo {
     pub fn key(&self) -> &Key {
         &self.version.key

@@ -112,8 +112,11 @@ impl Commit<'_> {
             return Explanation::new(obstacle, message, true);
         }
         if report.gate == GateAdvice::Keep && self.pending.gate == Gate::Ours && !is_over_quota(&explanation) {
-            explanation.message +=
-                " The pod keeps its scheduling gate, since kube-scheduler would take long to refuse it.";
+            explanation.message += if self.pending.has_models_outside(&wait.claims) {
+                " The pod keeps its scheduling gate, since kube-scheduler does not know its tessera.dev/gpu-model."
+            } else {
+                " The pod keeps its scheduling gate, since kube-scheduler would take long to refuse it."
+            };
         }
         explanation
     }

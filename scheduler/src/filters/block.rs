@@ -95,9 +95,9 @@ impl Block<'_> {
             }
             TooManyVolumes { fits_alone: false, .. } => Outlook::Never("use fewer volumes"),
             NoSpreadLabel(_) | NoAffinityLabel(_) => Outlook::Never("correct the topologyKey, or label the nodes"),
-            TooFewDomains { .. } => Outlook::Never("lower minDomains, or add nodes"),
+            TooFewDomains { .. } => Outlook::OnlyIf("a pod that the spread counts ends, or another domain appears"),
             UnreachableDomain { .. } => {
-                Outlook::Never("give the pod a nodeSelector for GPU nodes, or set nodeTaintsPolicy to Honor")
+                Outlook::OnlyIf("a pod that the spread counts ends, or a node there comes to suit this one")
             }
             VolumeClaimMissing(_) => Outlook::Never("create the claim, or correct its name"),
             VolumeClaimUnusable(..) => Outlook::Never("make the claim anew"),
@@ -109,6 +109,18 @@ impl Block<'_> {
             }
             VolumeBeingMade(_) | DiskInUse(_) | TooManyVolumes { .. } | Skew { .. } => Outlook::Helps,
             NearUnwantedPod(_) | Unwelcome(_) => Outlook::Helps,
+        }
+    }
+
+    /// What to do about it, where that is not its obstacle's usual next step.
+    pub fn fix(&self) -> Option<&'static str> {
+        match (self, self.outlook()) {
+            (Block::TooFewDomains { .. }, _) => Some("lower minDomains, or add nodes"),
+            (Block::UnreachableDomain { .. }, _) => Some(
+                "if that domain has no GPUs, give the pod a nodeSelector for GPU nodes or set nodeTaintsPolicy to Honor",
+            ),
+            (_, Outlook::Never(fix)) => Some(fix),
+            (_, Outlook::OnlyIf(_) | Outlook::Helps) => None,
         }
     }
 

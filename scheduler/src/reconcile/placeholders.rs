@@ -43,10 +43,14 @@ impl Placeholder {
 pub fn would_a_node_help(explanation: &Explanation) -> bool {
     match explanation.obstacle {
         Obstacle::Gpus(Reason::Unhealthy | Reason::NodeOffline | Reason::NoDevices | Reason::NodeExcluded) => true,
-        Obstacle::Gpus(_) | Obstacle::HostPort | Obstacle::PodAntiAffinity | Obstacle::RolloutStuck => {
-            explanation.waiting_helps || explanation.obstacle == Obstacle::RolloutStuck
-        }
-        _ => false,
+        Obstacle::RolloutStuck => true,
+        Obstacle::Gpus(_)
+        | Obstacle::HostPort
+        | Obstacle::PodAntiAffinity
+        | Obstacle::TopologySpread
+        | Obstacle::NoResource
+        | Obstacle::OtherDevices => explanation.waiting_helps,
+        Obstacle::PodAffinity | Obstacle::Volume | Obstacle::WriteRefused | Obstacle::RefusedByScheduler => false,
     }
 }
 

@@ -175,3 +175,13 @@ proptest! {
         prop_assert_eq!(&copy["tolerations"], &fresh["tolerations"]);
     }
 }
+
+#[test]
+fn a_list_that_is_too_long_to_judge_is_named() {
+    let warnings = |terms: usize| {
+        let terms = json!({"requiredDuringSchedulingIgnoredDuringExecution": vec![json!({"topologyKey": "k"}); terms]});
+        admitted(&[("gpu", "1")], json!({"containers": [{"name": "main"}], "affinity": {"podAntiAffinity": terms}})).1
+    };
+    assert!(warnings(MAX_JUDGED_TERMS).is_empty());
+    assert!(warnings(MAX_JUDGED_TERMS + 1)[0].starts_with("spec.affinity.podAntiAffinity.requiredDuring"));
+}

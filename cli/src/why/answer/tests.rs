@@ -89,3 +89,22 @@ fn alike_pods_are_explained_together() {
     assert!(groups[0].contains("ns/web-1") && groups[0].ends_with("The same holds for 1 more pod: web-3.\n"));
     assert!(groups[1].contains("ns/web-2") && !groups[1].contains("The same"));
 }
+
+#[test]
+fn an_allocation_outdates_the_wait_before_it() {
+    let allocated = || facts("a", "GpuAllocated", "Node n.", json!({})).events;
+    let mut with_a_nic = pending("a", "Busy", "No room.");
+    with_a_nic.claims.push(with_a_nic.claims[0].clone());
+    allocate(&mut with_a_nic, "n");
+    let mut unreadable = pending("a", "Busy", "No room.");
+    unreadable.claims[0].1 = Some(ResourceClaim::default());
+    for mut facts in [with_a_nic, unreadable] {
+        assert_eq!(facts.answer(None).obstacle.as_deref(), Some("Busy"));
+        facts.events.extend(allocated());
+        assert_eq!(facts.answer(None).headline, "has its GPUs, and waits for kube-scheduler.");
+    }
+
+    let mut taken_back = pending("a", "Busy", "No room.");
+    taken_back.events.extend(allocated());
+    assert_eq!(taken_back.answer(None).state, State::Unexplained);
+}

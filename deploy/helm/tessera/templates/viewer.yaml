@@ -6,8 +6,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes, namespaces, pods, events, resourcequotas], verbs: [get, list]}
   # `kubectl gpu why` follows a pod's owners.
-  - {apiGroups: [apps], resources: [replicasets], verbs: [list]}
-  - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
   # `kubectl gpu fit` judges volumes, taints on devices, and other drivers' devices.
   - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list]}
   - apiGroups: [storage.k8s.io]
@@ -17,7 +17,6 @@ rules:
   - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
-  - {apiGroups: [apps], resources: [deployments, daemonsets], resourceNames: [tessera-controller, tessera-kubelet-plugin], verbs: [get]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [tessera]

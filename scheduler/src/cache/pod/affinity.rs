@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, WeightedPodAffinityTerm};
 use kube::core::ObjectMeta;
+use tessera_allocator::lint::MAX_JUDGED_TERMS;
 
 use super::PodInfo;
 use crate::cache::Labels;
@@ -93,10 +94,10 @@ impl PodAffinity {
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Option<PodAffinity> {
         let affinity = spec.affinity.as_ref()?;
         let required = |terms: &Option<Vec<PodAffinityTerm>>| {
-            Vec::from_iter(listed(terms).iter().map(|term| Term::of(term, metadata)))
+            Vec::from_iter(listed(terms).iter().take(MAX_JUDGED_TERMS).map(|term| Term::of(term, metadata)))
         };
         let weighted = |terms: &Option<Vec<WeightedPodAffinityTerm>>, sign: i32| {
-            let terms = listed(terms).iter();
+            let terms = listed(terms).iter().take(MAX_JUDGED_TERMS);
             Vec::from_iter(terms.map(|term| (sign * term.weight, Term::of(&term.pod_affinity_term, metadata))))
         };
         let mut all = PodAffinity { required: Vec::new(), required_anti: Vec::new(), preferred: Vec::new() };
@@ -119,7 +120,8 @@ impl PodAffinity {
 
 impl Spread {
     pub fn all_of(spec: &PodSpec, labels: &Labels) -> Vec<Spread> {
-        let spreads = listed(&spec.topology_spread_constraints).iter().map(|constraint| Spread {
+        let constraints = listed(&spec.topology_spread_constraints).iter().take(MAX_JUDGED_TERMS);
+        let spreads = constraints.map(|constraint| Spread {
             is_hard: constraint.when_unsatisfiable == "DoNotSchedule",
             max_skew: constraint.max_skew,
             min_domains: constraint.min_domains.unwrap_or(1).max(1) as usize,

@@ -10,11 +10,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use rustc_hash::FxHashSet;
 use tessera_allocator::{GpuSet, Node};
 
 pub use self::record::ReservationRecord;
 use crate::admission::Reserved;
-use crate::cache::pod::PodInfo;
+use crate::cache::pod::{Owner, PodInfo};
 use crate::cluster::Cluster;
 use crate::filters::gpus_of;
 use crate::index::Index;
@@ -36,6 +37,9 @@ pub struct Reservation {
     pub claims: Vec<Key>,
     pub priority: i32,
     pub purpose: Purpose,
+    /// The revisions that the workloads on the node had when it began. The last new pod of a rollout may come only
+    /// after all old ones have gone.
+    pub revisions: FxHashSet<Arc<Owner>>,
     pub since: Instant,
     pub until: Instant,
 }
@@ -104,8 +108,12 @@ impl Reservations {
         let fleet = &cluster.snapshot.allocator.fleet;
         let pods = &cluster.snapshot.pods;
         let is_rolling_out = pods.replicas_with(pod).any(|placed| pod.replaces(&placed.pod));
-        let replicas = is_rolling_out.then(|| pods.replicas_with(pod)).into_iter().flatten();
-        let in_the_way = replicas.flat_map(|placed| self.on(&placed.node)).filter(|(_, reservation)| {
+        let is_new_revision = |old: &Arc<Owner>| pod.owner.as_ref().is_some_and(|own| own.is_other_revision_of(old));
+        let beside_replicas = pods.replicas_with(pod).flat_map(|placed| self.on(&placed.node));
+        let in_the_way = beside_replicas.filter(|(_, reservation)| {
+            if !is_rolling_out && !reservation.revisions.iter().any(is_new_revision) {
+                return false;
+            }
             let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.is_replica_with(other));
             fleet.node(&reservation.node).is_some_and(|node| reservation.gpus_on(node) & occupied != 0)
         });

@@ -147,10 +147,11 @@ fn by_allocator(diagnosis: Diagnosis, ruled_out: &RuledOut, subject: Subject) ->
         refusal.nearest += &format!("; the pod must run on {node}, where another of its claims is allocated");
     }
     let reason = refusal.reason;
-    let message = if ruled_out.counts.is_empty() {
+    let advice = if diagnosis.is_turned_off { "Waiting will not help." } else { refusal.advice() };
+    let message = if ruled_out.counts.is_empty() && refusal.nodes.is_empty() {
         refusal.to_string()
     } else {
-        format!("{}: {}.{} {}", reason.headline(), refusal.nearest, ruled_out.count_nodes(&refusal), refusal.advice())
+        format!("{}: {}.{} {advice}", reason.headline(), refusal.nearest, ruled_out.count_nodes(&refusal))
     };
     let mut explanation = Explanation::new(Obstacle::Gpus(reason), message, refusal.waiting_helps);
     if diagnosis.is_turned_off {
@@ -201,7 +202,9 @@ pub fn explain(
         Err(block) => {
             let is_passing = matches!(block, Block::VolumeClaimUnbound(_));
             let gate = if is_passing { GateAdvice::KeepUntilOverdue } else { GateAdvice::Release };
-            return Ok(Report { gate, ..Report::new(Blocked::new(&block, "", false).explanation("")) });
+            let blocked = Blocked::new(&block, "", false).explanation("");
+            let stuck = if blocked.waiting_helps { rollout::explain(cluster, subject, &[]) } else { None };
+            return Ok(Report { gate, ..Report::new(stuck.unwrap_or(blocked)) });
         }
     };
     let Progress { survey, ruled_out, cost } = progress;

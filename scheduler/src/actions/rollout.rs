@@ -31,10 +31,17 @@ fn fits_in_their_place(cluster: &mut Cluster, subject: Subject, node: &str) -> b
 /// `usable` has the nodes that could run the pod if they were empty.
 pub fn explain(cluster: &mut Cluster, subject: Subject, usable: &[Arc<str>]) -> Option<Explanation> {
     let pod = subject.pod;
-    let deployment = pod.owner.as_ref().filter(|owner| owner.kind == "Deployment")?;
+    let owner = pod.owner.as_ref()?;
+    let (fix, is_per_node) = match owner.kind {
+        "Deployment" => ("use the strategy Recreate, or maxSurge: 0", false),
+        "DaemonSet" => ("set the DaemonSet's maxSurge to 0", true),
+        // A StatefulSet ends the old pod before it makes the new one.
+        _ => return None,
+    };
     // An old pod that is ending will make room, and so will the next one once a new pod is ready.
     let is_progress = |other: &PodInfo| other.deleting || (!pod.replaces(other) && other.phase != Phase::Ready);
-    let replicas = || cluster.snapshot.pods.replicas_with(pod);
+    let replicas =
+        || cluster.snapshot.pods.replicas_with(pod).filter(|placed| !is_per_node || usable.contains(&placed.node));
     if replicas().any(|placed| is_progress(&placed.pod)) {
         return None;
     }
@@ -46,14 +53,16 @@ pub fn explain(cluster: &mut Cluster, subject: Subject, usable: &[Arc<str>]) -> 
 
     let mut neighbours = usable.iter().flat_map(|node| &cluster.snapshot.pods.on(node).pods);
     let outlook = if neighbours.any(|other| !other.claims.is_empty() && !pod.is_replica_with(other)) {
-        Outlook::OnlyIf("another workload frees a GPU; otherwise use the strategy Recreate, or maxSurge: 0")
+        format!("Waiting helps only if another workload frees a GPU; otherwise {fix}.")
     } else {
-        Outlook::Never("use the strategy Recreate, or maxSurge: 0")
+        Outlook::Never(fix).to_string()
     };
     let message = format!(
-        "The rollout is stuck: what this pod needs on node {node} is held by the pod that it replaces, and Deployment {} \
-         keeps that one until this one is ready. {outlook}",
-        deployment.key.name()
+        "The rollout is stuck: what this pod needs on node {node} is held by the pod that it replaces, and {} {} keeps \
+         that one until this one is ready. {outlook}",
+        owner.kind,
+        owner.key.name()
     );
-    Some(Explanation::new(Obstacle::RolloutStuck, message, false))
+    let explanation = Explanation::new(Obstacle::RolloutStuck, message, false);
+    Some(if is_per_node { explanation.advising(format!("{fix}.")) } else { explanation })
 }

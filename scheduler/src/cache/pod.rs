@@ -49,6 +49,13 @@ pub struct Owner {
     pub revision: String,
 }
 
+impl Owner {
+    /// Whether both are revisions of one workload, and differ.
+    pub fn is_other_revision_of(&self, other: &Owner) -> bool {
+        self.kind == other.kind && self.key == other.key && self.revision != other.revision
+    }
+}
+
 /// What matters only until a pod is bound.
 #[derive(Clone)]
 pub struct Pending {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PreferredSchedulingTerm};
+use rustc_hash::FxHashSet;
 use tessera_allocator::{Placement, Reason};
 use tessera_api::names::object_name;
 
@@ -51,7 +52,15 @@ impl Commit<'_> {
         purpose: Purpose,
         length: Duration,
     ) {
+        let pods = &self.cluster.snapshot.pods;
+        let neighbours = match purpose {
+            Purpose::Starving { .. } => &pods.on(&node).pods[..],
+            Purpose::Delegated => &[],
+        };
+        let replicas = neighbours.iter().flat_map(|neighbour| pods.replicas_with(neighbour));
+        let revisions = FxHashSet::from_iter(replicas.filter_map(|placed| placed.pod.owner.clone()));
         let reservation = Reservation {
+            revisions,
             node,
             gpus,
             claims: claims.to_vec(),

@@ -90,7 +90,10 @@ impl LastEvent {
     /// From when the pod may be given `explanation`.
     pub fn next_from(&self, explanation: &Explanation) -> Instant {
         let last = &self.explanation;
-        if last.obstacle != explanation.obstacle || last.waiting_helps != explanation.waiting_helps {
+        if last.obstacle != explanation.obstacle
+            || last.waiting_helps != explanation.waiting_helps
+            || last.next_step != explanation.next_step
+        {
             self.at + RETELL_OBSTACLE
         } else if last.message != explanation.message {
             self.at + RETELL_FIGURES

@@ -50,9 +50,10 @@ impl<'a> Wanted<'a> {
             let of_pods = others().filter_map(|volume| attachment(storage, volume));
             let all = of_pods.chain(storage.attached_to(&node.name).filter_map(of_volume));
             let attached: FxHashSet<Attachment> = all.filter(|(own, _)| own == driver).collect();
-            let new = self.0.iter().filter(|wanted| wanted.0 == driver && !attached.contains(wanted)).count();
+            let wanted = || self.0.iter().filter(|(own, _)| own == driver);
+            let new = wanted().filter(|volume| !attached.contains(volume)).count();
             if new > 0 && attached.len() + new > limit {
-                return Err(Block::TooManyVolumes { driver, limit, fits_alone: new <= limit });
+                return Err(Block::TooManyVolumes { driver, limit, fits_alone: wanted().count() <= limit });
             }
         }
         Ok(())

@@ -1,0 +1,21 @@
+//! What the scheduler decides in given situations, through its public API and with a clock that is moved by hand.
+
+mod admission;
+mod affinity;
+mod bounded_work;
+mod delegation;
+mod devices;
+mod explanations;
+mod fit;
+mod harness;
+mod node_filters;
+mod objects;
+mod placement;
+mod preemption;
+mod queue;
+mod quotas;
+mod reservations;
+mod rollouts;
+mod spread;
+mod volumes;
+mod writes;

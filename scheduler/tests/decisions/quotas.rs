@@ -1,0 +1,126 @@
+//! ResourceQuotas on the resource names from before DRA.
+
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use serde_json::{Value, json};
+use tessera_allocator::Reason;
+use tessera_allocator::requests::translated;
+use tessera_api::config::Memory;
+use tessera_api::fixtures::h100_node;
+use tessera_api::legacy::{Ask, Kind};
+use tessera_api::names::GATE;
+use tessera_scheduler::Obstacle;
+
+use crate::harness::Waiting::{Helps, IsInVain};
+use crate::harness::{Cluster, NOBODY};
+use crate::objects::*;
+
+const QUOTA: Obstacle = Obstacle::Gpus(Reason::Quota);
+const ONE_GPU: Ask = Ask { kind: Kind::Whole, count: 1 };
+const HALF: Ask = Ask { kind: Kind::Share(Memory::BasisPoints(5000), 0), count: 1 };
+
+fn from_template(ask: &Ask) -> Value {
+    spec(json!({"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": ask.template_name()}]}))
+}
+
+/// Does what kube-controller-manager does for a pod that names a template.
+fn make_claim(cluster: &mut Cluster, name: &str, ask: &Ask) {
+    cluster.create_claim(name, translated(ask));
+    let statuses = json!([{"name": "gpu", "resourceClaimName": name}]);
+    cluster.patch::<Pod>(name, json!({"status": {"resourceClaimStatuses": statuses}}));
+}
+
+fn submit(cluster: &mut Cluster, name: &str, ask: &Ask) {
+    cluster.create_pod(name, &[from_template(ask)]);
+    make_claim(cluster, name, ask);
+}
+
+fn limit_gpus(cluster: &mut Cluster, gpus: &str) {
+    cluster.put::<ResourceQuota>("gpus", spec(json!({"hard": {"requests.nvidia.com/gpu": gpus}})));
+}
+
+#[test]
+fn a_translated_pod_keeps_its_gate_until_its_quota_has_room() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "1");
+    let scope = json!({"scopeName": "PriorityClass", "operator": "NotIn", "values": ["free"]});
+    cluster.patch::<ResourceQuota>("gpus", spec(json!({"scopeSelector": {"matchExpressions": [scope]}})));
+    for (name, class) in [("first", ""), ("second", ""), ("exempt", "free")] {
+        cluster.create_pod(name, &[from_template(&ONE_GPU), spec(json!({"priorityClassName": class}))]);
+        make_claim(&mut cluster, name, &ONE_GPU);
+    }
+    assert_eq!(cluster.settle(), ["first@a", "exempt@a"]);
+    cluster.assert_told("second", QUOTA, Helps, "quota gpus: it asks for 1 of requests.nvidia.com/gpu, and 1 of 1");
+    cluster.run(100);
+    assert!(cluster.serves("second").is_empty());
+    cluster.finish("first");
+    assert_eq!(cluster.settle(), ["second@a"]);
+}
+
+#[test]
+fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
+    let mut cluster = Cluster::new(&[], 0);
+    cluster.put::<ResourceQuota>("memory", spec(json!({"hard": {"limits.nvidia.com/gpumem": "50000"}})));
+    submit(&mut cluster, "first", &HALF);
+    submit(&mut cluster, "second", &HALF);
+    cluster.settle();
+    assert!(!cluster.is_gated("first"));
+    cluster.assert_told("second", QUOTA, Helps, "once there is a GPU node");
+
+    let node_with = |mib| {
+        let mut status = h100_node("a", 2);
+        for gpu in &mut status.gpus {
+            gpu.memory_mib = mib;
+            gpu.usable_mib = mib;
+        }
+        status
+    };
+    cluster.add_gpu_node("a", &node_with(80000));
+    assert_eq!(cluster.run(30), ["first@a"]);
+    cluster.assert_told("second", QUOTA, Helps, "40000 of 50000");
+    cluster.add_gpu_node("a", &node_with(40000));
+    assert_eq!(cluster.settle(), ["second@a"]);
+}
+
+#[test]
+fn a_pod_whose_claim_is_refused_takes_no_room_from_one_that_has_its_claim() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "1");
+    let held_back = spec(json!({"schedulingGates": [{"name": "kueue"}, {"name": GATE}]}));
+    cluster.create_pod("with-claim", &[from_template(&ONE_GPU), held_back]);
+    make_claim(&mut cluster, "with-claim", &ONE_GPU);
+    cluster.create_pod("without-claim", &[from_template(&ONE_GPU)]);
+    assert_eq!(cluster.run(100), NOBODY);
+    assert!(cluster.is_gated("without-claim"));
+    cluster.patch::<Pod>("with-claim", spec(json!({"schedulingGates": [{"name": GATE}]})));
+    assert_eq!(cluster.settle(), ["with-claim@a"]);
+    cluster.finish("with-claim");
+    make_claim(&mut cluster, "without-claim", &ONE_GPU);
+    assert_eq!(cluster.settle(), ["without-claim@a"]);
+}
+
+#[test]
+fn a_pod_that_is_larger_than_its_quota_starts_when_that_is_raised_or_deleted() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    let two = Ask { kind: Kind::Whole, count: 2 };
+    limit_gpus(&mut cluster, "1");
+    submit(&mut cluster, "first", &two);
+    submit(&mut cluster, "second", &two);
+    cluster.settle();
+    cluster.assert_told("first", QUOTA, IsInVain, "raise the quota");
+    limit_gpus(&mut cluster, "2");
+    assert_eq!(cluster.settle(), ["first@a"]);
+    cluster.delete::<ResourceQuota>("gpus");
+    assert_eq!(cluster.settle(), ["second@a"]);
+}
+
+#[test]
+fn a_new_leader_counts_the_pods_that_the_last_one_let_in() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "1");
+    submit(&mut cluster, "first", &ONE_GPU);
+    assert_eq!(cluster.settle(), ["first@a"]);
+    cluster.scheduler.stand_down();
+    submit(&mut cluster, "second", &ONE_GPU);
+    cluster.scheduler.lead(cluster.now);
+    assert_eq!(cluster.settle(), NOBODY);
+}

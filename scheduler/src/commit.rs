@@ -15,7 +15,7 @@ use crate::cache::claims::ReservedFor;
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::effect::{Effect, Serve, Ticket, Ungate};
-use crate::explanation::{Explanation, Obstacle};
+use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::leader::LeaderState;
 use crate::object::Version;
 use crate::queue::{ReserveTiming, State, Workload};
@@ -23,6 +23,8 @@ use crate::reconcile::statuses;
 
 /// How soon a pod is looked at again while something that it needs is being made or cleared.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
+/// A claim is often created just after its pod.
+const TELL_CLAIM_MISSING_AFTER: Duration = Duration::from_secs(30);
 const AWAIT_VICTIMS: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
@@ -116,6 +118,20 @@ impl Commit<'_> {
         self.serve(workload, serve, None);
     }
 
+    /// kube-scheduler says nothing about such a pod.
+    fn claim_missing(&self) -> Explanation {
+        let claims = &self.cluster.cache.claims;
+        let missing = self.pod.claims.iter().find(|key| claims.get(key).is_none_or(|claim| claim.deleting));
+        let detail = match missing {
+            Some(key) if claims.get(key).is_some() => format!("ResourceClaim {} is being deleted", key.name()),
+            Some(key) => format!("there is no ResourceClaim {}", key.name()),
+            None => "Kubernetes has not made it from its template, and `kubectl gpu why` says why".into(),
+        };
+        let reason = Reason::NoClaim;
+        let message = format!("{}: {detail}. {}", reason.headline(), Outlook::OnlyIf("the claim is created"));
+        Explanation::new(Obstacle::Gpus(reason), message, false)
+    }
+
     fn await_claims(mut self, mut workload: Box<Workload>) {
         let Commit { pod, pending, now, .. } = self;
         let is_in_doubt = self.cluster.has_all_claims(pod, pending);
@@ -123,7 +139,9 @@ impl Commit<'_> {
         if !is_in_doubt {
             self.stop_waiting(&mut workload);
         }
-        if let Some(explanation) = self.leader.templates.refusal(pending).map(write_refused) {
+        let tell_from = workload.since + TELL_CLAIM_MISSING_AFTER;
+        let missing = || (!is_in_doubt && tell_from <= now).then(|| self.claim_missing());
+        if let Some(explanation) = self.leader.templates.refusal(pending).map(write_refused).or_else(missing) {
             workload.waits_for = Some((explanation.obstacle, 1));
             self.leader.tell(&mut workload, &pod.version, &explanation, now);
         }
@@ -146,7 +164,8 @@ impl Commit<'_> {
         } else {
             (pending.gate == Gate::Ours).then(|| self.gate_deadline(&workload).max(now + LOOK_AGAIN))
         };
-        self.leader.queue.put(workload, State::Gated, timer);
+        let to_tell = [Some(tell_from), workload.tell_from].into_iter().flatten().filter(|from| now < *from);
+        self.leader.queue.put(workload, State::Gated, to_tell.chain(timer).min());
     }
 
     /// Forgets why the pod waited.

@@ -179,3 +179,17 @@ fn a_pod_is_told_again_when_its_obstacle_changes_and_not_while_it_stays() {
     cluster.run(3);
     assert_eq!(cluster.last_event("p").notice.obstacle.as_deref(), Some("Busy"));
 }
+
+#[test]
+fn a_pod_is_told_of_a_claim_that_stays_missing() {
+    for gates in [json!({}), spec(json!({"schedulingGates": null}))] {
+        let mut cluster = Cluster::new(&["a"], 1);
+        cluster.create_pod("p", &[gates]);
+        cluster.run(20);
+        assert_eq!(cluster.events("p"), []);
+        cluster.run(20);
+        assert!(cluster.told("p").contains("there is no ResourceClaim p. Waiting helps only if"));
+        cluster.create_claim("p", whole(1));
+        assert_eq!(cluster.settle(), ["p@a"]);
+    }
+}

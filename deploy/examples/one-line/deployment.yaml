@@ -27,7 +27,6 @@ spec:
         - name: main
           image: ubuntu:24.04
           command: [sh, -c, "nvidia-smi -L; trap exit TERM; sleep 86400 & wait"]
-          resources: {limits: {nvidia.com/gpumem: 10240}}
           volumeMounts:
             - {name: models, mountPath: /models}
       volumes:

@@ -14,7 +14,6 @@ spec:
       containers:
         - name: main
           image: ubuntu:24.04
-          resources: {limits: {nvidia.com/mig-1g.10gb: 1}}
           command: [sh, -c, "nvidia-smi -L"]
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaimStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -15,6 +16,7 @@ use crate::world::{World, trace};
 
 /// In milliseconds.
 const LONGEST_STALL: u32 = 5_000;
+const RESYNC_EVERY: Duration = Duration::from_secs(60);
 
 fn exists(world: &World, pod: &str, uid: &str) -> bool {
     world.api.pods.get(&Key::new(TEAM, pod)).is_some_and(|pod| pod.metadata.uid.as_deref() == Some(uid))
@@ -89,7 +91,18 @@ async fn follow_claims(world: Rc<World>) {
     }
 }
 
+/// A watch that lists again can miss a short-lived pod, whose claims then stay reserved until this finds them.
+async fn resync_claims(world: Rc<World>) {
+    loop {
+        world.clock.sleep(RESYNC_EVERY).await;
+        for claim in world.api.claims.all() {
+            sync_claim(&world, &Key::of(&claim.metadata));
+        }
+    }
+}
+
 pub fn start(world: &Rc<World>) {
     world.clock.spawn(follow_pods(world.clone()));
     world.clock.spawn(follow_claims(world.clone()));
+    world.clock.spawn(resync_claims(world.clone()));
 }

@@ -181,6 +181,7 @@ impl LeaderState {
         let report = &refusal.report;
         refusal.generation == self.queue.generation(Refused::depends_on(report))
             && report.gate != explain::GateAdvice::KeepUntilOverdue
+            && !workload.yields_to_allocations
             && workload.tell_from.is_none_or(|from| now < from)
             && !(report.may_reserve && workload.reserve.is_due(self.queue.generation(Changes::all()), now))
     }

@@ -141,7 +141,15 @@ impl Commit<'_> {
             workload.gate_from = self.now;
         }
         let is_overdue = self.gate_deadline(&workload) <= self.now;
-        let is_released = gate == GateAdvice::Release || (gate == GateAdvice::KeepUntilOverdue && is_overdue);
+        // kube-scheduler would search for GPUs that are not there, while the pods that have theirs wait to be bound.
+        workload.yields_to_allocations = self.pending.gate == Gate::Ours
+            && matches!(explanation.obstacle, Obstacle::Gpus(Reason::Busy | Reason::Fragmented | Reason::Saved))
+            && self.leader.serving.values().any(|serving| serving.allocation.is_some());
+        let is_released = match gate {
+            GateAdvice::Release => is_overdue || !workload.yields_to_allocations,
+            GateAdvice::KeepUntilOverdue => is_overdue,
+            GateAdvice::Keep => false,
+        };
         if self.pending.gate == Gate::Ours && is_released {
             return self.ungate(workload, steer);
         }

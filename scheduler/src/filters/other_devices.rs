@@ -47,9 +47,8 @@ impl<'a> Search<'a, '_> {
                 && (others_claim != claim
                     || values.all(|(distinct, (a, b))| a.is_none() || b.is_none() || (a == b) != *distinct))
         };
-        !candidate.is_tainted
-            && !(candidate.is_exclusive && (self.is_taken)(&candidate.device))
-            && self.picks.iter().all(goes_with)
+        let is_taken = candidate.is_exclusive && (self.is_taken)(&candidate.device);
+        !candidate.is_tainted && !is_taken && self.picks.iter().all(goes_with)
     }
 
     /// Meets this request of this claim, and all that follow.

@@ -115,6 +115,8 @@ pub struct Workload {
     pub since: Instant,
     /// The deadline of its gate runs from then.
     pub gate_from: Instant,
+    /// Whether it was refused, and keeps its gate only until other pods' allocations are written.
+    pub yields_to_allocations: bool,
 
     /// The work that the unfinished decision has had.
     pub spent: u64,
@@ -153,6 +155,7 @@ impl Workload {
             is_held_back: false,
             since: now,
             gate_from: now,
+            yields_to_allocations: false,
             spent: 0,
             progress: None,
             is_costly: false,

@@ -138,3 +138,15 @@ fn of_the_unwritten_explanations_for_a_pod_only_the_latest_is_kept() {
     assert_eq!(cluster.events("p").len(), 1);
     cluster.assert_told("p", Gpus(Reason::NoCpuOrMemory), Helps, "3 of the 5 CPUs");
 }
+
+#[test]
+fn a_refused_pod_keeps_its_gate_while_allocations_are_being_written() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    cluster.submit("fits", whole(1), &[]);
+    cluster.submit("refused", whole(1), &[]);
+    assert_eq!(cluster.settle(), ["fits@a"]);
+    assert!(cluster.is_gated("refused"));
+    assert!(cluster.told("refused").contains("busy"));
+    cluster.run(3);
+    assert!(!cluster.is_gated("refused"));
+}

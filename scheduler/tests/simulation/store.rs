@@ -17,7 +17,7 @@ pub type Change<K> = (Key, Option<Rc<K>>);
 
 pub struct Store<K> {
     objects: RefCell<BTreeMap<Key, Rc<K>>>,
-    watches: RefCell<Vec<UnboundedSender<(Duration, Change<K>)>>>,
+    watches: RefCell<Vec<UnboundedSender<Timed<K>>>>,
 }
 
 impl<K> Default for Store<K> {
@@ -75,8 +75,11 @@ impl<K: Resource + Clone> Store<K> {
     }
 }
 
+/// A change, and when it was made.
+type Timed<K> = (Duration, Change<K>);
+
 pub struct Watch<K> {
-    changes: UnboundedReceiver<(Duration, Change<K>)>,
+    changes: UnboundedReceiver<Timed<K>>,
     longest_stall: u32,
 }
 

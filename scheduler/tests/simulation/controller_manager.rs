@@ -5,13 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaimStatus};
+use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use tessera_api::names::ANNOTATION_POD_CLAIM;
-use tessera_scheduler::Key;
+use tessera_scheduler::{Key, Version};
 
 use crate::api;
-use crate::objects::{TEAM, claims_of, consumers};
+use crate::objects::{TEAM, allocation_of, claims_of, consumers, node_of};
 use crate::world::{World, trace};
 
 /// In milliseconds.
@@ -67,6 +68,21 @@ fn sync_claim(world: &World, key: &Key) {
     }
 }
 
+/// An allocated claim of a bound pod is reserved for it, also if someone has taken that reservation off.
+fn reserve_for_bound_pod(world: &World, key: &Key) {
+    let Some(claim) = world.api.claims.get(key) else { return };
+    if allocation_of(&claim).is_none() || !consumers(&claim).is_empty() {
+        return;
+    }
+    let uses_it = |pod: &Rc<Pod>| node_of(pod).is_some() && claims_of(pod).is_some_and(|claims| claims.contains(key));
+    let Some(pod) = world.api.pods.all().into_iter().find(uses_it) else { return };
+    let mut claim = ResourceClaim::clone(&claim);
+    if api::reserve(&mut claim, &Version::of(&pod.metadata)).is_ok() {
+        trace!(world, "{key} is reserved again");
+        world.api.claims.put(world, claim);
+    }
+}
+
 async fn follow_pods(world: Rc<World>) {
     let mut watch = world.api.pods.watch(LONGEST_STALL);
     let mut claims_by_pod: BTreeMap<Key, Vec<Key>> = BTreeMap::new();
@@ -76,7 +92,9 @@ async fn follow_pods(world: Rc<World>) {
                 sync_claim(&world, &claim);
             }
             if let Some(pod) = world.api.pods.get(&key) {
-                claims_by_pod.insert(key, make_claims(&world, &pod));
+                let claims = make_claims(&world, &pod);
+                claims.iter().for_each(|claim| reserve_for_bound_pod(&world, claim));
+                claims_by_pod.insert(key, claims);
             }
         }
     }
@@ -87,6 +105,7 @@ async fn follow_claims(world: Rc<World>) {
     loop {
         for (key, _) in watch.next(&world).await {
             sync_claim(&world, &key);
+            reserve_for_bound_pod(&world, &key);
         }
     }
 }

@@ -119,7 +119,7 @@ case $part in
     ;;
   compat)
     # It must know the rustdoc JSON of the toolchain in use. Optimising it would take far longer than it ever runs.
-    cargo install cargo-semver-checks --version 0.51.0 --locked --root "$dir" --debug \
+    nice cargo install cargo-semver-checks --version 0.51.0 --locked --root "$dir" --debug \
       --config profile.dev.debug=false --config 'profile.dev.package."*".opt-level=0'
     ;;
   *) echo "unknown part $part" >&2; exit 1 ;;

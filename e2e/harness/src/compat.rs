@@ -14,7 +14,7 @@ mod rust_items;
 mod schema;
 mod tree;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 
 use self::recording::Recording;
@@ -91,7 +91,19 @@ fn check(machine: &Machine, parts: &[Part]) -> Result<()> {
     Ok(())
 }
 
-pub fn check_all(machine: &Machine) -> Result<()> {
+/// Checks all parts and runs `work`. The Rust items take minutes of building and no cluster, so they go beside it.
+pub fn check_all_beside(machine: &Machine, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    local::check_machine()?;
+    check(machine, &[Part::Flags, Part::Helm, Part::Records, Part::Output])?;
+    std::thread::scope(|scope| {
+        let comparing = scope.spawn(|| check(machine, &[Part::Rust]));
+        let worked = work();
+        let compared = comparing.join().map_err(|panic| anyhow!("comparing the Rust items panicked: {panic:?}"))?;
+        worked.and(compared)
+    })
+}
+
+fn check_all(machine: &Machine) -> Result<()> {
     local::check_machine()?;
     check(machine, Part::value_variants())
 }

@@ -115,7 +115,7 @@ fn run() -> anyhow::Result<()> {
         Command::Test { only, kind, quick: false } => {
             if only.is_empty() && !kind {
                 checks::all(&machine)?;
-                compat::check_all(&machine)?;
+                return compat::check_all_beside(&machine, || scenarios::run(&machine, &only, kind));
             }
             scenarios::run(&machine, &only, kind)
         }

@@ -1,6 +1,5 @@
 //! Feeds the API server's objects to the scheduler.
 
-mod guard;
 mod known;
 mod taint_rules;
 
@@ -22,7 +21,6 @@ use tessera_scheduler::Observed;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::guard::Guarded;
 use self::known::{Change, Known};
 pub use crate::compat::Feed;
 use crate::{Controller, request};
@@ -100,13 +98,13 @@ impl Starter<'_> {
         Relay { controller: self.controller.clone(), known: Known::default(), listing: Some(listing) }
     }
 
-    fn follow<K: Watched + Resource<DynamicType = ()>>(&mut self, api: Api<Guarded<K>>, config: Config) {
+    fn follow<K: Watched + Resource<DynamicType = ()>>(&mut self, api: Api<DeserializeGuard<K>>, config: Config) {
         let mut relay = self.relay();
         self.tasks.spawn(async move {
             let mut events = watcher::watcher(api, config).boxed();
             while let Some(event) = events.next().await {
                 match event {
-                    Ok(event) => relay.pass(Guarded::unwrap_event(event)).await,
+                    Ok(event) => relay.pass(event).await,
                     Err(error) => retry_later(&K::plural(&()), &cause(error)).await,
                 }
             }

@@ -116,8 +116,7 @@ impl Node {
             None => usable,
         };
         let all = Capacity { allocated: allocated.min(1.0), total: 1.0, ..Default::default() };
-        let is_excluded = gpu.uses.is_empty() && gpu.offered_parts().is_empty();
-        if self.offline.is_some() || gpu.unhealthy.is_some() || is_excluded || self.is_tainted(position) {
+        if self.offline.is_some() || gpu.unhealthy.is_some() || gpu.is_excluded() || self.is_tainted(position) {
             Capacity { unavailable: left, ..all }
         } else if usage.is_free() && usable >= 1.0 {
             Capacity { free: 1.0, ..all }

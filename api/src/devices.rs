@@ -19,6 +19,11 @@ pub const IDENTITY_ATTRIBUTES: [&str; 2] = ["uuid", "parentUUID"];
 pub const ANY_SHARE: Part = Part::Share(Share { strategy: Strategy::Mps, memory_mib: 1, compute: 0 });
 
 impl Gpu {
+    /// Whether neither the GPU nor any part of it is on offer.
+    pub fn is_excluded(&self) -> bool {
+        self.uses.is_empty() && self.offered_parts().is_empty()
+    }
+
     /// Every part but shares, as far as it is offered. Smaller MIG
     /// profiles come first, so that kube-scheduler's first fit takes the smallest that will do.
     pub fn offered_parts(&self) -> Vec<Part> {

@@ -118,7 +118,7 @@ fn gpu_view(
         (gpu.unhealthy.is_some(), "cordoned"),
         (node.is_tainted(index), "tainted"),
         (node.offline.is_some(), "offline"),
-        (gpu.uses.is_empty() && gpu.offered_parts().is_empty(), "excluded"),
+        (gpu.is_excluded(), "excluded"),
         (reservation.is_some() || node.saved & 1 << index != 0, "saved"),
     ];
     GpuView {

@@ -137,7 +137,7 @@ impl Inventory {
 
 /// One line on how many GPUs are offered and what is amiss.
 pub fn summary(gpus: &[Gpu], spec: &GpuNodeSpec) -> String {
-    let offers = |gpu: &&Gpu| gpu.unhealthy.is_none() && !(gpu.uses.is_empty() && gpu.offered_parts().is_empty());
+    let offers = |gpu: &&Gpu| gpu.unhealthy.is_none() && !gpu.is_excluded();
     let mut line = format!("{} of {} GPUs offered", gpus.iter().filter(offers).count(), gpus.len());
     for (gpu, why) in gpus.iter().filter_map(|gpu| Some((&gpu.name, gpu.unhealthy.as_ref()?))) {
         line += &format!("; {gpu}: {why}");

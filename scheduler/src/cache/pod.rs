@@ -275,7 +275,8 @@ impl PodInfo {
 
     /// Whether a rollout is putting this pod in the place of pods like `other`.
     pub fn replaces(&self, other: &PodInfo) -> bool {
-        self.is_replica_with(other) && self.owner != other.owner && other.created <= self.created
+        let owners = self.owner.as_ref().zip(other.owner.as_ref());
+        owners.is_some_and(|(own, others)| own.is_other_revision_of(others)) && other.created <= self.created
     }
 
     /// Whether other pods' filters can tell the two apart.

@@ -309,7 +309,7 @@ impl Cluster {
     }
 
     fn serve(&mut self, serve: &Serve) -> Vec<String> {
-        let refusal = self.refusal.filter(|_| !serve.writes.is_empty());
+        let refusal = if serve.writes.is_empty() { None } else { self.refusal };
         let mut placed = Vec::new();
         if refusal.is_none() {
             serve.holders.iter().for_each(|gpu| self.sync_holder(gpu));

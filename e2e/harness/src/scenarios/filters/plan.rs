@@ -38,9 +38,10 @@ impl Plan {
             nodes.push(nodes::generate(dice, name(seed, &format!("cpu-{index}")), 0));
         }
         let mut storage = Storage::generate(dice, seed, &nodes);
-        let residents = (0..dice.between(8..=14))
+        let mut residents: Vec<Resident> = (0..dice.between(8..=14))
             .map(|index| pods::resident(dice, &name(seed, &format!("resident-{index}")), &nodes, &mut storage))
             .collect();
+        pods::drop_repeated_ports(&mut residents);
         let offered = (0..pod_count)
             .map(|index| pods::offered(dice, &name(seed, &format!("pod-{index}")), &nodes[..gpu_nodes], &mut storage))
             .collect();

@@ -1,5 +1,7 @@
 //! Generated pods: those that are bound from the start, and those that are offered.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use tessera_allocator::requests::whole;
 
@@ -130,6 +132,25 @@ pub fn resident(dice: &mut Dice, name: &str, nodes: &[Node], storage: &mut Stora
     }
     let unusual = dice.one(&[State::Terminating, State::Succeeded, State::Shrinking]);
     Resident { pod, state: if dice.chance(35) { unusual } else { State::Plain } }
+}
+
+/// Leaves each host port of a node to one resident, as a kubelet would. kube-scheduler keeps a node's ports as a set, so
+/// the end of either of two such pods would free the port.
+pub fn drop_repeated_ports(residents: &mut [Resident]) {
+    let mut taken = HashSet::new();
+    for resident in residents {
+        let spec = &mut resident.pod["spec"];
+        let node = text(&spec["nodeName"]).to_owned();
+        for list in ["containers", "initContainers"] {
+            for container in spec[list].as_array_mut().into_iter().flatten() {
+                if let Some(port) = container["ports"][0]["hostPort"].as_u64()
+                    && !taken.insert((node.clone(), port))
+                {
+                    container["ports"] = Value::Null;
+                }
+            }
+        }
+    }
 }
 
 fn claims(dice: &mut Dice) -> Vec<Value> {

@@ -10,11 +10,15 @@ use tessera_api::gpunode::{Gpu, GpuNodeStatus};
 use tessera_api::usage::Usage;
 
 use crate::hardware::{self, GpuSet, Hardware};
-use crate::pod::{NodeFacts, Resources};
+use crate::pod::{NodeFacts, Resources, ZONE_LABEL};
 use crate::taints::GpuTaint;
 
 /// The fleet remembers this many changes, and as many again as it has nodes.
 const RECENT_CHANGES: usize = 256;
+
+/// A hash of a node's zone label. The nodes that have none count as one zone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Zone(u64);
 
 /// One node.
 #[derive(Clone)]
@@ -34,6 +38,7 @@ pub struct Node {
     /// A hash of those.
     pub(crate) identity: u64,
     pub(crate) taints: Vec<GpuTaint>,
+    pub(crate) zone: Zone,
     /// Nodes with the same state give the same answer to a demand whose rules they both meet.
     pub(crate) state: u64,
 }
@@ -216,6 +221,7 @@ impl Fleet {
                 uuids: Vec::new(),
                 identity: 0,
                 taints: Vec::new(),
+                zone: Zone::default(),
                 state: 0,
             });
         }
@@ -235,8 +241,9 @@ impl Fleet {
         let Some(&slot) = self.by_name.get(name) else { return };
         if let Some(node) = &mut self.slots[slot] {
             change(node);
+            node.zone = Zone(FxBuildHasher.hash_one(node.facts.labels.get(ZONE_LABEL)));
             let mut hasher = DefaultHasher::new();
-            (node.hardware.id, &node.usage, node.saved, node.free(), node.taints_hash()).hash(&mut hasher);
+            (node.hardware.id, &node.usage, node.saved, node.free(), node.taints_hash(), node.zone).hash(&mut hasher);
             node.state = hasher.finish();
         }
         self.clock += 1;

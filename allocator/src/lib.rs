@@ -158,6 +158,13 @@ impl Allocator {
         }
     }
 
+    /// Notes that a pod which it has learned from could run only in the zone of `node`. Room is then kept there for more.
+    pub fn learn_tie(&mut self, node: &str) {
+        if let Some(node) = self.fleet.node(node) {
+            self.scorer.learn_tie(node);
+        }
+    }
+
     /// Takes a placement and learns from it. For simulations: the controller takes usage from its ledger instead.
     pub fn commit(&mut self, placement: &Placement, demand: &Demand) {
         let parts = placement.held();

@@ -104,6 +104,8 @@ pub struct NodeFacts {
     pub allocatable: Resources,
 }
 
+/// The label that names a node's zone.
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const CORDON: &str = "node.kubernetes.io/unschedulable";
 
 impl From<&core::Node> for NodeFacts {
@@ -257,6 +259,14 @@ impl NodeRules {
         let required = &self.affinity.required_during_scheduling_ignored_during_execution;
         self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
             && required.as_ref().is_none_or(|required| selects(required, name, labels))
+    }
+
+    /// Whether the pod's nodeSelector or required node affinity goes by this label.
+    pub fn requires_label(&self, key: &str) -> bool {
+        let required = self.affinity.required_during_scheduling_ignored_during_execution.iter();
+        let terms = required.flat_map(|selector| &selector.node_selector_terms);
+        let mut expressions = terms.flat_map(|term| term.match_expressions.iter().flatten());
+        self.selector.contains_key(key) || expressions.any(|expression| expression.key == key)
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {

@@ -2,6 +2,7 @@
 
 mod baselines;
 mod forecast;
+mod headroom;
 mod mix;
 
 pub use baselines::Shape;
@@ -9,6 +10,7 @@ use tessera_api::device_id::Part;
 use tessera_api::usage::Usage;
 
 use self::forecast::Forecast;
+use self::headroom::Headroom;
 use self::mix::Mix;
 use crate::pod::Resources;
 use crate::{Demand, Fleet, Node};
@@ -47,6 +49,7 @@ pub(crate) struct Scorer {
     policy: Policy,
     mix: Mix,
     forecast: Forecast,
+    headroom: Headroom,
     epoch: u64,
     /// What the forecast was made from: how many pods had been seen, and the fleet's kinds of node.
     made_from: Option<(u64, u64)>,
@@ -55,11 +58,22 @@ pub(crate) struct Scorer {
 impl Scorer {
     pub fn new(policy: Policy) -> Scorer {
         let policy = if let Policy::Fgd(shapes) = policy { Policy::Fgd(baselines::typical(shapes)) } else { policy };
-        Scorer { policy, mix: Mix::default(), forecast: Forecast::default(), epoch: 0, made_from: None }
+        Scorer {
+            policy,
+            mix: Mix::default(),
+            forecast: Forecast::default(),
+            headroom: Headroom::default(),
+            epoch: 0,
+            made_from: None,
+        }
     }
 
     pub fn learn(&mut self, node: &Node, parts: &[(usize, Part)], resources: Resources) {
         self.mix.learn(node, parts, resources);
+    }
+
+    pub fn learn_tie(&mut self, node: &Node) {
+        self.mix.learn_tie(node.zone);
     }
 
     /// Renews the forecast when it is due, and returns a number that changes when scores do. A renewal costs work on
@@ -70,6 +84,7 @@ impl Scorer {
         };
         if matches!(self.policy, Policy::Tessera) && self.made_from.is_none_or(due) {
             self.forecast = Forecast::new(&self.mix, fleet);
+            self.headroom = Headroom::new(&self.mix, fleet);
             self.made_from = Some((self.mix.seen, fleet.kinds_made()));
             self.epoch += 1;
         }
@@ -95,6 +110,7 @@ impl Scorer {
                 }
                 cost += self.forecast.starved(free_after, node.free() - demand.resources)
                     - self.forecast.starved(free, node.free());
+                cost += self.headroom.cost(node, after, free - free_after);
                 Score { cost: fixed(cost), ties: [fixed(free), slack], gpu_tie: 0 }
             }
             Policy::FirstFit => in_order(0),

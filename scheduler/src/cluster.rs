@@ -248,18 +248,4 @@ impl Cluster {
         self.stale_nodes.extend(state.turns.reserved.keys().cloned());
         state.turns = Turns::default();
     }
-
-    /// Lets the policy learn from pods that it did not place: kube-scheduler's, and all of them after a restart.
-    pub fn learn_from_bound_pods(&mut self) {
-        for key in std::mem::take(&mut self.unlearned) {
-            let Some(Placed { pod, node }) = self.snapshot.pods.get(&key) else { continue };
-            let uids = pod.claims.iter().filter_map(|claim| Some(&self.cache.claims.get(claim)?.version.uid));
-            let held = &self.snapshot.pods.on(node).held;
-            let own = uids.flat_map(|uid| held.iter().filter(move |held| held.claim == *uid));
-            let parts = Vec::from_iter(own.map(|held| (held.gpu, held.part)));
-            if !parts.is_empty() {
-                self.snapshot.allocator.learn(node, &parts, pod.requests.resources);
-            }
-        }
-    }
 }

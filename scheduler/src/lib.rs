@@ -28,6 +28,7 @@ mod filters;
 mod index;
 mod inspect;
 mod leader;
+mod learn;
 mod ledger;
 mod object;
 mod observe;

@@ -6,6 +6,7 @@ use tessera_api::config::Memory;
 use tessera_api::device_id::{Part, Strategy};
 
 use crate::Node;
+use crate::fleet::Zone;
 use crate::pod::Resources;
 
 /// The forecast considers this many of the commonest asks.
@@ -33,6 +34,8 @@ pub struct Mix {
     asks: BTreeMap<Ask, Tally>,
     /// The GPUs, CPU and memory of the pods that took a GPU.
     totals: [f64; 3],
+    /// How many of the pods could run only in each zone.
+    tied: BTreeMap<Zone, f64>,
 }
 
 impl Default for Mix {
@@ -49,7 +52,7 @@ impl Default for Mix {
             )
         });
         let asks = whole.into_iter().chain(slices).chain(shares).map(|(ask, gpus)| (ask, Tally { pods: 1.0, gpus }));
-        Mix { seen: 0, asks: asks.collect(), totals: [0.0; 3] }
+        Mix { seen: 0, asks: asks.collect(), totals: [0.0; 3], tied: BTreeMap::new() }
     }
 }
 
@@ -84,7 +87,23 @@ impl Mix {
             self.totals = self.totals.map(|total| total / 2.0);
             self.asks.values_mut().for_each(|it| *it = Tally { pods: it.pods / 2.0, gpus: it.gpus / 2.0 });
             self.asks.retain(|_, tally| tally.pods > 0.1);
+            self.tied.values_mut().for_each(|pods| *pods /= 2.0);
+            self.tied.retain(|_, pods| *pods > 0.1);
         }
+    }
+
+    pub fn learn_tie(&mut self, zone: Zone) {
+        *self.tied.entry(zone).or_default() += 1.0;
+    }
+
+    pub fn has_tied_pods(&self) -> bool {
+        !self.tied.is_empty()
+    }
+
+    /// The share of all pods that could run only in this zone.
+    pub fn share_tied_to(&self, zone: Zone) -> f64 {
+        let all: f64 = self.asks.values().map(|tally| tally.pods).sum();
+        self.tied.get(&zone).map_or(0.0, |pods| pods / all)
     }
 
     pub fn commonest(&self) -> Vec<(Ask, Tally)> {

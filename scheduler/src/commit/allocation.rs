@@ -114,7 +114,7 @@ impl Commit<'_> {
         self.displace_reservations(&placement.node, &gpus);
         self.cluster.sync();
         if self.cluster.learned.insert(self.pod.key().clone()) {
-            self.cluster.snapshot.allocator.learn(&placement.node, &placement.held(), request.demand.resources);
+            self.cluster.learn(self.pod, &placement.node, &placement.held());
         }
 
         // A part of a GPU needs its holder to be there, and a whole GPU needs it to be gone.

@@ -10,13 +10,13 @@ use clap::ValueEnum;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
+pub use tessera_allocator::pod::ZONE_LABEL;
 use tessera_allocator::requests::{slice, whole};
 
 pub use self::replica::{Replica, Replicas, describe, number_of};
 use crate::workloads::pod_of;
 
 pub const SLICES_PER_NODE: u32 = 56;
-pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const ZONES: [&str; 3] = ["zone-a", "zone-b", "zone-c"];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

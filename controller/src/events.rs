@@ -1,45 +1,103 @@
 //! Writes the scheduler's events, slowly while allocations have more need of the API server.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
 use kube::api::{Api, Patch, PatchParams};
+use kube::{Client, ResourceExt};
+use tessera_api::event::Notice;
 use tessera_api::names::CONTROLLER;
 use tessera_scheduler::PodEvent;
+use tokio::task::JoinHandle;
 
 use crate::Controller;
 use crate::request::{self, bounded};
 
 const WHILE_BUSY: Duration = Duration::from_millis(500);
 const WHILE_IDLE: Duration = Duration::from_millis(20);
+/// The next event waits this long for a write, unless that many are unfinished.
+const PATIENCE: Duration = Duration::from_millis(200);
+const MAX_STRAGGLERS: usize = 32;
 const TRIES: u32 = 5;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
-async fn apply(controller: &Controller, next: &PodEvent) -> request::Result<()> {
+async fn apply(client: &Client, next: &PodEvent) -> request::Result<()> {
     let params = PatchParams::apply(CONTROLLER).force();
-    let api: Api<Event> = Api::namespaced(controller.client.clone(), &next.notice.namespace);
+    let api: Api<Event> = Api::namespaced(client.clone(), &next.notice.namespace);
     let event = next.event(Timestamp::now());
+    bounded(api.patch_metadata(&event.name_any(), &params, &Patch::Apply(&event))).await.map(drop)
+}
+
+/// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
+async fn deliver(client: Client, next: PodEvent) {
     let mut tries = 1;
     loop {
-        match bounded(api.patch_metadata(&event.name_any(), &params, &Patch::Apply(&event))).await {
+        match apply(&client, &next).await {
+            Ok(()) => return,
             Err(error) if !error.is_refusal() && tries < TRIES => tokio::time::sleep(RETRY_AFTER).await,
-            answer => return answer.map(drop),
+            Err(error) => {
+                let Notice { namespace, pod, .. } = &next.notice;
+                return tracing::warn!("writing an event for pod {namespace}/{}: {error}", pod.name);
+            }
         }
         tries += 1;
     }
 }
 
+/// The writes that are slow or are being tried again, by the UID of the pod and the event's reason.
+#[derive(Default)]
+struct Stragglers(HashMap<(String, &'static str), JoinHandle<()>>);
+
+impl Stragglers {
+    /// Runs a write, and returns when it has ended or has been left to go on by itself.
+    async fn run(&mut self, key: (String, &'static str), write: impl Future<Output = ()> + Send + 'static) {
+        // It would put the older text back.
+        if let Some(earlier) = self.0.remove(&key) {
+            earlier.abort();
+        }
+        self.0.retain(|_, task| !task.is_finished());
+        let patience = if self.0.len() < MAX_STRAGGLERS { PATIENCE } else { Duration::MAX };
+        let mut task = tokio::spawn(write);
+        match tokio::time::timeout(patience, &mut task).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::error!("writing an event: {error}"),
+            Err(_elapsed) => drop(self.0.insert(key, task)),
+        }
+    }
+}
+
 pub async fn write(controller: Arc<Controller>) {
+    let mut stragglers = Stragglers::default();
     loop {
         let next = controller.planner.next_event().await;
-        if let Err(error) = apply(&controller, &next).await {
-            tracing::warn!("writing an event for pod {}/{}: {error}", next.notice.namespace, next.notice.pod.name);
-        }
+        let key = (next.notice.pod.uid.clone(), next.notice.reason);
+        stragglers.run(key, deliver(controller.client.clone(), next)).await;
         let is_busy = controller.planner.ask(|scheduler, _| scheduler.is_serving()).await;
         tokio::time::sleep(if is_busy { WHILE_BUSY } else { WHILE_IDLE }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_write_that_hangs_holds_up_no_other_and_ends_with_the_next_for_its_pod() {
+        let mut stragglers = Stragglers::default();
+        let (alive, mut ended) = oneshot::channel::<()>();
+        let hanging = async move {
+            std::future::pending::<()>().await;
+            drop(alive);
+        };
+        stragglers.run(("a".into(), "GpuPending"), hanging).await;
+        stragglers.run(("b".into(), "GpuPending"), async {}).await;
+        assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
+        stragglers.run(("a".into(), "GpuPending"), async {}).await;
+        assert!(ended.await.is_err());
     }
 }

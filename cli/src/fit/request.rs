@@ -104,10 +104,14 @@ impl Request {
         if let (Some(model), Some(selectors)) =
             (&self.model, devices["requests"][0]["exactly"]["selectors"].as_array_mut())
         {
-            let name = format!("device.attributes['{DRIVER}'].productName.lowerAscii()");
-            let parts = model.split(',').map(|part| json!(part.trim().to_lowercase()));
+            let name = format!("device.attributes['{DRIVER}'].productName.lowerAscii().replace(' ', '-')");
+            // An empty part would match every model. The flag takes more than `Models` does, such as a dot.
+            let parts = model.split(',').map(str::trim).filter(|part| !part.is_empty());
+            let parts = parts.map(|part| json!(part.to_lowercase().replace(' ', "-")));
             let expression = Vec::from_iter(parts.map(|part| format!("{name}.contains({part})"))).join(" || ");
-            selectors.push(json!({"cel": {"expression": expression}}));
+            if !expression.is_empty() {
+                selectors.push(json!({"cel": {"expression": expression}}));
+            }
         }
         let labels = self.selector.iter().map(|it| label(it)).collect::<anyhow::Result<Value>>()?;
         let requests = Value::from_iter(

@@ -83,7 +83,7 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
         "gpu fit 1g.10gb",
         "gpu fit 10Gi --compute 25 -o json",
         "gpu fit 2 --at-least 1",
-        "gpu fit --model t4",
+        "gpu fit --model t4,",
     ])?;
     it.run(&["gpu fit -f deploy/examples/mig-pair.yaml", "gpu fit -f deploy/examples/old-style.yaml", "gpu fit ten"])?
         .is("fit")?;

@@ -22,7 +22,6 @@ use super::{Target, mean, targets};
 use crate::cluster::{self, Options};
 use crate::machine::Machine;
 
-const PACKING_NODES: u32 = 16;
 const SPEED_NODES: u32 = 64;
 const SPEED_LIMIT: Duration = Duration::from_secs(90);
 
@@ -40,6 +39,9 @@ pub struct Flags {
     /// Use only this mix. Without this, packing is measured on both and speed on the bare one.
     #[arg(long)]
     mix: Option<Mix>,
+    /// Measure packing on this many nodes.
+    #[arg(long, default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=SPEED_NODES.into()))]
+    nodes: u32,
     /// Measure packing on this many seeds.
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
@@ -63,7 +65,7 @@ fn pack(stage: &mut Stage, contender: Contender, mix: Mix, seeds: u64) -> Result
     let mut percents = Vec::new();
     let mut rates = Vec::new();
     for seed in 1..=seeds {
-        let pods = mix::fill(mix, PACKING_NODES, seed);
+        let pods = mix::fill(mix, stage.nodes, seed);
         stage.prepare(&pods)?;
         let figures = provisioner::during(stage.cluster, || {
             let bindings = Bindings::watch(stage.cluster);
@@ -87,12 +89,13 @@ fn pack(stage: &mut Stage, contender: Contender, mix: Mix, seeds: u64) -> Result
 fn packing(stage: &mut Stage, flags: &Flags) -> Result<Vec<Target>> {
     let mixes = flags.mix.map_or(vec![Mix::Bare, Mix::Realistic], |mix| vec![mix]);
     println!(
-        "{PACKING_NODES} nodes, seeds 1 to {}: percent of the {} compute slices allocated, and pods bound a second as they arrive",
+        "{} nodes, seeds 1 to {}: percent of the {} compute slices allocated, and pods bound a second as they arrive",
+        flags.nodes,
         flags.seeds,
-        PACKING_NODES * SLICES_PER_NODE
+        flags.nodes * SLICES_PER_NODE
     );
     if mixes.contains(&Mix::Realistic) {
-        let pods = Vec::from_iter((1..=flags.seeds).flat_map(|seed| mix::fill(Mix::Realistic, PACKING_NODES, seed)));
+        let pods = Vec::from_iter((1..=flags.seeds).flat_map(|seed| mix::fill(Mix::Realistic, flags.nodes, seed)));
         println!("The realistic mix: {}", mix::describe(&pods));
     }
     stage.install(Contender::Tessera)?;
@@ -142,6 +145,11 @@ fn serve_backlog(stage: &mut Stage, contender: Contender, pods: &[Replica]) -> R
         figures.bound,
         figures.percent
     );
+    if contender == Contender::Tessera {
+        for (bound, seconds) in &figures.pauses {
+            println!("    A pause of {seconds:.1} s after {bound} pods");
+        }
+    }
     writes.print_for_each(figures.bound);
     Ok(figures)
 }
@@ -166,7 +174,7 @@ fn speed(stage: &mut Stage, flags: &Flags) -> Result<Vec<Target>> {
 }
 
 pub fn run(machine: &Machine, flags: &Flags) -> Result<()> {
-    let nodes = format!("--hollow-nodes={PACKING_NODES}");
+    let nodes = format!("--hollow-nodes={}", flags.nodes);
     let options = Options::of(&[&nodes, "--feature-gates=DRAPartitionableDevices=true"]);
     let results = cluster::with(machine, &options, |cluster| {
         let mut stage = Stage::new(cluster)?;

@@ -25,6 +25,8 @@ pub struct Figures {
     pub rate: f64,
     /// The same without the pauses of over a second.
     pub rate_between_pauses: f64,
+    /// For each pause, how many pods had been bound, and its seconds.
+    pub pauses: Vec<(usize, f64)>,
 }
 
 /// Whether kube-scheduler has bound or refused every pod that has no gate. It can spend many seconds on one that asks
@@ -49,6 +51,7 @@ impl Figures {
             percent: 100.0 * f64::from(given) / f64::from(asked),
             rate: 1.0 / mean(&gaps),
             rate_between_pauses: 1.0 / mean(&short),
+            pauses: (1..).zip(gaps).filter(|(_, gap)| *gap > LONGEST_GAP_SECONDS).collect(),
         }
     }
 

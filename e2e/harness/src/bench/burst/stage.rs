@@ -45,7 +45,7 @@ pub struct Stage<'a> {
     pub cluster: &'a Cluster,
     local: Local,
     /// How many hollow nodes have a zone and storage drivers.
-    nodes: u32,
+    pub nodes: u32,
     installed: Contender,
     has_workloads: bool,
 }

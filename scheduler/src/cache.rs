@@ -2,6 +2,7 @@
 
 pub mod claims;
 mod interner;
+pub mod labels;
 pub mod nodes;
 pub mod pod;
 pub mod selector;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::claims::Claims;
+use self::labels::Labels;
 use self::nodes::Nodes;
 use self::pod::{PodInfo, Shared};
 use self::slices::ForeignSlices;
@@ -22,8 +24,6 @@ use self::storage::Storage;
 use self::taint_rules::TaintRule;
 use crate::index::Index;
 use crate::object::Key;
-
-pub type Labels = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct ClusterCache {

@@ -128,17 +128,23 @@ impl<'a> Filters<'a> {
     /// The same, however much of the node's resources is free. Rules that no wait can satisfy come first, so that one
     /// of them is named.
     pub fn check_rules(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
-        let context = self.context;
+        self.check_lasting(node)?;
+        host_ports::check(self.context, node)?;
+        self.volumes.check_room(node)?;
+        self.spread.check_skew(node)?;
+        self.affinity.check_anti(node)
+    }
+
+    /// Only the rules that could still keep the pod off the node if all its pods ended. These take little work.
+    pub fn check_lasting(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
         self.check_allocated(node)?;
         self.spread.check_labels(node)?;
         self.affinity.check_labels(node)?;
-        resources::check_size(context, node)?;
+        resources::check_size(self.context, node)?;
         self.volumes.check_reach(node)?;
-        self.other_devices.check(node)?;
-        host_ports::check(context, node)?;
-        self.volumes.check_room(node)?;
-        self.spread.check_skew(node)?;
-        self.affinity.check(node)
+        self.volumes.check_count(node)?;
+        self.affinity.check_required(node)?;
+        self.other_devices.check(node)
     }
 }
 

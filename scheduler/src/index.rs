@@ -1,11 +1,18 @@
 //! A map from one key to a set of values, which forgets a key with its last value.
 
 use std::borrow::Borrow;
+use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub struct Index<K, V>(FxHashMap<K, FxHashSet<V>>);
+/// Most keys have one value, for which a set would take several times the memory.
+enum Values<V> {
+    One(V),
+    Many(Box<FxHashSet<V>>),
+}
+
+pub struct Index<K, V>(FxHashMap<K, Values<V>>);
 
 impl<K, V> Default for Index<K, V> {
     fn default() -> Self {
@@ -16,13 +23,31 @@ impl<K, V> Default for Index<K, V> {
 impl<K: Hash + Eq, V: Hash + Eq + Clone> Index<K, V> {
     /// Adds `value` under `key`, or removes it.
     pub fn set(&mut self, key: K, value: &V, present: bool) {
-        if present {
-            self.0.entry(key).or_default().insert(value.clone());
-        } else if let Some(values) = self.0.get_mut(&key) {
-            values.remove(value);
-            if values.is_empty() {
-                self.0.remove(&key);
-            }
+        if present { self.add(key, value) } else { self.remove(&key, value) }
+    }
+
+    fn add(&mut self, key: K, value: &V) {
+        match self.0.entry(key) {
+            Entry::Vacant(entry) => drop(entry.insert(Values::One(value.clone()))),
+            Entry::Occupied(mut entry) => match entry.get_mut() {
+                Values::One(only) if only == value => {}
+                Values::One(only) => {
+                    let both = FxHashSet::from_iter([only.clone(), value.clone()]);
+                    entry.insert(Values::Many(Box::new(both)));
+                }
+                Values::Many(values) => drop(values.insert(value.clone())),
+            },
+        }
+    }
+
+    fn remove(&mut self, key: &K, value: &V) {
+        let was_last = match self.0.get_mut(key) {
+            None => false,
+            Some(Values::One(only)) => only == value,
+            Some(Values::Many(values)) => values.remove(value) && values.is_empty(),
+        };
+        if was_last {
+            self.0.remove(key);
         }
     }
 
@@ -30,17 +55,55 @@ impl<K: Hash + Eq, V: Hash + Eq + Clone> Index<K, V> {
     where
         K: Borrow<Q>,
     {
-        self.0.get(key).into_iter().flatten()
+        let (one, many) = match self.0.get(key) {
+            None => (None, None),
+            Some(Values::One(only)) => (Some(only), None),
+            Some(Values::Many(values)) => (None, Some(values.iter())),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
     }
 
     pub fn count<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> usize
     where
         K: Borrow<Q>,
     {
-        self.0.get(key).map_or(0, FxHashSet::len)
+        match self.0.get(key) {
+            None => 0,
+            Some(Values::One(_)) => 1,
+            Some(Values::Many(values)) => values.len(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn it_holds_what_a_set_of_pairs_would() {
+        let mut rng = StdRng::seed_from_u64(1);
+        let mut index = Index::default();
+        let mut pairs = BTreeSet::new();
+        for _ in 0..2000 {
+            let (key, value, present) = (rng.random_range(0..2), rng.random_range(0..3), rng.random_bool(0.4));
+            index.set(key, &value, present);
+            if present {
+                pairs.insert((key, value));
+            } else {
+                pairs.remove(&(key, value));
+            }
+            let expected = BTreeSet::from_iter(pairs.iter().filter(|pair| pair.0 == key).map(|pair| &pair.1));
+            assert_eq!(BTreeSet::from_iter(index.get(&key)), expected);
+            assert_eq!((index.count(&key), index.is_empty()), (expected.len(), pairs.is_empty()));
+        }
     }
 }

@@ -53,7 +53,7 @@ impl Version {
         Version::new(Key::of(metadata), metadata.uid.as_deref().unwrap_or_default().into(), number)
     }
 
-    /// The same object at another moment.
+    /// The same object at another moment. The two share the memory of their key and UID.
     #[must_use]
     pub fn at(&self, number: u64) -> Version {
         Version { number, ..self.clone() }

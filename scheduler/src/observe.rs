@@ -12,6 +12,7 @@ use kube::ResourceExt;
 use tessera_api::names::LABEL_TRANSLATE;
 
 use crate::Scheduler;
+use crate::cache::labels::Labels;
 use crate::object::Key;
 use crate::queue::Changes;
 
@@ -27,7 +28,7 @@ impl Observed for Namespace {
         let translates = self.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true");
         scheduler.reconcilers.untranslated.set_namespace(&name, translates, now);
         let cluster = &mut scheduler.cluster;
-        if cluster.cache.namespaces.insert(name, self.labels().clone()).as_ref() != Some(self.labels()) {
+        if cluster.cache.namespaces.insert(name, Labels::new(self.labels())) != Some(Labels::new(self.labels())) {
             cluster.news.changes |= Changes::PODS;
         }
     }

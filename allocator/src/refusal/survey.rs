@@ -111,7 +111,11 @@ impl Allocator {
                 }
                 _ => devices,
             };
-            if !standing(&verdict).is_some_and(|standing| set_aside(node, standing)) {
+            let is_set_aside = standing(&verdict).is_some_and(|standing| {
+                budget.spend(budget::OBJECTION);
+                set_aside(node, standing)
+            });
+            if !is_set_aside {
                 survey.add(node, verdict, exclusion.is_none());
             }
             survey.next_position = position + 1;

@@ -118,13 +118,17 @@ pub fn matching(offers: &[Arc<Offers>]) -> GpuSet {
     choices.flat_map(|choices| &choices.candidates).fold(0, |set, candidate| set | 1 << candidate.gpu)
 }
 
+fn fewest_devices(demand: &Demand) -> usize {
+    demand.needs.iter().map(|need| need.fewest_devices()).fold(0, usize::saturating_add)
+}
+
 /// [`Subject::Oversized`] if kube-scheduler would stall on a demand that the node cannot hold.
 fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Subject {
     let published = |choices: &crate::offers::Choices| {
         choices.candidates.iter().filter(|candidate| is_published(candidate.part, node.partitionable())).count()
     };
     let devices = offers.iter().flat_map(|offers| offers.choices.iter().flatten()).map(published).max().unwrap_or(0);
-    let wanted = demand.needs.iter().fold(0, |sum: usize, need| sum.saturating_add(need.fewest_devices()));
+    let wanted = fewest_devices(demand);
     let orders: f64 = (0..wanted.min(devices)).map(|taken| (devices - taken) as f64).product();
     if wanted > 1 && orders > ORDERS_THAT_STALL { Subject::Oversized } else { Subject::Node }
 }
@@ -132,8 +136,11 @@ fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> 
 fn too_large(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Verdict {
     let count = f64::from(matching(offers).count_ones());
     let wanted = search::least(offers);
-    let why = if wanted > count + 1e-6 {
-        format!("the pod needs {}", if wanted < 1e9 { rounded(wanted) } else { wanted })
+    let devices = fewest_devices(demand);
+    let why = if wanted > count + 1e-6 && wanted >= devices as f64 {
+        format!("the pod needs {devices}")
+    } else if wanted > count + 1e-6 {
+        format!("the pod's {devices} devices add up to {} GPUs", rounded(wanted))
     } else if demand.needs.iter().any(|need| need.fewest_devices() > MAX_RESULTS) {
         format!("Kubernetes allows one claim at most {MAX_RESULTS} devices")
     } else {

@@ -93,7 +93,7 @@ impl RuledOut {
     fn judge(&mut self, filters: &Filters, node: &Node, standing: Standing) -> bool {
         let Some(info) = filters.node(&node.name) else { return false };
         let has_room = standing == Standing::HasRoom;
-        let block = if has_room { filters.check(info) } else { filters.check_rules(info) }.err();
+        let block = if has_room { filters.check(info) } else { filters.check_lasting(info) }.err();
         if block.is_none_or(|block| !matches!(block.outlook(), Outlook::Never(_))) {
             self.usable.push(info.name.clone());
         }

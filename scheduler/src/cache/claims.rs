@@ -77,7 +77,8 @@ impl Claim {
 
 #[derive(Default)]
 pub struct Claims {
-    by_key: FxHashMap<Key, Claim>,
+    /// Boxed, since most slots of a large table are empty.
+    by_key: FxHashMap<Key, Box<Claim>>,
     /// Allocations of Tessera's that no pod has reserved, and since when.
     pub unreserved: FxHashMap<Key, Instant>,
     /// By pod UID, the claims that have it in `made_for`.
@@ -125,7 +126,7 @@ impl Held {
 
 impl Claims {
     pub fn get(&self, key: &Key) -> Option<&Claim> {
-        self.by_key.get(key)
+        self.by_key.get(key).map(Box::as_ref)
     }
 
     /// Whether the watch has shown that a write based on `version` is over.
@@ -195,7 +196,7 @@ impl Claims {
 
     /// Stores or removes a claim, and returns what was there.
     pub fn set(&mut self, key: &Key, claim: Option<Claim>, now: Instant) -> Option<Claim> {
-        let old = self.by_key.remove(key);
+        let old = self.by_key.remove(key).map(|claim| *claim);
         if let Some(old) = &old {
             self.index(old, false);
         }
@@ -206,7 +207,7 @@ impl Claims {
         }
         if let Some(claim) = claim {
             self.index(&claim, true);
-            self.by_key.insert(claim.version.key.clone(), claim);
+            self.by_key.insert(claim.version.key.clone(), Box::new(claim));
         }
         old
     }

@@ -15,8 +15,8 @@ use tessera_api::template::Template;
 
 pub use self::affinity::{PodAffinity, Spread, Term};
 pub use self::host::{Disk, HostPort, Volume};
-use super::Labels;
 use super::interner::Interner;
+use super::labels::Labels;
 use crate::object::{Key, Version};
 use crate::settings::Settings;
 
@@ -227,7 +227,7 @@ impl Shared {
         let node = spec.node_name.as_deref().filter(|name| !name.is_empty());
         let deleting = pod.metadata.deletion_timestamp.is_some();
         PodInfo {
-            labels: self.labels.intern(pod.labels().clone()),
+            labels: self.labels.intern(Labels::new(pod.labels())),
             priority: spec.priority.unwrap_or(0),
             created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
             phase: phase(pod),

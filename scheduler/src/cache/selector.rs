@@ -3,9 +3,9 @@
 use std::hash::{Hash, Hasher};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::core::{Expression, SelectorExt};
+use kube::core::Expression;
 
-use super::Labels;
+use super::labels::Labelled;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selector(Vec<Expression>);
@@ -24,8 +24,8 @@ impl Selector {
     }
 
     /// Also demands the values that `labels` has for the keys in `same`, and other values for those in `different`.
-    pub fn narrowed(mut self, labels: &Labels, same: &[String], different: &[String]) -> Selector {
-        let own = |key: &String| Some((key.clone(), labels.get(key)?.clone()));
+    pub fn narrowed(mut self, labels: &impl Labelled, same: &[String], different: &[String]) -> Selector {
+        let own = |key: &String| Some((key.clone(), labels.label(key)?.to_owned()));
         self.0.extend(same.iter().filter_map(own).map(|(key, value)| Expression::Equal(key, value)));
         self.0.extend(different.iter().filter_map(own).map(|(key, value)| Expression::NotEqual(key, value)));
         self
@@ -35,8 +35,15 @@ impl Selector {
         self.0.is_empty()
     }
 
-    pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|expression| expression.matches(labels))
+    pub fn matches(&self, labels: &impl Labelled) -> bool {
+        self.0.iter().all(|expression| match expression {
+            Expression::In(key, values) => labels.label(key).is_some_and(|value| values.contains(value)),
+            Expression::NotIn(key, values) => labels.label(key).is_none_or(|value| !values.contains(value)),
+            Expression::Equal(key, value) => labels.label(key) == Some(value),
+            Expression::NotEqual(key, value) => labels.label(key) != Some(value),
+            Expression::Exists(key) => labels.label(key).is_some(),
+            Expression::DoesNotExist(key) => labels.label(key).is_none(),
+        })
     }
 
     /// Each label that a match must have, with the values that will do.

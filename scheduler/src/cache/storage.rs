@@ -13,8 +13,8 @@ use kube::ResourceExt;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tessera_api::quantity;
 
-use super::Labels;
 use super::interner::Interner;
+use super::labels::Labels;
 use super::nodes::NodeInfo;
 use super::selector::Selector;
 use crate::index::Index;
@@ -266,7 +266,7 @@ impl Storage {
                 attributes_class: spec.volume_attributes_class_name.clone().unwrap_or_default(),
             }),
             bytes: bytes(spec.capacity.as_ref().and_then(|capacity| capacity.get("storage"))),
-            labels: self.labels.intern(volume.labels().clone()),
+            labels: self.labels.intern(Labels::new(volume.labels())),
             affinity: VolumeAffinity::of(spec).map(|affinity| self.affinities.intern(affinity)),
             attachment: attachment(spec)
                 .map(|(driver, handle)| (self.drivers.intern(driver.into()), handle_hash(handle))),

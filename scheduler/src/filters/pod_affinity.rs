@@ -133,7 +133,7 @@ impl<'a> AffinityCounts<'a> {
         }
     }
 
-    fn check_required(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
+    pub fn check_required(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
         if self.wanted.0.is_empty() {
             // The first pod of a group that wants to be together may go anywhere.
             return if self.matches_all_required(self.context.pod) { Ok(()) } else { Err(Block::NoPodToJoin) };
@@ -145,8 +145,7 @@ impl<'a> AffinityCounts<'a> {
             .map_or(Ok(()), |term| Err(Block::FarFromPods(&term.topology_key)))
     }
 
-    pub fn check(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
-        self.check_required(node)?;
+    pub fn check_anti(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
         if let Some((key, _)) = self.unwanted.at(node).next() {
             return Err(Block::NearUnwantedPod(key));
         }

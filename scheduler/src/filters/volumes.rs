@@ -76,6 +76,11 @@ impl<'a> Volumes<'a> {
         self.unbound.check(node)
     }
 
+    /// Whether the node could attach the volumes if it had no others.
+    pub fn check_count(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
+        self.limits.check_alone(self.context, node)
+    }
+
     /// Whether the node's other pods leave room to attach the volumes.
     pub fn check_room(&self, node: &NodeInfo) -> Result<(), Block<'a>> {
         restrictions::check_disks(self.context, node)?;

@@ -37,7 +37,7 @@ fn set_claim(cluster: &mut Cluster, key: &Key, claim: Option<Claim>, now: Instan
 
 impl Observed for ResourceClaim {
     fn apply(&self, scheduler: &mut Scheduler, now: Instant) {
-        let version = Version::of(&self.metadata);
+        let mut version = Version::of(&self.metadata);
         let key = version.key.clone();
         let allocation = self.status.as_ref().and_then(|status| status.allocation.as_ref());
         if let Some(gpu) = holder_of(self, &scheduler.cluster.settings.namespace) {
@@ -49,8 +49,10 @@ impl Observed for ResourceClaim {
         match scheduler.cluster.cache.claims.get(&key) {
             Some(known) if version.precedes(&known.version) => return,
             Some(known) if known.version.uid != version.uid => Self::remove(scheduler, &key, now),
-            _ => {}
+            Some(known) => version = known.version.at(version.number),
+            None => {}
         }
+        let key = version.key.clone();
         let cluster = &mut scheduler.cluster;
         let claim = cluster.cache.claims.read(self, version.clone());
         let held = allocation.and_then(Held::of);

@@ -43,7 +43,7 @@ fn note_old_names(scheduler: &mut Scheduler, pod: &Pod, spec: &PodSpec, info: &P
 impl Observed for Pod {
     fn apply(&self, scheduler: &mut Scheduler, now: Instant) {
         let Some(spec) = &self.spec else { return };
-        let version = Version::of(&self.metadata);
+        let mut version = Version::of(&self.metadata);
         let key = version.key.clone();
         if has_ended(self) {
             return Self::remove(scheduler, &key, now);
@@ -55,8 +55,10 @@ impl Observed for Pod {
         match scheduler.cluster.cache.pods.get(&key) {
             Some(known) if version.precedes(&known.version) => return,
             Some(known) if known.version.uid != version.uid => Self::remove(scheduler, &key, now),
-            _ => {}
+            Some(known) => version = known.version.at(version.number),
+            None => {}
         }
+        let key = version.key.clone();
         let cluster = &mut scheduler.cluster;
         let was_bound = cluster.cache.pods.get(&key).is_some_and(|known| known.node.is_some());
         let info = cluster.cache.shared.read(self, spec, version, &cluster.settings);

@@ -65,7 +65,7 @@ fn slot(namespace: Option<&str>, label: Option<(&str, &str)>) -> u64 {
 }
 
 fn label_slots<'a>(pod: &'a PodInfo, namespace: Option<&'a str>) -> impl Iterator<Item = u64> {
-    let labels = pod.labels.iter().map(|(key, value)| Some((key.as_str(), value.as_str())));
+    let labels = pod.labels.iter().map(Some);
     labels.chain([None]).map(move |label| slot(namespace, label))
 }
 
@@ -168,7 +168,7 @@ impl Placements {
         let rarest = selector.required_labels().map(slots_of).min_by_key(size);
         let slots = rarest.unwrap_or_else(|| vec![slot(Some(namespace), None)]);
         let found = slots.into_iter().flat_map(|slot| self.by_label.get(&slot)).filter_map(|key| self.by_key.get(key));
-        found.filter(move |placed| placed.pod.key().namespace() == namespace && selector.matches(&placed.pod.labels))
+        found.filter(move |placed| placed.pod.key().namespace() == namespace && selector.matches(&*placed.pod.labels))
     }
 
     /// The pods that have an affinity term which may match `pod`, each once.

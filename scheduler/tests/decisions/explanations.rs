@@ -7,7 +7,7 @@ use tessera_allocator::requests::{request, share, slice, standard_classes, whole
 use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::{CHECK_MIG, Check, Level, Use};
 use tessera_api::names::{CLASS_MIG, CLASS_VFIO};
-use tessera_scheduler::Obstacle::Gpus;
+use tessera_scheduler::Obstacle::{Gpus, PodAffinity};
 
 use crate::harness::Cluster;
 use crate::harness::Waiting::{Helps, HelpsOnlyIf, IsInVain};
@@ -107,8 +107,30 @@ fn a_missing_class_of_the_chart_calls_for_helm_and_its_return_starts_the_pod() {
 #[test]
 fn a_huge_count_is_repeated_as_it_was_asked_for() {
     let mut cluster = Cluster::new(&["a"], 8);
-    cluster.submit("p", whole(2_147_483_648), &[]);
-    cluster.assert_waits("p", Gpus(Reason::TooLarge), IsInVain, "the pod needs 2147483648");
+    for count in [2_147_483_648, i64::MAX] {
+        let name = format!("p{count}");
+        let mut devices = whole(1);
+        devices["requests"][0]["exactly"]["count"] = count.into();
+        cluster.submit(&name, devices, &[]);
+        cluster.assert_waits(&name, Gpus(Reason::TooLarge), IsInVain, &format!("the pod needs {count}."));
+    }
+}
+
+#[test]
+fn too_many_slices_are_counted_as_devices_and_as_gpus() {
+    let mut cluster = Cluster::new(&["a"], 2);
+    let mut devices = small_slice();
+    devices["requests"][0]["exactly"]["count"] = 15.into();
+    cluster.submit("p", devices, &[]);
+    cluster.assert_waits("p", Gpus(Reason::TooLarge), IsInVain, "the pod's 15 devices add up to 2.14 GPUs");
+}
+
+#[test]
+fn a_passing_obstacle_does_not_hide_a_lasting_one() {
+    let mut cluster = Cluster::new(&["a"], 2);
+    cluster.start("running", whole(1), &[host_port(80)]);
+    cluster.submit("p", whole(1), &[host_port(80), near(term("cache", HOST))]);
+    cluster.assert_waits("p", PodAffinity, HelpsOnlyIf, "such a pod starts");
 }
 
 #[test]

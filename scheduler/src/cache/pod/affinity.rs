@@ -7,7 +7,7 @@ use kube::core::ObjectMeta;
 use tessera_allocator::lint::MAX_JUDGED_TERMS;
 
 use super::PodInfo;
-use crate::cache::Labels;
+use crate::cache::labels::{Labelled, Labels};
 use crate::cache::selector::Selector;
 
 /// The namespaces in which a term looks: those that it names, and those that it selects.
@@ -84,7 +84,7 @@ impl Term {
 
     /// `namespaces` has the labels of every namespace.
     pub fn matches(&self, pod: &PodInfo, namespaces: &BTreeMap<String, Labels>) -> bool {
-        self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+        self.selector.as_ref().is_some_and(|selector| selector.matches(&*pod.labels))
             && self.namespaces.contain(pod.key().namespace(), namespaces)
     }
 }
@@ -119,7 +119,7 @@ impl PodAffinity {
 }
 
 impl Spread {
-    pub fn all_of(spec: &PodSpec, labels: &Labels) -> Vec<Spread> {
+    pub fn all_of(spec: &PodSpec, labels: &impl Labelled) -> Vec<Spread> {
         let constraints = listed(&spec.topology_spread_constraints).iter().take(MAX_JUDGED_TERMS);
         let spreads = constraints.map(|constraint| Spread {
             is_hard: constraint.when_unsatisfiable == "DoNotSchedule",

@@ -41,7 +41,7 @@ fn is_large_enough_and_alike(volume: &Volume, claim: &VolumeClaim) -> bool {
 fn suits(volume: &Volume, claim: &VolumeClaim) -> bool {
     is_large_enough_and_alike(volume, claim)
         && claim.traits.access_modes.iter().all(|mode| volume.traits.access_modes.contains(mode))
-        && claim.selector.as_ref().is_none_or(|selector| selector.matches(&volume.labels))
+        && claim.selector.as_ref().is_none_or(|selector| selector.matches(&*volume.labels))
 }
 
 fn allows(term: &TopologySelectorTerm, node: &NodeInfo) -> bool {

@@ -38,6 +38,15 @@ impl<'a> Wanted<'a> {
         Wanted(context.pod.volumes.iter().filter_map(|volume| attachment(&context.cache.storage, volume)).collect())
     }
 
+    /// As [`Wanted::check`], but with no look at the node's pods unless the pod alone has too many volumes.
+    pub fn check_alone(&self, context: Context<'a>, node: &NodeInfo) -> Result<(), Block<'a>> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let mut limits = context.cache.storage.limits.get(&*node.name).into_iter().flat_map(|limits| limits.values());
+        if limits.any(|limit| self.0.len() > *limit) { self.check(context, node) } else { Ok(()) }
+    }
+
     pub fn check(&self, context: Context<'a>, node: &NodeInfo) -> Result<(), Block<'a>> {
         let storage = &context.cache.storage;
         if self.0.is_empty() {

@@ -1,21 +1,23 @@
 //! VolumeZone: a node must be in the zone and region that a volume's labels name.
 
+use tessera_allocator::pod::ZONE_LABEL;
+
+use crate::cache::labels::Labelled;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::storage::Volume;
 
-const ZONE: &str = "topology.kubernetes.io/zone";
 const REGION: &str = "topology.kubernetes.io/region";
 /// Each label of a volume, and the label that a node may have in its place.
 const LABELS: [(&str, &str); 4] = [
-    ("failure-domain.beta.kubernetes.io/zone", ZONE),
+    ("failure-domain.beta.kubernetes.io/zone", ZONE_LABEL),
     ("failure-domain.beta.kubernetes.io/region", REGION),
-    (ZONE, ZONE),
+    (ZONE_LABEL, ZONE_LABEL),
     (REGION, REGION),
 ];
 
 pub fn agrees(volume: &Volume, node: &NodeInfo) -> bool {
     let allows = |(key, other_key): &(&str, &str)| {
-        let Some(listed) = volume.labels.get(*key) else { return true };
+        let Some(listed) = volume.labels.label(key) else { return true };
         let own = node.label(key).or(node.label(other_key));
         listed.split("__").any(|value| Some(value.trim()) == own)
     };

@@ -23,6 +23,11 @@ pub struct Error(kube::Error);
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// For a request that was not sent, since another writer is known to have been first.
+    pub fn conflict(message: &str) -> Error {
+        Error(kube::Error::Api(Status::failure(message, "Conflict").with_code(409).into()))
+    }
+
     fn has_status(&self, test: impl FnOnce(&Status) -> bool) -> bool {
         matches!(&self.0, kube::Error::Api(status) if test(status))
     }

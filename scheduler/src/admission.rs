@@ -21,6 +21,7 @@ use tessera_api::pods::is_gated;
 
 use crate::cache::claims::Held;
 use crate::cache::pod::Order;
+use crate::effect::ClaimWrite;
 use crate::ledger::{HoldState, Ledger};
 use crate::object::{Key, Version};
 use crate::settings::Settings;
@@ -187,6 +188,13 @@ impl Admission {
             && self.settings.serves(spec)
             && !is_gated(spec)
             && spec.resource_claims.iter().flatten().any(may_be_ours)
+    }
+
+    /// Whether the devices of a planned write are still free. While the webhook is out of reach, kube-scheduler may have
+    /// allocated one of them since the decision.
+    pub fn confirm(&self, write: &ClaimWrite) -> Result<(), String> {
+        let Some(held) = Held::of(&write.allocation) else { return Ok(()) };
+        self.lock().ledger.check(&write.claim.uid, &held)
     }
 
     /// Judges a write that gives `claim` an allocation, and that is based on the version `based_on` of the claim.

@@ -51,15 +51,19 @@ struct Unwritten {
 
 /// Adds the finalizer, without which Kubernetes never deallocates, and then the allocation.
 async fn try_write(
-    client: &Client,
+    controller: &Controller,
     write: &ClaimWrite,
     mut claim: Version,
     has_finalizer: bool,
 ) -> Result<ResourceClaim, Unwritten> {
+    let client = &controller.client;
     if !has_finalizer {
         let metadata = Metadata { finalizers: vec![CLAIM_FINALIZER.into()], ..Metadata::of(&claim) };
         let added = add_metadata(client, &claim, metadata).await;
         claim = added.map_err(|error| Unwritten { error, outcome: WriteOutcome::Failed })?;
+    }
+    if let Err(why) = controller.admission.confirm(write) {
+        return Err(Unwritten { error: request::Error::conflict(&why), outcome: WriteOutcome::Failed });
     }
     patch_status(client, &claim, allocated_status(write)).await.map_err(|error| {
         let outcome = if error.is_refusal() { WriteOutcome::Failed } else { WriteOutcome::Unknown(claim.number) };
@@ -78,7 +82,7 @@ async fn still_unallocated(client: &Client, claim: &Version) -> Option<ResourceC
 /// Writes an allocation, and reports [`Outcome::Written`].
 pub async fn allocate(controller: &Controller, write: &ClaimWrite) -> request::Result<()> {
     let client = &controller.client;
-    let mut written = try_write(client, write, write.claim.clone(), write.has_finalizer).await;
+    let mut written = try_write(controller, write, write.claim.clone(), write.has_finalizer).await;
     // kube-scheduler wakes for the same free GPU and adds its finalizer. Giving up would cost the pod its turn.
     for _ in 0..CONFLICT_RETRIES {
         if !written.as_ref().is_err_and(|unwritten| unwritten.error.is_conflict()) {
@@ -86,7 +90,7 @@ pub async fn allocate(controller: &Controller, write: &ClaimWrite) -> request::R
         }
         let Some(fresh) = still_unallocated(client, &write.claim).await else { break };
         let has_finalizer = fresh.finalizers().iter().any(|finalizer| finalizer == CLAIM_FINALIZER);
-        written = try_write(client, write, Version::of(&fresh.metadata), has_finalizer).await;
+        written = try_write(controller, write, Version::of(&fresh.metadata), has_finalizer).await;
     }
     let report = |outcome| controller.planner.complete(Outcome::Written(Box::new(write.clone()), outcome));
     match written {

@@ -4,7 +4,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use serde_json::json;
 use tessera_allocator::requests::whole;
 use tessera_api::fixtures::h100_node;
-use tessera_api::names::ANNOTATION_MODEL;
+use tessera_api::names::{ANNOTATION_MODEL, DRIVER};
 use tessera_scheduler::Force::{Advisory, Binding};
 use tessera_scheduler::Writer::{Other, Tessera};
 use tessera_scheduler::{Effect, GpuKey, Holder};
@@ -38,6 +38,18 @@ fn a_deposed_leaders_write_is_refused() {
     assert!(cluster.review("planned", FIRST, Other, Binding).is_err());
     cluster.scheduler.stand_down();
     assert!(cluster.review("planned", FIRST, Tessera, Binding).is_err());
+}
+
+#[test]
+fn a_planned_write_is_not_confirmed_once_another_has_its_gpu() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    cluster.submit("planned", small_share(), &[]);
+    let effects = cluster.plan(0);
+    let [Effect::Serve(serve)] = &effects[..] else { panic!("{effects:?}") };
+    assert_eq!(cluster.scheduler.admission().confirm(&serve.writes[0]), Ok(()));
+    let results = json!([{"request": "gpu", "driver": DRIVER, "pool": "a", "device": GPU_0}]);
+    cluster.put::<ResourceClaim>("theirs", json!({"status": {"allocation": {"devices": {"results": results}}}}));
+    assert!(cluster.scheduler.admission().confirm(&serve.writes[0]).unwrap_err().ends_with("is taken"));
 }
 
 #[test]

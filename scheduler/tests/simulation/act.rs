@@ -139,6 +139,9 @@ impl Task {
         if !has_finalizer {
             claim = self.call(&claim, api::add_finalizer).await.map_err(|error| (error, WriteOutcome::Failed))?;
         }
+        if self.replica.scheduler.borrow().admission().confirm(write).is_err() {
+            return Err((Error::Conflict, WriteOutcome::Failed));
+        }
         let based_on = claim.number;
         let ClaimWrite { allocation, reserve_for, .. } = write.clone();
         let allocate = async move |world: &World| {

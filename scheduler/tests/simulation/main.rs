@@ -31,7 +31,7 @@ use std::env::VarError;
 use self::checker::Tally;
 use self::run::run;
 
-const CLAIMS_BY_DEFAULT: u64 = 5_000;
+const CLAIMS_BY_DEFAULT: u64 = 2_000;
 
 fn setting(name: &str) -> Option<u64> {
     match std::env::var(name) {

@@ -24,30 +24,33 @@ const MAX_STRAGGLERS: usize = 32;
 const TRIES: u32 = 5;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-async fn apply(client: &Client, next: &PodEvent) -> request::Result<()> {
+async fn apply(client: &Client, next: &PodEvent, at: Timestamp) -> request::Result<()> {
     let params = PatchParams::apply(CONTROLLER).force();
     let api: Api<Event> = Api::namespaced(client.clone(), &next.notice.namespace);
-    let event = next.event(Timestamp::now());
+    let event = next.event(at);
     bounded(api.patch_metadata(&event.name_any(), &params, &Patch::Apply(&event))).await.map(drop)
 }
 
 /// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
 async fn deliver(client: Client, next: PodEvent) {
+    let at = Timestamp::now();
     let mut tries = 1;
     loop {
-        match apply(&client, &next).await {
+        match apply(&client, &next, at).await {
             Ok(()) => return,
-            Err(error) if !error.is_refusal() && tries < TRIES => tokio::time::sleep(RETRY_AFTER).await,
+            // No other event could be written either, so waiting holds up nothing.
+            Err(error) if error.is_unreachable() => tracing::debug!("writing an event: {error}"),
+            Err(error) if !error.is_refusal() && tries < TRIES => tries += 1,
             Err(error) => {
                 let Notice { namespace, pod, .. } = &next.notice;
                 return tracing::warn!("writing an event for pod {namespace}/{}: {error}", pod.name);
             }
         }
-        tries += 1;
+        tokio::time::sleep(RETRY_AFTER).await;
     }
 }
 
-/// The writes that are slow or are being tried again, by the UID of the pod and the event's reason.
+/// The writes that are slow or are being tried again, by the UID of the pod and the event's topic.
 #[derive(Default)]
 struct Stragglers(HashMap<(String, &'static str), JoinHandle<()>>);
 
@@ -73,7 +76,7 @@ pub async fn write(controller: Arc<Controller>) {
     let mut stragglers = Stragglers::default();
     loop {
         let next = controller.planner.next_event().await;
-        let key = (next.notice.pod.uid.clone(), next.notice.reason);
+        let key = (next.notice.pod.uid.clone(), next.topic());
         stragglers.run(key, deliver(controller.client.clone(), next)).await;
         let is_busy = controller.planner.ask(|scheduler, _| scheduler.is_serving()).await;
         tokio::time::sleep(if is_busy { WHILE_BUSY } else { WHILE_IDLE }).await;
@@ -94,10 +97,10 @@ mod tests {
             std::future::pending::<()>().await;
             drop(alive);
         };
-        stragglers.run(("a".into(), "GpuPending"), hanging).await;
-        stragglers.run(("b".into(), "GpuPending"), async {}).await;
+        stragglers.run(("a".into(), "progress"), hanging).await;
+        stragglers.run(("b".into(), "progress"), async {}).await;
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
-        stragglers.run(("a".into(), "GpuPending"), async {}).await;
+        stragglers.run(("a".into(), "progress"), async {}).await;
         assert!(ended.await.is_err());
     }
 }

@@ -23,7 +23,7 @@ pub struct Error(kube::Error);
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// For a request that was not sent, since another writer is known to have been first.
+    /// For a request that was not sent, since what it was based on is known to have changed.
     pub fn conflict(message: &str) -> Error {
         Error(kube::Error::Api(Status::failure(message, "Conflict").with_code(409).into()))
     }
@@ -35,6 +35,12 @@ impl Error {
     /// Whether the request certainly changed nothing.
     pub fn is_refusal(&self) -> bool {
         self.has_status(|status| (400..500).contains(&status.code))
+    }
+
+    /// Whether no connection to the API server could be made.
+    pub fn is_unreachable(&self) -> bool {
+        let kube::Error::Service(cause) = &self.0 else { return false };
+        cause.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
     }
 
     pub fn is_not_found(&self) -> bool {
@@ -117,6 +123,14 @@ mod tests {
     #[test]
     fn a_refusal_shows_its_message_once() {
         assert_eq!(shown("exceeded quota"), "writing claim c: exceeded quota");
+    }
+
+    #[tokio::test]
+    async fn only_a_failed_connection_shows_that_the_server_is_unreachable() {
+        let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let client = Client::try_from(kube::Config::new(format!("http://{closed}").parse().unwrap())).unwrap();
+        assert!(bounded(client.apiserver_version()).await.unwrap_err().is_unreachable());
+        assert!(!Error::conflict("changed").is_unreachable());
     }
 
     #[test]

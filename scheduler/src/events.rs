@@ -16,6 +16,8 @@ use crate::object::{Key, Version};
 const PENDING: &str = "GpuPending";
 const DELEGATED: &str = "GpuLeftToScheduler";
 const ALLOCATED: &str = "GpuAllocated";
+/// These say how far a pod has come, so only the latest of them is true.
+const PROGRESS: [&str; 3] = [PENDING, DELEGATED, ALLOCATED];
 
 /// Something to tell a pod's owner.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +57,11 @@ impl PodEvent {
         event
     }
 
+    /// A later event for the same pod on the same topic outdates this one.
+    pub fn topic(&self) -> &'static str {
+        if PROGRESS.contains(&self.notice.reason) { "progress" } else { self.notice.reason }
+    }
+
     /// The event to apply. A later one for the same pod and reason replaces it.
     pub fn event(&self, now: Timestamp) -> Event {
         let mut event = self.notice.event(CONTROLLER, now);
@@ -79,8 +86,8 @@ impl Events {
     /// An event that replaces an unwritten one keeps that one's place.
     pub fn record(&mut self, pod: &Key, event: PodEvent) {
         let reason = event.notice.reason;
-        if [PENDING, DELEGATED, ALLOCATED].contains(&reason) {
-            self.drop_where(pod, |other| other != reason && [PENDING, DELEGATED, ALLOCATED].contains(&other));
+        if PROGRESS.contains(&reason) {
+            self.drop_where(pod, |other| other != reason && PROGRESS.contains(&other));
         }
         let places = self.by_pod.entry(pod.clone()).or_default();
         let place = match places.iter().find(|(other, _)| *other == reason) {
@@ -112,7 +119,7 @@ impl Events {
 
     /// For a pod that is gone. Why it was evicted is still worth knowing.
     pub fn drop_progress(&mut self, pod: &Key) {
-        self.drop_where(pod, |reason| [PENDING, DELEGATED, ALLOCATED].contains(&reason));
+        self.drop_where(pod, |reason| PROGRESS.contains(&reason));
     }
 
     pub fn take(&mut self) -> Option<PodEvent> {

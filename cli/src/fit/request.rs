@@ -107,10 +107,12 @@ impl Request {
             let name = format!("device.attributes['{DRIVER}'].productName.lowerAscii().replace(' ', '-')");
             // An empty part would match every model. The flag takes more than `Models` does, such as a dot.
             let parts = model.split(',').map(str::trim).filter(|part| !part.is_empty());
-            let parts = parts.map(|part| json!(part.to_lowercase().replace(' ', "-")));
+            let parts = parts.map(|part| json!(Vec::from_iter(part.split_whitespace()).join("-").to_lowercase()));
             let expression = Vec::from_iter(parts.map(|part| format!("{name}.contains({part})"))).join(" || ");
             if !expression.is_empty() {
                 selectors.push(json!({"cel": {"expression": expression}}));
+            } else if model.contains(',') {
+                bail!("--model names no model; give one or more, such as h100 or a100,h100");
             }
         }
         let labels = self.selector.iter().map(|it| label(it)).collect::<anyhow::Result<Value>>()?;
@@ -133,5 +135,24 @@ impl Request {
             candidate.add_claim(&entry, &claim)?;
         }
         Ok(candidate)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        request: Request,
+    }
+
+    #[test]
+    fn a_list_of_no_models_is_refused() {
+        let error = Command::parse_from(["fit", "--model", " , "]).request.of_flags("default").err().unwrap();
+        assert!(error.to_string().starts_with("--model names no model"), "{error}");
     }
 }

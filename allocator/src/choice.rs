@@ -1,5 +1,7 @@
 //! Chooses among the nodes that have room for a demand, under the caller's own filters and preferences.
 
+use itertools::Itertools;
+
 use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::GpuSet;
 use crate::ranking::{Rank, Ranking};
@@ -21,6 +23,12 @@ pub trait NodeFilter {
     /// `None` if the pod cannot go to the node. Otherwise a penalty for the preferences that the node does not meet,
     /// which is 0 at best and on the scale of [`PREFERENCE`](crate::pod::PREFERENCE).
     fn penalty(&self, node: &Node) -> Option<i32>;
+
+    /// What is known of all nodes that have this value of the zone label: `None` if none of them can pass, and
+    /// otherwise a penalty that none of them is below.
+    fn least_penalty_in(&self, _zone: Option<&str>) -> Option<i32> {
+        Some(0)
+    }
 
     /// The node's GPUs that hold a replica of the pod, one bit each.
     fn replicas_on(&self, _node: &Node) -> GpuSet {
@@ -48,36 +56,51 @@ impl NodeFilter for Avoid<'_> {
     }
 }
 
-/// The nodes with room that the filter might pass, best first.
+/// A node with room that the filter might pass. Fields are compared in order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Contender {
+    /// With the least penalty that the filter can give it.
+    at_best: Rank,
+    position: usize,
+    /// With no penalty from the filter.
+    rank: Rank,
+}
+
+impl Contender {
+    fn new(rank: Rank, position: usize, least_penalty: i32) -> Contender {
+        Contender { at_best: rank.with_penalty(least_penalty), position, rank }
+    }
+}
+
+/// The most promising first.
 fn contenders<'a>(
-    fleet: &'a Fleet,
+    fleet: &Fleet,
     ranking: &'a Ranking,
     filter: &dyn NodeFilter,
-) -> impl Iterator<Item = (Rank, usize)> + use<'a> {
-    let ranked: Box<dyn Iterator<Item = (Rank, usize)>> = match filter.candidates() {
-        None => Box::new(ranking.in_order()),
-        Some(names) => {
-            let positions = names.iter().filter_map(|name| fleet.position_of(name));
-            let mut few: Vec<_> =
-                positions.filter_map(|position| Some((ranking.rank_at(position)?, position))).collect();
-            few.sort_unstable();
-            Box::new(few.into_iter())
-        }
-    };
-    ranked
+) -> Box<dyn Iterator<Item = Contender> + 'a> {
+    if let Some(names) = filter.candidates() {
+        let positions = names.iter().filter_map(|name| fleet.position_of(name));
+        let few = positions.filter_map(|position| Some(Contender::new(ranking.rank_at(position)?, position, 0)));
+        return Box::new(few.sorted_unstable());
+    }
+    let usable_zones = ranking.zones().filter_map(|(zone, nodes)| {
+        let least_penalty = filter.least_penalty_in(fleet.name_of(zone))?;
+        Some(nodes.map(move |(rank, position)| Contender::new(rank, position, least_penalty)))
+    });
+    Box::new(usable_zones.kmerge())
 }
 
 fn best(fleet: &Fleet, ranking: &Ranking, filter: &dyn NodeFilter, budget: &mut Budget) -> Option<(Rank, usize)> {
     let mut best: Option<(Rank, usize)> = None;
-    for (rank, position) in contenders(fleet, ranking, filter) {
-        // A penalty only makes a node worse, so none of those that follow can win.
-        if best.is_some_and(|best| best < (rank, position)) {
+    for Contender { at_best, position, rank } in contenders(fleet, ranking, filter) {
+        // None of those that follow can win either.
+        if best.is_some_and(|best| best < (at_best, position)) {
             break;
         }
         budget.spend(budget::NODE);
         if let Some(penalty) = fleet.at(position).and_then(|node| filter.penalty(node)) {
-            let contender = (rank.with_penalty(penalty), position);
-            best = Some(best.map_or(contender, |best| best.min(contender)));
+            let judged = (rank.with_penalty(penalty), position);
+            best = Some(best.map_or(judged, |best| best.min(judged)));
         }
     }
     best
@@ -108,7 +131,7 @@ impl Allocator {
         let Some((rank, node)) =
             best(fleet, ranking, filter, budget).and_then(|(rank, at)| Some((rank, fleet.at(at)?)))
         else {
-            return if ranking.in_order().next().is_none() { Choice::NoRoom } else { Choice::Filtered };
+            return if ranking.is_empty() { Choice::NoRoom } else { Choice::Filtered };
         };
         // These searches repeat, or narrow, ones that have come to an end.
         let mut search = |node: &Node, blocked: GpuSet| {
@@ -127,7 +150,7 @@ impl Allocator {
         let as_good = |other: Rank| {
             (other.alternatives, other.penalty, other.tier) <= (rank.alternatives, rank.penalty, rank.tier)
         };
-        let apart = |(ranked, position): (Rank, usize)| {
+        let apart = |Contender { rank: ranked, position, .. }| {
             let other = fleet.at(position)?;
             let penalty = ranked.penalty.saturating_add(filter.penalty(other)?);
             let Outcome::Found(merit, picks) = search(other, other.untouched() | filter.replicas_on(other)) else {

@@ -16,9 +16,28 @@ use crate::taints::GpuTaint;
 /// The fleet remembers this many changes, and as many again as it has nodes.
 const RECENT_CHANGES: usize = 256;
 
-/// A hash of a node's zone label. The nodes that have none count as one zone.
+/// Stands for one value of the zone label. The nodes that have none count as one zone, which is the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Zone(u64);
+pub(crate) struct Zone(Option<u32>);
+
+/// The values of the zone label that nodes have had.
+#[derive(Default)]
+struct Zones {
+    names: Vec<String>,
+    by_name: HashMap<String, Zone>,
+}
+
+impl Zones {
+    fn called(&mut self, name: &str) -> Zone {
+        if let Some(zone) = self.by_name.get(name) {
+            return *zone;
+        }
+        let zone = Zone(Some(self.names.len() as u32));
+        self.names.push(name.into());
+        self.by_name.insert(name.into(), zone);
+        zone
+    }
+}
 
 /// One node.
 #[derive(Clone)]
@@ -130,6 +149,7 @@ pub struct Fleet {
     recent: VecDeque<usize>,
     kinds: HashMap<GpuNodeStatus, Arc<Hardware>>,
     kinds_made: u64,
+    zones: Zones,
 }
 
 impl Fleet {
@@ -166,6 +186,10 @@ impl Fleet {
 
     pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
+    }
+
+    pub(crate) fn name_of(&self, zone: Zone) -> Option<&str> {
+        Some(&self.zones.names[zone.0? as usize])
     }
 
     /// Grows with each change of a node.
@@ -241,7 +265,7 @@ impl Fleet {
         let Some(&slot) = self.by_name.get(name) else { return };
         if let Some(node) = &mut self.slots[slot] {
             change(node);
-            node.zone = Zone(FxBuildHasher.hash_one(node.facts.labels.get(ZONE_LABEL)));
+            node.zone = node.facts.labels.get(ZONE_LABEL).map(|name| self.zones.called(name)).unwrap_or_default();
             let mut hasher = DefaultHasher::new();
             (node.hardware.id, &node.usage, node.saved, node.free(), node.taints_hash(), node.zone).hash(&mut hasher);
             node.state = hasher.finish();

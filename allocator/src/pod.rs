@@ -261,12 +261,17 @@ impl NodeRules {
             && required.as_ref().is_none_or(|required| selects(required, name, labels))
     }
 
-    /// Whether the pod's nodeSelector or required node affinity goes by this label.
-    pub fn requires_label(&self, key: &str) -> bool {
+    /// Whether the pod's nodeSelector or required node affinity names a single value for this label.
+    pub fn requires_one_value_of(&self, key: &str) -> bool {
         let required = self.affinity.required_during_scheduling_ignored_during_execution.iter();
         let terms = required.flat_map(|selector| &selector.node_selector_terms);
         let mut expressions = terms.flat_map(|term| term.match_expressions.iter().flatten());
-        self.selector.contains_key(key) || expressions.any(|expression| expression.key == key)
+        self.selector.contains_key(key)
+            || expressions.any(|expression| {
+                expression.key == key
+                    && expression.operator == "In"
+                    && matches!(expression.values.as_deref(), Some([_]))
+            })
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {

@@ -3,11 +3,13 @@
 //! A decision searches only the nodes that changed since the same demand was last seen, and only one of those that
 //! are in the same state. So its cost does not grow with the fleet.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::budget::{self, Budget, Unfinished};
+use crate::fleet::Zone;
 use crate::policy::Score;
 use crate::search::{Merit, Outcome};
 use crate::{Demand, Fleet, Node};
@@ -65,8 +67,9 @@ pub struct Ranking {
     seen: u64,
     /// The nodes that have yet to be ranked again.
     stale: VecDeque<u32>,
-    in_order: BTreeSet<(Rank, u32)>,
-    by_position: FxHashMap<u32, Rank>,
+    /// Each zone has an order of its own, so that a pod need not go through the zones that it cannot use.
+    by_zone: BTreeMap<Zone, BTreeSet<(Rank, u32)>>,
+    by_position: FxHashMap<u32, (Rank, Zone)>,
     by_state: FxHashMap<u64, Option<Rank>>,
 }
 
@@ -79,11 +82,21 @@ pub struct Rankings {
 impl Ranking {
     /// The nodes that have room, best first.
     pub fn in_order(&self) -> impl Iterator<Item = (Rank, usize)> {
-        self.in_order.iter().map(|&(rank, position)| (rank, position as usize))
+        self.zones().map(|(_, nodes)| nodes).kmerge()
+    }
+
+    /// The same for each zone.
+    pub fn zones(&self) -> impl Iterator<Item = (Zone, impl Iterator<Item = (Rank, usize)>)> {
+        let widened = |&(rank, position): &(Rank, u32)| (rank, position as usize);
+        self.by_zone.iter().map(move |(zone, nodes)| (*zone, nodes.iter().map(widened)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_position.is_empty()
     }
 
     pub fn rank_at(&self, position: usize) -> Option<Rank> {
-        self.by_position.get(&(position as u32)).copied()
+        self.by_position.get(&(position as u32)).map(|(rank, _)| *rank)
     }
 
     fn entries(&self) -> usize {
@@ -113,16 +126,19 @@ impl Ranking {
         Ok(rank.map(|rank| rank.with_penalty(demand.rules.penalty(met))))
     }
 
-    fn set(&mut self, position: u32, rank: Option<Rank>) {
-        let old = match rank {
-            Some(rank) => self.by_position.insert(position, rank),
+    fn set(&mut self, position: u32, new: Option<(Rank, Zone)>) {
+        let old = match new {
+            Some(new) => self.by_position.insert(position, new),
             None => self.by_position.remove(&position),
         };
-        if old != rank {
-            if let Some(old) = old {
-                self.in_order.remove(&(old, position));
-            }
-            self.in_order.extend(rank.map(|rank| (rank, position)));
+        if old == new {
+            return;
+        }
+        if let Some((rank, zone)) = old {
+            self.by_zone.entry(zone).or_default().remove(&(rank, position));
+        }
+        if let Some((rank, zone)) = new {
+            self.by_zone.entry(zone).or_default().insert((rank, position));
         }
     }
 
@@ -139,7 +155,7 @@ impl Ranking {
         if self.epoch != epoch && self.stale.is_empty() {
             self.epoch = epoch;
             self.by_state.clear();
-            self.stale.extend(self.in_order.iter().map(|&(_, position)| position));
+            self.stale.extend(self.by_zone.values().kmerge().map(|&(_, position)| position));
         }
         if self.by_state.len() > fleet.len() {
             self.by_state.clear();
@@ -147,11 +163,11 @@ impl Ranking {
         self.stale.extend(fleet.changed_since(self.seen).into_iter().map(|position| position as u32));
         self.seen = fleet.clock();
         while let Some(&position) = self.stale.front() {
-            let rank = match fleet.at(position as usize) {
-                Some(node) => self.rank(node, demand, search, budget)?,
+            let ranked = match fleet.at(position as usize) {
+                Some(node) => self.rank(node, demand, search, budget)?.map(|rank| (rank, node.zone)),
                 None => None,
             };
-            self.set(position, rank);
+            self.set(position, ranked);
             self.stale.pop_front();
             budget.spend(budget::NODE);
             if !self.stale.is_empty() {

@@ -1,13 +1,14 @@
 //! What the allocator chooses, and what it says when it cannot.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tessera_allocator::pod::{NodeRules, Resources};
+use tessera_allocator::pod::{NodeRules, Resources, ZONE_LABEL};
 use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::{one_of, request, share, slice, standard_catalog, whole};
-use tessera_allocator::{Allocator, Catalog, Demand, Leeway, Placement, Reason, Refusal};
+use tessera_allocator::{Allocator, Catalog, Choice, Demand, Leeway, Node, NodeFilter, Placement, Reason, Refusal};
 use tessera_api::device_id::Part;
 use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::GpuNodeStatus;
@@ -152,6 +153,49 @@ fn first_available_prefers_another_node_to_a_later_entry() {
         [(); 2].map(|()| cluster.run(&devices)).map(|it| (it.picks.len(), it.node)),
         [(2, "n1".into()), (1, "n0".into())]
     );
+}
+
+#[test]
+fn an_alternative_that_matches_nothing_is_not_what_the_pod_needs() {
+    let selectors = json!([{"cel": {"expression": one_of("productName", &["other"])}}]);
+    let one = json!({"name": "one", "deviceClassName": CLASS_GPU, "selectors": selectors});
+    let many = json!({"name": "many", "deviceClassName": CLASS_GPU, "count": 16});
+    let refusal = Cluster::h100s(1, 8).refusal(&json!({"requests": [{"name": "gpu", "firstAvailable": [one, many]}]}));
+    assert!(refusal.to_string().contains("8 matching GPUs, but the pod needs 16"), "{refusal}");
+}
+
+/// Gives each node its zone's penalty, and counts how many it is asked about.
+struct ByZone {
+    penalties: [Option<i32>; 3],
+    asked: Cell<usize>,
+}
+
+impl NodeFilter for ByZone {
+    fn penalty(&self, node: &Node) -> Option<i32> {
+        self.asked.set(self.asked.get() + 1);
+        self.least_penalty_in(node.facts.labels.get(ZONE_LABEL).map(String::as_str))
+    }
+
+    fn least_penalty_in(&self, zone: Option<&str>) -> Option<i32> {
+        self.penalties[zone?.parse::<usize>().expect("a number")]
+    }
+}
+
+#[test]
+fn the_filter_is_not_asked_about_nodes_that_their_zone_rules_out() {
+    let mut cluster = Cluster::h100s(30, 2);
+    for number in 0..30 {
+        cluster.allocator.fleet.update(&format!("n{number}"), |node| {
+            node.facts.labels.insert(ZONE_LABEL.into(), (number / 10).to_string());
+        });
+    }
+    let demand = cluster.demand(&whole(1));
+    for (penalties, best) in [([None, None, Some(0)], "n20"), ([Some(9), Some(5), Some(7)], "n10")] {
+        let filter = ByZone { penalties, asked: Cell::new(0) };
+        let choice = tessera_allocator::budget::unlimited(|budget| cluster.allocator.choose(&demand, &filter, budget));
+        assert!(matches!(choice, Choice::Placed(placement) if placement.node == best));
+        assert_eq!(filter.asked.get(), 1);
+    }
 }
 
 #[test]

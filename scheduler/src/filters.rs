@@ -27,9 +27,10 @@ use crate::cache::ClusterCache;
 use crate::cache::claims::Reach;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::{Pending, PodInfo};
+use crate::explanation::Outlook;
 use crate::object::Key;
 use crate::request::PodRequest;
-use crate::snapshot::{Domains, Placements};
+use crate::snapshot::{Domains, Placements, Zones};
 
 /// A rule that allows at most this many nodes names them, so that no other is looked at.
 const FEW_NODES: usize = 64;
@@ -67,6 +68,8 @@ pub struct Filters<'a> {
     /// The nodes on which kube-scheduler has refused the pod.
     refused: &'a [Arc<str>],
     candidates: Option<Vec<String>>,
+    /// For each label that the node must have, the zones of such nodes.
+    required_zones: Vec<Zones>,
 }
 
 impl<'a> Filters<'a> {
@@ -80,10 +83,12 @@ impl<'a> Filters<'a> {
         let volumes = Volumes::new(context)?;
         let affinity = AffinityCounts::new(context);
         let nodes = &context.cache.nodes;
-        let candidates = request.tied_to().map(|node| vec![node.to_string()]).or_else(|| {
-            let mut labels = volumes.required_labels().chain(affinity.required_labels());
-            labels.find_map(|(key, values)| domains.nodes_in(nodes, key, values, FEW_NODES))
-        });
+        let required_labels = || volumes.required_labels().chain(affinity.required_labels());
+        let candidates = match request.tied_to() {
+            Some(node) => Some(vec![node.to_string()]),
+            None => required_labels().find_map(|(key, values)| domains.nodes_in(nodes, key, values, FEW_NODES)),
+        };
+        let required_zones = required_labels().map(|(key, values)| domains.zones_of(nodes, key, values)).collect();
         Ok(Filters {
             context,
             allocated: &request.allocated,
@@ -93,6 +98,7 @@ impl<'a> Filters<'a> {
             affinity,
             refused: &[],
             candidates,
+            required_zones,
         })
     }
 
@@ -135,17 +141,31 @@ impl<'a> Filters<'a> {
         self.affinity.check_anti(node)
     }
 
-    /// Only the rules that could still keep the pod off the node if all its pods ended. These take little work.
+    /// Only the rules that could still keep the pod off the node if all its pods ended. These do not go through its pods.
     pub fn check_lasting(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
         self.check_allocated(node)?;
         self.spread.check_labels(node)?;
         self.affinity.check_labels(node)?;
         resources::check_size(self.context, node)?;
-        self.volumes.check_reach(node)?;
         self.volumes.check_count(node)?;
-        self.affinity.check_required(node)?;
-        self.other_devices.check(node)
+        hardest(&[&|| self.volumes.check_reach(node), &|| self.other_devices.check(node), &|| {
+            self.affinity.check_required(node)
+        }])
     }
+}
+
+/// Of what these checks have against a node, that which waiting is least likely to remove.
+fn hardest<'a>(checks: &[&dyn Fn() -> Result<(), Block<'a>>]) -> Result<(), Block<'a>> {
+    let mut hardest: Option<Block> = None;
+    for block in checks.iter().filter_map(|check| check().err()) {
+        if matches!(block.outlook(), Outlook::Never(_)) {
+            return Err(block);
+        }
+        if hardest.is_none_or(|earlier| block.outlook() < earlier.outlook()) {
+            hardest = Some(block);
+        }
+    }
+    hardest.map_or(Ok(()), Err)
 }
 
 impl NodeFilter for Filters<'_> {
@@ -159,6 +179,14 @@ impl NodeFilter for Filters<'_> {
         }
         let node = self.node(&node.name)?;
         Some(soft_taints::penalty(self.context, node) + self.spread.penalty(node) + self.affinity.penalty(node))
+    }
+
+    fn least_penalty_in(&self, zone: Option<&str>) -> Option<i32> {
+        if !self.required_zones.iter().all(|zones| zones.iter().any(|allowed| allowed.as_deref() == zone)) {
+            return None;
+        }
+        let Some(zone) = zone else { return Some(0) };
+        Some(self.spread.least_penalty_in(zone)? + self.affinity.least_penalty_in(zone)?)
     }
 
     fn replicas_on(&self, node: &Node) -> GpuSet {

@@ -138,7 +138,7 @@ impl Scheduler {
             let cluster = &mut self.cluster;
             match examine(cluster, &copy) {
                 Examination::Fits(placement) => {
-                    cluster.snapshot.allocator.learn(&placement.node, &placement.held(), copy.requests.resources);
+                    cluster.learn(&copy, &placement.node, &placement.held());
                     cluster.snapshot.place(copy, &placement);
                     placements.push(placement);
                 }

@@ -3,31 +3,46 @@
 use tessera_allocator::pod::ZONE_LABEL;
 use tessera_api::device_id::Part;
 
-use crate::cache::pod::PodInfo;
+use crate::cache::nodes::NodeInfo;
+use crate::cache::pod::{Pending, PodInfo};
 use crate::cache::storage::{Binding, Storage};
 use crate::cluster::Cluster;
-use crate::object::Key;
 use crate::snapshot::Placed;
 
-/// Whether the pod has little or no choice of zone. Of a bound pod only the volumes and the affinity are known.
-fn is_tied_to_a_zone(pod: &PodInfo, storage: &Storage) -> bool {
-    let has_local_volume = |claim: &Key| match storage.claims.get(claim).map(|claim| &claim.binding) {
-        Some(Binding::Bound(name)) => storage.volumes.get(name).is_some_and(|volume| volume.affinity.is_some()),
-        _ => false,
-    };
-    pod.volume_claims().any(has_local_volume)
-        || pod.affinity.as_ref().is_some_and(|affinity| !affinity.required.is_empty())
-        || pod.pending.as_ref().is_some_and(|pending| {
-            pending.rules.requires_label(ZONE_LABEL)
-                || pending.spread.iter().any(|spread| spread.is_hard && spread.topology_key == ZONE_LABEL)
-        })
+/// The labels that the pod's bound volumes require of a node, each with the values that will do.
+fn labels_for_volumes<'a>(pod: &'a PodInfo, storage: &'a Storage) -> impl Iterator<Item = (&'a str, Vec<&'a str>)> {
+    pod.volume_claims().filter_map(|claim| {
+        let Binding::Bound(name) = &storage.claims.get(claim)?.binding else { return None };
+        let (key, values) = storage.volumes.get(name)?.affinity.as_ref()?.required_label()?;
+        Some((key, values.iter().map(String::as_str).collect()))
+    })
+}
+
+/// The labels that the pod's required affinity for other pods goes by, each with the node's value.
+fn labels_for_affinity<'a>(pod: &'a PodInfo, node: &'a NodeInfo) -> impl Iterator<Item = (&'a str, Vec<&'a str>)> {
+    let terms = pod.affinity.iter().flat_map(|affinity| &affinity.required);
+    terms.filter_map(|term| Some((term.topology_key.as_str(), vec![node.label(&term.topology_key)?])))
+}
+
+fn names_its_zone(pending: &Pending) -> bool {
+    pending.rules.requires_one_value_of(ZONE_LABEL)
+        || pending.spread.iter().any(|spread| spread.is_hard && spread.topology_key == ZONE_LABEL)
 }
 
 impl Cluster {
+    /// Whether the pod had little or no choice of zone. Of a bound pod only the volumes and the affinity are known.
+    fn is_tied_to_its_zone(&mut self, pod: &PodInfo, node: &str) -> bool {
+        let nodes = &self.cache.nodes;
+        let Some(node) = nodes.get(node) else { return false };
+        let mut labels = labels_for_volumes(pod, &self.cache.storage).chain(labels_for_affinity(pod, node));
+        pod.pending.as_deref().is_some_and(names_its_zone)
+            || labels.any(|(key, values)| self.snapshot.domains.zones_of(nodes, key, values).len() == 1)
+    }
+
     /// `parts` are what the pod got on the node, each with its GPU's position.
     pub fn learn(&mut self, pod: &PodInfo, node: &str, parts: &[(usize, Part)]) {
         self.snapshot.allocator.learn(node, parts, pod.requests.resources);
-        if is_tied_to_a_zone(pod, &self.cache.storage) {
+        if self.is_tied_to_its_zone(pod, node) {
             self.snapshot.allocator.learn_tie(node);
         }
     }

@@ -14,7 +14,7 @@ use tessera_allocator::{Allocator, GpuSet, Placement};
 use tessera_api::device_id::DeviceId;
 use tessera_api::usage::Usage;
 
-pub use self::domains::Domains;
+pub use self::domains::{Domains, Zones};
 pub use self::placements::{HeldPart, Placed, Placements};
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::PodInfo;

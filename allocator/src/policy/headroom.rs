@@ -79,11 +79,13 @@ impl Headroom {
         }
 
         let free: f64 = supplies.values().map(|supply| supply.gpus).sum();
+        let places_anywhere = |index: usize| supplies.values().map(|supply| supply.places[index]).sum();
+        let all_places: Vec<f64> = (0..sizes.len()).map(places_anywhere).collect();
         let prices = |zone: Zone, supply: &Supply| {
             let tied = mix.share_tied_to(zone);
             let of_places = sizes.iter().enumerate().map(|(index, &size)| {
                 let expected = pods_per_gpu[index] * free;
-                let anywhere = chance_of_running_out(expected, supplies.values().map(|all| all.places[index]).sum());
+                let anywhere = chance_of_running_out(expected, all_places[index]);
                 (size, size as f64 * (anywhere + chance_of_running_out(tied * expected, supply.places[index])))
             });
             Prices {

@@ -118,8 +118,14 @@ pub fn matching(offers: &[Arc<Offers>]) -> GpuSet {
     choices.flat_map(|choices| &choices.candidates).fold(0, |set, candidate| set | 1 << candidate.gpu)
 }
 
-fn fewest_devices(demand: &Demand) -> usize {
-    demand.needs.iter().map(|need| need.fewest_devices()).fold(0, usize::saturating_add)
+/// An alternative that nothing on the node matches does not count.
+fn fewest_devices(demand: &Demand, offers: &[Arc<Offers>]) -> usize {
+    let requests = demand.needs.iter().zip(offers).flat_map(|(need, offers)| need.requests.iter().zip(&offers.choices));
+    let fewest = requests.filter_map(|(alternatives, choices)| {
+        let possible = alternatives.iter().zip(choices).filter(|(_, choices)| !choices.candidates.is_empty());
+        possible.map(|(alternative, _)| alternative.count.unwrap_or(1)).min()
+    });
+    fewest.fold(0, usize::saturating_add)
 }
 
 /// [`Subject::Oversized`] if kube-scheduler would stall on a demand that the node cannot hold.
@@ -128,7 +134,7 @@ fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> 
         choices.candidates.iter().filter(|candidate| is_published(candidate.part, node.partitionable())).count()
     };
     let devices = offers.iter().flat_map(|offers| offers.choices.iter().flatten()).map(published).max().unwrap_or(0);
-    let wanted = fewest_devices(demand);
+    let wanted = fewest_devices(demand, offers);
     let orders: f64 = (0..wanted.min(devices)).map(|taken| (devices - taken) as f64).product();
     if wanted > 1 && orders > ORDERS_THAT_STALL { Subject::Oversized } else { Subject::Node }
 }
@@ -136,7 +142,7 @@ fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> 
 fn too_large(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Verdict {
     let count = f64::from(matching(offers).count_ones());
     let wanted = search::least(offers);
-    let devices = fewest_devices(demand);
+    let devices = fewest_devices(demand, offers);
     let why = if wanted > count + 1e-6 && wanted >= devices as f64 {
         format!("the pod needs {devices}")
     } else if wanted > count + 1e-6 {

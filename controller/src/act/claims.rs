@@ -85,7 +85,8 @@ pub async fn allocate(controller: &Controller, write: &ClaimWrite) -> request::R
     let mut written = try_write(controller, write, write.claim.clone(), write.has_finalizer).await;
     // kube-scheduler wakes for the same free GPU and adds its finalizer. Giving up would cost the pod its turn.
     for _ in 0..CONFLICT_RETRIES {
-        if !written.as_ref().is_err_and(|unwritten| unwritten.error.is_conflict()) {
+        let has_conflict = written.as_ref().is_err_and(|unwritten| unwritten.error.is_conflict());
+        if !has_conflict || controller.admission.confirm(write).is_err() {
             break;
         }
         let Some(fresh) = still_unallocated(client, &write.claim).await else { break };

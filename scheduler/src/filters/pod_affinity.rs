@@ -1,7 +1,7 @@
 //! InterPodAffinity: the pod's own terms, and those of other pods that match it.
 
 use rustc_hash::FxHashMap;
-use tessera_allocator::pod::PREFERENCE;
+use tessera_allocator::pod::{PREFERENCE, ZONE_LABEL};
 
 use super::{Block, Context};
 use crate::cache::nodes::NodeInfo;
@@ -27,6 +27,15 @@ impl<'a> Tally<'a> {
     /// Each label's number for this node.
     fn at(&self, node: &NodeInfo) -> impl Iterator<Item = (&'a str, i64)> {
         self.0.iter().filter_map(|(key, values)| Some((*key, *values.get(node.label(key)?)?)))
+    }
+
+    fn in_zone(&self, zone: &str) -> Option<i64> {
+        self.0.get(ZONE_LABEL)?.get(zone).copied()
+    }
+
+    /// The highest number of any zone, and at least 0.
+    fn in_best_zone(&self) -> i64 {
+        self.0.get(ZONE_LABEL).into_iter().flat_map(|zones| zones.values().copied()).fold(0, i64::max)
     }
 
     /// The highest or lowest sum that a node could have.
@@ -169,7 +178,19 @@ impl<'a> AffinityCounts<'a> {
     }
 
     pub fn penalty(&self, node: &NodeInfo) -> i32 {
-        let missed = self.best_score - self.scores.at(node).map(|(_, score)| score).sum::<i64>();
+        self.penalty_for(self.best_score - self.scores.at(node).map(|(_, score)| score).sum::<i64>())
+    }
+
+    /// What the terms about zones cost on every node of this one, or `None` if an anti-affinity rules it out.
+    pub fn least_penalty_in(&self, zone: &str) -> Option<i32> {
+        if self.unwanted.in_zone(zone).is_some() || self.unwelcome.in_zone(zone).is_some() {
+            return None;
+        }
+        Some(self.penalty_for(self.scores.in_best_zone() - self.scores.in_zone(zone).unwrap_or(0)))
+    }
+
+    /// `missed` is how far a score is below the best.
+    fn penalty_for(&self, missed: i64) -> i32 {
         let range = (self.best_score - self.worst_score).max(1);
         // Rounding up keeps the least preference ahead of packing.
         ((WEIGHT * i64::from(PREFERENCE) * missed + range - 1) / range) as i32

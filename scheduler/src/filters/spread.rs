@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tessera_allocator::pod::PREFERENCE;
+use tessera_allocator::pod::{PREFERENCE, ZONE_LABEL};
 
 use super::{Block, Context};
 use crate::cache::nodes::NodeInfo;
@@ -73,6 +73,12 @@ impl<'a> Counted<'a> {
     fn excess(&self, domain: &str) -> i32 {
         self.count(domain) + self.own - self.lowest - self.spread.max_skew
     }
+
+    /// A skew that a soft constraint allows costs nothing, so within it the pod is packed.
+    fn penalty(&self, domain: &str) -> i32 {
+        let excess = i64::from(self.excess(domain).max(0));
+        (i64::from(WEIGHT * PREFERENCE) * excess / (excess + 1)) as i32
+    }
 }
 
 impl<'a> SpreadCounts<'a> {
@@ -108,17 +114,26 @@ impl<'a> SpreadCounts<'a> {
         Ok(())
     }
 
-    /// A skew that a soft constraint allows costs nothing, so within it the pod is packed.
     pub fn penalty(&self, node: &NodeInfo) -> i32 {
         let soft = self.constraints.iter().filter(|counted| !counted.spread.is_hard);
         let penalties = soft.map(|counted| match node.label(&counted.spread.topology_key) {
-            Some(domain) => {
-                let excess = i64::from(counted.excess(domain).max(0));
-                (i64::from(WEIGHT * PREFERENCE) * excess / (excess + 1)) as i32
-            }
+            Some(domain) => counted.penalty(domain),
             None => WEIGHT * PREFERENCE,
         });
         penalties.fold(0, i32::saturating_add)
+    }
+
+    /// What the constraints over zones cost on every node of this one, or `None` if they rule it out.
+    pub fn least_penalty_in(&self, zone: &str) -> Option<i32> {
+        let mut penalty: i32 = 0;
+        for counted in self.constraints.iter().filter(|counted| counted.spread.topology_key == ZONE_LABEL) {
+            if !counted.spread.is_hard {
+                penalty = penalty.saturating_add(counted.penalty(zone));
+            } else if counted.excess(zone) > 0 {
+                return None;
+            }
+        }
+        Some(penalty)
     }
 
     /// What keeps a hard constraint from ever holding, if the pod can run only on `usable` nodes.

@@ -5,24 +5,50 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use tessera_allocator::pod::ZONE_LABEL;
 
 use crate::cache::nodes::{NodeInfo, Nodes};
 
 const MAX_KEPT: usize = 256;
 
+/// Values of the zone label. `None` stands for the nodes that lack it.
+pub type Zones = BTreeSet<Option<String>>;
+
+/// The nodes that have one value of a label.
+#[derive(Default)]
+struct Domain {
+    nodes: Vec<String>,
+    zones: Zones,
+}
+
 #[derive(Default)]
 pub struct Domains {
     generation: u64,
     /// By label and value.
-    nodes: FxHashMap<String, FxHashMap<String, Vec<String>>>,
+    domains: FxHashMap<String, FxHashMap<String, Domain>>,
     values: FxHashMap<u64, Arc<BTreeSet<String>>>,
 }
 
 impl Domains {
     fn forget_if_stale(&mut self, nodes: &Nodes) {
-        if self.generation != nodes.generation || self.nodes.len() + self.values.len() > MAX_KEPT {
+        if self.generation != nodes.generation || self.domains.len() + self.values.len() > MAX_KEPT {
             *self = Domains { generation: nodes.generation, ..Default::default() };
         }
+    }
+
+    fn by_value(&mut self, nodes: &Nodes, key: &str) -> &FxHashMap<String, Domain> {
+        self.forget_if_stale(nodes);
+        self.domains.entry(key.into()).or_insert_with(|| {
+            let mut by_value: FxHashMap<String, Domain> = FxHashMap::default();
+            for node in nodes.all() {
+                if let Some(value) = node.label(key) {
+                    let domain = by_value.entry(value.into()).or_default();
+                    domain.nodes.push(node.name.to_string());
+                    domain.zones.insert(node.label(ZONE_LABEL).map(String::from));
+                }
+            }
+            by_value
+        })
     }
 
     /// The names of the nodes whose label `key` has one of `values`, unless there are more than `most`.
@@ -33,24 +59,22 @@ impl Domains {
         values: impl IntoIterator<Item = &'a str>,
         most: usize,
     ) -> Option<Vec<String>> {
-        self.forget_if_stale(nodes);
-        let by_value = self.nodes.entry(key.into()).or_insert_with(|| {
-            let mut by_value: FxHashMap<String, Vec<String>> = FxHashMap::default();
-            for node in nodes.all() {
-                if let Some(value) = node.label(key) {
-                    by_value.entry(value.into()).or_default().push(node.name.to_string());
-                }
-            }
-            by_value
-        });
+        let by_value = self.by_value(nodes, key);
         let mut found = Vec::new();
-        for names in values.into_iter().filter_map(|value| by_value.get(value)) {
-            if found.len() + names.len() > most {
+        for domain in values.into_iter().filter_map(|value| by_value.get(value)) {
+            if found.len() + domain.nodes.len() > most {
                 return None;
             }
-            found.extend_from_slice(names);
+            found.extend_from_slice(&domain.nodes);
         }
         Some(found)
+    }
+
+    /// The zones of the nodes whose label `key` has one of `values`.
+    pub fn zones_of<'a>(&mut self, nodes: &Nodes, key: &str, values: impl IntoIterator<Item = &'a str>) -> Zones {
+        let by_value = self.by_value(nodes, key);
+        let domains = values.into_iter().filter_map(|value| by_value.get(value));
+        domains.flat_map(|domain| &domain.zones).cloned().collect()
     }
 
     /// The values of the label `key` on the nodes that pass `counts`. `question` must tell such tests apart.

@@ -108,6 +108,14 @@ fn a_pod_waits_for_a_node_that_has_the_other_drivers_device() {
 }
 
 #[test]
+fn an_unmet_affinity_does_not_hide_that_no_device_matches() {
+    let mut cluster = with_nic_class();
+    cluster.create_claim("nic", request("nic", 1, &[]));
+    cluster.submit("p", whole(1), &[claiming(&["p", "nic"]), near(term("cache", HOST))]);
+    cluster.assert_waits("p", OtherDevices, IsInVain, "has too few devices that match claim nic");
+}
+
+#[test]
 fn a_pod_waits_for_the_other_drivers_device_to_be_freed() {
     let mut cluster = with_nic_class();
     publish_nic(&mut cluster, "b", 100);

@@ -19,3 +19,4 @@ mod rollouts;
 mod spread;
 mod volumes;
 mod writes;
+mod zones;

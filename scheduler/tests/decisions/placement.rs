@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{Node, PersistentVolumeClaim};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::api::storage::v1::StorageClass;
 use serde_json::{Value, json};
@@ -186,42 +186,4 @@ fn replicas_avoid_sharing_a_gpu_where_another_one_in_use_has_room() {
             assert_eq!(nodes_and_gpus(&mut Cluster::new(&["a"], 8), &devices, &[replica(kind, "v1")]), (1, 1));
         }
     }
-}
-
-/// Two zones of three nodes, with the first zone's nodes ahead in every tie.
-fn two_zones() -> Cluster {
-    let mut cluster = Cluster::new(&NODES, 8);
-    for (number, node) in NODES.into_iter().enumerate() {
-        cluster.label_node(node, ZONE, if number < 3 { "first" } else { "second" });
-    }
-    cluster
-}
-
-#[test]
-fn a_zone_keeps_room_for_the_pods_that_are_tied_to_it() {
-    let by_selector = |_: &mut Cluster, _: &str| spec(json!({"nodeSelector": {ZONE: "first"}}));
-    let by_disk = |cluster: &mut Cluster, name: &str| {
-        let terms = json!([{"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["first"]}]}]);
-        let affinity = spec(json!({"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}));
-        cluster.put::<PersistentVolume>(name, merged([volume(""), affinity]));
-        cluster.put::<PersistentVolumeClaim>(name, bound_to(name));
-        mounting(&[name])
-    };
-    for tie in [by_selector, by_disk] {
-        let mut cluster = two_zones();
-        for number in 0..36 {
-            let name = format!("p{number}");
-            let ties = Vec::from_iter((number % 3 == 2).then(|| tie(&mut cluster, &name)));
-            cluster.submit(&name, whole(1), &ties);
-            assert_eq!(cluster.settle().len(), 1, "{}", cluster.told(&name));
-            cluster.bind(&name);
-        }
-    }
-}
-
-#[test]
-fn zones_do_not_loosen_the_packing_of_pods_that_can_go_anywhere() {
-    let mut cluster = two_zones();
-    let used = BTreeSet::from_iter((0..24).map(|number| cluster.start(&format!("p{number}"), whole(1), &[])));
-    assert_eq!(used.len(), 3);
 }

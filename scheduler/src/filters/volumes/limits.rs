@@ -43,8 +43,9 @@ impl<'a> Wanted<'a> {
         if self.0.is_empty() {
             return Ok(());
         }
-        let mut limits = context.cache.storage.limits.get(&*node.name).into_iter().flat_map(|limits| limits.values());
-        if limits.any(|limit| self.0.len() > *limit) { self.check(context, node) } else { Ok(()) }
+        let limits = context.cache.storage.limits.get(&*node.name).into_iter().flatten();
+        let mut too_low = limits.filter(|(driver, limit)| self.of(driver).count() > **limit);
+        too_low.try_for_each(|(driver, limit)| self.check_driver(context, node, driver, *limit))
     }
 
     pub fn check(&self, context: Context<'a>, node: &NodeInfo) -> Result<(), Block<'a>> {
@@ -53,17 +54,31 @@ impl<'a> Wanted<'a> {
             return Ok(());
         }
         let Some(limits) = storage.limits.get(&*node.name) else { return Ok(()) };
-        let others = || context.neighbours(node).flat_map(|pod| &pod.volumes);
-        let at_most = self.0.len() + others().count() + storage.attachment_count(&node.name);
-        for (driver, &limit) in limits.iter().filter(|(_, limit)| at_most > **limit) {
-            let of_pods = others().filter_map(|volume| attachment(storage, volume));
-            let all = of_pods.chain(storage.attached_to(&node.name).filter_map(of_volume));
-            let attached: FxHashSet<Attachment> = all.filter(|(own, _)| own == driver).collect();
-            let wanted = || self.0.iter().filter(|(own, _)| own == driver);
-            let new = wanted().filter(|volume| !attached.contains(volume)).count();
-            if new > 0 && attached.len() + new > limit {
-                return Err(Block::TooManyVolumes { driver, limit, fits_alone: wanted().count() <= limit });
-            }
+        let of_others: usize = context.neighbours(node).map(|pod| pod.volumes.len()).sum();
+        let at_most = self.0.len() + of_others + storage.attachment_count(&node.name);
+        let mut within_reach = limits.iter().filter(|(_, limit)| at_most > **limit);
+        within_reach.try_for_each(|(driver, limit)| self.check_driver(context, node, driver, *limit))
+    }
+
+    fn of(&self, driver: &str) -> impl Iterator<Item = &Attachment<'a>> {
+        self.0.iter().filter(move |(own, _)| *own == driver)
+    }
+
+    fn check_driver(
+        &self,
+        context: Context<'a>,
+        node: &NodeInfo,
+        driver: &'a str,
+        limit: usize,
+    ) -> Result<(), Block<'a>> {
+        let storage = &context.cache.storage;
+        let of_others = context.neighbours(node).flat_map(|pod| &pod.volumes);
+        let of_pods = of_others.filter_map(|volume| attachment(storage, volume));
+        let all = of_pods.chain(storage.attached_to(&node.name).filter_map(of_volume));
+        let attached: FxHashSet<Attachment> = all.filter(|(own, _)| *own == driver).collect();
+        let new = self.of(driver).filter(|volume| !attached.contains(volume)).count();
+        if new > 0 && attached.len() + new > limit {
+            return Err(Block::TooManyVolumes { driver, limit, fits_alone: self.of(driver).count() <= limit });
         }
         Ok(())
     }

@@ -154,18 +154,17 @@ fn serve_backlog(stage: &mut Stage, contender: Contender, pods: &[Replica]) -> R
     Ok(figures)
 }
 
-fn speed(stage: &mut Stage, flags: &Flags) -> Result<Vec<Target>> {
-    stage.grow(SPEED_NODES)?;
+fn speed(machine: &Machine, flags: &Flags) -> Result<Vec<Target>> {
     let mix = flags.mix.unwrap_or(Mix::Bare);
     let pods = mix::fill(mix, SPEED_NODES, 1);
     println!("{SPEED_NODES} nodes, a backlog of {} {} pods, for at most {SPEED_LIMIT:?}:", pods.len(), mix.name());
+    // What one contender leaves behind would slow the API server down for the next.
+    let measure = |contender| on_new_cluster(machine, SPEED_NODES, |stage| serve_backlog(stage, contender, &pods));
+    let own = measure(Contender::Tessera)?;
     if flags.seeds_of(Contender::Default) == 0 {
-        serve_backlog(stage, Contender::Tessera, &pods)?;
         return Ok(Vec::new());
     }
-    // kube-scheduler goes first since it binds fewer pods, which are then sooner removed.
-    let theirs = serve_backlog(stage, Contender::Default, &pods)?;
-    let own = serve_backlog(stage, Contender::Tessera, &pods)?;
+    let theirs = measure(Contender::Default)?;
     let ratio = own.rate_between_pauses / theirs.rate_between_pauses;
     println!("  ratio {ratio:.2} with the pauses of both left out");
     println!("  ratio {:.2} with only kube-scheduler's left out", own.rate / theirs.rate_between_pauses);
@@ -173,19 +172,22 @@ fn speed(stage: &mut Stage, flags: &Flags) -> Result<Vec<Target>> {
     Ok(vec![(ratio >= 5.0, "at least 5 times the default scheduler's pods a second, with pauses left out")])
 }
 
+fn on_new_cluster<T: Send>(
+    machine: &Machine,
+    nodes: u32,
+    work: impl FnOnce(&mut Stage) -> Result<T> + Send,
+) -> Result<T> {
+    let options = Options::of(&[&format!("--hollow-nodes={nodes}"), "--feature-gates=DRAPartitionableDevices=true"]);
+    cluster::with(machine, &options, |cluster| work(&mut Stage::new(cluster)?))
+}
+
 pub fn run(machine: &Machine, flags: &Flags) -> Result<()> {
-    let nodes = format!("--hollow-nodes={}", flags.nodes);
-    let options = Options::of(&[&nodes, "--feature-gates=DRAPartitionableDevices=true"]);
-    let results = cluster::with(machine, &options, |cluster| {
-        let mut stage = Stage::new(cluster)?;
-        let mut results = Vec::new();
-        if flags.only != Some(Part::Speed) {
-            results.extend(packing(&mut stage, flags)?);
-        }
-        if flags.only != Some(Part::Packing) {
-            results.extend(speed(&mut stage, flags)?);
-        }
-        Ok(results)
-    })?;
+    let mut results = Vec::new();
+    if flags.only != Some(Part::Speed) {
+        results.extend(on_new_cluster(machine, flags.nodes, |stage| packing(stage, flags))?);
+    }
+    if flags.only != Some(Part::Packing) {
+        results.extend(speed(machine, flags)?);
+    }
     targets(&results)
 }

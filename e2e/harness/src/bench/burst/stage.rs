@@ -9,7 +9,6 @@ use crate::bench::mix::storage::{self, Storage};
 use crate::bench::mix::{KINDS, Replica, ZONE_LABEL, zone_of};
 use crate::cluster::Cluster;
 use crate::cluster::local::{Local, write_scheduler_config};
-use crate::hollow;
 use crate::machine::eventually;
 use crate::workloads::{collection, volumes};
 
@@ -44,7 +43,6 @@ pub enum Gating {
 pub struct Stage<'a> {
     pub cluster: &'a Cluster,
     local: Local,
-    /// How many hollow nodes have a zone and storage drivers.
     pub nodes: u32,
     installed: Contender,
     has_workloads: bool,
@@ -54,10 +52,11 @@ impl<'a> Stage<'a> {
     /// The cluster must be new.
     pub fn new(cluster: &'a Cluster) -> Result<Stage<'a>> {
         let local = Local::find(&cluster.machine)?;
-        let mut stage = Stage { cluster, local, nodes: 0, installed: Contender::Tessera, has_workloads: false };
+        let nodes = cluster.options.hollow_nodes;
+        let stage = Stage { cluster, local, nodes, installed: Contender::Tessera, has_workloads: false };
         stage.post(&format!("{STORAGE_GROUP}/storageclasses"), storage::classes())?;
         stage.post(&format!("{STORAGE_GROUP}/csidrivers"), storage::drivers())?;
-        stage.equip(cluster.options.hollow_nodes)?;
+        stage.equip_nodes()?;
         Ok(stage)
     }
 
@@ -68,22 +67,15 @@ impl<'a> Stage<'a> {
         api.runtime.block_on(futures::stream::iter(creations).buffered(2).try_collect())
     }
 
-    fn equip(&mut self, nodes: u32) -> Result<()> {
-        for number in self.nodes..nodes {
+    /// Gives each node a zone and storage drivers.
+    fn equip_nodes(&self) -> Result<()> {
+        for number in 0..self.nodes {
             let name = format!("hollow-{number}");
             let zone = json!({"metadata": {"labels": {ZONE_LABEL: zone_of(number)}}});
             self.cluster.api.patch(&format!("/api/v1/nodes/{name}"), &zone)?;
             self.cluster.api.create(&format!("{STORAGE_GROUP}/csinodes"), &storage::csi_node(&name))?;
         }
-        self.nodes = nodes;
         Ok(())
-    }
-
-    /// Adds hollow nodes until there are this many.
-    pub fn grow(&mut self, nodes: u32) -> Result<()> {
-        self.clear()?;
-        hollow::add_copies(self.cluster, self.nodes..nodes)?;
-        self.equip(nodes)
     }
 
     fn clear(&mut self) -> Result<()> {

@@ -38,6 +38,9 @@ async fn perform(controller: &Controller, effect: Effect, place: Place) -> anyho
             claims::fence(controller, &claim).await.with_context(|| format!("fencing claim {}", claim.key))
         }
         Effect::SyncHolder(gpu) => holders::sync(controller, &gpu).await,
+        Effect::Confirm(mismatch) => claims::confirm(controller, &mismatch)
+            .await
+            .with_context(|| format!("reading claim {}", mismatch.claim.key)),
         Effect::Evict(pod) => pods::evict(controller, &pod).await.with_context(|| format!("evicting pod {}", pod.key)),
         Effect::ListClaims(pod, claims) => pods::list_claims(&controller.client, &pod, &claims)
             .await

@@ -31,6 +31,8 @@ const MAX_NOTICES: usize = 20_000;
 /// Everything that a controller knows, and every decision that it makes.
 pub struct World {
     scheduler: Scheduler,
+    /// The effects that have yet to be taken as actions.
+    planned: Vec<Effect>,
     /// The `Serve` actions under way, by pod UID.
     serving: HashMap<Arc<str>, Serve>,
     notices: VecDeque<Notice>,
@@ -41,7 +43,12 @@ impl World {
     pub fn new(namespace: String, rules: Rules) -> World {
         // Version 0.1 keeps no gate on a pod that cannot fit.
         let settings = rules.for_scheduler(&namespace, &Options { gate_costly_pods: false });
-        World { scheduler: Scheduler::new(settings), serving: HashMap::new(), notices: VecDeque::new() }
+        World {
+            scheduler: Scheduler::new(settings),
+            planned: Vec::new(),
+            serving: HashMap::new(),
+            notices: VecDeque::new(),
+        }
     }
 
     /// The same world under another placement policy, for comparisons. It must not have seen a node yet.
@@ -56,11 +63,18 @@ impl World {
         self.scheduler.reconcile(now);
         while self.scheduler.schedule_one(now) != Turn::Idle {}
         self.scheduler.reconcile(now);
+        for effect in self.scheduler.take_effects() {
+            match effect {
+                // No action asks the caller to read a claim, so what it has shown is taken to be current.
+                Effect::Confirm(mismatch) => self.scheduler.complete(Outcome::Confirmed(mismatch), now),
+                other => self.planned.push(other),
+            }
+        }
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
         let mut actions = Vec::new();
-        for effect in self.scheduler.take_effects() {
+        for effect in self.planned.drain(..).chain(self.scheduler.take_effects()) {
             if let Effect::Serve(serve) = &effect {
                 self.serving.insert(serve.pod.uid.clone(), serve.clone());
             }

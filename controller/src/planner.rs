@@ -123,7 +123,7 @@ struct Worker {
 
 impl Worker {
     fn run(mut self) {
-        let mut pace = Pace::Idle;
+        let mut pace = Pace::default();
         while self.step(&mut pace).is_ok() {}
     }
 
@@ -131,14 +131,16 @@ impl Worker {
         self.take_messages(pace.patience(Instant::now()))?;
         self.catch_up();
         let start = Instant::now();
-        if pace.allows_turn(start) {
-            let turn = self.scheduler.schedule_one(start);
-            let end = Instant::now();
-            if turn != Turn::Idle {
-                self.turn_seconds.observe((end - start).as_secs_f64());
-            }
-            *pace = pace.after(turn, start, end);
+        let turn = if pace.is_resting(start) {
+            self.scheduler.schedule_ordinary(start)
+        } else {
+            self.scheduler.schedule_one(start)
+        };
+        let end = Instant::now();
+        if turn != Turn::Idle {
+            self.turn_seconds.observe((end - start).as_secs_f64());
         }
+        *pace = pace.after(turn, start, end);
         self.hand_out()
     }
 

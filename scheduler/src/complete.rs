@@ -16,6 +16,7 @@ use crate::leader::LeaderState;
 use crate::ledger::HoldState;
 use crate::object::Version;
 use crate::queue::{Attempt, State};
+use crate::reconcile::evictions;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -35,6 +36,11 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
         Outcome::ClaimGone(claim) => {
             let mut state = scheduler.cluster.admission.lock();
             state.turns.is_stale |= state.ledger.release(&claim.uid, |hold| matches!(hold, HoldState::Approved(_)));
+        }
+        Outcome::Confirmed(mismatch) => {
+            if let Some(leader) = &mut scheduler.leader {
+                evictions::evict_confirmed(&mismatch, &scheduler.cluster, leader, now);
+            }
         }
         Outcome::HolderChanged(gpu, holder) => scheduler.cluster.assume_holder(&gpu, holder, now),
         Outcome::TemplateRefused(key, answer) => {

@@ -60,6 +60,14 @@ pub struct Serve {
     pub ungate: Ungate,
 }
 
+/// A pod that seems to be bound to another node than its claim is allocated on.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    pub pod: Version,
+    pub claim: Version,
+}
+
 /// Something to do in the cluster. Apart from [`Serve`], one that fails is asked for again if it is still needed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -73,6 +81,8 @@ pub enum Effect {
     Fence(Version),
     /// Create or delete a GPU's holder claim, as [`Scheduler::needs_holder`](crate::Scheduler::needs_holder) says.
     SyncHolder(GpuKey),
+    /// Read the claim, since its watch may be behind. If it is still at this version, report [`Outcome::Confirmed`].
+    Confirm(Mismatch),
     Evict(Version),
     /// Write the claim of each of a pod's templates into its status.
     ListClaims(Version, BTreeMap<String, String>),
@@ -121,6 +131,7 @@ pub enum Outcome {
     ClaimChanged(Box<ResourceClaim>),
     /// A fence found that the claim no longer exists.
     ClaimGone(Version),
+    Confirmed(Mismatch),
     HolderChanged(GpuKey, Holder),
     /// What the API server said to the creation of a template.
     TemplateRefused(Key, String),

@@ -16,7 +16,7 @@ use crate::effect::{Effect, Ticket};
 use crate::events::{Events, PodEvent};
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
-use crate::queue::{Attempt, Changes, LastEvent, Queue, Refused, ReserveTiming, State, Workload};
+use crate::queue::{Attempt, Changes, Lanes, LastEvent, Queue, Refused, ReserveTiming, State, Workload};
 use crate::reconcile::Cooldown;
 use crate::reconcile::templates::Templates;
 use crate::reservations::Reservations;
@@ -221,12 +221,12 @@ impl LeaderState {
         self.queue.activate(workload);
     }
 
-    pub fn take_turn(&mut self, cluster: &mut Cluster, now: Instant) -> Turn {
+    pub fn take_turn(&mut self, cluster: &mut Cluster, lanes: Lanes, now: Instant) -> Turn {
         self.catch_up(cluster, now);
         if self.serving.len() >= MAX_SERVING {
             return Turn::Idle;
         }
-        let Some(mut workload) = self.queue.take_next() else { return Turn::Idle };
+        let Some(mut workload) = self.queue.take_next(lanes) else { return Turn::Idle };
         let turn = if workload.state == State::Searching { Turn::Costly } else { Turn::Ordinary };
         let pod = cluster.cache.pods.get(&workload.order.key).cloned();
         let Some((pod, pending)) = pod.as_ref().and_then(|pod| Some((pod, pod.pending.as_deref()?))) else {

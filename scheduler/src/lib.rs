@@ -48,7 +48,7 @@ pub use self::admission::{Admission, Force, Writer};
 pub use self::cache::nodes::Holder;
 pub use self::cache::taint_rules::{TaintRule, taints_on};
 use self::cluster::Cluster;
-pub use self::effect::{ClaimWrite, Effect, Failure, Outcome, Serve, Ticket, Ungate, WriteOutcome};
+pub use self::effect::{ClaimWrite, Effect, Failure, Mismatch, Outcome, Serve, Ticket, Ungate, WriteOutcome};
 pub use self::events::PodEvent;
 pub use self::explanation::{Explanation, Obstacle};
 pub use self::inspect::{Examination, Fit};
@@ -56,6 +56,7 @@ use self::leader::LeaderState;
 pub use self::leader::Turn;
 pub use self::object::{GpuKey, Key, Version};
 pub use self::observe::Observed;
+use self::queue::Lanes;
 use self::reconcile::Reconcilers;
 pub use self::reconcile::placeholders::Placeholder;
 pub use self::report::{NodeReport, Waiting};
@@ -123,8 +124,17 @@ impl Scheduler {
 
     /// Gives the next pod a turn, which takes a few milliseconds at most.
     pub fn schedule_one(&mut self, now: Instant) -> Turn {
+        self.take_turn(Lanes::Both, now)
+    }
+
+    /// The same for a caller that is resting after a [`Turn::Costly`]: no long search gets the turn.
+    pub fn schedule_ordinary(&mut self, now: Instant) -> Turn {
+        self.take_turn(Lanes::OnlyOrdinary, now)
+    }
+
+    fn take_turn(&mut self, lanes: Lanes, now: Instant) -> Turn {
         match &mut self.leader {
-            Some(leader) => leader.take_turn(&mut self.cluster, now),
+            Some(leader) => leader.take_turn(&mut self.cluster, lanes, now),
             None => Turn::Idle,
         }
     }

@@ -50,6 +50,13 @@ pub struct Group {
     pub wakes_on: Changes,
 }
 
+/// Which pods may have a turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lanes {
+    Both,
+    OnlyOrdinary,
+}
+
 #[derive(Default)]
 pub struct Queue {
     by_key: FxHashMap<Key, Box<Workload>>,
@@ -105,8 +112,11 @@ impl Queue {
     }
 
     /// Takes out the workload whose turn it is.
-    pub fn take_next(&mut self) -> Option<Box<Workload>> {
-        let slow = self.slow_lane.first().map(|(_, order)| order);
+    pub fn take_next(&mut self, lanes: Lanes) -> Option<Box<Workload>> {
+        let slow = match lanes {
+            Lanes::Both => self.slow_lane.first().map(|(_, order)| order),
+            Lanes::OnlyOrdinary => None,
+        };
         let order = match (self.active.first(), slow) {
             (Some(active), Some(slow)) if slow < active && self.turns.is_multiple_of(TURNS_PER_SLOW_TURN) => slow,
             (active, slow) => active.or(slow)?,

@@ -7,7 +7,7 @@ use kube::api::Patch;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tessera_api::names::{ANNOTATION_FENCE, CLAIM_FINALIZER};
-use tessera_scheduler::{ClaimWrite, Outcome, Version, WriteOutcome};
+use tessera_scheduler::{ClaimWrite, Mismatch, Outcome, Version, WriteOutcome};
 
 use super::protobuf::{self, Metadata};
 use crate::Controller;
@@ -119,6 +119,15 @@ pub async fn unreserve(controller: &Controller, claim: &Version) -> request::Res
 
 pub async fn deallocate(controller: &Controller, claim: &Version) -> request::Result<()> {
     clear(controller, claim, "allocation").await
+}
+
+pub async fn confirm(controller: &Controller, mismatch: &Mismatch) -> request::Result<()> {
+    let key = &mismatch.claim.key;
+    let current = bounded(api::<ResourceClaim>(&controller.client, key).get_metadata(key.name())).await?;
+    if Version::of(&current.metadata) == mismatch.claim {
+        controller.planner.complete(Outcome::Confirmed(mismatch.clone()));
+    }
+    Ok(())
 }
 
 /// After a success or a conflict the watch brings a later version, unless the claim is gone.

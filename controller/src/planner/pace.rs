@@ -9,39 +9,35 @@ const TICK: Duration = Duration::from_millis(250);
 /// How many times as long as a costly turn the rest after it is.
 const REST_FACTOR: u32 = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pace {
-    Idle,
-    Busy,
-    /// Until then, or until a message comes, which may bring an ordinary pod.
-    Resting(Instant),
-    /// Until then, since the last rest was cut short only for another costly turn. Messages are still handled.
-    Repaying(Instant),
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// Whether the last turn was an ordinary pod's, so that another such pod may be waiting.
+    is_busy: bool,
+    /// The end of the *rest* after a costly turn, in which only ordinary pods have turns.
+    rest_until: Option<Instant>,
 }
 
 impl Pace {
     /// How long to wait for a message.
     pub fn patience(self, now: Instant) -> Duration {
-        match self {
-            Pace::Idle => TICK,
-            Pace::Busy => Duration::ZERO,
-            Pace::Resting(until) | Pace::Repaying(until) => until.saturating_duration_since(now).min(TICK),
+        if self.is_busy {
+            return Duration::ZERO;
         }
+        self.rest_until.map_or(TICK, |until| until.saturating_duration_since(now).min(TICK))
     }
 
-    pub fn allows_turn(self, now: Instant) -> bool {
-        !matches!(self, Pace::Repaying(until) if now < until)
+    pub fn is_resting(self, now: Instant) -> bool {
+        self.rest_until.is_some_and(|until| now < until)
     }
 
     /// The pace after a turn that lasted from `start` to `end`.
     pub fn after(self, turn: Turn, start: Instant, end: Instant) -> Pace {
-        let rest = (end - start) * REST_FACTOR;
-        match (turn, self) {
-            (Turn::Idle, _) => Pace::Idle,
-            (Turn::Costly, Pace::Resting(until)) if start < until => Pace::Repaying(end + rest + (until - start)),
-            (Turn::Costly, _) => Pace::Resting(end + rest),
-            _ => Pace::Busy,
-        }
+        let rest_until = if turn == Turn::Costly {
+            Some(end + (end - start) * REST_FACTOR)
+        } else {
+            self.rest_until.filter(|until| start < *until)
+        };
+        Pace { is_busy: turn == Turn::Ordinary, rest_until }
     }
 }
 
@@ -55,27 +51,38 @@ mod tests {
     fn a_stream_of_messages_does_not_give_a_long_search_more_than_a_third() {
         let mut now = Instant::now();
         let end = now + 600 * STEP;
-        let mut pace = Pace::Idle;
+        let mut pace = Pace::default();
         let mut searched = Duration::ZERO;
         while now < end {
-            if pace.allows_turn(now) {
+            if pace.is_resting(now) {
+                pace = pace.after(Turn::Idle, now, now);
+                now += STEP;
+            } else {
                 pace = pace.after(Turn::Costly, now, now + 5 * STEP);
                 now += 5 * STEP;
                 searched += 5 * STEP;
-            } else {
-                now += STEP;
             }
         }
         assert_eq!(searched, 200 * STEP);
     }
 
     #[test]
-    fn an_ordinary_pod_ends_a_rest() {
+    fn ordinary_pods_neither_wait_for_a_rest_nor_end_it() {
         let start = Instant::now();
-        let end = start + 5 * STEP;
-        let resting = Pace::Busy.after(Turn::Costly, start, end);
-        assert_eq!(resting.patience(end), 10 * STEP);
-        assert!(resting.allows_turn(end));
-        assert_eq!(resting.after(Turn::Ordinary, end, end + STEP).patience(end + STEP), Duration::ZERO);
+        let now = start + 5 * STEP;
+        let resting = Pace::default().after(Turn::Costly, start, now);
+        assert_eq!(resting.patience(now), 10 * STEP);
+        let busy = resting.after(Turn::Ordinary, now, now);
+        assert_eq!((busy.patience(now), busy.is_resting(now)), (Duration::ZERO, true));
+        assert_eq!(busy.after(Turn::Idle, now, now).patience(now), 10 * STEP);
+    }
+
+    #[test]
+    fn a_long_search_goes_on_as_soon_as_the_rest_is_over() {
+        let start = Instant::now();
+        let over = start + 3 * STEP;
+        let resting = Pace::default().after(Turn::Costly, start, start + STEP).after(Turn::Idle, start + STEP, over);
+        assert_eq!(resting.patience(over), Duration::ZERO);
+        assert_eq!(resting.after(Turn::Idle, over, over).patience(over), TICK);
     }
 }

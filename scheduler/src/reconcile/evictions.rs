@@ -8,10 +8,10 @@ use tessera_api::gpunode::Eviction;
 
 use crate::cache::claims::Reach;
 use crate::cluster::Cluster;
-use crate::effect::Effect;
+use crate::effect::{Effect, Mismatch};
 use crate::events::PodEvent;
 use crate::leader::LeaderState;
-use crate::ledger::{HoldState, Ledger};
+use crate::ledger::HoldState;
 use crate::object::{Key, Version};
 
 /// Time for a stopped pod to end by itself and keep its logs, and for the caches to catch up.
@@ -36,16 +36,35 @@ fn named_by<'a>(eviction: &'a Eviction, node: &'a str, cluster: &'a Cluster) -> 
     })
 }
 
-fn bound_elsewhere(pod: &Key, cluster: &Cluster, ledger: &Ledger) -> Option<(Version, String)> {
+/// Also returns the reason to give the pod.
+fn bound_elsewhere(pod: &Key, cluster: &Cluster) -> Option<(Mismatch, String)> {
+    let ledger = &cluster.admission.lock().ledger;
     let pod = cluster.cache.pods.get(pod)?;
     let node = pod.node.as_ref()?;
     pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key)).find_map(|claim| match &claim.reach {
         Some(Reach::Node(other)) if other != node && !ledger.holds_of(&claim.version.uid).is_empty() => {
             let name = claim.version.key.name();
-            Some((pod.version.clone(), format!("it is bound to {node}, but claim {name} is allocated on {other}")))
+            let mismatch = Mismatch { pod: pod.version.clone(), claim: claim.version.clone() };
+            Some((mismatch, format!("it is bound to {node}, but claim {name} is allocated on {other}")))
         }
         _ => None,
     })
+}
+
+fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
+    if leader.evictions.start(&pod.uid, now) {
+        leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
+        leader.effects.push(Effect::Evict(pod));
+    }
+}
+
+/// Evicts the pod, unless it or its claim has changed while the API server was asked.
+pub fn evict_confirmed(confirmed: &Mismatch, cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
+    if let Some((mismatch, why)) = bound_elsewhere(&confirmed.pod.key, cluster)
+        && mismatch == *confirmed
+    {
+        evict(mismatch.pod, &why, leader, now);
+    }
 }
 
 impl Evictions {
@@ -67,8 +86,8 @@ impl Evictions {
         }
     }
 
-    /// The pods to evict, each with the reason.
-    fn due(&self, cluster: &Cluster, now: Instant) -> Vec<(Version, String)> {
+    /// The pods that plugins have named, each with the reason.
+    fn requested(&self, cluster: &Cluster, now: Instant) -> Vec<(Version, String)> {
         let ledger = &cluster.admission.lock().ledger;
         let is_stored = |claim: &String| ledger.holds_of(claim).iter().any(|(state, _)| *state == HoldState::Stored);
         let mut pods = Vec::new();
@@ -79,19 +98,15 @@ impl Evictions {
                 }
             }
         }
-        let late = self.starting.iter().filter(|(_, since)| now - **since >= EVICT_AFTER);
-        pods.extend(late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster, ledger)));
         pods
     }
 
     pub fn evict(&self, cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
-        for (pod, why) in self.due(cluster, now) {
-            if leader.evictions.start(&pod.uid, now) {
-                leader
-                    .events
-                    .record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
-                leader.effects.push(Effect::Evict(pod));
-            }
+        for (pod, why) in self.requested(cluster, now) {
+            evict(pod, &why, leader, now);
         }
+        let late = self.starting.iter().filter(|(_, since)| now - **since >= EVICT_AFTER);
+        let mismatches = late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster));
+        leader.effects.extend(mismatches.map(|(mismatch, _)| Effect::Confirm(mismatch)));
     }
 }

@@ -28,6 +28,18 @@ fn an_approval_holds_the_device_until_a_later_version_settles_it() {
 }
 
 #[test]
+fn a_deposed_leader_does_not_keep_an_approval_for_good() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    cluster.create_claim("theirs", whole(1));
+    cluster.create_claim("next", whole(1));
+    assert_eq!(cluster.review("theirs", FIRST, Other, Binding), Ok(()));
+    cluster.scheduler.stand_down();
+    assert!(cluster.review("next", FIRST, Other, Advisory).is_err());
+    cluster.run(4);
+    assert_eq!(cluster.review("next", FIRST, Other, Advisory), Ok(()));
+}
+
+#[test]
 fn a_deposed_leaders_write_is_refused() {
     let mut cluster = Cluster::new(&["a"], 1);
     assert!(cluster.review("stale", FIRST, Tessera, Binding).is_err());

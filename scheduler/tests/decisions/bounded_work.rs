@@ -7,7 +7,7 @@ use tessera_allocator::requests::{one_of, request, share, whole};
 use tessera_api::fixtures::h100_node;
 use tessera_api::names::{CLASS_GPU, CLASS_MIG};
 use tessera_scheduler::Obstacle::Gpus;
-use tessera_scheduler::{Effect, Settings};
+use tessera_scheduler::{Effect, Settings, Turn};
 
 use crate::harness::Waiting::IsInVain;
 use crate::harness::{Cluster, NOBODY, OWN_NAMESPACE};
@@ -63,6 +63,20 @@ fn an_impossible_claim_for_slices_holds_nobody_up_and_is_refused_once() {
         assert_eq!(turns_in(&mut cluster, |cluster| assert_eq!(cluster.run(120), NOBODY)), 0);
         assert_eq!(cluster.events("impossible").len(), 1);
     }
+}
+
+#[test]
+fn a_rest_holds_up_only_the_long_searches() {
+    let mut cluster = Cluster::new(&NODES, 8);
+    cluster.submit("impossible", separate_slices(9, "distinctAttribute"), &[]);
+    cluster.submit("costly", by_uuid("GPU-none"), &[]);
+    cluster.submit("plain", whole(1), &[]);
+    let mut turns = std::iter::repeat_with(|| cluster.scheduler.schedule_ordinary(cluster.now));
+    assert_eq!(turns.find(|turn| *turn != Turn::Ordinary), Some(Turn::Idle));
+    let effects = cluster.scheduler.take_effects();
+    assert_eq!(cluster.perform(effects), ["plain@a"]);
+    let mut turns = std::iter::repeat_with(|| cluster.scheduler.schedule_one(cluster.now));
+    assert_eq!(turns.find(|turn| *turn != Turn::Ordinary), Some(Turn::Costly));
 }
 
 #[test]

@@ -33,6 +33,24 @@ fn a_write_with_no_answer_keeps_its_device() {
 }
 
 #[test]
+fn a_pod_that_is_bound_away_from_its_claim_is_evicted_only_once_that_is_confirmed() {
+    for is_watch_behind in [false, true] {
+        let mut cluster = Cluster::new(&["a", "b"], 1);
+        cluster.submit("p", whole(1), &[]);
+        assert_eq!(cluster.settle(), ["p@a"]);
+        cluster.patch::<Pod>("p", spec(json!({"nodeName": "b"})));
+        let effects = cluster.plan(6);
+        let [Effect::Confirm(mismatch)] = &effects[..] else { panic!("{effects:?}") };
+        if is_watch_behind {
+            cluster.erase_allocation("p");
+        }
+        cluster.scheduler.complete(Outcome::Confirmed(mismatch.clone()), cluster.now);
+        let is_evicted = cluster.plan(0).iter().any(|effect| matches!(effect, Effect::Evict(_)));
+        assert_eq!(is_evicted, !is_watch_behind);
+    }
+}
+
+#[test]
 fn a_write_that_keeps_failing_backs_off_and_the_pod_is_told_the_answer() {
     for devices in each_kind() {
         let mut cluster = Cluster::new(&["a"], 1);

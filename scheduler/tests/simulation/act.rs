@@ -234,6 +234,10 @@ impl Task {
             Effect::Fence(claim) => self.fence(claim).await?,
             Effect::Unreserve(claim) => self.report(changed(self.call(claim, api::unreserve).await?)),
             Effect::Deallocate(claim) => self.report(changed(self.call(claim, api::deallocate).await?)),
+            Effect::Confirm(mismatch) => {
+                self.call(&mismatch.claim, api::claim_at).await?;
+                self.report(Outcome::Confirmed(mismatch.clone()));
+            }
             Effect::Evict(pod) => {
                 let evict = |world: &World, pod: &Version| {
                     world.checker.check_eviction(world, &same_pod(world, pod)?);

@@ -184,10 +184,12 @@ pub fn bound_pods(world: &World) -> Vec<(Rc<App>, &Machine)> {
     pods.iter().filter_map(|pod| Some((world.apps.of(pod), world.machine(node_of(pod)?)))).collect()
 }
 
-/// Creates a pod, unless there is one of that name.
+/// Creates a pod, unless there is one of that name, or the claims of the last one are still being deleted.
 pub fn submit(world: &World, app: &App, name: &str) {
     let key = Key::new(TEAM, name);
-    if world.api.pods.get(&key).is_some() {
+    let mut claims =
+        (0..app.asks.len()).filter_map(|entry| world.api.claims.get(&Key::new(TEAM, &format!("{name}-{entry}"))));
+    if world.api.pods.get(&key).is_some() || claims.any(|claim| claim.metadata.deletion_timestamp.is_some()) {
         return;
     }
     let mut pod = world.apps.0.borrow()[&app.name].pod.clone();

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::ops::{Add, AddAssign, Sub};
 
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::{
     self as core, Affinity, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec,
     PreferredSchedulingTerm, Taint, Toleration,
@@ -265,13 +266,13 @@ impl NodeRules {
     pub fn requires_one_value_of(&self, key: &str) -> bool {
         let required = self.affinity.required_during_scheduling_ignored_during_execution.iter();
         let terms = required.flat_map(|selector| &selector.node_selector_terms);
-        let mut expressions = terms.flat_map(|term| term.match_expressions.iter().flatten());
-        self.selector.contains_key(key)
-            || expressions.any(|expression| {
-                expression.key == key
-                    && expression.operator == "In"
-                    && matches!(expression.values.as_deref(), Some([_]))
-            })
+        let mut values = terms.map(|term| {
+            let expressions = term.match_expressions.iter().flatten();
+            let lists = expressions.filter(|expression| expression.key == key && expression.operator == "In");
+            lists.filter_map(|expression| expression.values.as_deref()).find(|values| values.len() == 1)
+        });
+        // The terms are alternatives.
+        self.selector.contains_key(key) || matches!(values.all_equal_value(), Ok(Some(_)))
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {

@@ -32,11 +32,12 @@ async fn apply(client: &Client, next: &PodEvent, at: Timestamp) -> request::Resu
 }
 
 /// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
-async fn deliver(client: Client, next: PodEvent) {
+async fn deliver(controller: Arc<Controller>, next: PodEvent) {
     let at = Timestamp::now();
     let mut tries = 1;
-    loop {
-        match apply(&client, &next, at).await {
+    // A new leader gives its own explanations, which an older one must not replace.
+    while controller.leadership.other().is_none() {
+        match apply(&controller.client, &next, at).await {
             Ok(()) => return,
             // No other event could be written either, so waiting holds up nothing.
             Err(error) if error.is_unreachable() => tracing::debug!("writing an event: {error}"),
@@ -77,7 +78,7 @@ pub async fn write(controller: Arc<Controller>) {
     loop {
         let next = controller.planner.next_event().await;
         let key = (next.notice.pod.uid.clone(), next.topic());
-        stragglers.run(key, deliver(controller.client.clone(), next)).await;
+        stragglers.run(key, deliver(controller.clone(), next)).await;
         let is_busy = controller.planner.ask(|scheduler, _| scheduler.is_serving()).await;
         tokio::time::sleep(if is_busy { WHILE_BUSY } else { WHILE_IDLE }).await;
     }

@@ -69,7 +69,7 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
 /// Runs the controller until it is told to stop or one of its tasks fails.
 pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = kube::Client::try_default().await.context("connecting to the API server")?;
+    let client = request::connect().await.context("connecting to the API server")?;
     let scheduler = Scheduler::new(settings.rules.for_scheduler(&settings.release.namespace, &options));
     let admission = scheduler.admission();
     let leadership = Arc::new(Leadership::default());

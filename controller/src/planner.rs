@@ -167,6 +167,9 @@ impl Worker {
                 self.scheduler.lead(Instant::now());
             }
         }
+        if term.is_none() && self.leadership.other().is_some() {
+            self.scheduler.follow(Instant::now());
+        }
         self.scheduler.reconcile(Instant::now());
         *self.term.lock() = term;
     }

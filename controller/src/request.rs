@@ -11,6 +11,8 @@ use tessera_api::names::CONTROLLER;
 use tessera_scheduler::Key;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+/// Below that, so that an API server which drops packets shows as unreachable.
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// A long message quotes a whole spec. Its start names the field, and its end says what is wrong.
 const MESSAGE_START: usize = 180;
 const MESSAGE_END: usize = 115;
@@ -87,6 +89,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+pub async fn connect() -> anyhow::Result<Client> {
+    let mut config = kube::Config::infer().await?;
+    config.connect_timeout = Some(CONNECT_LIMIT);
+    Ok(Client::try_from(config)?)
+}
 
 /// Bounds a request in time.
 pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {

@@ -109,7 +109,9 @@ impl<'a> Filters<'a> {
 
     /// Whether the pod can go to the node of this name.
     pub fn passes(&self, name: &str) -> bool {
-        self.node(name).is_some_and(|node| !self.refused.contains(&node.name) && self.check(node).is_ok())
+        let Some(node) = self.node(name) else { return false };
+        // `check` goes on past an unmet affinity, into searches that only an explanation needs.
+        !self.refused.contains(&node.name) && self.affinity.check_required(node).is_ok() && self.check(node).is_ok()
     }
 
     pub fn node(&self, name: &str) -> Option<&'a NodeInfo> {

@@ -49,8 +49,9 @@ pub struct LeaderState {
     pub effects: Vec<Effect>,
     pub serving: BTreeMap<Ticket, Serving>,
     pub templates: Templates,
-    /// By pod UID.
+    /// These two are by pod UID.
     pub evictions: Cooldown<Arc<str>>,
+    pub confirmations: Cooldown<Arc<str>>,
     pub claim_writes: Cooldown<Key>,
     pub status_writes: Cooldown<Key>,
     /// By name: placeholders and reservation records.
@@ -106,6 +107,7 @@ impl LeaderState {
             serving: BTreeMap::new(),
             templates: Templates::default(),
             evictions: Cooldown::new(EVICT_AGAIN_AFTER),
+            confirmations: Cooldown::new(EVICT_AGAIN_AFTER),
             claim_writes: Cooldown::new(WRITE_AGAIN_AFTER),
             status_writes: Cooldown::new(WRITE_AGAIN_AFTER),
             own_objects: Cooldown::new(WRITE_AGAIN_AFTER),
@@ -118,6 +120,7 @@ impl LeaderState {
 
     pub fn prune_cooldowns(&mut self, now: Instant) {
         self.evictions.prune(now);
+        self.confirmations.prune(now);
         self.claim_writes.prune(now);
         self.status_writes.prune(now);
         self.own_objects.prune(now);

@@ -5,17 +5,18 @@ use tessera_api::device_id::Part;
 
 use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::{Pending, PodInfo};
-use crate::cache::storage::{Binding, Storage};
+use crate::cache::storage::{Binding, Storage, VolumeAffinity};
 use crate::cluster::Cluster;
 use crate::snapshot::Placed;
 
 /// The labels that the pod's bound volumes require of a node, each with the values that will do.
 fn labels_for_volumes<'a>(pod: &'a PodInfo, storage: &'a Storage) -> impl Iterator<Item = (&'a str, Vec<&'a str>)> {
-    pod.volume_claims().filter_map(|claim| {
+    let affinities = pod.volume_claims().filter_map(|claim| {
         let Binding::Bound(name) = &storage.claims.get(claim)?.binding else { return None };
-        let (key, values) = storage.volumes.get(name)?.affinity.as_ref()?.required_label()?;
-        Some((key, values.iter().map(String::as_str).collect()))
-    })
+        storage.volumes.get(name)?.affinity.as_deref()
+    });
+    let labels = affinities.flat_map(VolumeAffinity::required_labels);
+    labels.map(|(key, values)| (key, values.iter().map(String::as_str).collect()))
 }
 
 /// The labels that the pod's required affinity for other pods goes by, each with the node's value.

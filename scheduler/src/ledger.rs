@@ -178,7 +178,7 @@ impl Ledger {
         due
     }
 
-    /// For a replica that no longer leads. It cannot fence what it approved, so nothing else might end those holds.
+    /// For a replica that has a successor. It cannot fence what it approved, so nothing else might end those holds.
     pub fn release_overdue(&mut self, now: Instant) {
         for claim in self.due_for_fence(now) {
             self.release(&claim.uid, |state| matches!(state, HoldState::Approved(_)));

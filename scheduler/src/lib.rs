@@ -112,6 +112,12 @@ impl Scheduler {
         }
     }
 
+    /// Notes that another replica leads. Until then a former leader keeps its approvals, to fence them if it leads again.
+    pub fn follow(&mut self, now: Instant) {
+        self.stand_down();
+        self.cluster.admission.lock().ledger.release_overdue(now);
+    }
+
     pub fn leads(&self) -> bool {
         self.leader.is_some()
     }

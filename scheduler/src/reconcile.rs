@@ -68,7 +68,6 @@ impl Reconcilers {
         }
         cluster.sync();
         let Some(leader) = leader else {
-            cluster.admission.lock().ledger.release_overdue(now);
             cluster.news = News::default();
             return;
         };

@@ -112,6 +112,7 @@ impl Request {
             if !expression.is_empty() {
                 selectors.push(json!({"cel": {"expression": expression}}));
             } else if model.contains(',') {
+                // An empty value stays the same as none, for scripts that pass a variable.
                 bail!("--model names no model; give one or more, such as h100 or a100,h100");
             }
         }

@@ -11,7 +11,7 @@ const REST_FACTOR: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
-    /// Whether the last turn was an ordinary pod's, so that another such pod may be waiting.
+    /// Whether some pod has just had a turn, so that an ordinary one may be waiting.
     is_busy: bool,
     /// The end of the *rest* after a costly turn, in which only ordinary pods have turns.
     rest_until: Option<Instant>,
@@ -37,7 +37,7 @@ impl Pace {
         } else {
             self.rest_until.filter(|until| start < *until)
         };
-        Pace { is_busy: turn == Turn::Ordinary, rest_until }
+        Pace { is_busy: turn != Turn::Idle, rest_until }
     }
 }
 
@@ -71,7 +71,7 @@ mod tests {
         let start = Instant::now();
         let now = start + 5 * STEP;
         let resting = Pace::default().after(Turn::Costly, start, now);
-        assert_eq!(resting.patience(now), 10 * STEP);
+        assert_eq!(resting.patience(now), Duration::ZERO);
         let busy = resting.after(Turn::Ordinary, now, now);
         assert_eq!((busy.patience(now), busy.is_resting(now)), (Duration::ZERO, true));
         assert_eq!(busy.after(Turn::Idle, now, now).patience(now), 10 * STEP);

@@ -87,11 +87,14 @@ impl VolumeAffinity {
         Some(VolumeAffinity(selector))
     }
 
-    /// A label that every such node has, with the values that will do.
-    pub fn required_label(&self) -> Option<(&str, &[String])> {
-        let [term] = &self.0.node_selector_terms[..] else { return None };
-        let requirement = term.match_expressions.iter().flatten().find(|requirement| requirement.operator == "In")?;
-        Some((&requirement.key, requirement.values.as_deref()?))
+    /// Labels that every such node has, each with the values that will do.
+    pub fn required_labels(&self) -> impl Iterator<Item = (&str, &[String])> {
+        let requirements = match &self.0.node_selector_terms[..] {
+            [term] => term.match_expressions.as_deref().unwrap_or_default(),
+            _ => &[],
+        };
+        let lists = requirements.iter().filter(|requirement| requirement.operator == "In");
+        lists.filter_map(|requirement| Some((requirement.key.as_str(), requirement.values.as_deref()?)))
     }
 }
 
@@ -280,7 +283,7 @@ impl Storage {
             Availability::Promised(claim) => self.promised.set(claim.clone(), name, present),
             Availability::Available => {
                 let class = &volume.traits.class;
-                let shelves = match volume.affinity.as_ref().and_then(|affinity| affinity.required_label()) {
+                let shelves = match volume.affinity.as_ref().and_then(|affinity| affinity.required_labels().next()) {
                     Some((key, values)) => {
                         self.shelf_labels.insert(key.into());
                         values.iter().map(|value| shelf(class, Some((key, value)))).collect()

@@ -9,7 +9,7 @@ use self::binding::Bindings;
 use super::{Block, Context};
 use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::Volume as PodVolume;
-use crate::cache::storage::{Binding, Volume, VolumeClaim};
+use crate::cache::storage::{Binding, Volume, VolumeAffinity, VolumeClaim};
 use crate::object::Key;
 
 /// The pod's PersistentVolumeClaims.
@@ -62,7 +62,8 @@ impl<'a> Volumes<'a> {
 
     /// Labels that the pod's node must have, each with the values that will do.
     pub fn required_labels(&self) -> impl Iterator<Item = (&'a str, Vec<&'a str>)> {
-        let labels = self.bound.iter().filter_map(|(_, volume, _)| volume.affinity.as_ref()?.required_label());
+        let affinities = self.bound.iter().filter_map(|(_, volume, _)| volume.affinity.as_deref());
+        let labels = affinities.flat_map(VolumeAffinity::required_labels);
         labels.map(|(key, values)| (key, values.iter().map(String::as_str).collect()))
     }
 

@@ -106,7 +106,10 @@ impl Evictions {
             evict(pod, &why, leader, now);
         }
         let late = self.starting.iter().filter(|(_, since)| now - **since >= EVICT_AFTER);
-        let mismatches = late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster));
-        leader.effects.extend(mismatches.map(|(mismatch, _)| Effect::Confirm(mismatch)));
+        for (mismatch, _) in late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster)) {
+            if leader.confirmations.start(&mismatch.pod.uid, now) {
+                leader.effects.push(Effect::Confirm(mismatch));
+            }
+        }
     }
 }

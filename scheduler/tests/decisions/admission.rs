@@ -36,7 +36,21 @@ fn a_deposed_leader_does_not_keep_an_approval_for_good() {
     cluster.scheduler.stand_down();
     assert!(cluster.review("next", FIRST, Other, Advisory).is_err());
     cluster.run(4);
+    cluster.scheduler.follow(cluster.now);
     assert_eq!(cluster.review("next", FIRST, Other, Advisory), Ok(()));
+}
+
+#[test]
+fn a_leader_that_comes_back_after_an_outage_still_knows_what_it_approved() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    cluster.create_claim("theirs", whole(1));
+    assert_eq!(cluster.review("theirs", FIRST, Other, Binding), Ok(()));
+    cluster.scheduler.stand_down();
+    cluster.submit("ours", whole(1), &[]);
+    cluster.run(30);
+    cluster.scheduler.lead(cluster.now);
+    assert_eq!(cluster.run(2), NOBODY);
+    assert!(cluster.performed.iter().any(|effect| matches!(effect, Effect::Fence(_))));
 }
 
 #[test]

@@ -297,6 +297,16 @@ fn a_pod_waits_at_the_attach_limit_until_the_other_volume_is_detached() {
 }
 
 #[test]
+fn another_drivers_volumes_do_not_count_against_a_limit() {
+    let mut cluster = attaching_one();
+    let source = spec(json!({"csi": {"driver": "files.example.com", "volumeHandle": "files"}}));
+    add_bound(&mut cluster, "files", merged([volume(""), source]));
+    assert_eq!(cluster.start("first", whole(1), &[mounting(&["one", "files"])]), "a");
+    cluster.submit("p", whole(1), &[mounting(&["two", "files"])]);
+    cluster.assert_waits("p", Volume, Helps, "would pass its limit of 1 volumes of disk.example.com");
+}
+
+#[test]
 fn a_pod_with_more_volumes_than_the_limit_waits_in_vain_even_if_some_are_attached() {
     for is_attached in [false, true] {
         let mut cluster = attaching_one();

@@ -41,6 +41,7 @@ fn a_pod_that_is_bound_away_from_its_claim_is_evicted_only_once_that_is_confirme
         cluster.patch::<Pod>("p", spec(json!({"nodeName": "b"})));
         let effects = cluster.plan(6);
         let [Effect::Confirm(mismatch)] = &effects[..] else { panic!("{effects:?}") };
+        assert!(cluster.plan(2).is_empty(), "the claim is read again too soon");
         if is_watch_behind {
             cluster.erase_allocation("p");
         }

@@ -29,12 +29,21 @@ fn two_zones(nodes_in_each: usize) -> Cluster {
 }
 
 fn having(label: &str, values: &[&str]) -> Value {
-    json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": label, "operator": "In", "values": values}]}]})
+    json!({"key": label, "operator": "In", "values": values})
 }
 
-/// Makes a bound volume for nodes with this label, and returns the part of a pod that mounts it.
-fn disk(cluster: &mut Cluster, name: &str, label: &str, value: &str) -> Value {
-    let affinity = spec(json!({"nodeAffinity": {"required": having(label, &[value])}}));
+/// The part of a pod that requires a node to meet one of these expressions.
+fn on_any_of(expressions: &[Value]) -> Value {
+    let terms = Value::from_iter(expressions.iter().map(|expression| json!({"matchExpressions": [expression]})));
+    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+    spec(json!({"affinity": {"nodeAffinity": required}}))
+}
+
+/// Makes a bound volume for nodes with these labels, and returns the part of a pod that mounts it.
+fn disk(cluster: &mut Cluster, name: &str, labels: &[(&str, &str)]) -> Value {
+    let expressions = Value::from_iter(labels.iter().map(|(label, value)| having(label, &[value])));
+    let terms = json!([{"matchExpressions": expressions}]);
+    let affinity = spec(json!({"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}));
     cluster.put::<PersistentVolume>(name, merged([volume(""), affinity]));
     cluster.put::<PersistentVolumeClaim>(name, bound_to(name));
     mounting(&[name])
@@ -43,9 +52,11 @@ fn disk(cluster: &mut Cluster, name: &str, label: &str, value: &str) -> Value {
 #[test]
 fn a_zone_keeps_room_for_the_pods_that_are_tied_to_it() {
     let by_selector = |_: &mut Cluster, _: &str| spec(json!({"nodeSelector": {ZONE: "first"}}));
-    let by_disk = |cluster: &mut Cluster, name: &str| disk(cluster, name, ZONE, "first");
-    let by_drivers_label = |cluster: &mut Cluster, name: &str| disk(cluster, name, DISK_ZONE, "first");
-    for tie in [by_selector, by_disk, by_drivers_label] {
+    let by_disk = |cluster: &mut Cluster, name: &str| disk(cluster, name, &[(ZONE, "first")]);
+    let by_drivers_label = |cluster: &mut Cluster, name: &str| disk(cluster, name, &[(DISK_ZONE, "first")]);
+    let after_region = |cluster: &mut Cluster, name: &str| disk(cluster, name, &[(REGION, "only"), (ZONE, "first")]);
+    let by_affinity = |_: &mut Cluster, _: &str| on_any_of(&[having(ZONE, &["first"])]);
+    for tie in [by_selector, by_affinity, by_disk, by_drivers_label, after_region] {
         let mut cluster = two_zones(3);
         for number in 0..36 {
             let name = format!("p{number}");
@@ -60,12 +71,10 @@ fn a_zone_keeps_room_for_the_pods_that_are_tied_to_it() {
 #[test]
 fn zones_do_not_loosen_the_packing_of_pods_that_can_go_to_any() {
     let bare = |_: &mut Cluster, _: &str| json!({});
-    let with_regional_disk = |cluster: &mut Cluster, name: &str| disk(cluster, name, REGION, "only");
-    let in_either_zone = |_: &mut Cluster, _: &str| {
-        let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": having(ZONE, &["first", "second"])});
-        spec(json!({"affinity": {"nodeAffinity": required}}))
-    };
-    for kind in [bare, with_regional_disk, in_either_zone] {
+    let with_regional_disk = |cluster: &mut Cluster, name: &str| disk(cluster, name, &[(REGION, "only")]);
+    let in_either_zone = |_: &mut Cluster, _: &str| on_any_of(&[having(ZONE, &["first", "second"])]);
+    let by_either_term = |_: &mut Cluster, _: &str| on_any_of(&[having(ZONE, &["first"]), having(ZONE, &["second"])]);
+    for kind in [bare, with_regional_disk, in_either_zone, by_either_term] {
         let mut cluster = two_zones(3);
         let mut used = BTreeSet::new();
         for number in 0..24 {
@@ -81,7 +90,7 @@ fn zones_do_not_loosen_the_packing_of_pods_that_can_go_to_any() {
 fn a_pod_finds_its_disk_in_a_large_zone() {
     let mut cluster = two_zones(70);
     for (name, label) in [("by-zone", ZONE), ("by-drivers-label", DISK_ZONE)] {
-        let disk = disk(&mut cluster, name, label, "second");
+        let disk = disk(&mut cluster, name, &[(label, "second")]);
         assert_eq!(cluster.start(name, whole(1), &[disk]), "second-0");
     }
 }

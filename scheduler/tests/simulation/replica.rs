@@ -98,6 +98,9 @@ impl Replica {
         loop {
             while wakes.try_recv().is_ok() {}
             let now = world.clock.now();
+            if world.replicas.has_other_leader(&self) {
+                self.scheduler.borrow_mut().follow(now);
+            }
             self.scheduler.borrow_mut().reconcile(now);
             let turn = self.scheduler.borrow_mut().schedule_one(now);
             let effects = self.scheduler.borrow_mut().take_effects();
@@ -150,6 +153,10 @@ impl Replicas {
 
     pub fn all(&self) -> Vec<Rc<Replica>> {
         self.all.borrow().clone()
+    }
+
+    fn has_other_leader(&self, replica: &Rc<Replica>) -> bool {
+        matches!(self.lease.get(), Lease::Held(position) if !Rc::ptr_eq(&self.all.borrow()[position], replica))
     }
 
     async fn elect(&self, world: &World) {

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 pub use heartbeat::with_heartbeats;
 use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tessera_api::gpunode::GpuNodeStatus;
@@ -23,7 +25,8 @@ pub fn node(name: &str) -> Value {
         "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, LABEL: "true"}},
         "status": {
             "allocatable": {"cpu": "192", "memory": "2Ti", "pods": "250"},
-            "conditions": [{"type": "Ready", "status": "True"}],
+            // Kubernetes remembers a deleted node's last heartbeat by its name, and would go on from that.
+            "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": Time(Timestamp::now())}],
         },
     })
 }

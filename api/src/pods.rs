@@ -2,6 +2,7 @@
 //! does not know.
 
 use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use crate::names::GATE;
@@ -14,6 +15,11 @@ pub fn is_gated(spec: &PodSpec) -> bool {
 
 pub fn scheduler(spec: &PodSpec) -> &str {
     spec.scheduler_name.as_deref().unwrap_or("default-scheduler")
+}
+
+/// Whether a controller owns the pod, and so would make it again. A Node only stands for the kubelet's static pod.
+pub fn has_controller(pod: &ObjectMeta) -> bool {
+    pod.owner_references.iter().flatten().any(|owner| owner.controller == Some(true) && owner.kind != "Node")
 }
 
 /// Evicts this pod, and no later one of its name.

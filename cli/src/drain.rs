@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::PostParams;
 use serde_json::Value;
-use tessera_api::pods::eviction;
+use tessera_api::pods::{eviction, has_controller};
 
 use crate::Passed;
 use crate::cluster::{Cluster, code, said};
@@ -69,7 +69,7 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             return say(format!("{} drained", found.title)).map(|()| true);
         }
         pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
-        let is_bare = |pod: &Pod| pod.owner_references().iter().all(|owner| owner.controller != Some(true));
+        let is_bare = |pod: &Pod| !has_controller(&pod.metadata);
         let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
         if !bare.is_empty() {
             let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };

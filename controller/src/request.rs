@@ -34,6 +34,11 @@ impl Error {
         matches!(&self.0, kube::Error::Api(status) if test(status))
     }
 
+    /// Whether the API server itself said this.
+    pub fn is_answer(&self) -> bool {
+        matches!(&self.0, kube::Error::Api(_))
+    }
+
     /// Whether the request certainly changed nothing.
     pub fn is_refusal(&self) -> bool {
         self.has_status(|status| (400..500).contains(&status.code))

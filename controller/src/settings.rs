@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
+use tessera_scheduler::FaultEviction;
 
 /// Where the chart put things.
 #[derive(Args, Clone, Debug)]
@@ -70,11 +71,14 @@ pub struct Options {
     /// Keep the gate on a pod that can never fit if kube-scheduler would take seconds to refuse it.
     #[arg(long, action = ArgAction::Set, default_value_t = Options::default().gate_costly_pods)]
     pub gate_costly_pods: bool,
+    /// Which pods are evicted from a GPU that has a fault.
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub health_evict: FaultEviction,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { gate_costly_pods: true }
+        Options { gate_costly_pods: true, health_evict: FaultEviction::default() }
     }
 }
 
@@ -85,6 +89,7 @@ impl Rules {
         settings.schedulers = self.schedulers.clone();
         settings.gate_limit = Duration::from_secs(self.gate_seconds);
         settings.gate_costly_pods = options.gate_costly_pods;
+        settings.fault_eviction = options.health_evict;
         settings.reserve_after = Duration::from_secs(self.save_after_seconds);
         settings.reserve_for = Duration::from_secs(self.save_for_seconds);
         settings.heartbeat_limit = Duration::from_secs(self.silent_seconds);

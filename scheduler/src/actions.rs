@@ -5,6 +5,7 @@ pub mod explain;
 mod preempt;
 pub mod reserve;
 mod rollout;
+mod shared_claims;
 pub mod wait;
 
 use std::sync::Arc;
@@ -198,6 +199,9 @@ pub fn decide(
     }
     if inputs.is_preempting {
         return Ok(Decision::AwaitVictims);
+    }
+    if let Some(explanation) = shared_claims::explain(cluster, inputs) {
+        return Ok(Decision::Wait(wait::held_back(explanation, inputs)));
     }
     let fleet = &cluster.snapshot.allocator.fleet;
     if let Err(explanation) = cluster.quotas.check(pod.key(), &|| fleet.largest_gpu_mib()) {

@@ -42,6 +42,11 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
                 evictions::evict_confirmed(&mismatch, &scheduler.cluster, leader, now);
             }
         }
+        Outcome::EvictionRefused(pod, answer) => {
+            if let Some(leader) = &mut scheduler.leader {
+                evictions::tell_refusal(&pod, &answer, leader);
+            }
+        }
         Outcome::HolderChanged(gpu, holder) => scheduler.cluster.assume_holder(&gpu, holder, now),
         Outcome::TemplateRefused(key, answer) => {
             if let Some(leader) = &mut scheduler.leader {

@@ -132,6 +132,8 @@ pub enum Outcome {
     /// A fence found that the claim no longer exists.
     ClaimGone(Version),
     Confirmed(Mismatch),
+    /// What the API server said to the eviction of a pod.
+    EvictionRefused(Version, String),
     HolderChanged(GpuKey, Holder),
     /// What the API server said to the creation of a template.
     TemplateRefused(Key, String),

@@ -24,6 +24,8 @@ pub enum Obstacle {
     WriteRefused,
     /// kube-scheduler has refused every node that Tessera found.
     RefusedByScheduler,
+    /// A claim that it shares with other pods has to give up its GPUs first.
+    ClaimMoving,
     #[serde(untagged)]
     Gpus(Reason),
 }
@@ -95,6 +97,7 @@ impl Obstacle {
             Obstacle::RolloutStuck => ("The rollout is stuck", "held by the rollout"),
             Obstacle::WriteRefused => ("The API server refuses a write that the pod needs", "not written"),
             Obstacle::RefusedByScheduler => ("kube-scheduler has refused every node that has room", "refused"),
+            Obstacle::ClaimMoving => ("A claim that it shares must move to other GPUs", "left by the claim"),
             Obstacle::Gpus(reason) => (reason.headline(), reason.of_nodes()),
         }
     }
@@ -120,6 +123,7 @@ impl Obstacle {
             Obstacle::RefusedByScheduler => {
                 "see the pod's FailedScheduling event for the rule that Tessera does not know."
             }
+            Obstacle::ClaimMoving => "wait for the claim's other pods to end, or delete them.",
             Obstacle::Gpus(reason) => next_step_for(reason),
         }
     }

@@ -1,6 +1,7 @@
 //! What is repaired on a timer. Each reconciler compares what is with what should be, and asks again if nothing changed.
 
 pub mod evictions;
+pub mod faults;
 pub mod holders;
 pub mod placeholders;
 mod reservations;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use self::evictions::Evictions;
+use self::faults::Faults;
 use self::untranslated::Untranslated;
 use crate::cluster::{Cluster, News};
 use crate::effect::Effect;
@@ -51,6 +53,7 @@ impl<K: Hash + Eq + Clone> Cooldown<K> {
 #[derive(Default)]
 pub struct Reconcilers {
     pub evictions: Evictions,
+    pub faults: Faults,
     pub untranslated: Untranslated,
     last_run: Option<Instant>,
 }
@@ -80,6 +83,7 @@ impl Reconcilers {
             placeholders::sync(cluster, leader, now);
             self.untranslated.repair(leader, now);
             self.evictions.evict(cluster, leader, now);
+            self.faults.evict(cluster, leader, now);
             reservations::review(cluster, leader, now);
             leader.prune_cooldowns(now);
         }

@@ -2,9 +2,24 @@
 
 use std::time::Duration;
 
+use clap::ValueEnum;
 use k8s_openapi::api::core::v1::PodSpec;
 use tessera_allocator::policy::Policy;
 use tessera_api::pods::scheduler;
+
+/// Which pods are evicted from a GPU that has a fault. One that has no controller never is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+#[non_exhaustive]
+pub enum FaultEviction {
+    /// None.
+    Off,
+    /// Those in which a container that has the GPU has failed.
+    #[default]
+    Crashed,
+    /// All that have a part of the GPU.
+    All,
+}
 
 /// The settings that decisions depend on.
 #[derive(Clone, Debug)]
@@ -29,6 +44,7 @@ pub struct Settings {
     pub shared_replicas: u32,
     /// Whether placeholder pods show autoscalers the demand for unpublished devices.
     pub placeholders: bool,
+    pub fault_eviction: FaultEviction,
 }
 
 impl Settings {
@@ -45,6 +61,7 @@ impl Settings {
             heartbeat_limit: Duration::from_secs(30),
             shared_replicas: 4,
             placeholders: false,
+            fault_eviction: FaultEviction::default(),
         }
     }
 

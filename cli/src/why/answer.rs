@@ -8,12 +8,15 @@ use tessera_allocator::Reason;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::legacy;
 use tessera_api::names::{GATE, LABEL_TRANSLATE};
-use tessera_api::pods::is_gated;
+use tessera_api::pods::{has_controller, is_gated};
 use tessera_scheduler::Obstacle;
 
 use super::verdict::{Hindrance, Verdict};
 use crate::output::count;
 use crate::snapshot::{Holding, held};
+
+/// The reasons of the events about the health of a pod's GPUs.
+const HEALTH: [&str; 2] = ["GpuUnhealthy", "GpuRecovered"];
 
 pub struct Facts {
     pub pod: Pod,
@@ -122,8 +125,21 @@ impl Facts {
         gist
     }
 
+    /// What to do, if one of the pod's GPUs has a fault.
+    fn leave_faulty_gpu(&self) -> Option<String> {
+        if self.event(&HEALTH)?.reason.as_deref() != Some("GpuUnhealthy") {
+            return None;
+        }
+        let step = if has_controller(&self.pod.metadata) {
+            "delete the pod, and its replacement gets a sound GPU"
+        } else {
+            "delete the pod and create it again, to get a sound GPU"
+        };
+        Some(format!("{step}; `kubectl gpu drain` takes all pods off the faulty one."))
+    }
+
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
-        let topics: [&[&str]; 3] = [&["GpuUnhealthy", "GpuRecovered"], &["GpuMemoryExceeded"], &["GpuEvicted"]];
+        let topics: [&[&str]; 3] = [&HEALTH, &["GpuMemoryExceeded"], &["GpuEvicted", "GpuEvictionRefused"]];
         let warnings = topics.map(|reasons| self.said(reasons)).concat();
         let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
         let containers = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
@@ -138,10 +154,17 @@ impl Facts {
                 state: State::Running,
                 headline: format!("has its GPUs on {node}, but keeps ending."),
                 explanation: [answer.explanation.clone(), crashes].concat(),
-                next: Some("see `kubectl logs --previous`; if CUDA ran out of memory, ask for a larger piece.".into()),
+                next: self.leave_faulty_gpu().or(Some(
+                    "see `kubectl logs --previous`; if CUDA ran out of memory, ask for a larger piece.".into(),
+                )),
                 ..answer
             },
-            Some("Running") => Answer { state: State::Running, headline: format!("is running on {node}."), ..answer },
+            Some("Running") => Answer {
+                state: State::Running,
+                headline: format!("is running on {node}."),
+                next: self.leave_faulty_gpu(),
+                ..answer
+            },
             Some("Succeeded" | "Failed") => Answer { state: State::Ended, headline: "has ended.".into(), ..answer },
             _ => {
                 let kubelets = |it: &&Event| {
@@ -161,7 +184,7 @@ impl Facts {
                     state: State::Starting,
                     headline: format!("is starting on {node}."),
                     explanation,
-                    next: Some(next.into()),
+                    next: self.leave_faulty_gpu().or(Some(next.into())),
                     ..answer
                 }
             }
@@ -238,9 +261,10 @@ impl Facts {
             let explanation = [vec![cause], listed.collect(), of_scheduler()];
             return answer(State::Waiting, &format!("is waiting for {name}."), explanation.concat(), &next);
         }
-        // The refused write may be that of a template or of the gate, of which the claims show nothing.
+        // The refused write may be that of a template or of the gate, of which the claims show nothing. A claim that is
+        // to move is allocated meanwhile.
         if let Some(hindrance) = self.told()
-            && hindrance.obstacle() == Some(Obstacle::WriteRefused)
+            && matches!(hindrance.obstacle(), Some(Obstacle::WriteRefused | Obstacle::ClaimMoving))
             && is_gated(&spec)
         {
             return hindered(hindrance);

@@ -8,7 +8,7 @@ use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 use tessera_api::names::{CONTROLLER, GATE};
 use tessera_api::pods::eviction;
-use tessera_scheduler::Version;
+use tessera_scheduler::{Outcome, Version};
 
 use crate::Controller;
 use crate::request::{self, api, bounded, params};
@@ -24,10 +24,22 @@ pub async fn ungate(client: &Client, pod: &Version, steer: Option<&[PreferredSch
     Ok(Version::of(&patched.metadata).number)
 }
 
-pub async fn evict(controller: &Controller, pod: &Version) -> request::Result<()> {
+/// Tells the scheduler of a refusal.
+async fn send_eviction(controller: &Controller, pod: &Version, params: &PostParams) -> request::Result<()> {
     let eviction = eviction(pod.key.name(), &pod.uid);
     let pods = api::<Pod>(&controller.client, &pod.key);
-    bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), &PostParams::default(), &eviction)).await?;
+    let answer = bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await;
+    if let Err(error) = &answer
+        && error.is_answer()
+        && !error.is_outdated()
+    {
+        controller.planner.complete(Outcome::EvictionRefused(pod.clone(), error.to_string()));
+    }
+    answer.map(drop)
+}
+
+pub async fn evict(controller: &Controller, pod: &Version) -> request::Result<()> {
+    send_eviction(controller, pod, &PostParams::default()).await?;
     tracing::warn!(pod = %pod.key, "evicted");
     controller.metrics.evictions.inc();
     Ok(())

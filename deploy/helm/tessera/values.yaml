@@ -56,6 +56,8 @@ shares:
   onOverrun: Stop
 
 health:
+  # Which pods are evicted from a GPU that has a fault, if a controller owns them: Off, Crashed or All.
+  evict: Crashed
   # XID codes to treat as faults of the GPU, beside the built-in ones.
   fatalXids: []
   # XID codes never to treat so.

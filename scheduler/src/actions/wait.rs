@@ -89,6 +89,12 @@ pub fn over_quota(cluster: &Cluster, explanation: Explanation, inputs: Inputs) -
     simple(report, signature, Changes::QUOTA | Changes::NODES, &pod.claims, inputs)
 }
 
+/// For a pod that kube-scheduler would bind at once.
+pub fn held_back(explanation: Explanation, inputs: Inputs) -> Wait {
+    let report = Report { gate: GateAdvice::Keep, ..Report::new(explanation) };
+    simple(report, hash(inputs.pod.key()), Changes::ROOM | Changes::NODES, &inputs.pod.claims, inputs)
+}
+
 /// For a claim that nobody can allocate, unless a class changes.
 pub fn invalid(explanation: Explanation, inputs: Inputs) -> Wait {
     let report = Report { is_hopeless: true, ..Report::new(explanation) };

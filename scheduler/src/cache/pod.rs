@@ -6,11 +6,12 @@ mod host;
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Pod, PodResourceClaim, PodSpec};
 use kube::ResourceExt;
 use tessera_allocator::pod::{Amounts, NodeRules};
 use tessera_api::models::Models;
 use tessera_api::names::{ANNOTATION_PLACEMENT, GATE};
+use tessera_api::pods::has_controller;
 use tessera_api::template::Template;
 
 pub use self::affinity::{PodAffinity, Spread, Term};
@@ -96,6 +97,8 @@ pub struct PodInfo {
     pub created: i64,
     pub phase: Phase,
     pub deleting: bool,
+    /// Whether something would make it again.
+    pub has_controller: bool,
     pub owner: Option<Arc<Owner>>,
     pub requests: Amounts,
     /// Its claims, as far as their names are known.
@@ -119,16 +122,24 @@ pub struct Shared {
     spreads: Interner<Vec<Spread>>,
 }
 
+/// The name of the claim behind an entry of `spec.resourceClaims`. `None` while that is not known, and `Some(None)` if
+/// Kubernetes has found that it needs none.
+pub fn claim_of_entry<'a>(pod: &'a Pod, entry: &'a PodResourceClaim) -> Option<Option<&'a String>> {
+    if let Some(name) = &entry.resource_claim_name {
+        return Some(Some(name));
+    }
+    let mut statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    statuses.find(|status| status.name == entry.name).map(|status| status.resource_claim_name.as_ref())
+}
+
 /// The pod's claims, and whether that is all of them.
 fn claims(pod: &Pod, spec: &PodSpec, namespace: &str) -> (Vec<Key>, bool) {
-    let statuses = || pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
     let mut keys = Vec::new();
     let mut all_named = true;
     for entry in spec.resource_claims.iter().flatten() {
-        let generated = statuses().find(|status| status.name == entry.name).map(|status| &status.resource_claim_name);
-        all_named &= entry.resource_claim_name.is_some() || generated.is_some();
-        let name = entry.resource_claim_name.as_ref().or(generated.and_then(Option::as_ref));
-        if let Some(key) = name.map(|name| Key::new(namespace, name))
+        let name = claim_of_entry(pod, entry);
+        all_named &= name.is_some();
+        if let Some(key) = name.flatten().map(|name| Key::new(namespace, name))
             && !keys.contains(&key)
         {
             keys.push(key);
@@ -232,6 +243,7 @@ impl Shared {
             created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
             phase: phase(pod),
             deleting,
+            has_controller: has_controller(&pod.metadata),
             owner: owner(pod, namespace).map(|owner| self.owners.intern(owner)),
             requests: Amounts::requested_by(spec, pod.status.as_ref()),
             claims: claims.into(),

@@ -120,7 +120,7 @@ impl Commit<'_> {
             let obstacle = if is_about_room { explanation.obstacle } else { Obstacle::Gpus(Reason::Busy) };
             return Explanation::new(obstacle, message, true);
         }
-        if report.gate == GateAdvice::Keep && self.pending.gate == Gate::Ours && !is_over_quota(&explanation) {
+        if report.gate == GateAdvice::Keep && self.pending.gate == Gate::Ours && !implies_gate(explanation.obstacle) {
             explanation.message += if self.pending.has_models_outside(&wait.claims) {
                 " The pod keeps its scheduling gate, since kube-scheduler does not know its tessera.dev/gpu-model."
             } else {
@@ -194,6 +194,7 @@ impl Commit<'_> {
     }
 }
 
-fn is_over_quota(explanation: &Explanation) -> bool {
-    explanation.obstacle == Obstacle::Gpus(Reason::Quota)
+/// Whether the obstacle itself says why the pod keeps its gate.
+fn implies_gate(obstacle: Obstacle) -> bool {
+    matches!(obstacle, Obstacle::Gpus(Reason::Quota) | Obstacle::ClaimMoving)
 }

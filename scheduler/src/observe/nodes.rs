@@ -43,6 +43,7 @@ impl Observed for GpuNode {
         let name = self.name_any();
         let Some(status) = &self.status else { return Self::remove(scheduler, &Key::new("", &name), now) };
         scheduler.reconcilers.evictions.set_requests(&name, &status.evictions, now);
+        scheduler.reconcilers.faults.set_node(&name, Some(status), now);
         let cluster = &mut scheduler.cluster;
         if cluster.snapshot.allocator.fleet.set_gpus(&name, status) {
             cluster.apply_taint_rules(&name);
@@ -53,6 +54,7 @@ impl Observed for GpuNode {
 
     fn remove(scheduler: &mut Scheduler, key: &Key, now: Instant) {
         scheduler.reconcilers.evictions.set_requests(key.name(), &[], now);
+        scheduler.reconcilers.faults.set_node(key.name(), None, now);
         let cluster = &mut scheduler.cluster;
         if cluster.snapshot.allocator.fleet.node(key.name()).is_some() {
             cluster.snapshot.allocator.fleet.remove(key.name());

@@ -68,6 +68,7 @@ impl Observed for Pod {
         }
         let is_starting = has_devices && info.phase == Phase::Pending && !info.deleting;
         scheduler.reconcilers.evictions.set_starting(&key, is_starting, now);
+        scheduler.reconcilers.faults.set_pod(&key, Some(self));
         note_old_names(scheduler, self, spec, &info, now);
         scheduler.cluster.set_pod(&key, Some(Arc::new(info)));
     }
@@ -75,6 +76,7 @@ impl Observed for Pod {
     fn remove(scheduler: &mut Scheduler, key: &Key, now: Instant) {
         scheduler.reconcilers.untranslated.forget(key);
         scheduler.reconcilers.evictions.set_starting(key, false, now);
+        scheduler.reconcilers.faults.set_pod(key, None);
         if let Some(leader) = &mut scheduler.leader {
             leader.events.drop_progress(key);
         }

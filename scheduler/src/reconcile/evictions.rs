@@ -51,11 +51,16 @@ fn bound_elsewhere(pod: &Key, cluster: &Cluster) -> Option<(Mismatch, String)> {
     })
 }
 
-fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
+pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
     if leader.evictions.start(&pod.uid, now) {
         leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         leader.effects.push(Effect::Evict(pod));
     }
+}
+
+pub fn tell_refusal(pod: &Version, answer: &str, leader: &mut LeaderState) {
+    let message = format!("The API server refuses to evict the pod: {answer}");
+    leader.events.record(&pod.key, PodEvent::warning(pod, "GpuEvictionRefused", message));
 }
 
 /// Evicts the pod, unless it or its claim has changed while the API server was asked.

@@ -50,7 +50,11 @@ pub fn would_a_node_help(explanation: &Explanation) -> bool {
         | Obstacle::TopologySpread
         | Obstacle::NoResource
         | Obstacle::OtherDevices => explanation.waiting_helps,
-        Obstacle::PodAffinity | Obstacle::Volume | Obstacle::WriteRefused | Obstacle::RefusedByScheduler => false,
+        Obstacle::PodAffinity
+        | Obstacle::Volume
+        | Obstacle::WriteRefused
+        | Obstacle::RefusedByScheduler
+        | Obstacle::ClaimMoving => false,
     }
 }
 

@@ -336,6 +336,15 @@ impl Cluster {
         placed
     }
 
+    /// The names of the pods whose eviction has been asked for, in order and each once.
+    pub fn evicted(&self) -> Vec<&str> {
+        let pods = self.performed.iter().flat_map(|effect| match effect {
+            Effect::Evict(pod) => std::slice::from_ref(pod),
+            _ => &[],
+        });
+        BTreeSet::from_iter(pods.map(|pod| pod.key.name())).into_iter().collect()
+    }
+
     /// The `Serve`s that have been performed for a pod.
     pub fn serves(&self, name: &str) -> Vec<&Serve> {
         let all = self.performed.iter().filter_map(|effect| match effect {

@@ -6,6 +6,7 @@ mod bounded_work;
 mod delegation;
 mod devices;
 mod explanations;
+mod faults;
 mod fit;
 mod harness;
 mod node_filters;

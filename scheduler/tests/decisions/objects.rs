@@ -88,6 +88,11 @@ pub fn annotated(name: &str, value: &str) -> Value {
     json!({"metadata": {"annotations": {name: value}}})
 }
 
+/// A claim other than the one of the pod's own name.
+pub fn using_claim(name: &str) -> Value {
+    spec(json!({"resourceClaims": [{"name": "gpu", "resourceClaimName": name}]}))
+}
+
 pub fn ending() -> Value {
     json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})
 }

@@ -57,12 +57,14 @@ fn the_controllers_advice_comes_first() {
 }
 
 #[test]
-fn a_refused_write_is_told_while_the_pod_is_gated() {
-    let mut facts = pending("a", "WriteRefused", "Denied.");
-    allocate(&mut facts, "n");
-    assert_eq!(facts.answer(None).obstacle, None);
-    facts.pod.spec.as_mut().unwrap().scheduling_gates = serde_json::from_value(json!([{"name": GATE}])).unwrap();
-    assert_eq!(facts.answer(None).obstacle.as_deref(), Some("WriteRefused"));
+fn what_keeps_an_allocated_pod_gated_is_told() {
+    for word in ["WriteRefused", "ClaimMoving"] {
+        let mut facts = pending("a", word, "Denied.");
+        allocate(&mut facts, "n");
+        assert_eq!(facts.answer(None).obstacle, None);
+        facts.pod.spec.as_mut().unwrap().scheduling_gates = serde_json::from_value(json!([{"name": GATE}])).unwrap();
+        assert_eq!(facts.answer(None).obstacle.as_deref(), Some(word));
+    }
 }
 
 #[test]
@@ -107,4 +109,21 @@ fn an_allocation_outdates_the_wait_before_it() {
     let mut taken_back = pending("a", "Busy", "No room.");
     taken_back.events.extend(allocated());
     assert_eq!(taken_back.answer(None).state, State::Unexplained);
+}
+
+#[test]
+fn a_pod_on_a_faulty_gpu_is_advised_to_leave_it_until_it_recovers() {
+    let container = json!({"name": "main", "image": "", "imageID": "", "ready": false, "restartCount": 4, "state": {}});
+    for status in [
+        json!({"phase": "Pending"}),
+        json!({"phase": "Running"}),
+        json!({"phase": "Running", "containerStatuses": [container]}),
+    ] {
+        let mut on_node = facts("a", "GpuUnhealthy", "XID 79", json!({}));
+        on_node.pod.spec.as_mut().unwrap().node_name = Some("n".into());
+        on_node.pod.status = serde_json::from_value(status).unwrap();
+        assert!(on_node.answer(None).next.unwrap().starts_with("delete the pod and create it again"));
+        on_node.events.extend(facts("a", "GpuRecovered", "It has recovered.", json!({})).events);
+        assert!(on_node.answer(None).next.is_none_or(|next| !next.contains("delete")));
+    }
 }

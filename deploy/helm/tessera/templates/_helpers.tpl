@@ -68,3 +68,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.nam
 subjects: [{kind: ServiceAccount, name: {{ $.name }}, namespace: {{ $namespace }}}]
 {{- end }}
 {{- end }}
+
+{{- /* A value that may be On or Off, which YAML reads as true and false unless they are in quotes. */}}
+{{- define "tessera.onOrOff" -}}
+{{- if kindIs "bool" . }}{{ ternary "On" "Off" . }}{{ else }}{{ . }}{{ end }}
+{{- end }}

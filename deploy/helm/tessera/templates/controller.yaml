@@ -41,6 +41,10 @@ spec:
             {{- if not (dig "gateCostlyPods" true $values) }}
             - --gate-costly-pods=false
             {{- end }}
+            {{- $evict := include "tessera.onOrOff" (dig "evict" "Crashed" .Values.health) }}
+            {{- if ne $evict "Crashed" }}
+            - --health-evict={{ $evict }}
+            {{- end }}
             {{- if .Values.autoscaler.placeholders }}
             - {{ printf "--placeholder-image=%s" (include "tessera.imageName" .) | quote }}
             {{- end }}

@@ -1,6 +1,6 @@
 //! Sick GPUs.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tessera_allocator::requests::{one_of, request, share, whole};
 use tessera_api::names::CLASS_GPU;
@@ -10,6 +10,7 @@ use super::{Scenario, scenario};
 use crate::cluster::{Cluster, items, text};
 use crate::direct::gpu_names;
 use crate::machine::eventually;
+use crate::workloads::{collection, devices, is_ready, pod};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -17,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(xid_79_takes_one_of_eight_gpus_out_until_it_recovers, "h100:8", beta),
         scenario!(only_faults_of_the_gpu_mark_it_and_they_reach_every_share, "h100:8"),
         scenario!(lost_and_hung_gpus_leave_the_others_in_service, "h100:8"),
+        scenario!(a_replica_that_crashes_on_a_lost_gpu_moves_to_a_sound_one, "h100:8"),
     ]
 }
 
@@ -102,5 +104,27 @@ fn lost_and_hung_gpus_leave_the_others_in_service(c: &Cluster) -> Result<()> {
     c.end("victim")?;
     c.gone("victim")?;
     [0, 1].into_iter().try_for_each(|gpu| c.fault(Fault::Recover { gpu }))?;
+    sick(c, &[])
+}
+
+/// The replicas name their claim, so a replacement could keep that on the lost GPU.
+fn a_replica_that_crashes_on_a_lost_gpu_moves_to_a_sound_one(c: &Cluster) -> Result<()> {
+    let claim = json!({"metadata": {"name": "server"}, "spec": {"devices": whole(1)}});
+    c.api.create(&collection("resourceclaims", "server"), &claim)?;
+    let mut server = pod("server", json!([{"name": "gpu", "resourceClaimName": "server"}]));
+    let script = "while gpu-load --memory 1Gi --seconds 1; do :; done; exit 1";
+    server["spec"]["containers"][0]["command"][2] = script.into();
+    server["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": c.node()});
+    c.deploy(&server, 1)?;
+    let first = c.pod_labelled("app=server", is_ready)?;
+    let device = devices(&c.claim_of(&first)?).remove(0);
+    let gpu = gpu_names(c)?.iter().position(|name| *name == device).context("the claim has no whole GPU")?;
+
+    c.fault(Fault::Lose { gpu })?;
+    c.told(&first, &["GpuEvicted", &device, "has a fault"])?;
+    c.gone(&first)?;
+    let second = c.pod_labelled("app=server", is_ready)?;
+    ensure!(devices(&c.claim_of(&second)?) != [device], "the replacement has the lost GPU");
+    c.fault(Fault::Recover { gpu })?;
     sick(c, &[])
 }

@@ -42,6 +42,9 @@ async fn perform(controller: &Controller, effect: Effect, place: Place) -> anyho
             .await
             .with_context(|| format!("reading claim {}", mismatch.claim.key)),
         Effect::Evict(pod) => pods::evict(controller, &pod).await.with_context(|| format!("evicting pod {}", pod.key)),
+        Effect::Preempt(pod, victims) => {
+            pods::preempt(controller, &victims).await.with_context(|| format!("making room for pod {}", pod.key))
+        }
         Effect::ListClaims(pod, claims) => pods::list_claims(&controller.client, &pod, &claims)
             .await
             .with_context(|| format!("listing the claims of pod {} in its status", pod.key)),

@@ -41,8 +41,13 @@ pub struct World {
 impl World {
     /// `namespace` is the controller's own.
     pub fn new(namespace: String, rules: Rules) -> World {
-        // Version 0.1 keeps no gate on a pod that cannot fit, and leaves pods on a faulty GPU.
-        let options = Options { gate_costly_pods: false, health_evict: tessera_scheduler::FaultEviction::Off };
+        // Version 0.1 keeps no gate on a pod that cannot fit, leaves pods on a faulty GPU, and knows no preemption.
+        let options = Options {
+            gate_costly_pods: false,
+            health_evict: tessera_scheduler::FaultEviction::Off,
+            preemption: tessera_scheduler::Preemption::Off,
+            ..Options::default()
+        };
         let settings = rules.for_scheduler(&namespace, &options);
         World {
             scheduler: Scheduler::new(settings),

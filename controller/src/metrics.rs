@@ -23,6 +23,7 @@ pub struct Metrics {
     pub planning: Histogram,
     pub refusals: Counter,
     pub evictions: Counter,
+    pub preemptions: Counter,
 }
 
 impl Default for Metrics {
@@ -33,6 +34,7 @@ impl Default for Metrics {
             planning: seconds(),
             refusals: Counter::default(),
             evictions: Counter::default(),
+            preemptions: Counter::default(),
         }
     }
 }
@@ -75,12 +77,13 @@ fn fill_fleet(Fleet { nodes, waiting }: &Fleet, registry: &mut Registry) {
 }
 
 fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry) {
-    let Metrics { waited, writing, planning, refusals, evictions } = &controller.metrics;
+    let Metrics { waited, writing, planning, refusals, evictions, preemptions } = &controller.metrics;
     registry.register("wait_seconds", "From a pod's arrival to its allocation", waited.clone());
     registry.register("allocation_write_seconds", "Writing one pod's holders and allocations", writing.clone());
     registry.register("planning_seconds", "One pod's turn at the planner", planning.clone());
     registry.register("refused_allocations", "Allocations that the ledger refused", refusals.clone());
     registry.register("evictions", "Pods that the controller evicted", evictions.clone());
+    registry.register("preemptions", "Pods that it evicted for one of a higher priority", preemptions.clone());
     let leads = controller.leadership.is_leader();
     gauge(registry, "leader", "Whether this replica leads", [(Vec::new(), f64::from(leads))]);
     let Some(report) = report else { return };

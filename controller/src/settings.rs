@@ -1,10 +1,11 @@
 //! Flags.
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
-use tessera_scheduler::FaultEviction;
+use k8s_openapi::jiff::Timestamp;
+use tessera_scheduler::{FaultEviction, MinimumRun, Preemption};
 
 /// Where the chart put things.
 #[derive(Args, Clone, Debug)]
@@ -74,11 +75,22 @@ pub struct Options {
     /// Which pods are evicted from a GPU that has a fault.
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub health_evict: FaultEviction,
+    /// Whether pods are evicted so that one of a higher priority gets their GPUs.
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub preemption: Preemption,
+    /// Seconds for which a pod is safe from that after it has got its node.
+    #[arg(long, default_value_t = Options::default().minimum_run_seconds)]
+    pub minimum_run_seconds: u32,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { gate_costly_pods: true, health_evict: FaultEviction::default() }
+        Options {
+            gate_costly_pods: true,
+            health_evict: FaultEviction::default(),
+            preemption: Preemption::default(),
+            minimum_run_seconds: 30,
+        }
     }
 }
 
@@ -90,6 +102,8 @@ impl Rules {
         settings.gate_limit = Duration::from_secs(self.gate_seconds);
         settings.gate_costly_pods = options.gate_costly_pods;
         settings.fault_eviction = options.health_evict;
+        settings.preemption = options.preemption;
+        settings.minimum_run = Some(MinimumRun::new(options.minimum_run_seconds, Instant::now(), Timestamp::now()));
         settings.reserve_after = Duration::from_secs(self.save_after_seconds);
         settings.reserve_for = Duration::from_secs(self.save_for_seconds);
         settings.heartbeat_limit = Duration::from_secs(self.silent_seconds);

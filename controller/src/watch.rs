@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice};
 use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, StorageClass, VolumeAttachment};
 use kube::core::DeserializeGuard;
@@ -128,6 +129,7 @@ pub(crate) fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) -> Li
     starter.follow_all::<GpuNode>();
     starter.follow_all::<Namespace>();
     starter.follow_all::<ResourceQuota>();
+    starter.follow_all::<PodDisruptionBudget>();
     starter.follow_all::<DeviceClass>();
     starter.follow_all::<ResourceClaimTemplate>();
     starter.follow_all::<ResourceClaim>();

@@ -2,7 +2,7 @@
 
 pub mod allocate;
 pub mod explain;
-mod preempt;
+pub mod preempt;
 pub mod reserve;
 mod rollout;
 mod shared_claims;
@@ -15,6 +15,7 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Allocator, Placement};
 
 use self::allocate::Found;
+use self::preempt::Plan;
 use self::wait::Wait;
 use crate::cache::ClusterCache;
 use crate::cache::claims::Claim;
@@ -23,6 +24,7 @@ use crate::cache::storage::Binding;
 use crate::cluster::Cluster;
 use crate::filters::{Block, Context, Filters};
 use crate::leader::LeaderState;
+use crate::object::Key;
 use crate::queue::{Attempt, Workload};
 use crate::request::PodRequest;
 use crate::snapshot::Snapshot;
@@ -57,6 +59,10 @@ pub enum Decision {
     /// kube-scheduler has refused every node that has room.
     StartOver,
     Allocate(PodRequest, Placement),
+    /// Make room, or go on making it, for these claims.
+    Preempt(Plan, Vec<Key>),
+    /// The room that is being made is of no use. The pod looks for no other victims for this long.
+    StopPreempting(Duration),
     /// Leave the claims to kube-scheduler, and point it at the placement if there is one.
     Delegate(Wait, Option<Placement>),
     Wait(Wait),
@@ -143,6 +149,12 @@ fn find_place(
     let refused = workload.refused_on.clone();
     let subject = Subject { pod, pending, request, refused: &refused };
     let is_out_of_budget = workload.spent > total_budget(cluster);
+    if let Some(plan) = leader.reservations.plan_of(pod.key()) {
+        if is_out_of_budget {
+            return Ok(Decision::StopPreempting(cluster.settings.reserve_for));
+        }
+        return preempt::follow(plan, cluster, workload, subject, inputs, budget);
+    }
     let found = if is_out_of_budget {
         allocate::best_so_far(cluster, subject)
     } else {
@@ -180,7 +192,7 @@ fn find_place(
             return Ok(Decision::StartOver);
         }
     }
-    Ok(Decision::Wait(wait::refused(cluster, workload, subject, &found, inputs, budget)?))
+    wait::refused(cluster, workload, subject, &found, inputs, budget)
 }
 
 /// Fails if the budget ends first. What was worked out is remembered, so the next call goes on from there.

@@ -1,6 +1,8 @@
 //! What the API server has shown, as slim records. It holds only observed facts, so every replica can rebuild it.
 
 pub mod claims;
+pub mod departures;
+pub mod disruption_budgets;
 mod interner;
 pub mod labels;
 pub mod nodes;
@@ -16,6 +18,8 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::claims::Claims;
+use self::departures::Departures;
+use self::disruption_budgets::DisruptionBudgets;
 use self::labels::Labels;
 use self::nodes::Nodes;
 use self::pod::{PodInfo, Shared};
@@ -23,7 +27,7 @@ use self::slices::ForeignSlices;
 use self::storage::Storage;
 use self::taint_rules::TaintRule;
 use crate::index::Index;
-use crate::object::Key;
+use crate::object::{Key, Version};
 
 #[derive(Default)]
 pub struct ClusterCache {
@@ -34,6 +38,8 @@ pub struct ClusterCache {
     pub users: Index<Key, Key>,
     /// The parts of pods that replicas have in common.
     pub shared: Shared,
+    pub departures: Departures,
+    pub disruption_budgets: DisruptionBudgets,
     pub claims: Claims,
     pub templates: FxHashSet<Key>,
     pub namespaces: BTreeMap<String, Labels>,
@@ -49,6 +55,11 @@ pub struct ClusterCache {
 }
 
 impl ClusterCache {
+    /// The pod as it is now, unless it has gone or another has its name.
+    pub fn pod_at(&self, pod: &Version) -> Option<&Arc<PodInfo>> {
+        self.pods.get(&pod.key).filter(|known| known.version.uid == pod.uid)
+    }
+
     /// Stores or removes a pod, and returns what was there.
     pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<PodInfo>>) -> Option<Arc<PodInfo>> {
         let old = match &pod {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::Catalog;
 
 use crate::admission::{Admission, Reserved, Turns};
@@ -52,6 +52,8 @@ pub struct Cluster {
     pub snapshot: Snapshot,
     pub quotas: Quotas,
     pub holders: Holders,
+    /// By pod, the node on which Tessera is making room for it.
+    preempting: FxHashMap<Key, Arc<str>>,
     pub news: News,
     /// The nodes whose part of the snapshot is out of date.
     pub stale_nodes: BTreeSet<Arc<str>>,
@@ -99,6 +101,7 @@ impl Cluster {
             snapshot: Snapshot::new(settings.policy.clone()),
             quotas: Quotas::default(),
             holders: Holders::default(),
+            preempting: FxHashMap::default(),
             news: News::default(),
             stale_nodes: BTreeSet::new(),
             unlearned: BTreeSet::new(),
@@ -151,6 +154,9 @@ impl Cluster {
                 self.news.changes |= Changes::ROOM;
             }
         }
+        if let Some(node) = self.preempting.get(key) {
+            self.snapshot.pods.set_nominated(node, key, if new.is_none() { pod.cloned() } else { None });
+        }
         let old = self.snapshot.pods.remove(key);
         let is_unchanged = match (&old, &new) {
             (Some(old), Some(new)) => old.node == new.node && old.pod.looks_like(&new.pod),
@@ -172,6 +178,19 @@ impl Cluster {
         if let Some(new) = new {
             self.snapshot.pods.insert(new);
         }
+    }
+
+    /// Has pods that are no more important leave CPU, memory and ports on a node for this one, or no longer.
+    pub fn set_preempting(&mut self, pod: &Key, node: Option<&Arc<str>>) {
+        if let Some(earlier) = self.preempting.remove(pod) {
+            self.snapshot.pods.set_nominated(&earlier, pod, None);
+            self.news.changes |= Changes::ROOM;
+        }
+        if let Some(node) = node {
+            self.preempting.insert(pod.clone(), node.clone());
+            self.news.changes |= Changes::TAKEN;
+        }
+        self.place_pod(pod);
     }
 
     /// Has the unbound pods that use a claim looked at again.
@@ -243,6 +262,9 @@ impl Cluster {
 
     /// Undoes what only a leader enters: its assumed holds, its reservations and its queue's order.
     pub fn drop_plans(&mut self) {
+        for pod in Vec::from_iter(self.preempting.keys().cloned()) {
+            self.set_preempting(&pod, None);
+        }
         let mut state = self.admission.lock();
         state.ledger.release_assumed();
         self.stale_nodes.extend(state.turns.reserved.keys().cloned());

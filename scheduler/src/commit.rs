@@ -1,6 +1,7 @@
 //! Applies a decision: enters its holds and reservations, asks for its effects, and puts the pod into its next state.
 
 mod allocation;
+mod preemption;
 mod waiting;
 
 use std::sync::Arc;
@@ -75,6 +76,8 @@ impl Commit<'_> {
             Decision::TakeBack => self.take_back(workload),
             Decision::StartOver => self.start_over(workload),
             Decision::Allocate(request, placement) => self.allocate(workload, &request, &placement),
+            Decision::Preempt(plan, claims) => self.preempt(workload, &plan, &claims),
+            Decision::StopPreempting(pause) => self.stop_preempting(workload, pause),
             Decision::Delegate(wait, placement) => self.delegate(workload, wait, placement),
             Decision::Wait(wait) => self.wait(workload, wait),
         }
@@ -176,8 +179,17 @@ impl Commit<'_> {
         }
     }
 
+    /// The same for a pod that is allocated on `node`. Room that was made for it there is kept until it is bound, since a
+    /// write may yet fail.
+    fn stop_waiting_on(&mut self, workload: &mut Workload, node: Option<&str>) {
+        if self.leader.reservations.plan_of(self.pod.key()).is_none_or(|plan| Some(&*plan.node) != node) {
+            self.stop_waiting(workload);
+        }
+    }
+
     fn await_bind(mut self, mut workload: Box<Workload>, timer: Option<Instant>) {
-        self.stop_waiting(&mut workload);
+        let node = self.cluster.snapshot.pods.get(self.pod.key()).map(|placed| placed.node.clone());
+        self.stop_waiting_on(&mut workload, node.as_deref());
         if self.pending.gate == Gate::Ours {
             return self.ungate(workload, None);
         }

@@ -20,6 +20,8 @@ use crate::reconcile::evictions;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// A refusal may pass, and a pod's other victims may have gone already.
+const REFUSALS_BEFORE_SPARING: u32 = 3;
 
 pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
     match outcome {
@@ -45,6 +47,7 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
         Outcome::EvictionRefused(pod, answer) => {
             if let Some(leader) = &mut scheduler.leader {
                 evictions::tell_refusal(&pod, &answer, leader);
+                spare(&pod, leader, &mut scheduler.cluster, now);
             }
         }
         Outcome::HolderChanged(gpu, holder) => scheduler.cluster.assume_holder(&gpu, holder, now),
@@ -53,6 +56,20 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
                 leader.templates.note_refusal(key, answer, now);
             }
         }
+    }
+}
+
+/// Has a pod look for other victims once the eviction of one has been refused again and again.
+fn spare(victim: &Version, leader: &mut LeaderState, cluster: &mut Cluster, now: Instant) {
+    let mut plans = leader.reservations.plans();
+    let Some(plan) = plans.find(|plan| plan.victims.iter().any(|other| other.uid == victim.uid)) else { return };
+    let pod = plan.pod.key.clone();
+    drop(plans);
+    let Some(workload) = leader.queue.get_mut(&pod) else { return };
+    workload.eviction_refusals += 1;
+    if workload.eviction_refusals >= REFUSALS_BEFORE_SPARING {
+        leader.refused_evictions.start(&victim.uid, now);
+        leader.revoke_reservation(&pod, now, cluster);
     }
 }
 
@@ -118,7 +135,7 @@ fn requeue(
     now: Instant,
 ) {
     let Serving { pod, claims, stored, allocation } = serving;
-    let Some(known) = cluster.cache.pods.get(&pod.key).filter(|known| known.version.uid == pod.uid) else { return };
+    let Some(known) = cluster.cache.pod_at(&pod) else { return };
     let mut allocated_on = None;
     if let Some((node, message)) = allocation
         && stored == claims.len()

@@ -84,6 +84,8 @@ pub enum Effect {
     /// Read the claim, since its watch may be behind. If it is still at this version, report [`Outcome::Confirmed`].
     Confirm(Mismatch),
     Evict(Version),
+    /// Evict some pods for this one: all of them, or none if a dry run shows that one must stay.
+    Preempt(Version, Vec<Version>),
     /// Write the claim of each of a pod's templates into its status.
     ListClaims(Version, BTreeMap<String, String>),
     CreateTemplate(Key, Template),

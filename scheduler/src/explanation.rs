@@ -26,6 +26,8 @@ pub enum Obstacle {
     RefusedByScheduler,
     /// A claim that it shares with other pods has to give up its GPUs first.
     ClaimMoving,
+    /// Room is being made for it.
+    Preempting,
     #[serde(untagged)]
     Gpus(Reason),
 }
@@ -98,6 +100,7 @@ impl Obstacle {
             Obstacle::WriteRefused => ("The API server refuses a write that the pod needs", "not written"),
             Obstacle::RefusedByScheduler => ("kube-scheduler has refused every node that has room", "refused"),
             Obstacle::ClaimMoving => ("A claim that it shares must move to other GPUs", "left by the claim"),
+            Obstacle::Preempting => ("Room is being made for the pod", "being emptied"),
             Obstacle::Gpus(reason) => (reason.headline(), reason.of_nodes()),
         }
     }
@@ -124,6 +127,7 @@ impl Obstacle {
                 "see the pod's FailedScheduling event for the rule that Tessera does not know."
             }
             Obstacle::ClaimMoving => "wait for the claim's other pods to end, or delete them.",
+            Obstacle::Preempting => "wait for those pods to end, which takes their grace period at most.",
             Obstacle::Gpus(reason) => next_step_for(reason),
         }
     }

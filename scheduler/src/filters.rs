@@ -45,7 +45,7 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    /// The pods for which kube-scheduler is preempting on a node, and that this pod must leave room for.
+    /// The pods that are preempting on a node, and that this pod must leave room for.
     fn nominated(&self, node: &NodeInfo) -> impl Iterator<Item = &'a PodInfo> + use<'a> {
         let pod = self.pod;
         let nominated = self.pods.on(&node.name).nominated.iter().map(Arc::as_ref);

@@ -30,6 +30,8 @@ const TELL_SEARCHING_AFTER: Duration = Duration::from_secs(5);
 /// Time for the watch to show the result of a write, and for kube-scheduler to finish a binding that it has begun.
 const WRITE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(10);
+/// How long other victims are chosen in the place of one that the API server would not evict.
+const SPARE_REFUSED_FOR: Duration = Duration::from_secs(120);
 
 /// What a call of [`Scheduler::schedule_one`](crate::Scheduler::schedule_one) did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +51,9 @@ pub struct LeaderState {
     pub effects: Vec<Effect>,
     pub serving: BTreeMap<Ticket, Serving>,
     pub templates: Templates,
-    /// These two are by pod UID.
+    /// These three are by pod UID.
     pub evictions: Cooldown<Arc<str>>,
+    pub refused_evictions: Cooldown<Arc<str>>,
     pub confirmations: Cooldown<Arc<str>>,
     pub claim_writes: Cooldown<Key>,
     pub status_writes: Cooldown<Key>,
@@ -107,6 +110,7 @@ impl LeaderState {
             serving: BTreeMap::new(),
             templates: Templates::default(),
             evictions: Cooldown::new(EVICT_AGAIN_AFTER),
+            refused_evictions: Cooldown::new(SPARE_REFUSED_FOR),
             confirmations: Cooldown::new(EVICT_AGAIN_AFTER),
             claim_writes: Cooldown::new(WRITE_AGAIN_AFTER),
             status_writes: Cooldown::new(WRITE_AGAIN_AFTER),
@@ -120,6 +124,7 @@ impl LeaderState {
 
     pub fn prune_cooldowns(&mut self, now: Instant) {
         self.evictions.prune(now);
+        self.refused_evictions.prune(now);
         self.confirmations.prune(now);
         self.claim_writes.prune(now);
         self.status_writes.prune(now);
@@ -183,6 +188,7 @@ impl LeaderState {
         let Some(refusal) = &workload.refusal else { return false };
         let report = &refusal.report;
         refusal.generation == self.queue.generation(Refused::depends_on(report))
+            && !report.has_expired(now)
             && report.gate != explain::GateAdvice::KeepUntilOverdue
             && !workload.yields_to_allocations
             && workload.tell_from.is_none_or(|from| now < from)

@@ -61,7 +61,7 @@ use self::reconcile::Reconcilers;
 pub use self::reconcile::placeholders::Placeholder;
 pub use self::report::{NodeReport, Waiting};
 pub use self::reservations::ReservationRecord;
-pub use self::settings::{FaultEviction, Settings};
+pub use self::settings::{FaultEviction, MinimumRun, Preemption, Settings};
 
 /// Everything that a controller knows, and every decision that it makes.
 pub struct Scheduler {

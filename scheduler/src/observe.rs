@@ -8,10 +8,12 @@ mod storage;
 use std::time::Instant;
 
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 use tessera_api::names::LABEL_TRANSLATE;
 
 use crate::Scheduler;
+use crate::cache::disruption_budgets::DisruptionBudget;
 use crate::cache::labels::Labels;
 use crate::object::Key;
 use crate::queue::Changes;
@@ -49,6 +51,21 @@ impl Observed for ResourceQuota {
     fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
         if scheduler.cluster.quotas.set_quota(key, None) {
             scheduler.cluster.news.changes |= Changes::QUOTA;
+        }
+    }
+}
+
+impl Observed for PodDisruptionBudget {
+    fn apply(&self, scheduler: &mut Scheduler, _: Instant) {
+        let budget = DisruptionBudget::of(self);
+        if scheduler.cluster.cache.disruption_budgets.set(&Key::of(&self.metadata), Some(budget)) {
+            scheduler.cluster.news.changes |= Changes::DISRUPTIONS;
+        }
+    }
+
+    fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
+        if scheduler.cluster.cache.disruption_budgets.set(key, None) {
+            scheduler.cluster.news.changes |= Changes::DISRUPTIONS;
         }
     }
 }

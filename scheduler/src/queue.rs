@@ -8,10 +8,11 @@
 mod workload;
 
 use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub use self::workload::{Attempt, LastEvent, Refused, ReserveTiming, State, Workload};
 use crate::cache::ClusterCache;
@@ -40,6 +41,8 @@ bitflags::bitflags! {
         const STORAGE = 1 << 4;
         const OTHER_DEVICES = 1 << 5;
         const QUOTA = 1 << 6;
+        /// A PodDisruptionBudget. That wakes no pod, but outdates its refusal.
+        const DISRUPTIONS = 1 << 7;
     }
 }
 
@@ -48,6 +51,12 @@ bitflags::bitflags! {
 pub struct Group {
     pub signature: u64,
     pub wakes_on: Changes,
+}
+
+impl Group {
+    pub fn of_its_own(pod: &Key, wakes_on: Changes) -> Group {
+        Group { signature: FxBuildHasher.hash_one(pod), wakes_on }
+    }
 }
 
 /// Which pods may have a turn.
@@ -195,7 +204,7 @@ impl Queue {
             self.unheeded |= counted;
             return;
         }
-        let changes = (changes | std::mem::take(&mut self.unheeded)) - Changes::TAKEN;
+        let changes = (changes | std::mem::take(&mut self.unheeded)) - Changes::TAKEN - Changes::DISRUPTIONS;
         if changes.is_empty() && moved.is_empty() {
             return;
         }

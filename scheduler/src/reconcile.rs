@@ -37,11 +37,16 @@ impl<K: Hash + Eq + Clone> Cooldown<K> {
 
     /// Starts the cooldown for `key`, unless one is running. Returns whether it did.
     pub fn start(&mut self, key: &K, now: Instant) -> bool {
-        let is_over = self.until.get(key).is_none_or(|until| *until <= now);
+        let is_over = self.until(key, now).is_none();
         if is_over {
             self.until.insert(key.clone(), now + self.length);
         }
         is_over
+    }
+
+    /// The end of the cooldown for `key`, if one is running.
+    pub fn until(&self, key: &K, now: Instant) -> Option<Instant> {
+        self.until.get(key).copied().filter(|until| now < *until)
     }
 
     pub fn prune(&mut self, now: Instant) {
@@ -63,6 +68,7 @@ impl Reconcilers {
         let is_due = self.last_run.is_none_or(|last| now - last >= EVERY);
         if is_due {
             self.last_run = Some(now);
+            cluster.cache.departures.prune(now);
             cluster.expire_assumed_holders(now);
             for node in cluster.cache.nodes.expire_heartbeats(cluster.settings.heartbeat_limit, now) {
                 tracing::warn!(node = &*node, "the plugin stopped reporting, so the node gets no new claims");

@@ -1,7 +1,7 @@
 //! GPUs that take no new work, since a waiting pod is to have them.
 //!
-//! A large pod would otherwise starve, since each freed GPU would go to the next small pod. Its reservation has holder
-//! claims and a [`ReservationRecord`]. A pod that is left to kube-scheduler gets a short one with neither, which only
+//! A large pod would otherwise starve, since each freed GPU would go to the next small pod, and a pod that preempts would
+//! lose its room to the victims' replacements. Their reservations have holder claims and a [`ReservationRecord`]. A pod that is left to kube-scheduler gets a short one with neither, which only
 //! keeps Tessera from giving its GPUs to the next pod.
 
 mod record;
@@ -14,6 +14,7 @@ use rustc_hash::FxHashSet;
 use tessera_allocator::{GpuSet, Node};
 
 pub use self::record::ReservationRecord;
+use crate::actions::preempt::Plan;
 use crate::admission::Reserved;
 use crate::cache::pod::{Owner, PodInfo};
 use crate::cluster::Cluster;
@@ -22,11 +23,8 @@ use crate::index::Index;
 use crate::object::Key;
 
 pub enum Purpose {
-    Starving {
-        record: ReservationRecord,
-        /// Whether the watch has shown the record. If so, its absence is an administrator's doing.
-        is_recorded: bool,
-    },
+    Starving,
+    Preempting(Plan),
     Delegated,
 }
 
@@ -37,6 +35,9 @@ pub struct Reservation {
     pub claims: Vec<Key>,
     pub priority: i32,
     pub purpose: Purpose,
+    pub record: Option<ReservationRecord>,
+    /// Whether the watch has shown the record. If so, its absence is an administrator's doing.
+    pub is_recorded: bool,
     /// The revisions that the workloads on the node had when it began. The last new pod of a rollout may come only
     /// after all old ones have gone.
     pub revisions: FxHashSet<Arc<Owner>>,
@@ -62,7 +63,18 @@ pub struct Reservations {
 
 impl Reservation {
     pub fn is_for_starving(&self) -> bool {
-        matches!(self.purpose, Purpose::Starving { .. })
+        matches!(self.purpose, Purpose::Starving)
+    }
+
+    pub fn is_for_delegated(&self) -> bool {
+        matches!(self.purpose, Purpose::Delegated)
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        match &self.purpose {
+            Purpose::Preempting(plan) => Some(plan),
+            Purpose::Starving | Purpose::Delegated => None,
+        }
     }
 
     pub fn gpus_on(&self, node: &Node) -> GpuSet {
@@ -82,6 +94,29 @@ impl Reservations {
 
     pub fn on(&self, node: &str) -> impl Iterator<Item = (&Key, &Reservation)> {
         self.by_node.get(node).filter_map(|pod| self.by_pod.get_key_value(pod))
+    }
+
+    pub fn plan_of(&self, pod: &Key) -> Option<&Plan> {
+        self.of(pod)?.plan()
+    }
+
+    pub fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.by_pod.values().filter_map(Reservation::plan)
+    }
+
+    pub fn plans_on(&self, node: &str) -> impl Iterator<Item = &Plan> {
+        self.on(node).filter_map(|(_, reservation)| reservation.plan())
+    }
+
+    /// Replaces the pod's plan, if it has one for the same GPUs. Returns whether it did.
+    pub fn renew_plan(&mut self, pod: &Key, plan: &Plan, gpus: &BTreeSet<String>) -> bool {
+        match self.by_pod.get_mut(pod) {
+            Some(own) if own.plan().is_some() && own.node == plan.node && own.gpus.iter().eq(gpus) => {
+                own.purpose = Purpose::Preempting(plan.clone());
+                true
+            }
+            _ => false,
+        }
     }
 
     /// Those for a priority below this one, lowest first.
@@ -111,7 +146,7 @@ impl Reservations {
         let is_new_revision = |old: &Arc<Owner>| pod.owner.as_ref().is_some_and(|own| own.is_other_revision_of(old));
         let beside_replicas = pods.replicas_with(pod).flat_map(|placed| self.on(&placed.node));
         let in_the_way = beside_replicas.filter(|(_, reservation)| {
-            if !is_rolling_out && !reservation.revisions.iter().any(is_new_revision) {
+            if reservation.plan().is_some() || (!is_rolling_out && !reservation.revisions.iter().any(is_new_revision)) {
                 return false;
             }
             let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.is_replica_with(other));
@@ -133,7 +168,7 @@ impl Reservations {
         let reserved = self.on(node).map(|(_, reservation)| Reserved {
             gpus: reservation.gpus.clone(),
             claims: reservation.claims.clone(),
-            is_delegated: !reservation.is_for_starving(),
+            is_delegated: reservation.is_for_delegated(),
         });
         cluster.set_reserved(node, reserved.collect());
     }
@@ -145,6 +180,9 @@ impl Reservations {
         self.for_starving += usize::from(reservation.is_for_starving());
         self.by_node.set(node.clone(), pod, true);
         self.by_priority.insert((reservation.priority, pod.clone()));
+        if reservation.plan().is_some() {
+            cluster.set_preempting(pod, Some(&node));
+        }
         self.by_pod.insert(pod.clone(), reservation);
         self.publish(&node, cluster);
     }
@@ -154,6 +192,9 @@ impl Reservations {
         self.for_starving -= usize::from(reservation.is_for_starving());
         self.by_node.set(reservation.node.clone(), pod, false);
         self.by_priority.remove(&(reservation.priority, pod.clone()));
+        if reservation.plan().is_some() {
+            cluster.set_preempting(pod, None);
+        }
         self.publish(&reservation.node, cluster);
         Some(reservation)
     }
@@ -161,9 +202,7 @@ impl Reservations {
     /// Notes that the watch has shown the record of this name.
     pub fn note_recorded(&mut self, name: &str) {
         for reservation in self.by_pod.values_mut() {
-            if let Purpose::Starving { record, is_recorded } = &mut reservation.purpose {
-                *is_recorded |= record.name == name;
-            }
+            reservation.is_recorded |= reservation.record.as_ref().is_some_and(|record| record.name == name);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! What an administrator has chosen.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::jiff::Timestamp;
 use tessera_allocator::policy::Policy;
 use tessera_api::pods::scheduler;
 
@@ -19,6 +20,42 @@ pub enum FaultEviction {
     Crashed,
     /// All that have a part of the GPU.
     All,
+}
+
+/// Whether pods are evicted so that one of a higher priority gets their GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+#[non_exhaustive]
+pub enum Preemption {
+    /// No.
+    Off,
+    /// No, but the pod that waits is told what that would take.
+    #[default]
+    Report,
+    /// Yes.
+    On,
+}
+
+/// How long a pod is safe from preemption after it has got its node.
+#[derive(Clone, Copy, Debug)]
+pub struct MinimumRun {
+    seconds: u32,
+    /// One moment by the scheduler's clock and by the calendar, which pods' conditions go by.
+    moment: (Instant, Timestamp),
+}
+
+impl MinimumRun {
+    /// `time` is the time of day at `now`.
+    pub fn new(seconds: u32, now: Instant, time: Timestamp) -> MinimumRun {
+        MinimumRun { seconds, moment: (now, time) }
+    }
+
+    /// When a pod that was bound at this second has run for long enough. `None` if it has by now.
+    pub(crate) fn end_for(self, bound_at: i64, now: Instant) -> Option<Instant> {
+        let (instant, time) = self.moment;
+        let seconds = u64::try_from(bound_at + i64::from(self.seconds) - time.as_second()).ok()?;
+        Some(instant + Duration::from_secs(seconds)).filter(|end| now < *end)
+    }
 }
 
 /// The settings that decisions depend on.
@@ -45,10 +82,12 @@ pub struct Settings {
     /// Whether placeholder pods show autoscalers the demand for unpublished devices.
     pub placeholders: bool,
     pub fault_eviction: FaultEviction,
+    pub preemption: Preemption,
+    pub minimum_run: Option<MinimumRun>,
 }
 
 impl Settings {
-    /// The chart's defaults.
+    /// The chart's defaults, but with no minimum run, which takes a clock.
     pub fn new(namespace: &str) -> Settings {
         Settings {
             namespace: namespace.into(),
@@ -62,6 +101,8 @@ impl Settings {
             shared_replicas: 4,
             placeholders: false,
             fault_eviction: FaultEviction::default(),
+            preemption: Preemption::default(),
+            minimum_run: None,
         }
     }
 

@@ -25,6 +25,8 @@ use crate::queue::Changes;
 enum Undo {
     Placed(Key),
     Removed(Placed),
+    /// With how many claims had been freed before.
+    Freed(usize),
     Held(Arc<str>, Vec<HeldPart>),
 }
 
@@ -152,12 +154,21 @@ impl Snapshot {
         self.change_held(&node, |held| held.extend(parts));
     }
 
-    /// Tries the cluster without a pod, and without the devices of the claims with these UIDs.
-    pub fn remove(&mut self, pod: &Key, claims: &[Arc<str>]) {
-        let Some(placed) = self.pods.remove(pod) else { return };
-        let node = placed.node.clone();
-        self.undo.push(Undo::Removed(placed));
-        self.change_held(&node, |held| held.retain(|held| !claims.contains(&held.claim)));
+    /// Tries a node with these devices taken too.
+    pub fn hold(&mut self, node: &Arc<str>, parts: &[HeldPart]) {
+        if !parts.is_empty() {
+            self.change_held(node, |held| held.extend_from_slice(parts));
+        }
+    }
+
+    /// Tries a node without some of its pods, and without the devices of the claims with these UIDs.
+    pub fn remove<'a>(&mut self, node: &Arc<str>, pods: impl IntoIterator<Item = &'a Key>, claims: &[Arc<str>]) {
+        for pod in pods {
+            self.undo.extend(self.pods.remove(pod).map(Undo::Removed));
+        }
+        self.undo.push(Undo::Freed(self.pods.freed_claims.len()));
+        self.pods.freed_claims.extend_from_slice(claims);
+        self.change_held(node, |held| held.retain(|held| !claims.contains(&held.claim)));
     }
 
     /// Undoes everything that was tried since `checkpoint`. The nodes still count as changed, so no score is stale.
@@ -167,6 +178,7 @@ impl Snapshot {
             match undo {
                 Undo::Placed(pod) => drop(self.pods.remove(&pod)),
                 Undo::Removed(placed) => self.pods.insert(placed),
+                Undo::Freed(before) => self.pods.freed_claims.truncate(before),
                 Undo::Held(node, held) => {
                     self.pods.set_held(&node, held);
                     nodes.push(node);

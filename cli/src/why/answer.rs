@@ -139,7 +139,8 @@ impl Facts {
     }
 
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
-        let topics: [&[&str]; 3] = [&HEALTH, &["GpuMemoryExceeded"], &["GpuEvicted", "GpuEvictionRefused"]];
+        let topics: [&[&str]; 3] =
+            [&HEALTH, &["GpuMemoryExceeded"], &["GpuEvicted", "GpuPreempted", "GpuEvictionRefused"]];
         let warnings = topics.map(|reasons| self.said(reasons)).concat();
         let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
         let containers = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{bail, ensure};
 use k8s_openapi::api::core::v1::{Pod, PreferredSchedulingTerm};
 use kube::Client;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -42,6 +43,28 @@ pub async fn evict(controller: &Controller, pod: &Version) -> request::Result<()
     send_eviction(controller, pod, &PostParams::default()).await?;
     tracing::warn!(pod = %pod.key, "evicted");
     controller.metrics.evictions.inc();
+    Ok(())
+}
+
+/// Asks about all victims before it evicts any. One that has gone by itself is as good as evicted.
+pub async fn preempt(controller: &Controller, victims: &[Version]) -> anyhow::Result<()> {
+    if victims.len() > 1 {
+        let dry_run = PostParams { dry_run: true, ..Default::default() };
+        for victim in victims {
+            match send_eviction(controller, victim, &dry_run).await {
+                Err(error) if !error.is_outdated() => bail!("trying the eviction of pod {}: {error}", victim.key),
+                _ => {}
+            }
+        }
+    }
+    for victim in victims {
+        ensure!(controller.leadership.is_leader(), "pod {} is not evicted, since the Lease is lost", victim.key);
+        match evict(controller, victim).await {
+            Ok(()) => drop(controller.metrics.preemptions.inc()),
+            Err(error) if error.is_outdated() => tracing::debug!("evicting pod {}: {error}", victim.key),
+            Err(error) => bail!("evicting pod {}: {error}", victim.key),
+        }
+    }
     Ok(())
 }
 

@@ -86,6 +86,10 @@ controller:
   saveAfterSeconds: 30
   # They are given back after this long.
   saveForSeconds: 1800
+  # Whether pods are evicted so that one of a higher priority gets their GPUs: Off, Report (only tell the pod that waits) or On.
+  preemption: Report
+  # A pod is safe from that for this long after it has got its node.
+  minimumRunSeconds: 30
   # A node whose plugin has been silent this long gets no new claims.
   silentSeconds: 30
   # For an API server that cannot reach pods' addresses, as on EKS with an overlay network. Takes ports 9443 and 9400.

@@ -20,6 +20,7 @@ mod nodes;
 mod old_manifests;
 mod one_line;
 mod outages;
+mod priorities;
 mod real_pods;
 mod recovery;
 mod shares;
@@ -85,6 +86,7 @@ fn all() -> Vec<Scenario> {
         filters::all,
         real_pods::all,
         contention::all,
+        priorities::all,
         answers::all,
         outages::all,
         one_line::all,

@@ -3,7 +3,8 @@
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Choice, Placement};
 
-use super::{Subject, TURN, preempt};
+use super::preempt::by_kube_scheduler::{self, Devices};
+use super::{Subject, TURN};
 use crate::cluster::Cluster;
 use crate::reservations::Opening;
 
@@ -53,7 +54,7 @@ pub fn find(
         return Ok(Found::Placed(placement));
     }
     drop(filters);
-    Ok(match preempt::find(cluster, subject, budget)? {
+    Ok(match by_kube_scheduler::find(cluster, subject, Devices::Unpublished, budget)? {
         Found::NoRoom if matches!(choice, Choice::NoRoom) && open.is_empty() && nominated.is_none() => Found::NoRoom,
         Found::NoRoom | Found::Filtered => Found::Filtered,
         placed @ Found::Placed(_) => placed,

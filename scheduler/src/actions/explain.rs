@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Diagnosis, Node, Reason, Refusal, Standing, Survey};
@@ -33,6 +34,8 @@ pub struct Report {
     pub may_reserve: bool,
     pub gate: GateAdvice,
     pub placeholder: Option<Placeholder>,
+    /// When it ceases to be true, even if nothing changes.
+    pub good_until: Option<Instant>,
     /// The work that it took.
     pub cost: u64,
 }
@@ -47,8 +50,13 @@ impl Report {
             may_reserve: false,
             gate: GateAdvice::Release,
             placeholder: None,
+            good_until: None,
             cost: 0,
         }
+    }
+
+    pub fn has_expired(&self, now: Instant) -> bool {
+        self.good_until.is_some_and(|until| until <= now)
     }
 }
 
@@ -126,6 +134,11 @@ impl Progress {
     pub fn new(subject: Subject) -> Progress {
         let survey = Survey::new(subject.request.tied_to().map(|node| &**node));
         Progress { survey, ruled_out: RuledOut::default(), cost: 0 }
+    }
+
+    /// The nodes that could run the pod if they were empty.
+    pub fn take_usable(&mut self) -> Vec<Arc<str>> {
+        std::mem::take(&mut self.ruled_out.usable)
     }
 }
 

@@ -17,10 +17,9 @@ fn fits_in_their_place(cluster: &mut Cluster, subject: Subject, node: &str) -> b
     let on_node = cluster.snapshot.pods.on(node).pods.iter();
     let predecessors = Vec::from_iter(on_node.filter(|other| subject.pod.replaces(other)).cloned());
     let checkpoint = cluster.snapshot.checkpoint();
-    for old in predecessors {
-        let claims = old.claims.iter().filter_map(|key| Some(cluster.cache.claims.get(key)?.version.uid.clone()));
-        cluster.snapshot.remove(old.key(), &Vec::from_iter(claims));
-    }
+    let claims = predecessors.iter().flat_map(|old| &old.claims);
+    let claims = Vec::from_iter(claims.filter_map(|key| Some(cluster.cache.claims.get(key)?.version.uid.clone())));
+    cluster.snapshot.remove(&node.into(), predecessors.iter().map(|old| old.key()), &claims);
     let (filters, allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot);
     let fits = filters.is_ok_and(|filters| filters.passes(node))
         && matches!(allocator.choose_on(node, &subject.request.demand, 0, &mut Budget::new(TURN)), Ok(Some(_)));

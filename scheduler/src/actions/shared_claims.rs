@@ -32,7 +32,11 @@ pub fn joined_by<'a>(pod: &'a PodInfo, cache: &'a ClusterCache) -> impl Iterator
     })
 }
 
-fn why_it_must_move(claim: &Claim, node: &str, cluster: &Cluster) -> Option<String> {
+fn why_it_must_move(claim: &Claim, node: &str, cluster: &Cluster, inputs: Inputs) -> Option<String> {
+    let mut higher = inputs.leader.reservations.on(node).filter(|(_, other)| other.priority > inputs.pod.priority);
+    if higher.any(|(_, other)| other.plan().is_some_and(|plan| plan.freed_claims.contains(&claim.version.uid))) {
+        return Some(format!("a pod of a higher priority is to have its place on node {node}"));
+    }
     if cluster.settings.fault_eviction == FaultEviction::Off {
         return None;
     }
@@ -43,7 +47,7 @@ fn why_it_must_move(claim: &Claim, node: &str, cluster: &Cluster) -> Option<Stri
 /// `None` if the pod may go on.
 pub fn explain(cluster: &Cluster, inputs: Inputs) -> Option<Explanation> {
     joined_by(inputs.pod, &cluster.cache).find_map(|(claim, node)| {
-        let why = why_it_must_move(claim, node, cluster)?;
+        let why = why_it_must_move(claim, node, cluster, inputs)?;
         let obstacle = Obstacle::ClaimMoving;
         let message = format!(
             "{}: {why}. Claim {} is allocated again once its other pods have ended. {}",

@@ -8,9 +8,11 @@ use tessera_allocator::Reason;
 use tessera_allocator::budget::{Budget, Unfinished};
 
 use super::allocate::Found;
-use super::explain::{self, GateAdvice, Progress, Report};
+use super::explain::{self, GateAdvice, Report};
+use super::preempt::by_kube_scheduler::{self, Devices};
+use super::preempt::{self, Plan, Search};
 use super::reserve::{self, Reserve};
-use super::{Inputs, Subject};
+use super::{Decision, Inputs, Subject};
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
@@ -32,6 +34,12 @@ pub struct Wait {
     pub reserve: Reserve,
     /// Whether its next turn is to be in the slow lane.
     pub is_slow: bool,
+}
+
+/// A refusal that takes several turns to work out.
+pub enum Progress {
+    Explaining(Box<explain::Progress>),
+    LookingForVictims(Box<(Report, Search)>),
 }
 
 /// How long an explanation stands, so that those of all waiting pods together take a fifth of the time at most.
@@ -135,6 +143,7 @@ fn is_still_good(refusal: &Refused, signature: u64, inputs: Inputs, now: Instant
     let report = &refusal.report;
     // A pod that is taken for hopeless is woken by less, so that must be up to date.
     refusal.signature == signature
+        && !report.has_expired(inputs.now)
         && (refusal.generation == inputs.leader.queue.generation(Refused::depends_on(report))
             || (!report.is_hopeless && now < refusal.fresh_until))
 }
@@ -152,6 +161,53 @@ fn wakes_on(report: &Report, subject: Subject, found: &Found) -> Changes {
     changes
 }
 
+/// Why the pod has no place, and how one can be made. An unfinished call leaves what it has found in `progress`.
+fn work_out(
+    cluster: &mut Cluster,
+    progress: &mut Option<Progress>,
+    subject: Subject,
+    may_preempt: bool,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<(Report, Option<Plan>), Unfinished> {
+    let mut looking =
+        match progress.take().unwrap_or_else(|| Progress::Explaining(explain::Progress::new(subject).into())) {
+            Progress::LookingForVictims(looking) => looking,
+            Progress::Explaining(mut explaining) => {
+                match explain_for_preemption(cluster, subject, may_preempt, &mut explaining, budget) {
+                    Ok((report, nodes)) if nodes.is_empty() => return Ok((report, None)),
+                    Ok((report, nodes)) => Box::new((report, Search::new(nodes))),
+                    Err(Unfinished) => {
+                        *progress = Some(Progress::Explaining(explaining));
+                        return Err(Unfinished);
+                    }
+                }
+            }
+        };
+    let (report, search) = &mut *looking;
+    match preempt::look(search, report, cluster, subject, inputs, budget) {
+        Ok(plan) => Ok((looking.0, plan)),
+        Err(Unfinished) => {
+            *progress = Some(Progress::LookingForVictims(looking));
+            Err(Unfinished)
+        }
+    }
+}
+
+/// Also returns the nodes on which to look for victims. There are none if kube-scheduler can preempt for the pod.
+fn explain_for_preemption(
+    cluster: &mut Cluster,
+    subject: Subject,
+    may_preempt: bool,
+    progress: &mut explain::Progress,
+    budget: &mut Budget,
+) -> Result<(Report, Vec<Arc<str>>), Unfinished> {
+    let is_ours =
+        may_preempt && !matches!(by_kube_scheduler::find(cluster, subject, Devices::Any, budget)?, Found::Placed(_));
+    let report = explain::explain(cluster, subject, progress, budget)?;
+    Ok((report, if is_ours { progress.take_usable() } else { Vec::new() }))
+}
+
 /// For a pod that has no place.
 pub fn refused(
     cluster: &mut Cluster,
@@ -160,11 +216,12 @@ pub fn refused(
     found: &Found,
     inputs: Inputs,
     budget: &mut Budget,
-) -> Result<Wait, Unfinished> {
+) -> Result<Decision, Unfinished> {
     let has_slow_filters = matches!(found, Found::Filtered)
         && budget.spent() > WORK_OF_SLOW_FILTERS
         && cluster.snapshot.allocator.fleet.len() as u64 * 3 > WORK_OF_SLOW_FILTERS;
-    let signature = full_signature(subject);
+    let may_preempt = preempt::is_entitled(cluster, workload, inputs);
+    let signature = hash((full_signature(subject), may_preempt));
     let own = workload.refusal.as_ref().filter(|refusal| is_still_good(refusal, signature, inputs, inputs.now));
     // Another pod's refusal will do only if nothing at all has changed since.
     let shared = inputs.leader.last_refusal.as_ref();
@@ -172,8 +229,11 @@ pub fn refused(
     let refusal = match shared.or(own) {
         Some(refusal) => refusal.clone(),
         None => {
-            let progress = workload.progress.get_or_insert_with(|| Box::new(Progress::new(subject)));
-            let mut report = explain::explain(cluster, subject, progress, budget)?;
+            let (mut report, plan) = work_out(cluster, &mut workload.progress, subject, may_preempt, inputs, budget)?;
+            if let Some(plan) = plan {
+                return Ok(Decision::Preempt(plan, subject.request.claims.clone()));
+            }
+            report.good_until = report.good_until.or(workload.preempt_from.filter(|from| inputs.now < *from));
             let is_costly = workload.is_costly || budget.met_costly_work();
             if report.stalls_kube_scheduler || (report.is_hopeless && is_costly && workload.spent > super::TURN) {
                 keep_from_kube_scheduler(&mut report, cluster);
@@ -189,7 +249,7 @@ pub fn refused(
     let has_reservation = inputs.leader.reservations.of(subject.pod.key()).is_some();
     let group = match found {
         _ if has_reservation || matches!(reserve, Reserve::Start { .. }) => {
-            Group { signature: hash(subject.pod.key()), wakes_on: wakes_on(&refusal.report, subject, &Found::Filtered) }
+            Group::of_its_own(subject.pod.key(), wakes_on(&refusal.report, subject, &Found::Filtered))
         }
         Found::NoRoom => {
             Group { signature: demand_signature(subject), wakes_on: wakes_on(&refusal.report, subject, found) }
@@ -197,5 +257,5 @@ pub fn refused(
         _ => Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) },
     };
     let is_slow = has_slow_filters || workload.is_costly || budget.met_costly_work();
-    Ok(Wait { group, refusal, claims: subject.request.claims.clone(), reserve, is_slow })
+    Ok(Decision::Wait(Wait { group, refusal, claims: subject.request.claims.clone(), reserve, is_slow }))
 }

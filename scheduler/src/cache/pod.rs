@@ -95,6 +95,8 @@ pub struct PodInfo {
     pub priority: i32,
     /// In seconds.
     pub created: i64,
+    /// When it got its node, in seconds.
+    pub bound_at: i64,
     pub phase: Phase,
     pub deleting: bool,
     /// Whether something would make it again.
@@ -171,6 +173,12 @@ fn owner(pod: &Pod, namespace: &str) -> Option<Owner> {
     Some(Owner { kind, key: Key::new(namespace, name), revision })
 }
 
+fn bound_at(pod: &Pod) -> Option<i64> {
+    let mut conditions = pod.status.as_ref()?.conditions.iter().flatten();
+    let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled" && condition.status == "True")?;
+    Some(scheduled.last_transition_time.as_ref()?.0.as_second())
+}
+
 fn phase(pod: &Pod) -> Phase {
     let Some(status) = &pod.status else { return Phase::Pending };
     if status.phase.as_deref().is_none_or(|phase| phase == "Pending") {
@@ -237,10 +245,12 @@ impl Shared {
         let (claims, claims_named) = claims(pod, spec, namespace);
         let node = spec.node_name.as_deref().filter(|name| !name.is_empty());
         let deleting = pod.metadata.deletion_timestamp.is_some();
+        let created = pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
         PodInfo {
             labels: self.labels.intern(Labels::new(pod.labels())),
             priority: spec.priority.unwrap_or(0),
-            created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+            created,
+            bound_at: bound_at(pod).unwrap_or(created),
             phase: phase(pod),
             deleting,
             has_controller: has_controller(&pod.metadata),

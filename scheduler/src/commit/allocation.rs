@@ -85,9 +85,10 @@ impl Commit<'_> {
         entered
     }
 
-    /// Ends the reservations that have lost a GPU to the pod.
+    /// Ends the reservations that have lost a GPU to the pod. It has left room for those that preempt and are as important.
     pub(super) fn displace_reservations(&mut self, node: &str, gpus: &BTreeSet<String>) {
         let others = self.leader.reservations.on(node).filter(|(owner, _)| *owner != self.pod.key());
+        let others = others.filter(|(_, other)| other.plan().is_none() || other.priority < self.pod.priority);
         let displaced = others.filter(|(_, reservation)| reservation.gpus.iter().any(|gpu| gpus.contains(gpu)));
         for owner in Vec::from_iter(displaced.map(|(owner, _)| owner.clone())) {
             self.leader.revoke_reservation(&owner, self.now + self.cluster.settings.reserve_after, self.cluster);
@@ -110,7 +111,7 @@ impl Commit<'_> {
         }
         let picks = placement.picks.iter().filter(|pick| !pick.admin);
         let gpus: BTreeSet<String> = picks.map(|pick| placement.device_id(pick).gpu).collect();
-        self.stop_waiting(&mut workload);
+        self.stop_waiting_on(&mut workload, Some(&placement.node));
         self.displace_reservations(&placement.node, &gpus);
         self.cluster.sync();
         if self.cluster.learned.insert(self.pod.key().clone()) {

@@ -32,7 +32,9 @@ pub fn next_look(workload: &Workload, waiting_pods: usize, now: Instant) -> Inst
         ReserveTiming::From(from) => Some(from),
         ReserveTiming::NotRefusedYet | ReserveTiming::Tried { .. } => None,
     };
-    let deadlines = [reserve_from, workload.tell_from].into_iter().flatten().filter(|deadline| *deadline > now);
+    let good_until = workload.refusal.as_ref().and_then(|refusal| refusal.report.good_until);
+    let deadlines =
+        [reserve_from, workload.tell_from, good_until].into_iter().flatten().filter(|deadline| *deadline > now);
     deadlines.fold(now + interval, Instant::min)
 }
 
@@ -44,7 +46,19 @@ fn preference_for(node: &str) -> PreferredSchedulingTerm {
 }
 
 impl Commit<'_> {
-    fn start_reservation(
+    fn record(&self, node: &str, gpus: &[String], length: Duration) -> ReservationRecord {
+        let suffix = format!("reserved-{}-{}", self.pod.version.number, self.leader.reservations.made());
+        ReservationRecord {
+            name: object_name(node, &suffix),
+            node: node.into(),
+            gpus: gpus.to_vec(),
+            namespace: self.pod.key().namespace().into(),
+            pod: self.pod.key().name().into(),
+            seconds: length.as_secs(),
+        }
+    }
+
+    pub(super) fn start_reservation(
         &mut self,
         node: Arc<str>,
         gpus: Vec<String>,
@@ -54,12 +68,14 @@ impl Commit<'_> {
     ) {
         let pods = &self.cluster.snapshot.pods;
         let neighbours = match purpose {
-            Purpose::Starving { .. } => &pods.on(&node).pods[..],
-            Purpose::Delegated => &[],
+            Purpose::Starving => &pods.on(&node).pods[..],
+            Purpose::Preempting(_) | Purpose::Delegated => &[],
         };
         let replicas = neighbours.iter().flat_map(|neighbour| pods.replicas_with(neighbour));
         let revisions = FxHashSet::from_iter(replicas.filter_map(|placed| placed.pod.owner.clone()));
         let reservation = Reservation {
+            record: (!matches!(purpose, Purpose::Delegated)).then(|| self.record(&node, &gpus, length)),
+            is_recorded: false,
             revisions,
             node,
             gpus,
@@ -88,18 +104,7 @@ impl Commit<'_> {
                     self.leader.revoke_reservation(&other, self.now + RECONSIDER, self.cluster);
                 }
                 let length = self.cluster.settings.reserve_for;
-                let record = ReservationRecord {
-                    name: object_name(
-                        &node,
-                        &format!("reserved-{}-{}", self.pod.version.number, self.leader.reservations.made()),
-                    ),
-                    node: node.to_string(),
-                    gpus: gpus.clone(),
-                    namespace: key.namespace().into(),
-                    pod: key.name().into(),
-                    seconds: length.as_secs(),
-                };
-                self.start_reservation(node, gpus, claims, Purpose::Starving { record, is_recorded: false }, length);
+                self.start_reservation(node, gpus, claims, Purpose::Starving, length);
                 workload.reserve = ReserveTiming::From(self.now + length);
                 workload.last_event = None;
             }
@@ -158,6 +163,9 @@ impl Commit<'_> {
     }
 
     pub(super) fn wait(mut self, mut workload: Box<Workload>, mut wait: Wait) {
+        if self.leader.reservations.plan_of(self.pod.key()).is_some() {
+            self.leader.reservations.end(self.pod.key(), self.cluster);
+        }
         let reserve = std::mem::replace(&mut wait.reserve, Reserve::Nothing);
         self.reserve(&mut workload, reserve, &wait.claims);
         self.leader.last_refusal = Some(wait.refusal.clone());
@@ -170,7 +178,7 @@ impl Commit<'_> {
             waiting.is_delegated = true;
         }
         // Holders would keep kube-scheduler off the very GPUs that it is to allocate.
-        if self.leader.reservations.of(key).is_some_and(Reservation::is_for_starving) {
+        if self.leader.reservations.of(key).is_some_and(|own| !own.is_for_delegated()) {
             self.leader.reservations.end(key, self.cluster);
         }
         let Some(placement) = placement else { return self.park(workload, wait, None) };

@@ -122,7 +122,9 @@ impl<'a> OtherDevices<'a> {
     }
 
     fn is_taken(&self, device: &ForeignDevice) -> bool {
-        self.expected.contains(device) || self.context.cache.claims.foreign_holders.count(device) > 0
+        let Context { cache, pods, .. } = self.context;
+        let mut holders = cache.claims.foreign_holders.get(device).filter_map(|key| cache.claims.get(key));
+        self.expected.contains(device) || holders.any(|claim| !pods.freed_claims.contains(&claim.version.uid))
     }
 
     pub fn check(&self, node: &NodeInfo) -> Result<(), Block<'a>> {

@@ -12,9 +12,11 @@ use tessera_api::pods::is_gated;
 use super::Observed;
 use crate::Scheduler;
 use crate::cache::pod::{Phase, PodInfo, templates};
+use crate::cluster::Cluster;
 use crate::object::{Key, Version};
 use crate::queue::Changes;
 use crate::quota::Charge;
+use crate::snapshot::Placed;
 
 fn has_ended(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
@@ -37,6 +39,17 @@ fn note_old_names(scheduler: &mut Scheduler, pod: &Pod, spec: &PodSpec, info: &P
         scheduler.reconcilers.untranslated.note(&info.version, pod, now);
     } else {
         scheduler.reconcilers.untranslated.forget(info.key());
+    }
+}
+
+/// Kubernetes frees a pod's claims only after the pod has gone.
+fn note_departure(cluster: &mut Cluster, key: &Key, now: Instant) {
+    let cache = &mut cluster.cache;
+    cache.departures.note_gone(key);
+    if let Some(Placed { pod, node }) = cluster.snapshot.pods.get(key) {
+        for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
+            cache.departures.note_left_behind(&claim.version.uid, node, now);
+        }
     }
 }
 
@@ -66,6 +79,9 @@ impl Observed for Pod {
         if has_devices && !was_bound && !cluster.learned.remove(&key) {
             cluster.unlearned.insert(key.clone());
         }
+        if info.deleting {
+            cluster.cache.departures.note_ending(&key, self.metadata.deletion_grace_period_seconds.unwrap_or(0), now);
+        }
         let is_starting = has_devices && info.phase == Phase::Pending && !info.deleting;
         scheduler.reconcilers.evictions.set_starting(&key, is_starting, now);
         scheduler.reconcilers.faults.set_pod(&key, Some(self));
@@ -87,6 +103,7 @@ impl Observed for Pod {
         if cluster.quotas.set_charge(key, None) {
             cluster.news.changes |= Changes::QUOTA;
         }
+        note_departure(cluster, key, now);
         cluster.unlearned.remove(key);
         cluster.learned.remove(key);
         cluster.set_pod(key, None);

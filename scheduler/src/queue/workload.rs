@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Changes, Group};
-use crate::actions::explain::{Progress, Report};
+use crate::actions::explain::Report;
+use crate::actions::wait::Progress;
 use crate::cache::pod::Order;
 use crate::effect::Ticket;
 use crate::explanation::{Explanation, Obstacle};
@@ -120,7 +121,7 @@ pub struct Workload {
 
     /// The work that the unfinished decision has had.
     pub spent: u64,
-    pub progress: Option<Box<Progress>>,
+    pub progress: Option<Progress>,
     /// Whether its claims cause work that ordinary ones do not.
     pub is_costly: bool,
     /// Whether its turns are in the slow lane.
@@ -135,6 +136,10 @@ pub struct Workload {
 
     pub refusal: Option<Refused>,
     pub reserve: ReserveTiming,
+    /// It preempts nobody before then, since the last room that it made came to nothing.
+    pub preempt_from: Option<Instant>,
+    /// How often the API server has refused to evict its current victims.
+    pub eviction_refusals: u32,
     /// How many reservations it has had as a pod that is left to kube-scheduler.
     pub delegations: u32,
     pub last_event: Option<LastEvent>,
@@ -166,6 +171,8 @@ impl Workload {
             failures: 0,
             refusal: None,
             reserve: ReserveTiming::NotRefusedYet,
+            preempt_from: None,
+            eviction_refusals: 0,
             delegations: 0,
             last_event: None,
             tell_from: None,

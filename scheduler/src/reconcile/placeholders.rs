@@ -54,7 +54,8 @@ pub fn would_a_node_help(explanation: &Explanation) -> bool {
         | Obstacle::Volume
         | Obstacle::WriteRefused
         | Obstacle::RefusedByScheduler
-        | Obstacle::ClaimMoving => false,
+        | Obstacle::ClaimMoving
+        | Obstacle::Preempting => false,
     }
 }
 

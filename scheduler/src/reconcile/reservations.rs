@@ -7,33 +7,32 @@ use rustc_hash::FxHashSet;
 use crate::cluster::Cluster;
 use crate::effect::Effect;
 use crate::leader::LeaderState;
-use crate::reservations::Purpose;
 
 pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
     let records = &cluster.cache.reservation_records;
     let mut ended = Vec::new();
     let mut current = FxHashSet::default();
     for (pod, reservation) in leader.reservations.all() {
-        match &reservation.purpose {
-            Purpose::Starving { record, is_recorded: true } if !records.contains(&record.name) => {
+        match &reservation.record {
+            Some(record) if reservation.is_recorded && !records.contains(&record.name) => {
                 tracing::info!(%pod, node = record.node, "an administrator released the reserved GPUs");
                 ended.push((pod.clone(), cluster.settings.reserve_for));
             }
             // Others get the GPUs for as long as they were kept from them.
-            Purpose::Starving { .. } if reservation.until <= now => {
+            Some(_) if reservation.until <= now => {
                 ended.push((pod.clone(), cluster.settings.reserve_after.max(now - reservation.since)));
             }
-            Purpose::Starving { record, is_recorded } => {
+            Some(record) => {
                 current.insert(&record.name);
-                if !is_recorded && leader.own_objects.start(&record.name, now) {
+                if !reservation.is_recorded && leader.own_objects.start(&record.name, now) {
                     leader.effects.push(Effect::CreateRecord(record.clone()));
                 }
             }
-            Purpose::Delegated if reservation.until <= now => {
+            None if reservation.until <= now => {
                 let delegations = leader.queue.get_mut(pod).map_or(0, |workload| workload.delegations);
                 ended.push((pod.clone(), (reservation.until - reservation.since) * 2u32.pow(delegations.min(6))));
             }
-            Purpose::Delegated => {}
+            None => {}
         }
     }
     for name in records.iter().filter(|name| !current.contains(name)) {
@@ -42,6 +41,11 @@ pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
         }
     }
     for (pod, pause) in ended {
+        if leader.reservations.plan_of(&pod).is_some()
+            && let Some(workload) = leader.queue.get_mut(&pod)
+        {
+            workload.preempt_from = Some(now + pause);
+        }
         leader.revoke_reservation(&pod, now + pause, cluster);
     }
 }

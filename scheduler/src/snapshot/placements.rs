@@ -37,7 +37,7 @@ pub struct Occupancy {
     pub pods: Vec<Arc<PodInfo>>,
     pub requested: Amounts,
     pub held: Vec<HeldPart>,
-    /// Pods for which kube-scheduler is preempting here. They are not among `pods`.
+    /// Pods for which kube-scheduler or Tessera is preempting here. They are not among `pods`.
     pub nominated: Vec<Arc<PodInfo>>,
 }
 
@@ -56,6 +56,8 @@ pub struct Placements {
     unbound: BTreeSet<Key>,
     /// How many pods have each priority.
     priorities: BTreeMap<i32, usize>,
+    /// The UIDs of the claims that a trial does without.
+    pub freed_claims: Vec<Arc<str>>,
 }
 
 /// A place in an index. `None` stands for any namespace, or for any labels. Two places may collide, since whatever is

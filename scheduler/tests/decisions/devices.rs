@@ -11,6 +11,7 @@ use tessera_scheduler::TaintRule;
 use crate::harness::Waiting::{Helps, HelpsOnlyIf, IsInVain};
 use crate::harness::{Cluster, NOBODY};
 use crate::objects::*;
+use crate::priorities::{preempting, urgent};
 
 const NIC_DRIVER: &str = "nic.example.com";
 
@@ -19,7 +20,10 @@ fn taint_rule(selector: Value, effect: &str) -> Value {
 }
 
 fn with_nic_class() -> Cluster {
-    let mut cluster = Cluster::new(&["a", "b"], 4);
+    add_nic_class(Cluster::new(&["a", "b"], 4))
+}
+
+fn add_nic_class(mut cluster: Cluster) -> Cluster {
     let selectors = json!([{"cel": {"expression": format!("device.driver == '{NIC_DRIVER}'")}}]);
     cluster.put::<DeviceClass>("nic", spec(json!({"selectors": selectors})));
     cluster
@@ -185,4 +189,23 @@ fn all_claims_of_a_pod_are_allocated_on_one_node_or_none_is() {
     assert_eq!(cluster.settle(), NOBODY);
     cluster.finish("on-b");
     assert_eq!(cluster.settle(), ["p@b", "share@b"]);
+}
+
+#[test]
+fn the_victim_is_the_pod_that_also_has_the_nic() {
+    let mut cluster = add_nic_class(preempting(&["a"], 2));
+    publish_nic(&mut cluster, "a", 400);
+    submit_with_nic(&mut cluster, "with-nic", &[]);
+    cluster.settle();
+    cluster.patch::<ResourceClaim>("with-nic-nic", nic_on("a"));
+    cluster.bind("with-nic");
+    cluster.start("newer", whole(1), &[]);
+    cluster.create_claim("p-nic", request("nic", 1, &[]));
+    cluster.submit("p", whole(1), &[claiming(&["p", "p-nic"]), urgent()]);
+    cluster.settle();
+    cluster.finish("with-nic");
+    assert_eq!(cluster.run(5), NOBODY);
+    cluster.delete::<ResourceClaim>("with-nic-nic");
+    assert_eq!(cluster.settle(), ["p@a"]);
+    assert_eq!(cluster.evicted(), ["with-nic"]);
 }

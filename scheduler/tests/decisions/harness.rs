@@ -22,7 +22,7 @@ use tessera_scheduler::{
     Settings, Turn, Ungate, WriteOutcome, Writer,
 };
 
-use crate::objects::{HOST, merged};
+use crate::objects::{HOST, ending, merged};
 
 pub const NAMESPACE: &str = "ns";
 pub const OWN_NAMESPACE: &str = "own";
@@ -284,6 +284,11 @@ impl Cluster {
                 Effect::Unreserve(claim) => {
                     self.patch::<ResourceClaim>(&claim.key.to_string(), json!({"status": {"reservedFor": null}}));
                 }
+                Effect::Preempt(_, victims) => {
+                    for victim in victims {
+                        self.patch::<Pod>(&victim.key.to_string(), ending());
+                    }
+                }
                 Effect::CreateTemplate(key, _) => {
                     self.put::<ResourceClaimTemplate>(&key.to_string(), json!({"spec": {"spec": {}}}));
                 }
@@ -340,6 +345,7 @@ impl Cluster {
     pub fn evicted(&self) -> Vec<&str> {
         let pods = self.performed.iter().flat_map(|effect| match effect {
             Effect::Evict(pod) => std::slice::from_ref(pod),
+            Effect::Preempt(_, victims) => victims,
             _ => &[],
         });
         BTreeSet::from_iter(pods.map(|pod| pod.key.name())).into_iter().collect()

@@ -7,7 +7,6 @@ use std::rc::Rc;
 
 use futures::channel::oneshot;
 use futures::lock::Mutex;
-use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use kube::core::ObjectMeta;
@@ -16,9 +15,10 @@ use tessera_scheduler::{
     ClaimWrite, Effect, Failure, GpuKey, Holder, Key, Outcome, Serve, Ungate, Version, WriteOutcome, Writer,
 };
 
-use crate::api::{self, Error};
+use crate::api::{self, Error, same_pod};
+use crate::disruption::{self, Mode};
 use crate::fleet::whole_gpus;
-use crate::objects::{SYSTEM, allocation_of};
+use crate::objects::{SYSTEM, allocation_of, node_of};
 use crate::replica::Replica;
 use crate::world::{World, trace};
 
@@ -41,11 +41,6 @@ struct Task {
 
 pub fn holder_key(gpu: &GpuKey) -> Key {
     Key::new(SYSTEM, &object_name(&gpu.node, &gpu.gpu))
-}
-
-fn same_pod(world: &World, pod: &Version) -> Result<Pod, Error> {
-    let stored = world.api.pods.get(&pod.key).ok_or(Error::NotFound)?;
-    if stored.metadata.uid.as_deref() == Some(&pod.uid) { Ok(Pod::clone(&stored)) } else { Err(Error::Conflict) }
 }
 
 fn current_claim(world: &World, key: &Key) -> Result<Rc<ResourceClaim>, Error> {
@@ -226,6 +221,28 @@ impl Task {
         Ok(())
     }
 
+    async fn preempt(&self, victims: &[Version]) -> Result<(), Error> {
+        let modes: &[Mode] = if victims.len() > 1 { &[Mode::DryRun, Mode::Real] } else { &[Mode::Real] };
+        for (&mode, victim) in modes.iter().flat_map(|mode| victims.iter().map(move |victim| (mode, victim))) {
+            if mode == Mode::Real && !self.replica.scheduler.borrow().leads() {
+                return Err(Error::Refused("the Lease is lost".into()));
+            }
+            let world = self.world.clone();
+            match self.call(victim, move |_, victim| disruption::evict(&world, victim, mode)).await {
+                Ok(()) | Err(Error::NotFound | Error::Conflict) => {}
+                Err(Error::Refused(answer)) => {
+                    if let Some(node) = same_pod(&self.world, victim).ok().as_ref().and_then(node_of) {
+                        self.world.checker.preemptions.note_upset(&self.world, node, i32::MAX);
+                    }
+                    self.report(Outcome::EvictionRefused(victim.clone(), answer.clone()));
+                    return Err(Error::Refused(answer));
+                }
+                Err(Error::NoAnswer) => return Err(Error::NoAnswer),
+            }
+        }
+        Ok(())
+    }
+
     async fn perform(&mut self, effect: &Effect) -> Result<(), Error> {
         let changed = |claim: Rc<ResourceClaim>| Outcome::ClaimChanged(Box::new(ResourceClaim::clone(&claim)));
         match effect {
@@ -245,6 +262,10 @@ impl Task {
                     Ok(())
                 };
                 self.call(pod, evict).await?;
+            }
+            Effect::Preempt(pod, victims) => {
+                self.world.checker.preemptions.check(&self.world, pod, victims);
+                self.preempt(victims).await?;
             }
             Effect::CreateRecord(record) => {
                 self.call(&record.lease(), |world, lease| {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim, ResourceClaimConsumerReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, Time};
 use kube::ResourceExt;
@@ -31,6 +32,7 @@ pub struct Api {
     pub claims: Store<ResourceClaim>,
     pub nodes: Store<Node>,
     pub gpu_nodes: Store<GpuNode>,
+    pub budgets: Store<PodDisruptionBudget>,
     pub leases: Store<Lease>,
     version: Cell<u64>,
 }
@@ -40,6 +42,12 @@ impl Api {
         self.version.set(self.version.get() + 1);
         self.version.get()
     }
+}
+
+/// A copy of the pod, unless it has gone or another has its name.
+pub fn same_pod(world: &World, pod: &Version) -> Result<Pod, Error> {
+    let stored = world.api.pods.get(&pod.key).ok_or(Error::NotFound)?;
+    if stored.metadata.uid.as_deref() == Some(&pod.uid) { Ok(Pod::clone(&stored)) } else { Err(Error::Conflict) }
 }
 
 /// A copy of the claim to change, if it is still at this version.

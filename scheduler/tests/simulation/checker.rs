@@ -1,5 +1,7 @@
-//! The invariants that hold at every moment. Those of a cluster at rest are in `rest`.
+//! The invariants that hold at every moment. Those of preemption are in `preemptions`, and those of a cluster at rest in
+//! `rest`.
 
+mod preemptions;
 pub mod rest;
 
 use std::cell::RefCell;
@@ -15,6 +17,7 @@ use tessera_api::device_id::Part;
 use tessera_api::gpunode::Gpu;
 use tessera_scheduler::{PodEvent, Writer};
 
+use self::preemptions::Preemptions;
 use crate::fleet::{Machine, can_coexist, candidates};
 use crate::kubelet::prepared_claims;
 use crate::objects::{allocated_on, claims_of, device_ids, is_holder, is_running};
@@ -40,6 +43,11 @@ pub struct Tally {
     /// Allocations that overlapped one which no single leader had checked with them. Only one of the two may start.
     pub unchecked_overlaps: u64,
     pub evictions: u64,
+    pub victims: u64,
+    /// How often a pod chose victims again, since the cluster had changed.
+    pub second_preemptions: u64,
+    /// Evictions that the API server refused, since Tessera's view of a disruption budget was behind.
+    pub evictions_against_budgets: u64,
 }
 
 impl AddAssign for Tally {
@@ -55,6 +63,9 @@ impl AddAssign for Tally {
         self.failovers += other.failovers;
         self.unchecked_overlaps += other.unchecked_overlaps;
         self.evictions += other.evictions;
+        self.victims += other.victims;
+        self.second_preemptions += other.second_preemptions;
+        self.evictions_against_budgets += other.evictions_against_budgets;
     }
 }
 
@@ -68,6 +79,7 @@ struct Admitted {
 #[derive(Default)]
 pub struct Checker {
     pub tally: RefCell<Tally>,
+    pub preemptions: Preemptions,
     /// By claim UID.
     admitted: RefCell<BTreeMap<String, Admitted>>,
     /// The UIDs of the pods that have had an event.
@@ -115,6 +127,8 @@ impl Checker {
         });
         let now = world.clock.elapsed();
         let machine = world.machine(allocated_on(claim).expect("an allocation has a device"));
+        let priority = if term.is_some() { world.apps.of_claim(claim).priority } else { i32::MAX };
+        self.preemptions.note_upset(world, &machine.name, priority);
         let others = claims_on(world, &machine.name);
         let mut admitted = self.admitted.borrow_mut();
         let is_known = |other: &&Rc<ResourceClaim>| {

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use futures::channel::oneshot;
 use futures::executor::{LocalPool, LocalSpawner};
 use futures::task::LocalSpawnExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 
 pub struct Clock {
     start: Instant,
@@ -34,6 +36,11 @@ impl Clock {
 
     pub fn now(&self) -> Instant {
         self.start + self.elapsed()
+    }
+
+    /// The time of day, in whole seconds as the API server records it. A run begins at the Unix epoch.
+    pub fn time(&self) -> Time {
+        Time(Timestamp::from_second(self.elapsed().as_secs() as i64).expect("a time"))
     }
 
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {

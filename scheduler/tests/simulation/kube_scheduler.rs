@@ -158,9 +158,15 @@ impl KubeScheduler {
             return Err(Error::Conflict);
         }
         trace!(world, "{} is bound to {node}", identity.key);
+        let scheduled = PodCondition {
+            type_: "PodScheduled".into(),
+            status: "True".into(),
+            last_transition_time: Some(world.clock.time()),
+            ..Default::default()
+        };
         world.api.pods.edit(world, &identity.key, |pod| {
             pod.spec.get_or_insert_default().node_name = Some(node.into());
-            pod.status.get_or_insert_default().conditions = None;
+            pod.status.get_or_insert_default().conditions = Some(vec![scheduled]);
         });
         Ok(())
     }

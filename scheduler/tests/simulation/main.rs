@@ -5,7 +5,7 @@
 //!
 //! | Module | Stands for |
 //! |---|---|
-//! | `api`, `store` | The API server and its watches |
+//! | `api`, `store`, `disruption` | The API server, its watches and its evictions |
 //! | `replica`, `act` | The controller around the scheduler |
 //! | `kube_scheduler`, `controller_manager`, `kubelet` | The rest of Kubernetes, and Tessera's plugin |
 //! | `fleet`, `workload` | The nodes and the users |
@@ -16,6 +16,7 @@ mod api;
 mod checker;
 mod clock;
 mod controller_manager;
+mod disruption;
 mod fleet;
 mod kube_scheduler;
 mod kubelet;
@@ -57,8 +58,14 @@ fn invariants_hold_under_faults() {
         });
     }
     println!("up to seed {}: {tally:#?}", seeds.start - 1);
-    let met =
-        [tally.allocated_by_kube_scheduler, tally.erased, tally.reservations, tally.stalled_watches, tally.failovers];
+    let met = [
+        tally.allocated_by_kube_scheduler,
+        tally.erased,
+        tally.reservations,
+        tally.stalled_watches,
+        tally.failovers,
+        tally.victims,
+    ];
     assert!(!met.contains(&0), "the runs were too tame: {tally:?}");
 }
 

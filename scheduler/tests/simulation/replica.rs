@@ -10,9 +10,10 @@ use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{AbortHandle, Abortable, select};
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
 use tessera_allocator::requests::standard_classes;
-use tessera_scheduler::{Force, Observed, Outcome, Scheduler, Settings, Turn, Writer};
+use tessera_scheduler::{Force, MinimumRun, Observed, Outcome, Preemption, Scheduler, Settings, Turn, Writer};
 
 use crate::act::{self, Performer};
 use crate::api::Api;
@@ -25,6 +26,7 @@ const TICK: Duration = Duration::from_millis(250);
 const SETTLE: Duration = Duration::from_millis(500);
 /// In milliseconds.
 const LONGEST_STALL: u32 = 8_000;
+pub const MINIMUM_RUN_SECONDS: u32 = 3;
 
 /// One process of the controller.
 pub struct Replica {
@@ -123,6 +125,9 @@ impl Replica {
         let mut settings = Settings::new(SYSTEM);
         settings.reserve_after = Duration::from_secs(10);
         settings.reserve_for = Duration::from_secs(90);
+        settings.preemption = Preemption::On;
+        let began = world.clock.now() - world.clock.elapsed();
+        settings.minimum_run = Some(MinimumRun::new(MINIMUM_RUN_SECONDS, began, Timestamp::UNIX_EPOCH));
         let mut scheduler = Scheduler::new(settings);
         for class in standard_classes() {
             scheduler.observe(&class, world.clock.now());
@@ -134,11 +139,12 @@ impl Replica {
         let scheduler = RefCell::new(scheduler);
         let replica =
             Rc::new(Replica { scheduler, performer: Performer::default(), wake_planner, tasks: RefCell::default() });
-        let Api { pods, claims, nodes, gpu_nodes, leases, .. } = &world.api;
+        let Api { pods, claims, nodes, gpu_nodes, budgets, leases, .. } = &world.api;
         replica.follow(world, nodes);
         replica.follow(world, gpu_nodes);
         replica.follow(world, pods);
         replica.follow(world, claims);
+        replica.follow(world, budgets);
         replica.follow(world, leases);
         replica.spawn(world, replica.clone().plan(world.clone(), wakes));
         replica
@@ -166,6 +172,7 @@ impl Replicas {
         self.terms.set(self.terms.get() + 1);
         trace!(world, "replica {position} leads, in term {}", self.terms.get());
         self.lease.set(Lease::Held(position));
+        world.checker.preemptions.note_lost_reservations(world);
         let leader = &self.all()[position];
         leader.scheduler.borrow_mut().lead(world.clock.now());
         leader.wake();

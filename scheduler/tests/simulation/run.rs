@@ -15,7 +15,7 @@ use crate::fleet::Machine;
 use crate::objects::{is_holder, is_running, node_of};
 use crate::workload::{self, App};
 use crate::world::{World, trace};
-use crate::{controller_manager, kube_scheduler, kubelet};
+use crate::{controller_manager, disruption, kube_scheduler, kubelet};
 
 const PODS: u32 = 400;
 /// Past this many, users delete a waiting pod for each one that they submit.
@@ -25,6 +25,7 @@ const COMING_TO_REST: Duration = Duration::from_secs(45);
 
 fn set_cordon(world: &World, machine: &Machine, is_cordoned: bool) {
     trace!(world, "{} is cordoned: {is_cordoned}", machine.name);
+    world.checker.preemptions.note_upset(world, &machine.name, i32::MAX);
     world.api.nodes.edit(world, &machine.key(), |node| {
         node.spec.get_or_insert_default().unschedulable = Some(is_cordoned);
     });
@@ -33,6 +34,7 @@ fn set_cordon(world: &World, machine: &Machine, is_cordoned: bool) {
 /// Makes one GPU of the node unhealthy, or none, and the others healthy.
 fn set_unhealthy(world: &World, machine: &Machine, unhealthy: Option<&str>) {
     trace!(world, "the unhealthy GPU of {}: {unhealthy:?}", machine.name);
+    world.checker.preemptions.note_upset(world, &machine.name, i32::MAX);
     world.api.gpu_nodes.edit(world, &machine.key(), |node| {
         for gpu in &mut node.status.get_or_insert_default().gpus {
             gpu.unhealthy = (unhealthy == Some(&gpu.name)).then(|| "XID 79".into());
@@ -53,6 +55,7 @@ async fn cause_trouble(world: Rc<World>) {
             4 => set_unhealthy(&world, machine, world.chance(40).then_some(&world.one_of(&machine.gpus.gpus).name)),
             5 => {
                 trace!(world, "fault: an administrator releases every reservation");
+                world.checker.preemptions.note_lost_reservations(&world);
                 for lease in world.api.leases.all() {
                     world.api.leases.remove(&world, &Key::of(&lease.metadata));
                 }
@@ -70,6 +73,7 @@ async fn cause_trouble(world: Rc<World>) {
 /// Pods come in bursts. Their names are used again, as those of a StatefulSet are.
 async fn submit_pods(world: &World) {
     let apps = Vec::from_iter((0..world.number(3..=12)).map(|number| world.apps.add(App::random(world, number))));
+    apps.iter().for_each(|app| disruption::create_budget(world, app));
     let gpus: usize = world.machines.iter().map(|machine| machine.gpus.gpus.len()).sum();
     let longest_gap = world.number(30_000..=150_000) / gpus.max(8) as u32;
     let mut submitted = 0;

@@ -6,8 +6,6 @@ use std::rc::Rc;
 
 use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate};
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tessera_allocator::requests;
@@ -47,6 +45,9 @@ pub struct App {
     pub asks: Vec<Ask>,
     pub cpus: u32,
     pub priority: i32,
+    pub may_preempt: bool,
+    /// How many of its pods its PodDisruptionBudget lets be evicted at a time.
+    pub most_disrupted: Option<u32>,
     pub rule: Rule,
     /// Whether the user makes each pod's claims, rather than a template.
     pub names_its_claims: bool,
@@ -84,14 +85,22 @@ impl App {
     pub fn random(world: &World, number: u32) -> App {
         let zone = *world.one_of(&ZONES);
         let rules = [Rule::Zone(zone), Rule::HostPort, Rule::OnePerNode, Rule::SpreadOverZones, Rule::RefusedIn(zone)];
-        App {
+        let app = App {
             name: format!("app{number}"),
+            may_preempt: false,
+            most_disrupted: world.chance(25).then(|| world.number(0..=2)),
             asks: (0..*world.one_of(&[1, 1, 1, 1, 2])).map(|_| Ask::random(world)).collect(),
             cpus: world.number(1..=6),
             priority: *world.one_of(&[0, 0, 0, 10, -10]),
             rule: if world.chance(50) { *world.one_of(&rules) } else { Rule::None },
             names_its_claims: world.chance(20),
+        };
+        if !world.chance(15) {
+            return app;
         }
+        // kube-scheduler preempts nothing here, so such a pod needs only GPUs.
+        let rule = *world.one_of(&[Rule::None, Rule::None, Rule::Zone(zone)]);
+        App { may_preempt: true, priority: *world.one_of(&[10, 20, 30]), cpus: 0, rule, ..app }
     }
 
     /// The app whose pod takes all of one node.
@@ -102,6 +111,8 @@ impl App {
             cpus: machine.cpus,
             // The largest go first, so that each finds a node of its own size.
             priority: (machine.gpus.gpus.len() as u32 * 1000 + machine.cpus) as i32,
+            may_preempt: false,
+            most_disrupted: None,
             rule: Rule::None,
             names_its_claims: false,
         }
@@ -112,7 +123,7 @@ impl App {
         let entries = (0..self.asks.len()).map(|entry| json!({"name": format!("gpu{entry}")}));
         let mut spec = json!({
             "priority": self.priority,
-            "preemptionPolicy": "Never",
+            "preemptionPolicy": if self.may_preempt { "PreemptLowerPriority" } else { "Never" },
             "containers": [{"name": "main", "resources": {"requests": {"cpu": self.cpus.to_string()}}}],
             "resourceClaims": Value::from_iter(entries),
         });
@@ -157,7 +168,8 @@ impl App {
 
 impl Apps {
     pub fn add(&self, app: App) -> Rc<App> {
-        let claim = |ask: &Ask| json!({"metadata": {"namespace": TEAM}, "spec": {"devices": ask.devices()}});
+        let metadata = json!({"namespace": TEAM, "labels": {"app": app.name}});
+        let claim = |ask: &Ask| json!({"metadata": metadata, "spec": {"devices": ask.devices()}});
         let claims = app.asks.iter().map(|ask| serde_json::from_value(claim(ask)).expect("a claim")).collect();
         let manifests = Manifests { pod: app.pod(), claims, app: Rc::new(app) };
         let app = manifests.app.clone();
@@ -167,6 +179,10 @@ impl Apps {
 
     pub fn of(&self, pod: &Pod) -> Rc<App> {
         self.0.borrow()[&pod.labels()["app"]].app.clone()
+    }
+
+    pub fn of_claim(&self, claim: &ResourceClaim) -> Rc<App> {
+        self.0.borrow()[&claim.labels()["app"]].app.clone()
     }
 
     /// A new claim for one of an app's requests.
@@ -194,8 +210,7 @@ pub fn submit(world: &World, app: &App, name: &str) {
     }
     let mut pod = world.apps.0.borrow()[&app.name].pod.clone();
     pod.metadata.name = Some(name.into());
-    let created = Timestamp::from_second(world.clock.elapsed().as_secs() as i64).expect("a time");
-    pod.metadata.creation_timestamp = Some(Time(created));
+    pod.metadata.creation_timestamp = Some(world.clock.time());
     for (entry, reference) in pod.spec.get_or_insert_default().resource_claims.iter_mut().flatten().enumerate() {
         if !app.names_its_claims {
             reference.resource_claim_template_name = Some(format!("{}-{entry}", app.name));

@@ -41,6 +41,14 @@ spec:
             {{- if not (dig "gateCostlyPods" true $values) }}
             - --gate-costly-pods=false
             {{- end }}
+            {{- $preemption := include "tessera.onOrOff" (dig "preemption" "Report" $values) }}
+            {{- if ne $preemption "Report" }}
+            - --preemption={{ $preemption }}
+            {{- end }}
+            {{- $minimumRun := int (dig "minimumRunSeconds" 30 $values) }}
+            {{- if ne $minimumRun 30 }}
+            - --minimum-run-seconds={{ $minimumRun }}
+            {{- end }}
             {{- $evict := include "tessera.onOrOff" (dig "evict" "Crashed" .Values.health) }}
             {{- if ne $evict "Crashed" }}
             - --health-evict={{ $evict }}
@@ -102,6 +110,7 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceslices], verbs: [list, watch]}

@@ -22,8 +22,8 @@ use crate::workload::bound_pods;
 use crate::world::World;
 
 const LOOK_EVERY: Duration = Duration::from_secs(3);
-/// They take longer than the longest backoff.
-const LOOKS: u32 = 25;
+/// They take longer than the longest backoff, and than a victim is spared.
+const LOOKS: u32 = 45;
 
 fn healthy_gpus<'a>(world: &World, machine: &'a Machine) -> Vec<&'a Gpu> {
     let stored = world.api.gpu_nodes.get(&machine.key()).expect("a GpuNode stays");
@@ -57,6 +57,9 @@ impl Look<'_> {
             self.findings.insert(format!("{name} is still gated"));
         }
 
+        if app.may_preempt {
+            self.at_pod_that_may_preempt(pod);
+        }
         let bound = bound_pods(world);
         let own_claims = claims_of(pod).unwrap_or_default();
         for machine in world.machines.iter().filter(|machine| app.may_run_on(world, machine, &bound)) {
@@ -66,6 +69,32 @@ impl Look<'_> {
             let open = healthy_gpus(world, machine).into_iter().filter(is_open);
             if has_room(&mut Vec::from_iter(open.map(|gpu| (gpu, parts_of(gpu, &claims)))), &app.asks) {
                 self.findings.insert(format!("{name} waits beside room on {}: {app:?}", machine.name));
+            }
+        }
+    }
+
+    /// Pods that have a disruption budget count as staying.
+    fn at_pod_that_may_preempt(&mut self, pod: &Pod) {
+        let world = self.world;
+        let app = world.apps.of(pod);
+        let pods = world.api.pods.all();
+        let victims = pods.iter().filter(|other| {
+            let others_app = world.apps.of(other);
+            node_of(other).is_some() && others_app.priority < app.priority && others_app.most_disrupted.is_none()
+        });
+        let freed = Vec::from_iter(victims.flat_map(|victim| claims_of(victim).unwrap_or_default()));
+        for machine in world.machines.iter().filter(|machine| app.may_run_on(world, machine, &[])) {
+            let mut claims = claims_on(world, &machine.name);
+            claims.retain(|claim| !freed.contains(&Key::of(&claim.metadata)));
+            let is_open =
+                |gpu: &&Gpu| self.reservation_of(machine, gpu).is_none_or(|record| record.pod == pod.name_any());
+            let open = healthy_gpus(world, machine).into_iter().filter(is_open);
+            if has_room(&mut Vec::from_iter(open.map(|gpu| (gpu, parts_of(gpu, &claims)))), &app.asks) {
+                self.findings.insert(format!(
+                    "{} waits behind less important pods on {}",
+                    pod.name_any(),
+                    machine.name
+                ));
             }
         }
     }

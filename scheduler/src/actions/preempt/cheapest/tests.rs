@@ -1,0 +1,87 @@
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::*;
+
+/// A full node, and a pod that needs `each` thousandths of `gpus` of its GPUs, and `cpu` thousandths of a CPU.
+struct Case {
+    candidates: Candidates,
+    gpus: usize,
+    each: u32,
+    cpu: i64,
+}
+
+impl Case {
+    fn random(random: &mut StdRng) -> Case {
+        let allowances = vec![random.random_range(0..=3), random.random_range(1..=2)];
+        let mut all = Vec::new();
+        for gpu in 0..4 {
+            let mut left = 1_000;
+            while left > 0 {
+                let size = (250 * random.random_range(1..=3)).min(left);
+                left -= size;
+                all.push(Candidate {
+                    priority: random.random_range(-1..=1),
+                    bound_at: random.random_range(0..1_000),
+                    gpus: 1 << gpu,
+                    size: (size, 1_000 * random.random_range(0..=4)),
+                    budget: Some(random.random_range(0..6)).filter(|budget| *budget < allowances.len()),
+                });
+            }
+        }
+        Case {
+            candidates: Candidates { all, allowances },
+            gpus: random.random_range(1..=3),
+            each: 250 * random.random_range(1..=4),
+            cpu: 1_000 * random.random_range(0..=8),
+        }
+    }
+
+    fn fits_without(&self, set: Set) -> bool {
+        let gone = || members(set).map(|position| &self.candidates.all[position]);
+        let freed = |gpu: &u32| gone().filter(|pod| pod.gpus == 1 << gpu).map(|pod| pod.size.0).sum::<u32>();
+        (0..8).filter(|gpu| freed(gpu) >= self.each).count() >= self.gpus
+            && gone().map(|pod| pod.size.1).sum::<i64>() >= self.cpu
+    }
+
+    fn keeps_budgets(&self, set: Set) -> bool {
+        let evicted =
+            |budget| members(set).filter(|position| self.candidates.all[*position].budget == Some(budget)).count();
+        self.candidates.allowances.iter().enumerate().all(|(budget, allowed)| evicted(budget) <= *allowed)
+    }
+
+    fn cheapest(&self, to_beat: Option<Cost>) -> Option<Set> {
+        self.candidates.cheapest(to_beat, &mut |set| Ok(self.fits_without(set))).unwrap()
+    }
+}
+
+#[test]
+fn the_victims_make_room_within_their_budgets_and_are_nearly_always_those_of_a_brute_force_search() {
+    let (mut possible, mut best_found) = (0, 0);
+    for seed in 0..400 {
+        let case = Case::random(&mut StdRng::seed_from_u64(seed));
+        let sets =
+            (0..1 << case.candidates.all.len()).filter(|set| case.fits_without(*set) && case.keeps_budgets(*set));
+        let best = sets.map(|set| case.candidates.cost(set)).min();
+        let found = case.cheapest(None);
+        if let Some(set) = found {
+            assert!(case.fits_without(set) && case.keeps_budgets(set), "seed {seed}");
+            assert!(members(set).all(|spared| !case.fits_without(set & !(1 << spared))), "seed {seed}");
+        }
+        assert_eq!(best.and_then(|cost| case.cheapest(Some(cost))), None, "seed {seed}");
+        possible += usize::from(best.is_some());
+        best_found += usize::from(best.is_some() && found.map(|set| case.candidates.cost(set)) == best);
+    }
+    assert!(possible >= 300 && 100 * best_found >= 99 * possible, "{best_found} of {possible}");
+}
+
+#[test]
+fn among_many_small_pods_the_least_crowded_gpus_are_emptied() {
+    let mut all = Vec::new();
+    for (gpu, pods) in [10, 8, 5, 10, 10, 4, 8, 10].into_iter().enumerate() {
+        let pod = Candidate { gpus: 1 << gpu, size: (1_000 / pods, 0), ..Default::default() };
+        all.extend((0..pods).map(|number| Candidate { bound_at: number.into(), ..pod.clone() }));
+    }
+    let case = Case { candidates: Candidates { all, allowances: Vec::new() }, gpus: 2, each: 1_000, cpu: 0 };
+    assert_eq!(case.cheapest(None).map(Set::count_ones), Some(9));
+}

@@ -31,6 +31,17 @@ impl Budget {
         self.spent = self.spent.saturating_add(units);
     }
 
+    /// Counts the work of a step that had a budget of its own.
+    pub fn add(&mut self, other: &Budget) {
+        self.spend(other.spent);
+        self.met_costly_work |= other.met_costly_work;
+    }
+
+    /// Raises the limit.
+    pub fn extend(&mut self, units: u64) {
+        self.limit = self.limit.saturating_add(units);
+    }
+
     pub fn spent(&self) -> u64 {
         self.spent
     }

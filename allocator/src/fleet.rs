@@ -66,6 +66,13 @@ pub struct Node {
 #[derive(Clone)]
 pub struct SharedGpus(Arc<Hardware>);
 
+impl SharedGpus {
+    /// How much of the GPU at this position `part` is, from 0 to 1.
+    pub fn size_of(&self, gpu: usize, part: Part) -> f64 {
+        self.0.size(gpu, part)
+    }
+}
+
 impl std::ops::Deref for SharedGpus {
     type Target = [Gpu];
 

@@ -12,6 +12,7 @@ pub mod capacity;
 mod choice;
 mod finder;
 mod fleet;
+mod footprint;
 mod hardware;
 pub mod lint;
 mod need;
@@ -34,6 +35,7 @@ use budget::{Budget, Unfinished, unlimited};
 use choice::Avoid;
 pub use choice::{Choice, NodeFilter};
 pub use fleet::{Fleet, Node, SharedGpus};
+pub use footprint::Footprint;
 pub use hardware::GpuSet;
 pub use need::{Catalog, ClaimText, Need, Problem, entries_of, is_ours};
 pub use placement::{Pick, Placement};
@@ -55,6 +57,16 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// The fewest devices that can satisfy it.
+    pub fn fewest_devices(&self) -> usize {
+        self.needs.iter().map(|need| need.fewest_devices()).fold(0, usize::saturating_add)
+    }
+
+    /// Whether a claim asks for the emptiest node and GPU.
+    pub fn asks_to_spread(&self) -> bool {
+        self.needs.iter().any(|need| need.spread)
+    }
+
     /// Whether a selector reads a UUID, so that nodes with the same hardware may give different answers.
     pub(crate) fn reads_identity(&self) -> bool {
         self.needs.iter().any(|need| need.reads_identity)

@@ -4,7 +4,8 @@
 //! offers and [`slices`] lays out what is published. An allocation refers to an offer by a [`device_id::DeviceId`],
 //! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims,
 //! [`legacy`] the resource names from before DRA, and [`one_line`] a request in a pod's annotations. The last two
-//! become claims from a [`template::Template`].
+//! become claims from a [`template::Template`]. [`gang`] reads which pods start together, and [`gpubudget`] has what
+//! teams are promised.
 
 pub mod activity;
 pub mod config;
@@ -13,6 +14,8 @@ pub mod device_id;
 pub mod devices;
 pub mod event;
 pub mod fixtures;
+pub mod gang;
+pub mod gpubudget;
 pub mod gpunode;
 pub mod legacy;
 pub mod mig;

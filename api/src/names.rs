@@ -35,6 +35,20 @@ pub const ANNOTATION_GPU: &str = "tessera.dev/gpu";
 pub const ANNOTATION_CONTAINER: &str = "tessera.dev/container";
 /// Annotation on a pod that narrows its requests to some models of GPU, such as `h100,h200`.
 pub const ANNOTATION_MODEL: &str = "tessera.dev/gpu-model";
+/// Annotation on a pod: this many pods start together or not at all.
+pub const ANNOTATION_GANG_SIZE: &str = "tessera.dev/gang-size";
+/// Label on a pod that names its gang.
+pub const LABEL_GANG: &str = "tessera.dev/gang";
+/// Annotation on a pod: a node label whose value all members of its gang must share.
+pub const ANNOTATION_SAME: &str = "tessera.dev/same";
+/// Annotation that the controller gives a gang's member as it lets the gang start. Its value is the pod's UID.
+pub const ANNOTATION_GANG_STARTED: &str = "tessera.dev/gang-started";
+/// The same for the member that goes last, before the controller evicts a gang.
+pub const ANNOTATION_GANG_EVICTED: &str = "tessera.dev/gang-evicted";
+/// Annotation on a pod that may be evicted to make room, if it fits elsewhere.
+pub const ANNOTATION_MOVABLE: &str = "tessera.dev/movable";
+/// NVIDIA's label on a node: the NVLink domain that its GPUs share with those of other nodes.
+pub const LABEL_CLIQUE: &str = "nvidia.com/gpu.clique";
 /// Label on the Leases that record reservations.
 pub const LABEL_RESERVATION: &str = "tessera.dev/reservation";
 /// Annotation on a Lease that says for whom GPUs are reserved.

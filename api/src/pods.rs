@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::names::GATE;
+use crate::names::{ANNOTATION_MOVABLE, GATE};
 use crate::quantity::Quantity;
 
 /// Whether the pod has Tessera's scheduling gate.
@@ -20,6 +20,12 @@ pub fn scheduler(spec: &PodSpec) -> &str {
 /// Whether a controller owns the pod, and so would make it again. A Node only stands for the kubelet's static pod.
 pub fn has_controller(pod: &ObjectMeta) -> bool {
     pod.owner_references.iter().flatten().any(|owner| owner.controller == Some(true) && owner.kind != "Node")
+}
+
+/// Whether the pod agrees to be evicted to make room, if it fits elsewhere.
+pub fn is_movable(pod: &ObjectMeta) -> bool {
+    let value = pod.annotations.as_ref().and_then(|annotations| annotations.get(ANNOTATION_MOVABLE));
+    value.is_some_and(|text| text.trim().eq_ignore_ascii_case("true"))
 }
 
 /// Evicts this pod, and no later one of its name.

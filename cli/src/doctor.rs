@@ -5,6 +5,7 @@ mod leader;
 mod nodes;
 mod quota;
 mod smoke;
+mod teams;
 mod webhooks;
 
 use clap::Args;
@@ -84,6 +85,7 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Pas
         if let Some(controller) = controller {
             of_cluster.extend(leader::check(cluster).await?);
             of_cluster.extend(quota::check(cluster).await?);
+            of_cluster.extend(teams::check(cluster).await?);
             of_cluster.push(webhooks::check(cluster, &controller).await);
         }
         let (overall, mut each) = nodes::check(cluster, &arguments.nodes).await?;

@@ -9,15 +9,19 @@ use std::time::Instant;
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use kube::ResourceExt;
 use serde::Serialize;
 use tessera_allocator::{Problem, Reason};
+use tessera_api::gang::parse_size;
+use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_SAME};
 use tessera_scheduler::{Examination, Obstacle};
 
-use self::candidate::Candidate;
+pub use self::candidate::Candidate;
+pub use self::request::Request;
 use crate::Passed;
 use crate::cluster::Cluster;
 use crate::output::{Output, count, plain, table};
-use crate::world::{Sight, World, has_pod_affinity};
+use crate::world::{Purpose, Sight, World, has_pod_affinity};
 
 const MOST_NODES: usize = 20;
 /// Where the count stops, unless `--at-least` asks for more.
@@ -31,7 +35,7 @@ const MOST_ENTANGLED_COPIES: usize = 2_000;
 )]
 pub struct Arguments {
     #[command(flatten)]
-    request: request::Request,
+    request: Request,
     /// Exit with 1 unless this many fit
     #[arg(long, value_name = "N", default_value_t = 0)]
     at_least: usize,
@@ -75,14 +79,29 @@ fn most_copies(candidate: &Candidate, world: &World) -> usize {
     }
 }
 
-/// Places copies of the pod until one does not fit.
-fn judge(mut candidate: Candidate, mut world: World, at_least: usize) -> anyhow::Result<Report> {
-    check_claims(&candidate, &mut world)?;
+/// Checks the request, and makes the world ready to judge it.
+pub fn prepare(candidate: &mut Candidate, world: &mut World) -> anyhow::Result<()> {
+    check_claims(candidate, world)?;
     if world.other_devices == Sight::Forbidden {
         candidate.drop_claims(|claim| world.is_foreign(claim));
     }
-    volumes::prepare(&mut candidate.pod, &candidate.declared, &mut world);
+    volumes::prepare(&mut candidate.pod, &candidate.declared, world);
     world.heed_reservations(None);
+    Ok(())
+}
+
+/// What a pod of a gang should know of the count.
+fn gang_note(candidate: &Candidate) -> Option<String> {
+    let annotations = candidate.pod.annotations();
+    let size = parse_size(annotations.get(ANNOTATION_GANG_SIZE)?).ok()?;
+    let same = if annotations.contains_key(ANNOTATION_SAME) { ", all in one domain of tessera.dev/same" } else { "" };
+    Some(format!("The count is of single pods. The gang starts only where {size} of them fit{same}."))
+}
+
+/// Places copies of the pod until one does not fit.
+fn judge(mut candidate: Candidate, mut world: World, at_least: usize) -> anyhow::Result<Report> {
+    prepare(&mut candidate, &mut world)?;
+    candidate.notes.extend(gang_note(&candidate));
     let copies = most_copies(&candidate, &world).max(at_least);
     let fit = world.scheduler.fit(&candidate.pod, &candidate.claims, copies, Instant::now());
 
@@ -130,7 +149,7 @@ fn text(report: &Report, wide: bool) -> String {
 
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Passed> {
     let candidate = arguments.request.candidate(cluster).await?;
-    let world = World::read(cluster, &[&candidate.pod], &Vec::from_iter(&candidate.claims)).await?;
+    let world = World::read(cluster, &[&candidate.pod], &Vec::from_iter(&candidate.claims), Purpose::Placing).await?;
     let report = judge(candidate, world, arguments.at_least)?;
     arguments.output.format.show(&report, |wide| text(&report, wide))?;
     Ok(report.fits >= arguments.at_least)

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use clap::Args;
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate};
-use serde::Serialize;
+use kube::Resource;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tessera_allocator::Catalog;
 use tessera_allocator::lint::{self, Finding};
 use tessera_allocator::requests::standard_catalog;
+use tessera_api::gpubudget::{GpuBudget, GpuBudgetSpec};
 use tessera_api::gpunode::Level;
 use tessera_api::legacy;
 
@@ -113,6 +115,25 @@ fn of_dra(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
     findings
 }
 
+fn of_budget(manifest: &Manifest) -> Vec<Finding> {
+    let version = manifest.object["apiVersion"].as_str().unwrap_or_default();
+    if !manifest.kind().eq_ignore_ascii_case(&GpuBudget::kind(&())) {
+        return Vec::new();
+    }
+    for (field, given, wanted) in
+        [("kind", manifest.kind(), GpuBudget::kind(&())), ("apiVersion", version, GpuBudget::api_version(&()))]
+    {
+        if given != wanted {
+            return vec![Finding::error(field, format!("use {wanted}"))];
+        }
+    }
+    let mut findings = form::<GpuBudget>(&manifest.object);
+    if let Ok(spec) = GpuBudgetSpec::deserialize(&manifest.object["spec"]) {
+        findings.extend(spec.check().err().map(Finding::from));
+    }
+    findings
+}
+
 fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
     let spec: PodSpec = match serde_path_to_error::deserialize(with_quantities_as_text(pod["spec"].clone())) {
         Ok(spec) => spec,
@@ -150,6 +171,7 @@ fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
     let mut of_keys = lint::keys(&manifest.object);
     of_keys.retain(|of_key| findings.iter().all(|finding| finding.field != of_key.field));
     findings.extend(of_keys);
+    findings.extend(of_budget(manifest));
     findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod)));
     findings
 }
@@ -229,6 +251,24 @@ mod tests {
     fn findings(text: &str) -> Vec<String> {
         let report = check(&[("file".into(), text.into())]);
         report.findings.iter().map(|located| format!("{:?} {}", located.finding.level, located.finding)).collect()
+    }
+
+    #[test]
+    fn a_budget_is_checked() {
+        let budget = |spec: &str| {
+            findings(&format!(
+                "apiVersion: tessera.dev/v1alpha1\nkind: GpuBudget\nmetadata: {{name: a}}\nspec: {{{spec}}}"
+            ))
+        };
+        assert_eq!(budget("namespaceSelector: {matchLabels: {}}, guaranteed: 2, limit: 2.5, models: []"), [""; 0]);
+        for (spec, start) in [
+            ("namespaceSelector: {}, guaranteed: 2, limit: 1", "Error spec.limit"),
+            ("namespaceSelector: {}, guaranteed: 2, limits: 4", "Error spec.limits"),
+            ("namespaceSelector: {team: a}, guaranteed: 2", "Error spec.namespaceSelector.team"),
+            ("namespaceSelector: {}, guaranteed: many", "Error spec.guaranteed"),
+        ] {
+            assert!(matches!(&budget(spec)[..], [one] if one.starts_with(start)), "{:?}", budget(spec));
+        }
     }
 
     #[test]

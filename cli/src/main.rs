@@ -1,8 +1,10 @@
 //! `kubectl-gpu`: parses flags and hands over to one module for each command.
 
+mod budgets;
 mod cluster;
 mod complete;
 mod cordon;
+mod defrag;
 mod doctor;
 mod drain;
 mod files;
@@ -43,6 +45,8 @@ enum Command {
     Why(why::Arguments),
     /// Count how many more of a request would fit now
     Fit(fit::Arguments),
+    /// Show the fewest moves that would free a request, and make them with --apply
+    Defrag(defrag::Arguments),
     /// Show each pod's use against its allocation, and what idle pods could do with
     Top(top::Arguments),
     /// Keep new work off one GPU
@@ -77,6 +81,7 @@ async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Pas
         Command::Status(it) => status::run(&cluster().await?, &it).await?,
         Command::Why(it) => why::run(&cluster().await?, &it).await?,
         Command::Fit(it) => return fit::run(&cluster().await?, &it).await,
+        Command::Defrag(arguments) => return defrag::run(&cluster().await?, &arguments).await,
         Command::Top(it) => top::run(&cluster().await?, &it).await?,
         Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
         Command::Drain(it) => return drain::run(&cluster().await?, &it).await,

@@ -23,14 +23,14 @@ pub struct Arguments {
 
 fn released(record: &ReservationRecord, dry_run: bool) -> String {
     let pod = reservations::pod_of(record);
-    plain(&format!(
-        "{}: released {} saved for {pod}{}\n\
-         {pod} may not reserve GPUs again for {} (the Helm value controller.saveForSeconds).\n",
-        record.node,
-        count(record.gpus.len(), "GPU"),
-        if dry_run { " (dry run)" } else { "" },
-        age(record.seconds),
-    ))
+    let gpus = count(record.gpus.len(), "GPU");
+    let mut text =
+        format!("{}: released {gpus} saved for {pod}{}\n", record.node, if dry_run { " (dry run)" } else { "" });
+    if !record.is_by_hand() {
+        let pause = age(record.seconds);
+        text += &format!("{pod} may not reserve GPUs again for {pause} (the Helm value controller.saveForSeconds).\n");
+    }
+    plain(&text)
 }
 
 /// Tells a wrong namespace or a misspelt node from one with no reservation, for a user who may.

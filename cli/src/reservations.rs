@@ -14,9 +14,9 @@ pub async fn read(cluster: &Cluster) -> anyhow::Result<Option<Vec<ReservationRec
     list_if_allowed(&cluster.within(&cluster.own_namespace), records, |lease| ReservationRecord::of(&lease)).await
 }
 
-/// As `NAMESPACE/POD`.
+/// As `NAMESPACE/POD`, or the command that has made the record.
 pub fn pod_of(record: &ReservationRecord) -> String {
-    format!("{}/{}", record.namespace, record.pod)
+    if record.is_by_hand() { "defrag".into() } else { format!("{}/{}", record.namespace, record.pod) }
 }
 
 /// One record for each node that has any, with the GPUs that are reserved there for other pods than `pod`.

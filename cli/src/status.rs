@@ -1,5 +1,6 @@
 //! `kubectl gpu status`: who has what, and what is free.
 
+mod budgets;
 mod layout;
 mod render;
 
@@ -13,6 +14,7 @@ use tessera_allocator::capacity::Capacity;
 use tessera_api::gpunode::GpuNodeStatus;
 use tessera_scheduler::ReservationRecord;
 
+use self::budgets::BudgetView;
 use self::layout::Column;
 use crate::cluster::Cluster;
 use crate::output::Output;
@@ -91,6 +93,8 @@ struct Report {
     capacity: Capacity,
     models: BTreeMap<String, Capacity>,
     nodes: Vec<NodeView>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    budgets: Vec<BudgetView>,
 }
 
 fn gpu_view(
@@ -170,11 +174,17 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
     for name in &arguments.nodes {
         ensure!(snapshot.statuses.contains_key(name), "there is no GPU node {name}; see `kubectl get gpunodes`");
     }
-    let report = report(&snapshot, &arguments.nodes, cluster.named_namespace.then_some(&cluster.namespace));
-    arguments.output.format.show(&report, |wide| match report.nodes.is_empty() {
-        true if cluster.named_namespace => format!("No pod of {} has a GPU.\n", cluster.scope()),
-        true => "No node reports GPUs. Run `kubectl gpu doctor`.\n".into(),
-        false => render::report(&report, wide, !arguments.nodes.is_empty()),
+    let mut report = report(&snapshot, &arguments.nodes, cluster.named_namespace.then_some(&cluster.namespace));
+    report.budgets = budgets::read(cluster).await?;
+    arguments.output.format.show(&report, |wide| {
+        let gpus = if !report.nodes.is_empty() {
+            render::report(&report, wide, !arguments.nodes.is_empty())
+        } else if cluster.named_namespace {
+            format!("No pod of {} has a GPU.\n", cluster.scope())
+        } else {
+            "No node reports GPUs. Run `kubectl gpu doctor`.\n".into()
+        };
+        gpus + &budgets::text(&report.budgets)
     })
 }
 

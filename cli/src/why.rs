@@ -17,6 +17,7 @@ use kube::api::{ListParams, PartialObjectMeta};
 use serde_json::json;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::names::LABEL_TRANSLATE;
+use tessera_api::pods::is_gated;
 use tessera_scheduler::{Key, Version};
 
 use self::answer::{Answer, Facts, State, old_names};
@@ -24,7 +25,7 @@ use self::target::{Target, Workload};
 use self::verdict::Verdict;
 use crate::cluster::{Cluster, code, list, said};
 use crate::output::{BOLD, Format, Output, count, paint, plain};
-use crate::world::{Sight, World};
+use crate::world::{Purpose, Sight, World};
 
 const MOST_PODS: usize = 50;
 /// How many of a group of alike pods are named.
@@ -80,7 +81,7 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
 async fn world_of(cluster: &Cluster, unexplained: &[&Facts]) -> anyhow::Result<World> {
     let pods = Vec::from_iter(unexplained.iter().map(|facts| &facts.pod));
     let claims = Vec::from_iter(unexplained.iter().flat_map(|facts| facts.unallocated()));
-    let world = World::read(cluster, &pods, &claims).await?;
+    let world = World::read(cluster, &pods, &claims, Purpose::Placing).await?;
     ensure!(world.volumes != Sight::Forbidden && world.other_devices != Sight::Forbidden, world.notes.join(" "));
     for note in &world.notes {
         eprintln!("warning: {note}");
@@ -184,7 +185,10 @@ async fn of_pod(cluster: &Cluster, name: &str, format: Format) -> anyhow::Result
 }
 
 fn wants_gpus(spec: &PodSpec) -> bool {
-    spec.resource_claims.is_some() || !old_names(spec).is_empty() || !misspelt_names("", spec).is_empty()
+    spec.resource_claims.is_some()
+        || is_gated(spec)
+        || !old_names(spec).is_empty()
+        || !misspelt_names("", spec).is_empty()
 }
 
 pub async fn run(cluster: &Cluster, Arguments { target, output }: &Arguments) -> anyhow::Result<()> {

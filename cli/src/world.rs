@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourcePool, ResourceSlice, ResourceSliceSpec};
 use kube::api::ListParams;
 use kube::core::ObjectMeta;
@@ -19,11 +20,11 @@ use serde::de::DeserializeOwned;
 use tessera_allocator::Catalog;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_PUBLISHED};
-use tessera_scheduler::{Examination, Key, Observed, ReservationRecord, Scheduler, Settings};
+use tessera_scheduler::{Examination, GangKeys, Key, Moves, Observed, ReservationRecord, Scheduler, Settings};
 
 pub use self::storage::Storage;
 use crate::cluster::{Cluster, list, list_if_allowed};
-use crate::{reservations, snapshot, taint_rules};
+use crate::{budgets, reservations, snapshot, taint_rules};
 
 /// Whether some kinds of object have been read.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,6 +32,14 @@ pub enum Sight {
     NotNeeded,
     Forbidden,
     Read,
+}
+
+/// What the cluster is read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Placing,
+    /// Any pod may have to be placed again, so every kind is read.
+    Moving,
 }
 
 pub struct World {
@@ -48,6 +57,7 @@ pub struct World {
 /// Feeds one scheduler from listings that run at the same time.
 struct Reader<'a> {
     cluster: &'a Cluster,
+    purpose: Purpose,
     scheduler: RefCell<Scheduler>,
     notes: RefCell<Vec<String>>,
 }
@@ -137,7 +147,26 @@ impl Reader<'_> {
         list(&self.cluster.all(), ListParams::default(), take).await.map(drop)
     }
 
-    /// The labels of namespaces count only if some pod has an affinity, for or against other pods.
+    /// Returns whether there are any.
+    async fn budgets(&self) -> anyhow::Result<bool> {
+        let Some(budgets) = budgets::read(self.cluster).await? else {
+            self.forbidden("gpubudgets", "the limits of teams");
+            return Ok(false);
+        };
+        for budget in &budgets {
+            self.observe(budget);
+        }
+        Ok(!budgets.is_empty())
+    }
+
+    async fn disruption_budgets(&self) -> anyhow::Result<()> {
+        if self.purpose == Purpose::Moving {
+            self.optional::<PodDisruptionBudget>(ListParams::default(), "which pods may be evicted", |_| ()).await?;
+        }
+        Ok(())
+    }
+
+    /// The labels of namespaces count only for budgets, and if some pod has an affinity for or against other pods.
     async fn pods_and_namespaces(&self, asking: &[&Pod]) -> anyhow::Result<()> {
         let has_affinity = Cell::new(asking.iter().any(|pod| has_pod_affinity(pod)));
         let take = |pod: Pod| {
@@ -146,7 +175,9 @@ impl Reader<'_> {
         };
         let alive = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
         list(&self.cluster.all(), alive, take).await?;
-        if has_affinity.get() {
+        if self.budgets().await? {
+            self.optional::<Namespace>(ListParams::default(), "the limits of teams", |_| ()).await?;
+        } else if has_affinity.get() {
             self.optional::<Namespace>(ListParams::default(), "the namespaceSelector of pod affinity", |_| ()).await?;
         }
         Ok(())
@@ -186,7 +217,8 @@ impl Reader<'_> {
     }
 
     async fn other_devices(&self, classes: &Catalog, claims: &[&ResourceClaim]) -> anyhow::Result<Sight> {
-        if !claims.iter().flat_map(|claim| classes_of(claim)).any(|class| classes.is_foreign(&class)) {
+        let has_foreign = claims.iter().flat_map(|claim| classes_of(claim)).any(|class| classes.is_foreign(&class));
+        if !has_foreign && self.purpose == Purpose::Placing {
             return Ok(Sight::NotNeeded);
         }
         let foreign = ListParams::default().fields(&format!("spec.driver!={DRIVER}"));
@@ -196,9 +228,18 @@ impl Reader<'_> {
 
 impl World {
     /// Reads what it takes to judge these pods, with these unallocated claims.
-    pub async fn read(cluster: &Cluster, pods: &[&Pod], claims: &[&ResourceClaim]) -> anyhow::Result<World> {
-        let scheduler = Scheduler::new(Settings::new(&cluster.own_namespace));
-        let reader = Reader { cluster, scheduler: scheduler.into(), notes: RefCell::default() };
+    pub async fn read(
+        cluster: &Cluster,
+        pods: &[&Pod],
+        claims: &[&ResourceClaim],
+        purpose: Purpose,
+    ) -> anyhow::Result<World> {
+        let mut settings = Settings::new(&cluster.own_namespace);
+        if purpose == Purpose::Moving {
+            settings.moves = Moves::All;
+            settings.gang_keys = GangKeys::AlsoLeaderWorkerSet;
+        }
+        let reader = Reader { cluster, purpose, scheduler: Scheduler::new(settings).into(), notes: RefCell::default() };
         // The classes say which claims are other drivers'.
         reader.required::<DeviceClass>().await?;
         let classes = reader.scheduler.borrow().admission().classes();
@@ -211,6 +252,7 @@ impl World {
             reader.claims(),
             reader.pods_and_namespaces(pods),
             reader.taint_rules(),
+            reader.disruption_budgets(),
         )?;
         let mut notes = reader.notes.into_inner();
         notes.sort();

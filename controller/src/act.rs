@@ -1,6 +1,8 @@
 //! Performs the scheduler's effects. A write to a user's pod or claim names its UID, and a claim's version too.
 
+mod budgets;
 mod claims;
+mod evictions;
 pub mod holders;
 mod placeholders;
 pub mod pods;
@@ -41,10 +43,18 @@ async fn perform(controller: &Controller, effect: Effect, place: Place) -> anyho
         Effect::Confirm(mismatch) => claims::confirm(controller, &mismatch)
             .await
             .with_context(|| format!("reading claim {}", mismatch.claim.key)),
-        Effect::Evict(pod) => pods::evict(controller, &pod).await.with_context(|| format!("evicting pod {}", pod.key)),
-        Effect::Preempt(pod, victims) => {
-            pods::preempt(controller, &victims).await.with_context(|| format!("making room for pod {}", pod.key))
+        Effect::Evict(pod) => {
+            evictions::evict(controller, &pod).await.with_context(|| format!("evicting pod {}", pod.key))
         }
+        Effect::EvictTogether(evictions) => {
+            evictions::evict_together(controller, &evictions).await.with_context(|| match &evictions.preemptor {
+                Some(pod) => format!("making room for pod {}", pod.key),
+                None => "ending a gang".into(),
+            })
+        }
+        Effect::WriteBudgetStatus(name, status) => budgets::write_status(controller, &name, &status)
+            .await
+            .with_context(|| format!("writing the status of GpuBudget {name}")),
         Effect::ListClaims(pod, claims) => pods::list_claims(&controller.client, &pod, &claims)
             .await
             .with_context(|| format!("listing the claims of pod {} in its status", pod.key)),

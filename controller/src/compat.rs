@@ -41,14 +41,17 @@ pub struct World {
 impl World {
     /// `namespace` is the controller's own.
     pub fn new(namespace: String, rules: Rules) -> World {
-        // Version 0.1 keeps no gate on a pod that cannot fit, leaves pods on a faulty GPU, and knows no preemption.
+        // Version 0.1 keeps no gate on a pod that cannot fit, leaves pods on a faulty GPU, and knows neither
+        // preemption nor gangs.
         let options = Options {
             gate_costly_pods: false,
             health_evict: tessera_scheduler::FaultEviction::Off,
             preemption: tessera_scheduler::Preemption::Off,
             ..Options::default()
         };
-        let settings = rules.for_scheduler(&namespace, &options);
+        let mut settings = rules.for_scheduler(&namespace, &options);
+        settings.gang_keys = tessera_scheduler::GangKeys::None;
+        settings.moves = tessera_scheduler::Moves::None;
         World {
             scheduler: Scheduler::new(settings),
             planned: Vec::new(),

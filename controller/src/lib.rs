@@ -45,7 +45,9 @@ const SERVE_AFTER_STOP: Duration = Duration::from_secs(2);
 /// What the controller's tasks share.
 struct Controller {
     settings: Settings,
+    placeholder_image: Option<String>,
     client: kube::Client,
+    evicting_client: kube::Client,
     planner: Planner,
     admission: Admission,
     leadership: Arc<Leadership>,
@@ -69,7 +71,7 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
 /// Runs the controller until it is told to stop or one of its tasks fails.
 pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = request::connect().await.context("connecting to the API server")?;
+    let (client, evicting_client) = request::connect().await.context("connecting to the API server")?;
     let scheduler = Scheduler::new(settings.rules.for_scheduler(&settings.release.namespace, &options));
     let admission = scheduler.admission();
     let leadership = Arc::new(Leadership::default());
@@ -77,8 +79,10 @@ pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<
     let (planner, effects) =
         Planner::start(scheduler, leadership.clone(), metrics.planning.clone()).context("starting the planner")?;
     let controller = Arc::new(Controller {
+        placeholder_image: settings.rules.placeholder_image.clone().or(options.image),
         settings,
         client,
+        evicting_client,
         planner,
         admission,
         leadership,

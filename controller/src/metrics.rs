@@ -10,7 +10,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use tessera_runtime::metrics::{self, Counter, Histogram, Registry, gauge, seconds};
-use tessera_scheduler::{NodeReport, Obstacle, Scheduler, Waiting};
+use tessera_scheduler::{BudgetReport, NodeReport, Obstacle, Scheduler, Waiting};
 
 use crate::Controller;
 
@@ -49,14 +49,33 @@ struct Report {
 struct Fleet {
     nodes: Vec<NodeReport>,
     waiting: BTreeMap<Obstacle, Waiting>,
+    budgets: Vec<BudgetReport>,
 }
 
 fn report(scheduler: &mut Scheduler, now: Instant) -> Report {
-    let fleet = scheduler.leads().then(|| Fleet { nodes: scheduler.node_reports(), waiting: scheduler.waiting(now) });
+    let fleet = scheduler.leads().then(|| Fleet {
+        nodes: scheduler.node_reports(),
+        waiting: scheduler.waiting(now),
+        budgets: scheduler.budget_reports(),
+    });
     Report { scheduler_refusals: scheduler.scheduler_refusals(), fleet }
 }
 
-fn fill_fleet(Fleet { nodes, waiting }: &Fleet, registry: &mut Registry) {
+fn fill_budgets(budgets: &[BudgetReport], registry: &mut Registry) {
+    let mut add = |name, help, value_of: fn(&BudgetReport) -> Option<f64>| {
+        let values =
+            budgets.iter().filter_map(|budget| Some((vec![("budget", budget.name.clone())], value_of(budget)?)));
+        gauge(registry, name, help, values);
+    };
+    add("budget_guaranteed_gpus", "The GPUs that a GpuBudget guarantees", |budget| Some(budget.guaranteed));
+    add("budget_limit_gpus", "Its limit, if it has one", |budget| budget.limit);
+    add("budget_used_gpus", "The GPUs that its team holds", |budget| Some(budget.status.used));
+    add("budget_borrowed_gpus", "How many of those are beyond its guarantee", |budget| Some(budget.status.borrowed));
+    add("budget_waiting_pods", "The pods of its team that wait", |budget| Some(budget.status.waiting.into()));
+}
+
+fn fill_fleet(Fleet { nodes, waiting, budgets }: &Fleet, registry: &mut Registry) {
+    fill_budgets(budgets, registry);
     let mut capacity = Vec::new();
     for node in nodes {
         for (model, of_model) in &node.models {
@@ -83,7 +102,7 @@ fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry
     registry.register("planning_seconds", "One pod's turn at the planner", planning.clone());
     registry.register("refused_allocations", "Allocations that the ledger refused", refusals.clone());
     registry.register("evictions", "Pods that the controller evicted", evictions.clone());
-    registry.register("preemptions", "Pods that it evicted for one of a higher priority", preemptions.clone());
+    registry.register("preemptions", "Pods that it evicted to make room for another", preemptions.clone());
     let leads = controller.leadership.is_leader();
     gauge(registry, "leader", "Whether this replica leads", [(Vec::new(), f64::from(leads))]);
     let Some(report) = report else { return };

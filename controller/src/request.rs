@@ -66,6 +66,15 @@ impl Error {
         self.has_status(Status::is_invalid)
     }
 
+    /// Whether an eviction was refused by a disruption budget, or because the pod has more than one.
+    pub fn is_about_disruption_budgets(&self) -> bool {
+        self.has_status(|status| {
+            let mut causes = status.details.iter().flat_map(|details| &details.causes);
+            causes.any(|cause| cause.reason == "DisruptionBudget")
+                || (status.code == 500 && status.message.contains("more than one PodDisruptionBudget"))
+        })
+    }
+
     /// Whether the object had changed or gone, which its watch will show.
     pub fn is_outdated(&self) -> bool {
         self.has_status(|status| [404, 409].contains(&status.code))
@@ -95,10 +104,13 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-pub async fn connect() -> anyhow::Result<Client> {
+/// The second client is for evictions. The first would try again, silently, what a disruption budget has refused.
+pub async fn connect() -> anyhow::Result<(Client, Client)> {
     let mut config = kube::Config::infer().await?;
     config.connect_timeout = Some(CONNECT_LIMIT);
-    Ok(Client::try_from(config)?)
+    let client = Client::try_from(config.clone())?;
+    config.default_retry = false;
+    Ok((client, Client::try_from(config)?))
 }
 
 /// Bounds a request in time.

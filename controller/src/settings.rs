@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
 use k8s_openapi::jiff::Timestamp;
-use tessera_scheduler::{FaultEviction, MinimumRun, Preemption};
+use tessera_scheduler::{FaultEviction, GangKeys, MinimumRun, Preemption, TOPOLOGY_LABELS};
 
 /// Where the chart put things.
 #[derive(Args, Clone, Debug)]
@@ -81,6 +81,18 @@ pub struct Options {
     /// Seconds for which a pod is safe from that after it has got its node.
     #[arg(long, default_value_t = Options::default().minimum_run_seconds)]
     pub minimum_run_seconds: u32,
+    /// Take each group of a LeaderWorkerSet for a gang.
+    #[arg(long)]
+    pub leader_worker_set_gangs: bool,
+    /// The node labels that name network domains. An empty value names none.
+    #[arg(long, env = "TESSERA_TOPOLOGY_LABELS", value_name = "LABELS", value_delimiter = ',', default_values = TOPOLOGY_LABELS)]
+    pub topology_labels: Vec<String>,
+    /// Seconds after which borrowed work is deleted although a disruption budget protects it.
+    #[arg(long, default_value_t = Options::default().budget_grace_seconds)]
+    pub budget_grace_seconds: u32,
+    /// This program's image. Placeholder pods of it show autoscalers what waiting gangs lack.
+    #[arg(long, env = "TESSERA_IMAGE")]
+    pub image: Option<String>,
 }
 
 impl Default for Options {
@@ -90,6 +102,10 @@ impl Default for Options {
             health_evict: FaultEviction::default(),
             preemption: Preemption::default(),
             minimum_run_seconds: 30,
+            leader_worker_set_gangs: false,
+            topology_labels: TOPOLOGY_LABELS.map(String::from).into(),
+            budget_grace_seconds: 120,
+            image: None,
         }
     }
 }
@@ -109,6 +125,11 @@ impl Rules {
         settings.heartbeat_limit = Duration::from_secs(self.silent_seconds);
         settings.shared_replicas = self.shared_replicas;
         settings.placeholders = self.placeholder_image.is_some();
+        settings.gang_keys =
+            if options.leader_worker_set_gangs { GangKeys::AlsoLeaderWorkerSet } else { GangKeys::Usual };
+        settings.gang_placeholders = settings.placeholders || options.image.is_some();
+        settings.topology_labels = options.topology_labels.iter().filter(|label| !label.is_empty()).cloned().collect();
+        settings.reclaim_grace = Duration::from_secs(options.budget_grace_seconds.into());
         settings
     }
 }

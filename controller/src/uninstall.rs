@@ -24,7 +24,7 @@ use tessera_api::template::Template;
 use tessera_runtime::listing::list;
 use tessera_scheduler::{Key, Version};
 
-use crate::act::pods::ungate;
+use crate::act::pods::{Parting, ungate};
 use crate::certificates::SECRET;
 use crate::request::{self, params, unless_gone};
 use crate::settings::Release;
@@ -100,7 +100,7 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
 
     let gated = |pod: Pod| pod.spec.as_ref().is_some_and(is_gated).then(|| Version::of(&pod.metadata));
     for pod in list(&Api::all(client.clone()), unbound(), gated).await? {
-        unless_gone(ungate(&client, &pod, None).await)?;
+        unless_gone(ungate(&client, &pod, Parting::default()).await)?;
     }
     Api::<ResourceClaim>::namespaced(client.clone(), &namespace)
         .delete_collection(&delete, &all().labels(LABEL_HOLDER))

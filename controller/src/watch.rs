@@ -1,28 +1,32 @@
 //! Feeds the API server's objects to the scheduler.
 
 mod known;
-mod taint_rules;
+mod optional;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, ResourceQuota};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice};
 use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, StorageClass, VolumeAttachment};
-use kube::core::DeserializeGuard;
+use kube::core::{DeserializeGuard, PartialObjectMeta};
 use kube::runtime::watcher::{self, Config, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
+use tessera_api::gang::{CoschedulingPodGroup, VolcanoPodGroup};
+use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::GpuNode;
-use tessera_scheduler::Observed;
+use tessera_scheduler::{Observed, TaintRule};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use self::known::{Change, Known};
+use self::optional::IfUnreadable;
 pub use crate::compat::Feed;
 use crate::{Controller, request};
 
@@ -34,6 +38,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 trait Watched: Observed + Resource + Clone + Debug + DeserializeOwned + Send + 'static {}
 
 impl<K: Observed + Resource + Clone + Debug + DeserializeOwned + Send + 'static> Watched for K {}
+
+type Events<K> = BoxStream<'static, watcher::Result<Event<DeserializeGuard<K>>>>;
 
 /// Passes the events of one kind to the planner.
 struct Relay {
@@ -99,10 +105,9 @@ impl Starter<'_> {
         Relay { controller: self.controller.clone(), known: Known::default(), listing: Some(listing) }
     }
 
-    fn follow<K: Watched + Resource<DynamicType = ()>>(&mut self, api: Api<DeserializeGuard<K>>, config: Config) {
+    fn relay_all<K: Watched + Resource<DynamicType = ()>>(&mut self, mut events: Events<K>) {
         let mut relay = self.relay();
         self.tasks.spawn(async move {
-            let mut events = watcher::watcher(api, config).boxed();
             while let Some(event) = events.next().await {
                 match event {
                     Ok(event) => relay.pass(event).await,
@@ -110,6 +115,34 @@ impl Starter<'_> {
                 }
             }
         });
+    }
+
+    fn follow<K: Watched + Resource<DynamicType = ()>>(&mut self, api: Api<DeserializeGuard<K>>, config: Config) {
+        self.relay_all(watcher::watcher(api, config).boxed());
+    }
+
+    /// Only their metadata is sent, which the client would not ask for behind a guard.
+    fn follow_succeeded_pods(&mut self) {
+        let api = Api::<PartialObjectMeta<Pod>>::all(self.controller.client.clone());
+        let guarded = |event| match event {
+            Event::Apply(pod) => Event::Apply(DeserializeGuard(Ok(pod))),
+            Event::InitApply(pod) => Event::InitApply(DeserializeGuard(Ok(pod))),
+            Event::Delete(pod) => Event::Delete(DeserializeGuard(Ok(pod))),
+            Event::Init => Event::Init,
+            Event::InitDone => Event::InitDone,
+        };
+        self.relay_all(
+            watcher::watcher(api, Config::default().fields("status.phase=Succeeded")).map_ok(guarded).boxed(),
+        );
+    }
+
+    fn follow_if_served<K: Watched<DynamicType: Send + Sync>>(
+        &mut self,
+        versions: Vec<K::DynamicType>,
+        if_unreadable: IfUnreadable,
+    ) {
+        let relay = self.relay();
+        self.tasks.spawn(optional::follow::<K>(relay, versions, if_unreadable));
     }
 
     fn follow_all<K: Watched + Resource<DynamicType = ()>>(&mut self) {
@@ -140,7 +173,11 @@ pub(crate) fn start(controller: &Arc<Controller>, tasks: &mut JoinSet<()>) -> Li
     starter.follow_all::<CSIDriver>();
     starter.follow_all::<CSIStorageCapacity>();
     starter.follow_all::<VolumeAttachment>();
-    let relay = starter.relay();
-    starter.tasks.spawn(taint_rules::follow(relay));
+    starter.follow_succeeded_pods();
+    starter.follow_if_served::<TaintRule>(TaintRule::VERSIONS.map(String::from).into(), IfUnreadable::Wait);
+    starter.follow_if_served::<GpuBudget>(vec![()], IfUnreadable::Wait);
+    // Another project's fault must not stop all allocation.
+    starter.follow_if_served::<CoschedulingPodGroup>(vec![()], IfUnreadable::StartWithout);
+    starter.follow_if_served::<VolcanoPodGroup>(vec![()], IfUnreadable::StartWithout);
     starter.listings
 }

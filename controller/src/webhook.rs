@@ -33,8 +33,9 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let router = Router::new()
         .route("/ready", get(|| async { "ok" }))
         .route("/pods", post(pods::mutate))
-        // A replica of an older version lacks this path, so during an upgrade it cannot admit such a pod unchanged.
+        // A replica of an older version lacks these two paths, so during an upgrade it cannot admit such a pod unchanged.
         .route("/one-line", post(pods::mutate))
+        .route("/gang", post(pods::mutate))
         .route("/translate", post(pods::translate))
         .route("/check", post(checks::validate))
         .with_state(controller.clone())

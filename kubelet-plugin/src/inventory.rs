@@ -112,6 +112,12 @@ impl Inventory {
         entries.into_iter().zip(groups).map(report).collect()
     }
 
+    /// The NVLink clique of the node. There is none if its GPUs are in different ones.
+    pub fn clique(&self) -> Option<String> {
+        let cliques = BTreeSet::from_iter(self.gpus.values().filter_map(|entry| entry.observed.clique.as_ref()));
+        if cliques.len() == 1 { cliques.into_iter().next().cloned() } else { None }
+    }
+
     /// Why GPUs are not offered to virtual machines where they should be, each reason once.
     pub fn obstacles(&self, policy: &Policy) -> Vec<Check> {
         let mut checks: Vec<Check> = Vec::new();

@@ -22,7 +22,7 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
 use tessera_api::gpunode::{Check, GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
-use tessera_api::names::{DRIVER, LABEL_PUBLISHED};
+use tessera_api::names::{DRIVER, LABEL_CLIQUE, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -194,7 +194,8 @@ impl Publisher {
         } else {
             pool(&node, &status, features.layout, features.taints, &prepared)
         };
-        let labels = node::labels(&status, plugin.settings.label_node);
+        let mut labels = node::labels(&status, plugin.settings.label_node);
+        labels.extend(plugin.inventory.lock().clique().map(|clique| (LABEL_CLIQUE.into(), clique)));
         let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable));
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);

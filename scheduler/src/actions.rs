@@ -2,6 +2,7 @@
 
 pub mod allocate;
 pub mod explain;
+pub mod gang;
 pub mod preempt;
 pub mod reserve;
 mod rollout;
@@ -19,14 +20,14 @@ use self::preempt::Plan;
 use self::wait::Wait;
 use crate::cache::ClusterCache;
 use crate::cache::claims::Claim;
+use crate::cache::gangs::Member;
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cache::storage::Binding;
 use crate::cluster::Cluster;
 use crate::filters::{Block, Context, Filters};
 use crate::leader::LeaderState;
-use crate::object::Key;
 use crate::queue::{Attempt, Workload};
-use crate::request::PodRequest;
+use crate::request::{PodRequest, Reading, is_foreign};
 use crate::snapshot::Snapshot;
 
 /// The work of one turn: about 2 ms in a release build.
@@ -50,6 +51,10 @@ pub enum Decision {
     LeaveGated,
     /// A claim is missing, or its allocation is in doubt.
     AwaitClaims,
+    /// The PodGroup that states the size of its gang is missing.
+    AwaitPodGroup,
+    /// It starts only with the rest of its gang, so the turn is the gang's.
+    WithGang(Arc<Member>),
     /// There is nothing to allocate. With the time at which to see whether kube-scheduler has bound the pod.
     AwaitBind(Option<Instant>),
     /// kube-scheduler has erased the allocation while the pods that it preempts for this one end.
@@ -59,8 +64,8 @@ pub enum Decision {
     /// kube-scheduler has refused every node that has room.
     StartOver,
     Allocate(PodRequest, Placement),
-    /// Make room, or go on making it, for these claims.
-    Preempt(Plan, Vec<Key>),
+    /// Make room, or go on making it.
+    Preempt(Plan, PodRequest),
     /// The room that is being made is of no use. The pod looks for no other victims for this long.
     StopPreempting(Duration),
     /// Leave the claims to kube-scheduler, and point it at the placement if there is one.
@@ -103,10 +108,17 @@ pub struct Inputs<'a> {
     pub now: Instant,
 }
 
-/// The pod's claims that Tessera allocated and may clear again.
+/// The pod's claims that Tessera allocated and may clear again. Under budgets, so may the GPUs that kube-scheduler gave it
+/// before the webhook refused the rest, since kube-scheduler would try for ever.
 pub fn revocable_claims<'a>(pod: &PodInfo, cluster: &'a Cluster) -> Vec<&'a Claim> {
-    let claims = pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
-    claims.filter(|claim| claim.is_revocable_for(&pod.version)).collect()
+    let claims = || pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
+    let is_ours = |claim: &Claim| !is_foreign(claim, &cluster.catalog);
+    let is_held_up =
+        cluster.snapshot.pods.accounts.are_kept() && claims().any(|claim| claim.reach.is_none() && is_ours(claim));
+    let is_left_over = |claim: &Claim| {
+        is_held_up && claim.reach.is_some() && is_ours(claim) && claim.is_reserved_at_most_for(&pod.version)
+    };
+    claims().filter(|claim| claim.is_revocable_for(&pod.version) || is_left_over(claim)).collect()
 }
 
 fn has_claim_in_doubt(pod: &PodInfo, cluster: &Cluster) -> bool {
@@ -158,7 +170,7 @@ fn find_place(
     let found = if is_out_of_budget {
         allocate::best_so_far(cluster, subject)
     } else {
-        allocate::find(cluster, subject, &leader.reservations.open_to(pod, cluster), budget)?
+        allocate::find(cluster, subject, &leader.reservations.open_to(pod, request.precedence, cluster), budget)?
     };
     if let Found::Placed(placement) = found {
         let is_published = placement.is_published();
@@ -174,7 +186,9 @@ fn find_place(
             _ => Decision::Allocate(request.clone(), placement),
         });
     }
-    if let Some(why) = &request.delegated {
+    if let Some(why) = &request.delegated
+        && !matches!(subject.filters(&cluster.cache, &mut cluster.snapshot).0, Err(Block::OverBudget(_)))
+    {
         return Ok(Decision::Delegate(wait::delegated(why, subject, inputs), None));
     }
     // Some of its claims tie it to a node that has no room for the others.
@@ -187,7 +201,8 @@ fn find_place(
     }
     if !refused.is_empty() {
         let anywhere = Subject { refused: &[], ..subject };
-        if let Found::Placed(_) = allocate::find(cluster, anywhere, &leader.reservations.open_to(pod, cluster), budget)?
+        if let Found::Placed(_) =
+            allocate::find(cluster, anywhere, &leader.reservations.open_to(pod, request.precedence, cluster), budget)?
         {
             return Ok(Decision::StartOver);
         }
@@ -212,17 +227,32 @@ pub fn decide(
     if inputs.is_preempting {
         return Ok(Decision::AwaitVictims);
     }
+    let gangs = &cluster.cache.gangs;
+    if pending.gate == Gate::Ours
+        && !workload.starts_alone
+        && pod.gang.as_ref().is_some_and(|member| gangs.size_for(member).is_none())
+    {
+        return Ok(Decision::AwaitPodGroup);
+    }
+    let member = gangs.binding(pod).and(pod.gang.clone());
     if let Some(explanation) = shared_claims::explain(cluster, inputs) {
         return Ok(Decision::Wait(wait::held_back(explanation, inputs)));
     }
-    let fleet = &cluster.snapshot.allocator.fleet;
-    if let Err(explanation) = cluster.quotas.check(pod.key(), &|| fleet.largest_gpu_mib()) {
-        return Ok(Decision::Wait(wait::over_quota(cluster, explanation, inputs)));
+    if member.is_none() {
+        let fleet = &cluster.snapshot.allocator.fleet;
+        if let Err(explanation) = cluster.quotas.check(pod.key(), &|| fleet.largest_gpu_mib()) {
+            return Ok(Decision::Wait(wait::over_quota(cluster, explanation, inputs)));
+        }
     }
-    let mut request = match PodRequest::read(pod, pending, &cluster.cache, &mut cluster.catalog, budget)? {
+    let mut request = match PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
         Ok(request) => request,
         Err(explanation) => return Ok(Decision::Wait(wait::invalid(explanation, inputs))),
     };
+    if let Some(member) = member
+        && !request.has_left_its_gang(pending)
+    {
+        return Ok(Decision::WithGang(member));
+    }
     if request.demand.needs.is_empty() {
         let subject = Subject { pod, pending, request: &request, refused: &[] };
         return Ok(match &request.delegated {
@@ -230,6 +260,6 @@ pub fn decide(
             None => await_bind(workload.attempt.as_ref(), inputs, cluster),
         });
     }
-    request.match_foreign(&cluster.cache, &mut cluster.snapshot, &mut cluster.catalog, budget)?;
+    request.prepare(pod.key(), cluster, budget)?;
     find_place(cluster, workload, inputs, &request, budget)
 }

@@ -10,6 +10,7 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1::{PodResourceClaim, PodSpec};
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim};
 use kube::ResourceExt;
+use kube::core::ObjectMeta;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tessera_allocator::Catalog;
@@ -19,12 +20,15 @@ use tessera_api::models::Models;
 use tessera_api::names::{CLASSES, DRIVER, LABEL_PLACEHOLDER};
 use tessera_api::pods::is_gated;
 
+use crate::cache::budgets::amount;
 use crate::cache::claims::Held;
+use crate::cache::gangs::Member;
 use crate::cache::pod::Order;
 use crate::effect::ClaimWrite;
 use crate::ledger::{HoldState, Ledger};
 use crate::object::{Key, Version};
 use crate::settings::Settings;
+use crate::snapshot::Accounts;
 
 /// Who sent a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +59,7 @@ pub(crate) enum Source {
 pub(crate) struct Waiting {
     pub order: Order,
     pub is_delegated: bool,
+    pub is_in_gang: bool,
     pub models: Option<Models>,
 }
 
@@ -84,6 +89,8 @@ pub(crate) struct State {
     pub ledger: Ledger,
     pub turns: Turns,
     pub classes: Catalog,
+    /// The snapshot's, and what has been granted since that was counted.
+    pub accounts: Accounts,
     /// The classes of the claims and templates that use none of the chart's.
     unusual: FxHashMap<(Source, Key), Vec<String>>,
 }
@@ -120,9 +127,28 @@ impl State {
         }
     }
 
+    /// Whether the budgets let a claim have these devices. If so, and if that is binding, they are counted.
+    pub fn charge(&mut self, claim: &Key, held: &Held, force: Force) -> Result<(), String> {
+        let Some(view) = self.ledger.nodes.get(&held.node) else { return Ok(()) };
+        let charges = Vec::from_iter(held.devices.iter().filter_map(|device| {
+            let position = view.gpus.iter().position(|gpu| gpu.name == device.gpu)?;
+            let size = amount(view.gpus.size_of(position, device.part));
+            self.accounts.charge(claim.namespace(), &view.gpus[position].product_name, size)
+        }));
+        self.accounts.check_all(&charges, &[]).map_err(|excess| excess.to_string())?;
+        if force == Force::Binding {
+            charges.into_iter().for_each(|charge| self.accounts.count(charge, 1));
+        }
+        Ok(())
+    }
+
     /// Pods that are ahead in the queue get the first look at whatever has just become free.
     fn check_turn(&self, pod: Option<&Waiting>) -> Result<(), String> {
         let Turns { waiting, next, is_stale, .. } = &self.turns;
+        // kube-scheduler knows neither a pod's gang nor whose team is next.
+        if pod.is_some_and(|pod| !pod.is_delegated && (pod.is_in_gang || self.accounts.are_kept())) {
+            return Err("Tessera's controller allocates this pod, with its gang or in its team's turn".into());
+        }
         let is_ahead = |next: &Order| match pod {
             Some(pod) => *next <= pod.order,
             None => next.priority <= Reverse(0),
@@ -190,6 +216,19 @@ impl Admission {
             && spec.resource_claims.iter().flatten().any(may_be_ours)
     }
 
+    /// Whether a new pod should get the gate as a member of a gang, even if it has no claim and nobody leads.
+    pub fn wants_gate_for_gang(&self, namespace: &str, metadata: &ObjectMeta, spec: &PodSpec) -> bool {
+        namespace != self.settings.namespace
+            && self.settings.serves(spec)
+            && !is_gated(spec)
+            && Member::of(metadata, self.settings.gang_keys).is_some()
+    }
+
+    /// Whether the cluster has a GpuBudget that selects a namespace.
+    pub fn has_budgets(&self) -> bool {
+        self.lock().accounts.are_kept()
+    }
+
     /// Whether the devices of a planned write are still free. While the webhook is out of reach, kube-scheduler may have
     /// allocated one of them since the decision.
     pub fn confirm(&self, write: &ClaimWrite) -> Result<(), String> {
@@ -215,9 +254,12 @@ impl Admission {
         let Some(held) = Held::of(allocation) else { return Ok(()) };
         let is_assumed = |state: HoldState| matches!(state, HoldState::Assumed(_));
         if writer == Writer::Tessera {
-            let is_planned =
-                force == Force::Binding && self.lock().ledger.holds_exactly(&version.uid, &held, is_assumed);
-            return if is_planned { Ok(()) } else { Err("the allocation is not the leading controller's".into()) };
+            let ledger = &mut self.lock().ledger;
+            if force != Force::Binding || !ledger.holds_exactly(&version.uid, &held, is_assumed) {
+                return Err("the allocation is not the leading controller's".into());
+            }
+            ledger.note_passed(version);
+            return Ok(());
         }
         check_config(allocation)?;
 
@@ -230,6 +272,12 @@ impl Admission {
         state.ledger.check(&version.uid, &held)?;
         if force == Force::Binding {
             state.check_turn(pod)?;
+        }
+        // A claim that has an approval has been charged for it.
+        if state.ledger.holds_of(&version.uid).is_empty() {
+            state.charge(&version.key, &held, force)?;
+        }
+        if force == Force::Binding {
             let approved = HoldState::Approved(based_on);
             if !state.ledger.holds_exactly(&version.uid, &held, |hold| hold == approved) {
                 state.ledger.enter(&version, approved, held, now);

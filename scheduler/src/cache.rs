@@ -1,8 +1,10 @@
 //! What the API server has shown, as slim records. It holds only observed facts, so every replica can rebuild it.
 
+pub mod budgets;
 pub mod claims;
 pub mod departures;
 pub mod disruption_budgets;
+pub mod gangs;
 mod interner;
 pub mod labels;
 pub mod nodes;
@@ -17,9 +19,11 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::budgets::Budget;
 use self::claims::Claims;
 use self::departures::Departures;
 use self::disruption_budgets::DisruptionBudgets;
+use self::gangs::Gangs;
 use self::labels::Labels;
 use self::nodes::Nodes;
 use self::pod::{PodInfo, Shared};
@@ -28,6 +32,7 @@ use self::storage::Storage;
 use self::taint_rules::TaintRule;
 use crate::index::Index;
 use crate::object::{Key, Version};
+use crate::reservations::ReservationRecord;
 
 #[derive(Default)]
 pub struct ClusterCache {
@@ -40,6 +45,8 @@ pub struct ClusterCache {
     pub shared: Shared,
     pub departures: Departures,
     pub disruption_budgets: DisruptionBudgets,
+    pub gangs: Gangs,
+    pub budgets: BTreeMap<String, Budget>,
     pub claims: Claims,
     pub templates: FxHashSet<Key>,
     pub namespaces: BTreeMap<String, Labels>,
@@ -52,6 +59,8 @@ pub struct ClusterCache {
     pub placeholders: FxHashSet<String>,
     /// The names of the Leases that record reservations.
     pub reservation_records: FxHashSet<String>,
+    /// Those of them that an administrator made, to keep GPUs from every pod.
+    pub records_by_hand: BTreeMap<String, ReservationRecord>,
 }
 
 impl ClusterCache {
@@ -70,6 +79,15 @@ impl ClusterCache {
             for claim in pod.iter().filter(|pod| pod.pending.is_some()).flat_map(|pod| &pod.claims) {
                 self.users.set(claim.clone(), key, present);
             }
+        }
+        if let Some(pod) = &pod {
+            self.gangs.add(pod);
+        }
+        if let Some(old) = &old {
+            self.gangs.remove(old, pod.as_deref());
+        }
+        if let Some(pod) = &pod {
+            self.gangs.note_if_whole(pod);
         }
         old
     }

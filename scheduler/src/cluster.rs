@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tessera_allocator::Catalog;
+use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Catalog, Demand, Footprint};
 
 use crate::admission::{Admission, Reserved, Turns};
 use crate::cache::ClusterCache;
+use crate::cache::budgets::Teams;
 use crate::cache::claims::{Reach, ReservedFor};
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::{Gate, Pending, PodInfo};
@@ -19,10 +21,11 @@ use crate::quota::Quotas;
 use crate::reconcile::holders::{self, Holders};
 use crate::request::is_foreign;
 use crate::settings::Settings;
-use crate::snapshot::{Placed, Snapshot};
+use crate::snapshot::{Accounts, Charge, Hold, Placed, Snapshot};
 
 /// Past this many moved pods, every waiting pod that cares about other pods is woken.
 const MAX_MOVED: usize = 64;
+const MAX_FOOTPRINTS: usize = 4_096;
 
 /// What has happened since the queue last looked.
 #[derive(Default)]
@@ -32,6 +35,8 @@ pub struct News {
     pub pods: BTreeSet<Key>,
     /// The pods that came to a node, left one, or changed there.
     pub moved: Vec<Arc<PodInfo>>,
+    /// The gangs that have lost a member, or one of whose members has been bound or has succeeded.
+    pub gangs: BTreeSet<Key>,
 }
 
 impl News {
@@ -52,8 +57,12 @@ pub struct Cluster {
     pub snapshot: Snapshot,
     pub quotas: Quotas,
     pub holders: Holders,
-    /// By pod, the node on which Tessera is making room for it.
-    preempting: FxHashMap<Key, Arc<str>>,
+    /// By pod, the node on which Tessera keeps room for it, and what the pod will add to the accounts.
+    expected: FxHashMap<Key, (Arc<str>, Vec<Charge>)>,
+    /// Those of recent demands. They hold until a node changes.
+    footprints: FxHashMap<Demand, Arc<[Footprint]>>,
+    /// Whether a budget or a namespace has changed since the teams were made.
+    pub has_stale_teams: bool,
     pub news: News,
     /// The nodes whose part of the snapshot is out of date.
     pub stale_nodes: BTreeSet<Arc<str>>,
@@ -101,7 +110,9 @@ impl Cluster {
             snapshot: Snapshot::new(settings.policy.clone()),
             quotas: Quotas::default(),
             holders: Holders::default(),
-            preempting: FxHashMap::default(),
+            expected: FxHashMap::default(),
+            footprints: FxHashMap::default(),
+            has_stale_teams: false,
             news: News::default(),
             stale_nodes: BTreeSet::new(),
             unlearned: BTreeSet::new(),
@@ -126,6 +137,12 @@ impl Cluster {
     pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<PodInfo>>) {
         let is_pending = pod.as_ref().is_some_and(|pod| pod.pending.is_some());
         let old = self.cache.set_pod(key, pod);
+        if let Some(member) = old.as_ref().and_then(|old| old.gang.as_ref())
+            && !is_pending
+            && self.cache.gangs.unsettled.contains(&member.gang)
+        {
+            self.news.gangs.insert(member.gang.clone());
+        }
         let old_pending = old.as_ref().and_then(|old| old.pending.as_ref());
         if is_pending || old_pending.is_some() {
             self.news.pods.insert(key.clone());
@@ -154,8 +171,9 @@ impl Cluster {
                 self.news.changes |= Changes::ROOM;
             }
         }
-        if let Some(node) = self.preempting.get(key) {
+        if let Some((node, charges)) = self.expected.get(key) {
             self.snapshot.pods.set_nominated(node, key, if new.is_none() { pod.cloned() } else { None });
+            self.snapshot.pods.set_promise(key, if new.is_none() { charges.clone() } else { Vec::new() });
         }
         let old = self.snapshot.pods.remove(key);
         let is_unchanged = match (&old, &new) {
@@ -180,17 +198,31 @@ impl Cluster {
         }
     }
 
-    /// Has pods that are no more important leave CPU, memory and ports on a node for this one, or no longer.
-    pub fn set_preempting(&mut self, pod: &Key, node: Option<&Arc<str>>) {
-        if let Some(earlier) = self.preempting.remove(pod) {
-            self.snapshot.pods.set_nominated(&earlier, pod, None);
-            self.news.changes |= Changes::ROOM;
-        }
-        if let Some(node) = node {
-            self.preempting.insert(pod.clone(), node.clone());
-            self.news.changes |= Changes::TAKEN;
-        }
+    /// Has pods that are no more important leave CPU, memory and ports on a node for this one, and all leave its charges.
+    pub fn expect(&mut self, pod: &Key, node: &Arc<str>, charges: Vec<Charge>) {
+        self.stop_expecting(pod);
+        self.expected.insert(pod.clone(), (node.clone(), charges));
+        self.news.changes |= Changes::TAKEN;
         self.place_pod(pod);
+    }
+
+    pub fn stop_expecting(&mut self, pod: &Key) {
+        if let Some((node, _)) = self.expected.remove(pod) {
+            self.snapshot.pods.set_nominated(&node, pod, None);
+            self.snapshot.pods.set_promise(pod, Vec::new());
+            self.news.changes |= Changes::ROOM;
+            self.place_pod(pod);
+        }
+    }
+
+    /// What a demand takes of each model of GPU.
+    pub fn footprints(&mut self, demand: &Demand, budget: &mut Budget) -> Result<Arc<[Footprint]>, Unfinished> {
+        if let Some(known) = self.footprints.get(demand) {
+            return Ok(known.clone());
+        }
+        let footprints: Arc<[Footprint]> = self.snapshot.allocator.footprints(demand, budget)?.into();
+        self.footprints.insert(demand.clone(), footprints.clone());
+        Ok(footprints)
     }
 
     /// Has the unbound pods that use a claim looked at again.
@@ -223,13 +255,15 @@ impl Cluster {
     fn sync_node(&mut self, name: &Arc<str>) {
         let record = self.cache.nodes.record(name);
         let mut state = self.admission.lock();
-        let held = Vec::from_iter(state.ledger.on(name).map(|(claim, device)| (claim.clone(), device.clone())));
+        let held = Vec::from_iter(state.ledger.on(name).filter_map(|(claim, device)| {
+            Some(Hold { claim: claim.clone(), key: state.ledger.key_of(claim)?.clone(), device: device.clone() })
+        }));
         let reservations = state.turns.reserved.get(name).map_or(&[][..], Vec::as_slice);
         let reserved = Vec::from_iter(reservations.iter().flat_map(|reserved| &reserved.gpus));
         self.news.changes |= self.snapshot.sync_node(name, record, &held, &reserved);
 
         let node = self.snapshot.allocator.fleet.node(name);
-        let needed = holders::needed(node, held.iter().map(|(_, device)| device), reservations);
+        let needed = holders::needed(node, held.iter().map(|hold| &hold.device), reservations);
         self.holders.set_needed(name, needed, record);
         match node {
             Some(node) => state
@@ -240,8 +274,25 @@ impl Cluster {
         };
     }
 
+    /// Starts the accounts anew if the teams have changed. Returns whether they have.
+    fn sync_teams(&mut self) -> bool {
+        if !std::mem::take(&mut self.has_stale_teams) {
+            return false;
+        }
+        let teams = Teams::of(&self.cache.budgets, &self.cache.namespaces);
+        if teams == *self.snapshot.pods.accounts.teams {
+            return false;
+        }
+        self.snapshot.pods.reset_accounts(Accounts::new(teams));
+        self.expected.values_mut().for_each(|(_, charges)| charges.clear());
+        self.stale_nodes.extend(self.snapshot.allocator.fleet.nodes().map(|node| node.name.as_str().into()));
+        self.news.changes |= Changes::NODES | Changes::ROOM;
+        true
+    }
+
     /// Brings the snapshot in step with the cache and the ledger.
     pub fn sync(&mut self) {
+        let has_new_teams = self.sync_teams();
         let changed = {
             let ledger = &mut self.admission.lock().ledger;
             // A webhook does not know the cache, so it may approve a write that the watch has already shown to be over.
@@ -255,15 +306,26 @@ impl Cluster {
             self.touch_users(claim);
         }
         self.stale_nodes.extend(changed.nodes);
+        let has_new_totals = !self.stale_nodes.is_empty() && self.snapshot.pods.accounts.are_kept();
         for node in std::mem::take(&mut self.stale_nodes) {
             self.sync_node(&node);
+        }
+        if has_new_teams || has_new_totals {
+            let mut state = self.admission.lock();
+            // Otherwise the webhook has counted an approval that these totals lack. The next sync has it.
+            if has_new_teams || state.ledger.is_seen() {
+                state.accounts = self.snapshot.pods.accounts.clone();
+            }
+        }
+        if self.news.changes.contains(Changes::NODES) || self.footprints.len() > MAX_FOOTPRINTS {
+            self.footprints.clear();
         }
     }
 
     /// Undoes what only a leader enters: its assumed holds, its reservations and its queue's order.
     pub fn drop_plans(&mut self) {
-        for pod in Vec::from_iter(self.preempting.keys().cloned()) {
-            self.set_preempting(&pod, None);
+        for pod in Vec::from_iter(self.expected.keys().cloned()) {
+            self.stop_expecting(&pod);
         }
         let mut state = self.admission.lock();
         state.ledger.release_assumed();

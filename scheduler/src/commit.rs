@@ -1,6 +1,7 @@
 //! Applies a decision: enters its holds and reservations, asks for its effects, and puts the pod into its next state.
 
 mod allocation;
+mod gang;
 mod preemption;
 mod waiting;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
 use tessera_allocator::Reason;
 
+pub use self::gang::GangCommit;
 pub use self::waiting::next_look;
 use crate::actions::{self, Decision};
 use crate::cache::claims::ReservedFor;
@@ -71,12 +73,14 @@ impl Commit<'_> {
                 self.leader.queue.put(workload, State::Gated, timer);
             }
             Decision::AwaitClaims => self.await_claims(workload),
+            Decision::AwaitPodGroup => self.await_pod_group(workload),
+            Decision::WithGang(_) => self.leader.queue.put(workload, State::Gated, Some(self.now + LOOK_AGAIN)),
             Decision::AwaitBind(timer) => self.await_bind(workload, timer),
             Decision::AwaitVictims => self.leader.queue.put(workload, State::Backoff, Some(self.now + AWAIT_VICTIMS)),
             Decision::TakeBack => self.take_back(workload),
             Decision::StartOver => self.start_over(workload),
             Decision::Allocate(request, placement) => self.allocate(workload, &request, &placement),
-            Decision::Preempt(plan, claims) => self.preempt(workload, &plan, &claims),
+            Decision::Preempt(plan, request) => self.preempt(workload, &plan, &request),
             Decision::StopPreempting(pause) => self.stop_preempting(workload, pause),
             Decision::Delegate(wait, placement) => self.delegate(workload, wait, placement),
             Decision::Wait(wait) => self.wait(workload, wait),
@@ -85,6 +89,11 @@ impl Commit<'_> {
 
     fn lacks_templates(&self) -> bool {
         self.pending.templates.iter().any(|(key, _)| !self.cluster.cache.templates.contains(key))
+    }
+
+    /// Whether the pod's gate comes off only with those of its gang.
+    fn is_in_gang(&self) -> bool {
+        self.cluster.cache.gangs.binding(self.pod).is_some()
     }
 
     fn gate_deadline(&self, workload: &Workload) -> Instant {
@@ -102,6 +111,8 @@ impl Commit<'_> {
             writes: Vec::new(),
             sequence: None,
             steer: None,
+            pin: None,
+            starts_gang: false,
             ungate: Ungate::Never,
         }
     }
@@ -112,7 +123,11 @@ impl Commit<'_> {
         let claims = serve.writes.iter().map(|write| write.claim.clone()).collect();
         self.leader.serving.insert(serve.ticket, Serving { pod: serve.pod.clone(), claims, stored: 0, allocation });
         self.leader.queue.put(workload, State::Writing(serve.ticket), None);
-        self.leader.effects.push(Effect::Serve(serve));
+        if self.is_in_gang() {
+            self.leader.unsent.push_back(serve);
+        } else {
+            self.leader.effects.push(Effect::Serve(serve));
+        }
     }
 
     /// Takes the gate off. The pod has another turn after that.
@@ -156,7 +171,7 @@ impl Commit<'_> {
         }
         // A pod under a quota is let in only once its claims exist. Otherwise it could hold the room that a pod needs
         // whose claim holds the room of Kubernetes' own quota.
-        if self.cluster.quotas.awaiting(pod.key()).is_some() {
+        if self.cluster.quotas.awaiting(pod.key()).is_some() || self.is_in_gang() {
             workload.gate_from = now;
         } else if pending.gate == Gate::Ours && self.gate_deadline(&workload) <= now {
             return self.ungate(workload, None);
@@ -199,7 +214,7 @@ impl Commit<'_> {
     }
 
     /// A claim that is reserved for the pod is first unreserved, and cleared only if no binding follows.
-    fn take_back(self, workload: Box<Workload>) {
+    fn clear_allocations(&mut self) {
         for claim in actions::revocable_claims(self.pod, self.cluster) {
             if self.leader.claim_writes.start(&claim.version.key, self.now) {
                 tracing::info!(pod = %self.pod.key(), claim = %claim.version.key, "taking back an allocation that does not bind");
@@ -209,6 +224,10 @@ impl Commit<'_> {
                 });
             }
         }
+    }
+
+    fn take_back(mut self, workload: Box<Workload>) {
+        self.clear_allocations();
         self.leader.queue.put(workload, State::AwaitingBind, Some(self.now + LOOK_AGAIN));
     }
 

@@ -30,7 +30,7 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
             if let Some(leader) = &mut scheduler.leader
                 && let Some(serving) = leader.serving.remove(&ticket)
             {
-                settle_serve(&mut scheduler.cluster, &serving, ticket, ungated);
+                settle_serve(&mut scheduler.cluster, &serving, ticket, ungated, now);
                 requeue(leader, &scheduler.cluster, serving, ticket, failure, now);
             }
         }
@@ -61,10 +61,7 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
 
 /// Has a pod look for other victims once the eviction of one has been refused again and again.
 fn spare(victim: &Version, leader: &mut LeaderState, cluster: &mut Cluster, now: Instant) {
-    let mut plans = leader.reservations.plans();
-    let Some(plan) = plans.find(|plan| plan.victims.iter().any(|other| other.uid == victim.uid)) else { return };
-    let pod = plan.pod.key.clone();
-    drop(plans);
+    let Some(pod) = leader.reservations.preemptor_of(&victim.uid).cloned() else { return };
     let Some(workload) = leader.queue.get_mut(&pod) else { return };
     workload.eviction_refusals += 1;
     if workload.eviction_refusals >= REFUSALS_BEFORE_SPARING {
@@ -92,6 +89,9 @@ fn settle_write(scheduler: &mut Scheduler, write: &ClaimWrite, outcome: WriteOut
             if let Some(serving) = scheduler.leader.as_mut().and_then(|leader| leader.serving.get_mut(&write.ticket)) {
                 serving.stored += 1;
             }
+            let assumed = HoldState::Assumed(write.ticket);
+            scheduler.cluster.admission.lock().ledger.release(&write.claim.uid, |hold| hold == assumed);
+            return;
         }
         WriteOutcome::Unknown(based_on) => {
             let cluster = &scheduler.cluster;
@@ -105,14 +105,13 @@ fn settle_write(scheduler: &mut Scheduler, write: &ClaimWrite, outcome: WriteOut
         }
         WriteOutcome::Failed => {}
     }
-    let assumed = HoldState::Assumed(write.ticket);
-    scheduler.cluster.admission.lock().ledger.release(&write.claim.uid, |hold| hold == assumed);
+    scheduler.cluster.admission.lock().ledger.give_up(&write.claim.uid, write.ticket, now);
 }
 
 /// Releases the holds of the writes that were never sent, and notes that the gate is off.
-fn settle_serve(cluster: &mut Cluster, serving: &Serving, ticket: Ticket, ungated: Option<u64>) {
+fn settle_serve(cluster: &mut Cluster, serving: &Serving, ticket: Ticket, ungated: Option<u64>, now: Instant) {
     for claim in &serving.claims {
-        cluster.admission.lock().ledger.release(&claim.uid, |hold| hold == HoldState::Assumed(ticket));
+        cluster.admission.lock().ledger.give_up(&claim.uid, ticket, now);
     }
     let key = &serving.pod.key;
     if let Some(version) = ungated.map(|number| serving.pod.at(number))

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use k8s_openapi::api::core::v1::PreferredSchedulingTerm;
+use k8s_openapi::api::core::v1::{NodeSelector, PreferredSchedulingTerm};
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim};
+use tessera_api::gpubudget::GpuBudgetStatus;
 use tessera_api::template::Template;
 
 use crate::cache::nodes::Holder;
@@ -57,7 +58,25 @@ pub struct Serve {
     pub sequence: Option<u64>,
     /// The preferred node affinity to give the pod as its gate comes off.
     pub steer: Option<Vec<PreferredSchedulingTerm>>,
+    /// The required node affinity to give it then.
+    pub pin: Option<NodeSelector>,
+    /// Whether it is then to be marked as started with its gang.
+    pub starts_gang: bool,
     pub ungate: Ungate,
+}
+
+/// Pods to evict together: all of them, or none if a dry run shows that one must stay.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Evictions {
+    /// The pod that needs their room, if one does.
+    pub preemptor: Option<Version>,
+    /// In the order in which they are to go. None may go before all that are ahead of it.
+    pub victims: Vec<Version>,
+    /// The last victim of each gang. It is marked before any goes, so that a new leader can finish the eviction.
+    pub marks: Vec<Version>,
+    /// The victims that have had their grace. Each is deleted if its disruption budget forbids the eviction.
+    pub overridden: Vec<Version>,
 }
 
 /// A pod that seems to be bound to another node than its claim is allocated on.
@@ -84,8 +103,9 @@ pub enum Effect {
     /// Read the claim, since its watch may be behind. If it is still at this version, report [`Outcome::Confirmed`].
     Confirm(Mismatch),
     Evict(Version),
-    /// Evict some pods for this one: all of them, or none if a dry run shows that one must stay.
-    Preempt(Version, Vec<Version>),
+    EvictTogether(Evictions),
+    /// Replace the status of the GpuBudget of this name.
+    WriteBudgetStatus(String, GpuBudgetStatus),
     /// Write the claim of each of a pod's templates into its status.
     ListClaims(Version, BTreeMap<String, String>),
     CreateTemplate(Key, Template),

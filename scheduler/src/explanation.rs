@@ -28,6 +28,12 @@ pub enum Obstacle {
     ClaimMoving,
     /// Room is being made for it.
     Preempting,
+    /// Its gang has too few pods.
+    GangIncomplete,
+    /// There is no room for all of its gang.
+    Gang,
+    /// A GpuBudget's limit, or what is guaranteed to others.
+    Budget,
     #[serde(untagged)]
     Gpus(Reason),
 }
@@ -101,6 +107,9 @@ impl Obstacle {
             Obstacle::RefusedByScheduler => ("kube-scheduler has refused every node that has room", "refused"),
             Obstacle::ClaimMoving => ("A claim that it shares must move to other GPUs", "left by the claim"),
             Obstacle::Preempting => ("Room is being made for the pod", "being emptied"),
+            Obstacle::GangIncomplete => ("The pod's gang is not complete", "not tried"),
+            Obstacle::Gang => ("There is no room for the whole gang", "too full for the gang"),
+            Obstacle::Budget => ("The GPU budgets do not allow it", "ruled out by a budget"),
             Obstacle::Gpus(reason) => (reason.headline(), reason.of_nodes()),
         }
     }
@@ -128,6 +137,11 @@ impl Obstacle {
             }
             Obstacle::ClaimMoving => "wait for the claim's other pods to end, or delete them.",
             Obstacle::Preempting => "wait for those pods to end, which takes their grace period at most.",
+            Obstacle::GangIncomplete => {
+                "see why the other pods are missing, with `kubectl describe` of their owner, or correct the gang's size."
+            }
+            Obstacle::Gang => "wait, since GPUs are saved for a gang that has waited long, or add nodes.",
+            Obstacle::Budget => "end other pods, or ask an administrator for more; see `kubectl get gpubudgets`.",
             Obstacle::Gpus(reason) => next_step_for(reason),
         }
     }

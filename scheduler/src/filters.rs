@@ -5,6 +5,7 @@
 //! lookups.
 
 mod block;
+mod budget;
 mod host_ports;
 pub mod other_devices;
 mod pod_affinity;
@@ -19,6 +20,7 @@ use tessera_allocator::pod::selects;
 use tessera_allocator::{GpuSet, Node, NodeFilter};
 
 pub use self::block::Block;
+use self::budget::Barred;
 use self::other_devices::{Matcher, OtherDevices};
 use self::pod_affinity::AffinityCounts;
 use self::spread::SpreadCounts;
@@ -61,6 +63,7 @@ impl<'a> Context<'a> {
 pub struct Filters<'a> {
     context: Context<'a>,
     allocated: &'a [(Key, Reach)],
+    barred: Barred<'a>,
     volumes: Volumes<'a>,
     pub spread: SpreadCounts<'a>,
     affinity: AffinityCounts<'a>,
@@ -81,6 +84,7 @@ impl<'a> Filters<'a> {
         matcher: &'a Matcher,
     ) -> Result<Filters<'a>, Block<'a>> {
         let volumes = Volumes::new(context)?;
+        let barred = Barred::new(context, &request.footprints)?;
         let affinity = AffinityCounts::new(context);
         let nodes = &context.cache.nodes;
         let required_labels = || volumes.required_labels().chain(affinity.required_labels());
@@ -94,6 +98,7 @@ impl<'a> Filters<'a> {
             allocated: &request.allocated,
             spread: SpreadCounts::new(context, domains),
             other_devices: OtherDevices::new(context, &request.foreign, matcher),
+            barred,
             volumes,
             affinity,
             refused: &[],
@@ -137,6 +142,7 @@ impl<'a> Filters<'a> {
     /// of them is named.
     pub fn check_rules(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
         self.check_lasting(node)?;
+        self.barred.check(self.context, node)?;
         host_ports::check(self.context, node)?;
         self.volumes.check_room(node)?;
         self.spread.check_skew(node)?;

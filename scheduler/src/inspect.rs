@@ -1,5 +1,7 @@
 //! Answers for `kubectl gpu why` and `kubectl gpu fit`, from the code that decides. Neither needs a leader.
 
+mod defragment;
+
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Placement, Refusal};
 
+pub use self::defragment::{Defragmentation, Move};
 use crate::Scheduler;
 use crate::actions::allocate::{self, Found};
 use crate::actions::explain::{self, Progress};
@@ -18,7 +21,7 @@ use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
-use crate::request::PodRequest;
+use crate::request::{PodRequest, Reading};
 use crate::reservations::ReservationRecord;
 
 /// What the controller would decide for a pod now.
@@ -50,7 +53,7 @@ fn decide(cluster: &mut Cluster, pod: &Arc<PodInfo>, budget: &mut Budget) -> Res
     if !cluster.has_all_claims(pod, pending) {
         return Ok(Examination::ClaimsMissing);
     }
-    let mut request = match PodRequest::read(pod, pending, &cluster.cache, &mut cluster.catalog, budget)? {
+    let mut request = match PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
         Ok(request) => request,
         Err(explanation) => return Ok(Examination::Waits(explanation, None)),
     };
@@ -60,7 +63,7 @@ fn decide(cluster: &mut Cluster, pod: &Arc<PodInfo>, budget: &mut Budget) -> Res
     if request.demand.needs.is_empty() {
         return Ok(Examination::NothingToAllocate);
     }
-    request.match_foreign(&cluster.cache, &mut cluster.snapshot, &mut cluster.catalog, budget)?;
+    request.prepare(pod.key(), cluster, budget)?;
     let subject = Subject { pod, pending, request: &request, refused: &[] };
     if let Found::Placed(placement) = allocate::find(cluster, subject, &[], budget)? {
         return Ok(match request.foreign_unjudged {

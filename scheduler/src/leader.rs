@@ -1,18 +1,20 @@
 //! What only the leader has. It is made once the leader has settled, and dropped with the Lease.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tessera_allocator::budget::{Budget, Unfinished};
 
-use crate::actions::{self, Inputs, explain};
+use crate::actions::gang::{self, GangState};
+use crate::actions::{self, Decision, Inputs, explain};
 use crate::admission::Waiting;
+use crate::cache::gangs::Member;
 use crate::cache::pod::{Gate, Order, Pending, PodInfo};
 use crate::cluster::{Cluster, News};
-use crate::commit::{self, Commit, Serving};
-use crate::effect::{Effect, Ticket};
+use crate::commit::{self, Commit, GangCommit, Serving};
+use crate::effect::{Effect, Serve, Ticket};
 use crate::events::{Events, PodEvent};
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
@@ -23,6 +25,8 @@ use crate::reservations::Reservations;
 
 /// How many pods are served at once. The rest stay undecided, so a pod of higher priority can still pass them.
 const MAX_SERVING: usize = 24;
+/// Members of gangs are sent only while fewer are, so that a large gang does not keep other pods waiting.
+const MAX_SERVING_FOR_GANGS: usize = 16;
 /// An ordinary pod keeps its place in line until it has had this much work. The first of its kind needs several turns.
 const WORK_IN_LINE: u64 = 10 * actions::TURN;
 /// A pod in the slow lane is told so once it has waited this long.
@@ -30,6 +34,10 @@ const TELL_SEARCHING_AFTER: Duration = Duration::from_secs(5);
 /// Time for the watch to show the result of a write, and for kube-scheduler to finish a binding that it has begun.
 const WRITE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const EVICT_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const GANG_LOOKS_AGAIN: Duration = Duration::from_secs(1);
+const WRITE_STATUS_EVERY: Duration = Duration::from_secs(2);
+/// How long a warning holds beyond twice the grace. A pod that is wanted after that is warned again.
+const WARNING_LASTS: Duration = Duration::from_secs(60);
 /// How long other victims are chosen in the place of one that the API server would not evict.
 const SPARE_REFUSED_FOR: Duration = Duration::from_secs(120);
 
@@ -50,8 +58,15 @@ pub struct LeaderState {
     pub events: Events,
     pub effects: Vec<Effect>,
     pub serving: BTreeMap<Ticket, Serving>,
+    /// Those of them that have yet to become effects.
+    pub unsent: VecDeque<Serve>,
+    pub gangs: BTreeMap<Key, GangState>,
+    /// The gangs that were evicted for having started in part.
+    pub ended_gangs: Cooldown<Key>,
+    pub budget_writes: Cooldown<String>,
     pub templates: Templates,
-    /// These three are by pod UID.
+    /// These four are by pod UID. The first is for the pods on borrowed GPUs whose grace has begun.
+    pub warnings: Cooldown<Arc<str>>,
     pub evictions: Cooldown<Arc<str>>,
     pub refused_evictions: Cooldown<Arc<str>>,
     pub confirmations: Cooldown<Arc<str>>,
@@ -108,7 +123,12 @@ impl LeaderState {
             events: Events::default(),
             effects: Vec::new(),
             serving: BTreeMap::new(),
+            unsent: VecDeque::new(),
+            gangs: BTreeMap::new(),
+            ended_gangs: Cooldown::new(cluster.settings.reserve_for),
+            budget_writes: Cooldown::new(WRITE_STATUS_EVERY),
             templates: Templates::default(),
+            warnings: Cooldown::new(2 * cluster.settings.reclaim_grace + WARNING_LASTS),
             evictions: Cooldown::new(EVICT_AGAIN_AFTER),
             refused_evictions: Cooldown::new(SPARE_REFUSED_FOR),
             confirmations: Cooldown::new(EVICT_AGAIN_AFTER),
@@ -123,6 +143,9 @@ impl LeaderState {
     }
 
     pub fn prune_cooldowns(&mut self, now: Instant) {
+        self.ended_gangs.prune(now);
+        self.budget_writes.prune(now);
+        self.warnings.prune(now);
         self.evictions.prune(now);
         self.refused_evictions.prune(now);
         self.confirmations.prune(now);
@@ -168,7 +191,12 @@ impl LeaderState {
         if self.queue.get_mut(key).is_none() {
             let priority = Reverse(pod.priority);
             let order = Order { priority, created: pod.created, first_seen: pod.version.number, key: key.clone() };
-            let waiting = Waiting { order: order.clone(), is_delegated: false, models: pending.models.clone() };
+            let waiting = Waiting {
+                order: order.clone(),
+                is_delegated: false,
+                is_in_gang: pod.gang.is_some(),
+                models: pending.models.clone(),
+            };
             cluster.admission.lock().turns.waiting.insert(pod.version.uid.clone(), waiting);
             self.queue.activate(Box::new(Workload::new(order, pod.version.uid.clone(), now)));
         }
@@ -195,14 +223,33 @@ impl LeaderState {
             && !(report.may_reserve && workload.reserve.is_due(self.queue.generation(Changes::all()), now))
     }
 
+    fn in_flight(&self) -> usize {
+        self.serving.len() - self.unsent.len()
+    }
+
     /// Lets the queue know what has happened, and the webhook whose turn it is.
     pub fn catch_up(&mut self, cluster: &mut Cluster, now: Instant) {
         cluster.sync();
         for key in std::mem::take(&mut cluster.news.pods) {
             self.update_workload(&key, cluster, now);
         }
+        for gang in std::mem::take(&mut cluster.news.gangs) {
+            let mut members = cluster.cache.gangs.get(&gang).into_iter().flat_map(|gang| &gang.pods);
+            let waits = |pod: &&Key| {
+                self.queue.get(pod).is_some_and(|workload| matches!(workload.state, State::Unschedulable(_)))
+            };
+            if let Some(first) = members.find(waits) {
+                self.queue.wake(first);
+            }
+        }
+        while self.in_flight() < MAX_SERVING_FOR_GANGS
+            && let Some(serve) = self.unsent.pop_front()
+        {
+            self.effects.push(Effect::Serve(serve));
+        }
         // A pod that has gone may have had a reservation.
         cluster.sync();
+        self.queue.follow(&cluster.snapshot.pods.accounts);
         let moved = std::mem::take(&mut cluster.news.moved);
         self.queue.heed(std::mem::take(&mut cluster.news.changes), &moved, &cluster.cache);
         while let Some(workload) = self.queue.take_due(now) {
@@ -230,9 +277,43 @@ impl LeaderState {
         self.queue.activate(workload);
     }
 
+    /// The rest of a member's turn, in which its whole gang is decided.
+    fn take_gang_turn(
+        &mut self,
+        mut workload: Box<Workload>,
+        member: &Arc<Member>,
+        pod: &Arc<PodInfo>,
+        cluster: &mut Cluster,
+        now: Instant,
+    ) {
+        let Some(pending) = pod.pending.as_deref() else { return self.queue.put(workload, State::Gated, None) };
+        let spent = std::mem::take(&mut workload.spent);
+        let is_out_of_budget = spent > actions::total_budget(cluster);
+        // If the decision passes this member over, it looks again.
+        self.queue.put(workload, State::Gated, Some(now + GANG_LOOKS_AGAIN));
+        let mut state = self.gangs.remove(&member.gang).unwrap_or_default();
+        let mut budget = Budget::new(actions::TURN);
+        let inputs = Inputs { leader: self, pod, pending, is_preempting: false, now };
+        match gang::decide(member, &mut state, is_out_of_budget, cluster, inputs, &mut budget) {
+            Ok(None) => {}
+            Ok(Some((step, roster))) => {
+                state.progress = None;
+                GangCommit { leader: self, cluster, state: &mut state, roster: &roster, now }.apply(step);
+            }
+            Err(Unfinished) => {
+                if let Some(mut workload) = self.queue.take(pod.key()) {
+                    workload.spent = spent + budget.spent();
+                    workload.is_costly |= budget.met_costly_work();
+                    self.go_on_later(workload, pod, now);
+                }
+            }
+        }
+        self.gangs.insert(member.gang.clone(), state);
+    }
+
     pub fn take_turn(&mut self, cluster: &mut Cluster, lanes: Lanes, now: Instant) -> Turn {
         self.catch_up(cluster, now);
-        if self.serving.len() >= MAX_SERVING {
+        if self.in_flight() >= MAX_SERVING {
             return Turn::Idle;
         }
         let Some(mut workload) = self.queue.take_next(lanes) else { return Turn::Idle };
@@ -253,6 +334,7 @@ impl LeaderState {
         workload.spent += budget.spent();
         workload.is_costly |= budget.met_costly_work();
         match decision {
+            Ok(Decision::WithGang(member)) => self.take_gang_turn(workload, &member, pod, cluster, now),
             Ok(decision) => {
                 workload.spent = 0;
                 workload.progress = None;

@@ -61,6 +61,8 @@ pub struct Ledger {
     by_claim: FxHashMap<Arc<str>, Entry>,
     /// The claims that have approvals, with the latest version approved and when to fence it.
     approvals: BTreeMap<Arc<str>, (Version, Instant)>,
+    /// The claims with an assumed hold for which the webhook has passed a write, and the latest version that one was based on.
+    passed: FxHashMap<Arc<str>, Version>,
     changed: Changed,
 }
 
@@ -78,6 +80,16 @@ impl Ledger {
             !holds[..*position].iter().any(is_twin)
         });
         firsts.map(|(_, hold)| (&hold.claim, &hold.device))
+    }
+
+    /// The namespace and name of a claim that holds something.
+    pub fn key_of(&self, claim: &str) -> Option<&Key> {
+        self.by_claim.get(claim).map(|entry| &entry.key)
+    }
+
+    /// Whether the scheduler has taken every change.
+    pub fn is_seen(&self) -> bool {
+        self.changed.nodes.is_empty()
     }
 
     /// The states in which a claim holds something, and where.
@@ -108,10 +120,36 @@ impl Ledger {
         if !entry.holds.iter().any(|(state, _)| matches!(state, HoldState::Approved(_))) {
             self.approvals.remove(claim);
         }
+        if !entry.holds.iter().any(|(state, _)| matches!(state, HoldState::Assumed(_))) {
+            self.passed.remove(claim);
+        }
         if entry.holds.is_empty() {
             self.by_claim.remove(claim);
         }
         !released.is_empty()
+    }
+
+    /// Notes that the webhook has passed a write of the claim's assumed hold.
+    pub fn note_passed(&mut self, based_on: Version) {
+        if self.passed.get(&based_on.uid).is_none_or(|earlier| earlier.number < based_on.number) {
+            self.passed.insert(based_on.uid.clone(), based_on);
+        }
+    }
+
+    /// Ends an assumed hold whose write was not seen to succeed. If the webhook has passed a write for it, that may have
+    /// been a former leader's, which chose the same devices. So an approval takes the hold's place.
+    pub fn give_up(&mut self, claim: &str, ticket: Ticket, now: Instant) {
+        let assumed = HoldState::Assumed(ticket);
+        let holds = self.holds_of(claim);
+        if let Some(version) = self.passed.get(claim).cloned()
+            && let Some((_, node)) = holds.iter().find(|(state, _)| *state == assumed).cloned()
+            && holds.iter().all(|(state, _)| *state != HoldState::Approved(version.number))
+        {
+            let own = self.holds_on(&node).iter().filter(|hold| &*hold.claim == claim && hold.state == assumed);
+            let held = Held { devices: own.map(|hold| hold.device.clone()).collect(), node };
+            self.enter(&version, HoldState::Approved(version.number), held, now);
+        }
+        self.release(claim, |state| state == assumed);
     }
 
     /// Drops every hold that this controller assumed.

@@ -12,7 +12,7 @@
 //! | `snapshot` | What decisions read, with trial changes that can be undone |
 //! | `queue`, `leader` | The waiting pods, and all else that ends with the Lease |
 //! | `filters` | kube-scheduler's rules |
-//! | `actions`, `commit` | The decision for one pod, and its holds and effects |
+//! | `actions`, `commit` | The decision for one pod or gang, and its holds and effects |
 //! | `reconcile` | What is repaired on a timer |
 
 mod actions;
@@ -48,10 +48,12 @@ pub use self::admission::{Admission, Force, Writer};
 pub use self::cache::nodes::Holder;
 pub use self::cache::taint_rules::{TaintRule, taints_on};
 use self::cluster::Cluster;
-pub use self::effect::{ClaimWrite, Effect, Failure, Mismatch, Outcome, Serve, Ticket, Ungate, WriteOutcome};
+pub use self::effect::{
+    ClaimWrite, Effect, Evictions, Failure, Mismatch, Outcome, Serve, Ticket, Ungate, WriteOutcome,
+};
 pub use self::events::PodEvent;
 pub use self::explanation::{Explanation, Obstacle};
-pub use self::inspect::{Examination, Fit};
+pub use self::inspect::{Defragmentation, Examination, Fit, Move};
 use self::leader::LeaderState;
 pub use self::leader::Turn;
 pub use self::object::{GpuKey, Key, Version};
@@ -59,9 +61,9 @@ pub use self::observe::Observed;
 use self::queue::Lanes;
 use self::reconcile::Reconcilers;
 pub use self::reconcile::placeholders::Placeholder;
-pub use self::report::{NodeReport, Waiting};
+pub use self::report::{BudgetReport, NodeReport, Waiting};
 pub use self::reservations::ReservationRecord;
-pub use self::settings::{FaultEviction, MinimumRun, Preemption, Settings};
+pub use self::settings::{FaultEviction, GangKeys, MinimumRun, Moves, Preemption, Settings, TOPOLOGY_LABELS};
 
 /// Everything that a controller knows, and every decision that it makes.
 pub struct Scheduler {

@@ -4,6 +4,7 @@ mod claims;
 mod nodes;
 mod pods;
 mod storage;
+mod teams;
 
 use std::time::Instant;
 
@@ -32,12 +33,15 @@ impl Observed for Namespace {
         let cluster = &mut scheduler.cluster;
         if cluster.cache.namespaces.insert(name, Labels::new(self.labels())) != Some(Labels::new(self.labels())) {
             cluster.news.changes |= Changes::PODS;
+            cluster.has_stale_teams |= !cluster.cache.budgets.is_empty();
         }
     }
 
     fn remove(scheduler: &mut Scheduler, key: &Key, now: Instant) {
         scheduler.reconcilers.untranslated.set_namespace(key.name(), false, now);
-        scheduler.cluster.cache.namespaces.remove(key.name());
+        let cluster = &mut scheduler.cluster;
+        cluster.cache.namespaces.remove(key.name());
+        cluster.has_stale_teams |= !cluster.cache.budgets.is_empty();
     }
 }
 

@@ -5,6 +5,7 @@
 //!
 //! A pod whose search is long goes to a *slow lane*, where it gets a turn only now and then while others wait.
 
+mod lines;
 mod workload;
 
 use std::collections::BTreeSet;
@@ -14,11 +15,13 @@ use std::time::Instant;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use self::lines::Lines;
 pub use self::workload::{Attempt, LastEvent, Refused, ReserveTiming, State, Workload};
 use crate::cache::ClusterCache;
 use crate::cache::pod::{Order, PodInfo};
 use crate::filters::bears_on;
 use crate::object::Key;
+use crate::snapshot::Accounts;
 
 /// While other pods are active, the slow lane gets one turn in this many, and only for a pod that is ahead of them.
 const TURNS_PER_SLOW_TURN: u64 = 8;
@@ -69,7 +72,7 @@ pub enum Lanes {
 #[derive(Default)]
 pub struct Queue {
     by_key: FxHashMap<Key, Box<Workload>>,
-    active: BTreeSet<Order>,
+    active: Lines,
     /// The pod that has had the least work so far comes first.
     slow_lane: BTreeSet<(u64, Order)>,
     timers: BTreeSet<(Instant, Key)>,
@@ -91,6 +94,15 @@ impl Queue {
         self.by_key.values().map(Box::as_ref)
     }
 
+    pub fn get(&self, key: &Key) -> Option<&Workload> {
+        self.by_key.get(key).map(Box::as_ref)
+    }
+
+    /// Orders the teams by what they hold now.
+    pub fn follow(&mut self, accounts: &Accounts) {
+        self.active.follow(accounts);
+    }
+
     /// Changes that leave a workload's state, timer and group as they are can be made in place.
     pub fn get_mut(&mut self, key: &Key) -> Option<&mut Workload> {
         self.by_key.get_mut(key).map(Box::as_mut)
@@ -103,14 +115,14 @@ impl Queue {
 
     /// The first pod that has yet to get its look at what is free.
     pub fn next(&self) -> Option<&Order> {
-        self.active.first()
+        self.active.foremost()
     }
 
     /// Takes a workload out, to be changed and [`put`](Queue::put) back. It stays a member of its group.
     pub fn take(&mut self, key: &Key) -> Option<Box<Workload>> {
         let mut workload = self.by_key.remove(key)?;
         match workload.state {
-            State::Active => drop(self.active.remove(&workload.order)),
+            State::Active => self.active.remove(workload.line, &workload.order),
             State::Searching => drop(self.slow_lane.remove(&(workload.spent, workload.order.clone()))),
             _ => {}
         }
@@ -126,7 +138,7 @@ impl Queue {
             Lanes::Both => self.slow_lane.first().map(|(_, order)| order),
             Lanes::OnlyOrdinary => None,
         };
-        let order = match (self.active.first(), slow) {
+        let order = match (self.active.next(), slow) {
             (Some(active), Some(slow)) if slow < active && self.turns.is_multiple_of(TURNS_PER_SLOW_TURN) => slow,
             (active, slow) => active.or(slow)?,
         };
@@ -150,7 +162,7 @@ impl Queue {
     /// Puts a workload into a state. When `timer` is reached, it is among those that [`Queue::take_due`] returns.
     pub fn put(&mut self, mut workload: Box<Workload>, state: State, timer: Option<Instant>) {
         match state {
-            State::Active => drop(self.active.insert(workload.order.clone())),
+            State::Active => workload.line = self.active.insert(workload.order.clone()),
             State::Searching => drop(self.slow_lane.insert((workload.spent, workload.order.clone()))),
             State::Unschedulable(group) if workload.group == Some(group) => {}
             State::Unschedulable(group) => {
@@ -200,7 +212,7 @@ impl Queue {
         for kind in counted.iter() {
             self.counts[kind.bits().trailing_zeros() as usize] += 1;
         }
-        if self.turns < self.wake_from_turn && !self.active.is_empty() {
+        if self.turns < self.wake_from_turn && self.active.len() > 0 {
             self.unheeded |= counted;
             return;
         }

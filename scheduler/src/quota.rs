@@ -194,14 +194,30 @@ impl Quotas {
         quotas.try_for_each(|(name, quota)| quota.check(name, charge, largest_gpu_mib))
     }
 
-    /// Lets the pod in, so that it counts.
-    pub fn admit(&mut self, pod: &Key) {
+    /// Says which quota has no room for all of these pods together.
+    pub fn check_together(&mut self, pods: &[&Key], largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
+        let awaiting = Vec::from_iter(pods.iter().filter(|pod| self.awaiting(pod).is_some()));
+        let verdict = awaiting.iter().try_for_each(|pod| {
+            self.check(pod, largest_gpu_mib)?;
+            self.admit(pod);
+            Ok(())
+        });
+        awaiting.iter().for_each(|pod| self.set_admitted(pod, false));
+        verdict
+    }
+
+    fn set_admitted(&mut self, pod: &Key, admitted: bool) {
         if let Some(Account { quotas, charges }) = self.0.get_mut(pod.namespace())
             && let Some(charge) = charges.get_mut(pod)
-            && !charge.admitted
         {
-            charge.admitted = true;
+            quotas.values_mut().for_each(|quota| quota.count(charge, -1));
+            charge.admitted = admitted;
             quotas.values_mut().for_each(|quota| quota.count(charge, 1));
         }
+    }
+
+    /// Lets the pod in, so that it counts.
+    pub fn admit(&mut self, pod: &Key) {
+        self.set_admitted(pod, true);
     }
 }

@@ -1,7 +1,9 @@
 //! What is repaired on a timer. Each reconciler compares what is with what should be, and asks again if nothing changed.
 
+pub mod budgets;
 pub mod evictions;
 pub mod faults;
+mod gangs;
 pub mod holders;
 pub mod placeholders;
 mod reservations;
@@ -49,6 +51,11 @@ impl<K: Hash + Eq + Clone> Cooldown<K> {
         self.until.get(key).copied().filter(|until| now < *until)
     }
 
+    /// The start of the cooldown for `key`, if one is running.
+    pub fn since(&self, key: &K, now: Instant) -> Option<Instant> {
+        self.until(key, now).map(|until| until - self.length)
+    }
+
     pub fn prune(&mut self, now: Instant) {
         self.until.retain(|_, until| now < *until);
     }
@@ -91,6 +98,8 @@ impl Reconcilers {
             self.evictions.evict(cluster, leader, now);
             self.faults.evict(cluster, leader, now);
             reservations::review(cluster, leader, now);
+            gangs::review(cluster, leader, now);
+            budgets::write_statuses(cluster, leader, now);
             leader.prune_cooldowns(now);
         }
         leader.catch_up(cluster, now);

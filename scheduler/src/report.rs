@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 
 use tessera_allocator::capacity::Capacity;
 use tessera_allocator::{Node, Reason};
+use tessera_api::gpubudget::GpuBudgetStatus;
 
 use crate::Scheduler;
+use crate::cache::budgets::in_gpus;
 use crate::explanation::Obstacle;
+use crate::reconcile::budgets;
 
 #[derive(Clone)]
 #[non_exhaustive]
@@ -26,6 +29,16 @@ pub struct Waiting {
     pub longest: Duration,
 }
 
+/// One GpuBudget, in GPUs.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct BudgetReport {
+    pub name: String,
+    pub guaranteed: f64,
+    pub limit: Option<f64>,
+    pub status: GpuBudgetStatus,
+}
+
 fn report(node: &Node) -> NodeReport {
     let mut models: BTreeMap<String, Capacity> = BTreeMap::new();
     for (position, gpu) in node.gpus().iter().enumerate() {
@@ -37,6 +50,17 @@ fn report(node: &Node) -> NodeReport {
 impl Scheduler {
     pub fn node_reports(&self) -> Vec<NodeReport> {
         self.cluster.snapshot.allocator.fleet.nodes().map(report).collect()
+    }
+
+    /// The valid budgets. A standby reports none.
+    pub fn budget_reports(&self) -> Vec<BudgetReport> {
+        let statuses = self.leader.iter().flat_map(|leader| budgets::statuses(&self.cluster, leader));
+        let reports = statuses.filter_map(|(name, budget, status)| {
+            let team = budget.team.as_ref().ok()?;
+            let (guaranteed, limit) = (in_gpus(team.guaranteed), team.limit.map(in_gpus));
+            Some(BudgetReport { name: name.clone(), guaranteed, limit, status })
+        });
+        reports.collect()
     }
 
     /// What waits, by obstacle. The usual obstacle is always listed.

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{Catalog, ClaimText, Demand, Problem, Reason};
+use tessera_allocator::{Catalog, ClaimText, Demand, Footprint, Problem, Reason};
 use tessera_api::names::CLASSES;
 
-use crate::cache::ClusterCache;
+use crate::cache::budgets::amount;
 use crate::cache::claims::{Claim, Reach, Spec};
-use crate::cache::pod::{Pending, PodInfo};
+use crate::cache::pod::{Gate, Pending, PodInfo};
+use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Accounts, Charge, Standing};
 
 #[derive(Clone, Default)]
 pub struct PodRequest {
@@ -21,17 +22,39 @@ pub struct PodRequest {
     pub claims: Vec<Key>,
     /// The claims that are allocated already.
     pub allocated: Vec<(Key, Reach)>,
-    /// The unallocated claims on other drivers.
+    /// The unallocated claims that ask for devices of other drivers.
     pub foreign: Vec<(Key, Arc<Spec>)>,
     /// Why only kube-scheduler can allocate a claim. The demand then only approximates it.
     pub delegated: Option<String>,
     /// Why only kube-scheduler can judge one of the claims on other drivers.
     pub foreign_unjudged: Option<String>,
+    /// What the demand takes of each model. It is worked out only for budgets and gangs.
+    pub footprints: Arc<[Footprint]>,
+    pub precedence: Precedence,
+}
+
+/// Whose claim on reserved GPUs is stronger. Fields are compared in order: between teams, a guarantee beats priority.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Precedence {
+    pub is_guaranteed: bool,
+    pub priority: i32,
+}
+
+/// Which of a pod's claims are read as unallocated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reading {
+    AsTheyAre,
+    /// All, as the pod's replacement will have them.
+    Anew,
 }
 
 /// Whether all of a claim's classes are other drivers'.
 pub fn is_foreign(claim: &Claim, catalog: &Catalog) -> bool {
     claim.spec.classes.iter().all(|class| catalog.is_foreign(class))
+}
+
+fn has_foreign_part(claim: &Claim, catalog: &Catalog) -> bool {
+    claim.spec.classes.iter().any(|class| catalog.is_foreign(class))
 }
 
 fn invalid(claim: &Key, problem: &Problem) -> Explanation {
@@ -54,16 +77,18 @@ impl PodRequest {
     pub fn read(
         pod: &PodInfo,
         pending: &Pending,
-        cache: &ClusterCache,
-        catalog: &mut Catalog,
+        reading: Reading,
+        cluster: &mut Cluster,
         budget: &mut Budget,
     ) -> Result<Result<PodRequest, Explanation>, Unfinished> {
+        let Cluster { cache, catalog, .. } = cluster;
         let demand = Demand { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
-        let mut request = PodRequest { demand, ..Default::default() };
+        let precedence = Precedence { is_guaranteed: false, priority: pod.priority };
+        let mut request = PodRequest { demand, precedence, ..Default::default() };
         let models = pending.models.as_ref().map(|models| models.selector());
         for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
             let key = &claim.version.key;
-            if let Some(reach) = &claim.reach {
+            if let (Some(reach), Reading::AsTheyAre) = (&claim.reach, reading) {
                 request.allocated.push((key.clone(), reach.clone()));
                 continue;
             }
@@ -72,6 +97,9 @@ impl PodRequest {
             let mut need = catalog.need_within(text, budget)?;
             if let Err(problem @ Problem::Unjudged(_)) = &need {
                 request.delegated.get_or_insert_with(|| left_to_scheduler(key, problem));
+                if has_foreign_part(claim, catalog) {
+                    request.foreign.push((key.clone(), claim.spec.clone()));
+                }
                 text.approximate = true;
                 need = catalog.need_within(text, budget)?;
             }
@@ -88,21 +116,36 @@ impl PodRequest {
         Ok(Ok(request))
     }
 
+    /// Works out what the filters need beside the demand, and whether the pod is within its team's guarantee.
+    pub fn prepare(&mut self, pod: &Key, cluster: &mut Cluster, budget: &mut Budget) -> Result<(), Unfinished> {
+        if cluster.snapshot.pods.accounts.are_kept() {
+            self.footprints = cluster.footprints(&self.demand, budget)?;
+            let pods = &cluster.snapshot.pods;
+            let promised = pods.promised_to_others(pod);
+            let is_guaranteed = |charge| pods.accounts.check(charge, &promised) == Ok(Standing::Guaranteed);
+            self.precedence.is_guaranteed = self.charges(pod, &pods.accounts).into_iter().any(is_guaranteed);
+        }
+        self.match_foreign(cluster, budget)
+    }
+
+    /// What the pod would be charged, on each model that could serve it.
+    pub fn charges(&self, pod: &Key, accounts: &Accounts) -> Vec<Charge> {
+        let footprints = self.footprints.iter();
+        footprints
+            .filter_map(|footprint| accounts.charge(pod.namespace(), &footprint.model, amount(footprint.gpus)))
+            .collect()
+    }
+
     /// Finds the devices that match the claims on other drivers, this pod's and those of pods that are about to be bound.
-    pub fn match_foreign(
-        &mut self,
-        cache: &ClusterCache,
-        snapshot: &mut Snapshot,
-        catalog: &mut Catalog,
-        budget: &mut Budget,
-    ) -> Result<(), Unfinished> {
+    pub fn match_foreign(&mut self, cluster: &mut Cluster, budget: &mut Budget) -> Result<(), Unfinished> {
+        let Cluster { cache, snapshot, catalog, .. } = cluster;
         if self.foreign.is_empty() {
             return Ok(());
         }
         let others =
             snapshot.pods.unbound().flat_map(|placed| &placed.pod.claims).filter_map(|key| cache.claims.get(key));
         let others =
-            others.filter(|claim| claim.reach.is_none() && is_foreign(claim, catalog)).map(|claim| &*claim.spec);
+            others.filter(|claim| claim.reach.is_none() && has_foreign_part(claim, catalog)).map(|claim| &*claim.spec);
         let mut specs = Vec::from_iter(self.foreign.iter().map(|(_, spec)| &**spec).chain(others));
         specs.dedup_by(|a, b| std::ptr::eq(*a, *b));
         let matcher = &mut snapshot.other_devices;
@@ -110,6 +153,11 @@ impl PodRequest {
         self.foreign_unjudged =
             self.foreign.iter().find_map(|(key, spec)| Some(left_to_scheduler(key, matcher.why_unjudged(spec)?)));
         Ok(())
+    }
+
+    /// Whether a gang's member is past its gate and needs no allocation from Tessera, so that it goes on alone.
+    pub fn has_left_its_gang(&self, pending: &Pending) -> bool {
+        pending.gate == Gate::Open && (self.demand.needs.is_empty() || self.delegated.is_some())
     }
 
     /// The node that an allocated claim ties the pod to.

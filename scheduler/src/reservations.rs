@@ -1,8 +1,9 @@
 //! GPUs that take no new work, since a waiting pod is to have them.
 //!
 //! A large pod would otherwise starve, since each freed GPU would go to the next small pod, and a pod that preempts would
-//! lose its room to the victims' replacements. Their reservations have holder claims and a [`ReservationRecord`]. A pod that is left to kube-scheduler gets a short one with neither, which only
-//! keeps Tessera from giving its GPUs to the next pod.
+//! lose its room to the victims' replacements. Their reservations have holder claims and a [`ReservationRecord`]. A pod
+//! that is left to kube-scheduler gets a short one with neither, which only keeps Tessera from giving its GPUs to the
+//! next pod. A gang has one reservation for each member.
 
 mod record;
 
@@ -21,11 +22,14 @@ use crate::cluster::Cluster;
 use crate::filters::gpus_of;
 use crate::index::Index;
 use crate::object::Key;
+use crate::request::Precedence;
 
 pub enum Purpose {
     Starving,
     Preempting(Plan),
     Delegated,
+    /// An administrator is moving pods off the GPUs.
+    ByHand,
 }
 
 pub struct Reservation {
@@ -33,7 +37,9 @@ pub struct Reservation {
     /// Their device names.
     pub gpus: Vec<String>,
     pub claims: Vec<Key>,
-    pub priority: i32,
+    pub precedence: Precedence,
+    /// The gang that the pod starts with.
+    pub gang: Option<Key>,
     pub purpose: Purpose,
     pub record: Option<ReservationRecord>,
     /// Whether the watch has shown the record. If so, its absence is an administrator's doing.
@@ -56,7 +62,10 @@ pub struct Opening {
 pub struct Reservations {
     by_pod: BTreeMap<Key, Reservation>,
     by_node: Index<Arc<str>, Key>,
-    by_priority: BTreeSet<(i32, Key)>,
+    by_gang: Index<Key, Key>,
+    by_precedence: BTreeSet<(Precedence, Key)>,
+    /// By the UID of each victim, the pods whose plans name it.
+    by_victim: Index<Arc<str>, Key>,
     for_starving: usize,
     made: u64,
 }
@@ -66,6 +75,10 @@ impl Reservation {
         matches!(self.purpose, Purpose::Starving)
     }
 
+    pub fn is_for_starving_alone(&self) -> bool {
+        self.is_for_starving() && self.gang.is_none()
+    }
+
     pub fn is_for_delegated(&self) -> bool {
         matches!(self.purpose, Purpose::Delegated)
     }
@@ -73,7 +86,7 @@ impl Reservation {
     pub fn plan(&self) -> Option<&Plan> {
         match &self.purpose {
             Purpose::Preempting(plan) => Some(plan),
-            Purpose::Starving | Purpose::Delegated => None,
+            Purpose::Starving | Purpose::Delegated | Purpose::ByHand => None,
         }
     }
 
@@ -96,6 +109,18 @@ impl Reservations {
         self.by_node.get(node).filter_map(|pod| self.by_pod.get_key_value(pod))
     }
 
+    /// In the order of the pods' names.
+    pub fn of_gang(&self, gang: &Key) -> Vec<(&Key, &Reservation)> {
+        let mut found = Vec::from_iter(self.by_gang.get(gang).filter_map(|pod| self.by_pod.get_key_value(pod)));
+        found.sort_by_key(|(pod, _)| *pod);
+        found
+    }
+
+    /// The pod for which the pod with this UID is being evicted.
+    pub fn preemptor_of(&self, victim: &str) -> Option<&Key> {
+        self.by_victim.get(victim).min()
+    }
+
     pub fn plan_of(&self, pod: &Key) -> Option<&Plan> {
         self.of(pod)?.plan()
     }
@@ -108,10 +133,16 @@ impl Reservations {
         self.on(node).filter_map(|(_, reservation)| reservation.plan())
     }
 
-    /// Replaces the pod's plan, if it has one for the same GPUs. Returns whether it did.
-    pub fn renew_plan(&mut self, pod: &Key, plan: &Plan, gpus: &BTreeSet<String>) -> bool {
+    /// Replaces the pod's plan, if it has one for the same GPUs and victims. Returns whether it did.
+    pub fn renew_plan(&mut self, pod: &Key, plan: &Plan, gpus: &BTreeSet<String>, cluster: &mut Cluster) -> bool {
         match self.by_pod.get_mut(pod) {
-            Some(own) if own.plan().is_some() && own.node == plan.node && own.gpus.iter().eq(gpus) => {
+            Some(own)
+                if own.plan().is_some_and(|old| old.victims == plan.victims && old.node == plan.node)
+                    && own.gpus.iter().eq(gpus) =>
+            {
+                if own.plan().is_some_and(|old| old.charges != plan.charges) {
+                    cluster.expect(pod, &own.node, plan.charges.clone());
+                }
                 own.purpose = Purpose::Preempting(plan.clone());
                 true
             }
@@ -119,12 +150,13 @@ impl Reservations {
         }
     }
 
-    /// Those for a priority below this one, lowest first.
-    pub fn below(&self, priority: i32) -> impl Iterator<Item = (&Key, &Reservation)> {
-        let lower = self.by_priority.iter().take_while(move |(other, _)| *other < priority);
+    /// Those for a precedence below this one, lowest first.
+    pub fn below(&self, precedence: Precedence) -> impl Iterator<Item = (&Key, &Reservation)> {
+        let lower = self.by_precedence.iter().take_while(move |(other, _)| *other < precedence);
         lower.filter_map(|(_, pod)| self.by_pod.get_key_value(pod))
     }
 
+    /// Those of gangs are left out.
     pub fn count_for_starving(&self) -> usize {
         self.for_starving
     }
@@ -134,9 +166,9 @@ impl Reservations {
         self.made
     }
 
-    /// The reserved GPUs that a pod may take: its own, those of a lower priority, and in a rollout those of a
+    /// The reserved GPUs that a pod may take: its own, those of a lower precedence, and in a rollout those of a
     /// reservation that waits for another of its replicas. The two would otherwise wait for each other.
-    pub fn open_to(&self, pod: &PodInfo, cluster: &Cluster) -> Vec<Opening> {
+    pub fn open_to(&self, pod: &PodInfo, precedence: Precedence, cluster: &Cluster) -> Vec<Opening> {
         if self.by_pod.is_empty() {
             return Vec::new();
         }
@@ -146,7 +178,8 @@ impl Reservations {
         let is_new_revision = |old: &Arc<Owner>| pod.owner.as_ref().is_some_and(|own| own.is_other_revision_of(old));
         let beside_replicas = pods.replicas_with(pod).flat_map(|placed| self.on(&placed.node));
         let in_the_way = beside_replicas.filter(|(_, reservation)| {
-            if reservation.plan().is_some() || (!is_rolling_out && !reservation.revisions.iter().any(is_new_revision)) {
+            if !reservation.is_for_starving() || (!is_rolling_out && !reservation.revisions.iter().any(is_new_revision))
+            {
                 return false;
             }
             let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.is_replica_with(other));
@@ -154,7 +187,7 @@ impl Reservations {
         });
         let mut openings: BTreeMap<&Arc<str>, Opening> = BTreeMap::new();
         let own = self.by_pod.get_key_value(pod.key());
-        for (owner, reservation) in own.into_iter().chain(self.below(pod.priority)).chain(in_the_way) {
+        for (owner, reservation) in own.into_iter().chain(self.below(precedence)).chain(in_the_way) {
             let Some(node) = fleet.node(&reservation.node) else { continue };
             let closed = Opening { node: reservation.node.clone(), gpus: 0, is_own: false };
             let opening = openings.entry(&reservation.node).or_insert(closed);
@@ -173,15 +206,28 @@ impl Reservations {
         cluster.set_reserved(node, reserved.collect());
     }
 
+    fn index(&mut self, pod: &Key, reservation: &Reservation, present: bool) {
+        self.by_node.set(reservation.node.clone(), pod, present);
+        if let Some(gang) = &reservation.gang {
+            self.by_gang.set(gang.clone(), pod, present);
+        }
+        for victim in reservation.plan().into_iter().flat_map(|plan| &plan.victims) {
+            self.by_victim.set(victim.uid.clone(), pod, present);
+        }
+    }
+
     pub fn start(&mut self, pod: &Key, reservation: Reservation, cluster: &mut Cluster) {
         self.end(pod, cluster);
         let node = reservation.node.clone();
         self.made += 1;
-        self.for_starving += usize::from(reservation.is_for_starving());
-        self.by_node.set(node.clone(), pod, true);
-        self.by_priority.insert((reservation.priority, pod.clone()));
-        if reservation.plan().is_some() {
-            cluster.set_preempting(pod, Some(&node));
+        self.for_starving += usize::from(reservation.is_for_starving_alone());
+        self.index(pod, &reservation, true);
+        self.by_precedence.insert((reservation.precedence, pod.clone()));
+        match &reservation.purpose {
+            Purpose::Preempting(plan) => cluster.expect(pod, &node, plan.charges.clone()),
+            // It is pinned to the node.
+            Purpose::Delegated if reservation.gang.is_some() => cluster.expect(pod, &node, Vec::new()),
+            Purpose::Delegated | Purpose::Starving | Purpose::ByHand => {}
         }
         self.by_pod.insert(pod.clone(), reservation);
         self.publish(&node, cluster);
@@ -189,12 +235,10 @@ impl Reservations {
 
     pub fn end(&mut self, pod: &Key, cluster: &mut Cluster) -> Option<Reservation> {
         let reservation = self.by_pod.remove(pod)?;
-        self.for_starving -= usize::from(reservation.is_for_starving());
-        self.by_node.set(reservation.node.clone(), pod, false);
-        self.by_priority.remove(&(reservation.priority, pod.clone()));
-        if reservation.plan().is_some() {
-            cluster.set_preempting(pod, None);
-        }
+        self.for_starving -= usize::from(reservation.is_for_starving_alone());
+        self.index(pod, &reservation, false);
+        self.by_precedence.remove(&(reservation.precedence, pod.clone()));
+        cluster.stop_expecting(pod);
         self.publish(&reservation.node, cluster);
         Some(reservation)
     }

@@ -5,8 +5,12 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::jiff::Timestamp;
+use kube::core::ObjectMeta;
+use tessera_allocator::pod::ZONE_LABEL;
 use tessera_allocator::policy::Policy;
-use tessera_api::pods::scheduler;
+use tessera_api::gang::controller_of;
+use tessera_api::names::{ANNOTATION_MOVABLE, LABEL_CLIQUE};
+use tessera_api::pods::{has_controller, is_movable, scheduler};
 
 /// Which pods are evicted from a GPU that has a fault. One that has no controller never is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -35,6 +39,57 @@ pub enum Preemption {
     /// Yes.
     On,
 }
+
+/// Which labels and annotations make a gang.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GangKeys {
+    None,
+    /// Tessera's own, and those of Kueue, coscheduling and Volcano.
+    #[default]
+    Usual,
+    AlsoLeaderWorkerSet,
+}
+
+/// Which pods may be evicted to make room if they fit elsewhere. One that has no controller never is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Moves {
+    None,
+    /// Those that agree to it.
+    #[default]
+    Movable,
+    /// Also the replicas of Deployments and StatefulSets that do not object, as when an administrator asks.
+    All,
+}
+
+impl Moves {
+    pub(crate) fn covers(self, pod: &ObjectMeta) -> bool {
+        let has_a_say = pod.annotations.as_ref().is_some_and(|all| all.contains_key(ANNOTATION_MOVABLE));
+        let is_covered = match self {
+            Moves::None => false,
+            Moves::Movable => is_movable(pod),
+            Moves::All if has_a_say => is_movable(pod),
+            // Other owners may take an eviction for a failure.
+            Moves::All => controller_of(pod)
+                .is_some_and(|owner| ["ReplicaSet", "ReplicationController", "StatefulSet"].contains(&&*owner.kind)),
+        };
+        is_covered && has_controller(pod)
+    }
+}
+
+/// The node labels that name network domains on NVIDIA's racks, EKS and GKE.
+pub const TOPOLOGY_LABELS: [&str; 9] = [
+    LABEL_CLIQUE,
+    "topology.k8s.aws/network-node-layer-4",
+    "topology.k8s.aws/network-node-layer-3",
+    "topology.k8s.aws/network-node-layer-2",
+    "topology.k8s.aws/network-node-layer-1",
+    "cloud.google.com/gce-topology-host",
+    "cloud.google.com/gce-topology-subblock",
+    "cloud.google.com/gce-topology-block",
+    ZONE_LABEL,
+];
 
 /// How long a pod is safe from preemption after it has got its node.
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +139,14 @@ pub struct Settings {
     pub fault_eviction: FaultEviction,
     pub preemption: Preemption,
     pub minimum_run: Option<MinimumRun>,
+    pub gang_keys: GangKeys,
+    /// Whether placeholder pods show autoscalers what waiting gangs lack.
+    pub gang_placeholders: bool,
+    /// The node labels that name network domains, in any order.
+    pub topology_labels: Vec<String>,
+    /// How long borrowed work that a disruption budget protects may run on after it has been warned.
+    pub reclaim_grace: Duration,
+    pub moves: Moves,
 }
 
 impl Settings {
@@ -103,6 +166,11 @@ impl Settings {
             fault_eviction: FaultEviction::default(),
             preemption: Preemption::default(),
             minimum_run: None,
+            gang_keys: GangKeys::default(),
+            gang_placeholders: true,
+            topology_labels: TOPOLOGY_LABELS.map(String::from).into(),
+            reclaim_grace: Duration::from_secs(120),
+            moves: Moves::default(),
         }
     }
 

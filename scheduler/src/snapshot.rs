@@ -3,6 +3,7 @@
 //! The scheduler keeps it in step with the cache and the ledger. A decision may try changes of its own with
 //! [`Snapshot::place`] and [`Snapshot::remove`], and undoes them with [`Snapshot::rollback`].
 
+mod accounts;
 mod domains;
 mod placements;
 
@@ -10,12 +11,14 @@ use std::sync::Arc;
 
 use tessera_allocator::policy::Policy;
 use tessera_allocator::taints::GpuTaint;
-use tessera_allocator::{Allocator, GpuSet, Placement};
-use tessera_api::device_id::DeviceId;
+use tessera_allocator::{Allocator, GpuSet, Node, Placement};
+use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::usage::Usage;
 
+pub use self::accounts::{Account, Accounts, Charge, Excess, Standing};
 pub use self::domains::{Domains, Zones};
 pub use self::placements::{HeldPart, Placed, Placements};
+use crate::cache::budgets::{Amount, ONE_GPU, amount};
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::PodInfo;
 use crate::filters::other_devices::Matcher;
@@ -28,6 +31,16 @@ enum Undo {
     /// With how many claims had been freed before.
     Freed(usize),
     Held(Arc<str>, Vec<HeldPart>),
+    Saved(Arc<str>, GpuSet),
+    Nominated(Arc<str>, Arc<PodInfo>, Vec<Charge>),
+}
+
+/// A device that the ledger has given to a claim.
+pub struct Hold {
+    /// The claim's UID.
+    pub claim: Arc<str>,
+    pub key: Key,
+    pub device: DeviceId,
 }
 
 /// A point in the undo log.
@@ -52,6 +65,24 @@ fn has_shrunk((old, new): (&Usage, &Usage)) -> bool {
         || old.shares > new.shares
         || old.share_mib > new.share_mib
         || old.share_compute > new.share_compute
+}
+
+fn charge_on(node: &Node, gpu: usize, part: Part, namespace: &str, accounts: &Accounts) -> Option<Charge> {
+    accounts.charge(namespace, &node.gpus()[gpu].product_name, amount(node.size_of(gpu, part)))
+}
+
+/// The node's models, each with how much of it can be used.
+fn models_of(node: &Node, is_online: bool, accounts: &mut Accounts) -> Vec<(u32, Amount)> {
+    let mut models: Vec<(u32, Amount)> = Vec::new();
+    for gpu in node.gpus() {
+        let model = accounts.add_model(&gpu.product_name);
+        let usable = if is_online && gpu.unhealthy.is_none() && !gpu.is_excluded() { ONE_GPU } else { 0 };
+        match models.last_mut() {
+            Some((last, sum)) if *last == model => *sum += usable,
+            _ => models.push((model, usable)),
+        }
+    }
+    models
 }
 
 impl Snapshot {
@@ -85,26 +116,34 @@ impl Snapshot {
         if has_more_room { Changes::ROOM } else { Changes::TAKEN }
     }
 
-    /// Brings one node in step. `held` has the ledger's devices with their claims, and `reserved` names GPUs.
+    /// Brings one node in step. `reserved` names GPUs.
     pub fn sync_node(
         &mut self,
         name: &Arc<str>,
         record: Option<&NodeRecord>,
-        held: &[(Arc<str>, DeviceId)],
+        held: &[Hold],
         reserved: &[&String],
     ) -> Changes {
         let Some(node) = self.allocator.fleet.node(name) else {
             self.pods.set_held(name, Vec::new());
+            self.pods.set_models(name, Vec::new());
             return Changes::empty();
         };
-        let parts = held.iter().filter_map(|(claim, device)| {
-            Some(HeldPart { claim: claim.clone(), gpu: node.gpu_of(device)?, part: device.part })
+        let offline = record.map_or_else(|| NodeRecord::default().offline(), NodeRecord::offline);
+        if self.pods.accounts.are_kept() {
+            let models = models_of(node, offline.is_none(), &mut self.pods.accounts);
+            self.pods.set_models(name, models);
+        }
+        let parts = held.iter().filter_map(|Hold { claim, key, device }| {
+            let gpu = node.gpu_of(device)?;
+            let charge = charge_on(node, gpu, device.part, key.namespace(), &self.pods.accounts);
+            Some(HeldPart { claim: claim.clone(), gpu, part: device.part, charge: charge.map(Box::new) })
         });
-        self.pods.set_held(name, parts.collect());
+        let parts = parts.collect();
+        self.pods.set_held(name, parts);
 
         let positions = node.gpus().iter().enumerate().filter(|(_, gpu)| reserved.contains(&&gpu.name));
         let saved = positions.fold(0, |set: GpuSet, (position, _)| set | 1 << position);
-        let offline = record.map_or_else(|| NodeRecord::default().offline(), NodeRecord::offline);
         let new_facts = record.and_then(|record| record.info.as_ref()).filter(|info| info.facts != node.facts);
         let mut changes = Changes::empty();
         changes.set(Changes::NODES, new_facts.is_some() || offline != node.offline);
@@ -144,20 +183,61 @@ impl Snapshot {
         self.recount(node);
     }
 
-    /// Tries a pod on a node, with the devices of `placement`.
-    pub fn place(&mut self, pod: Arc<PodInfo>, placement: &Placement) {
-        let node: Arc<str> = placement.node.as_str().into();
-        let claim = pod.version.uid.clone();
-        self.undo.push(Undo::Placed(pod.key().clone()));
-        self.pods.insert(Placed { pod, node: node.clone() });
-        let parts = placement.held().into_iter().map(|(gpu, part)| HeldPart { claim: claim.clone(), gpu, part });
-        self.change_held(&node, |held| held.extend(parts));
+    /// What a placement would cost a namespace. It is nothing while no accounts are kept.
+    pub fn charges(&self, namespace: &str, placement: &Placement) -> Vec<Charge> {
+        let Some(node) = self.allocator.fleet.node(&placement.node) else { return Vec::new() };
+        let parts = placement.held().into_iter();
+        parts.filter_map(|(gpu, part)| charge_on(node, gpu, part, namespace, &self.pods.accounts)).collect()
     }
 
-    /// Tries a node with these devices taken too.
+    /// Whether the budgets let a pod have a placement.
+    pub fn check_budgets(&self, pod: &Key, placement: &Placement) -> Result<Standing, Excess<'_>> {
+        if !self.pods.accounts.are_kept() {
+            return Ok(Standing::Unguaranteed);
+        }
+        self.pods.accounts.check_all(&self.charges(pod.namespace(), placement), &self.pods.promised_to_others(pod))
+    }
+
+    /// Tries a pod on a node, with the devices of `placement`.
+    pub fn place(&mut self, pod: Arc<PodInfo>, placement: &Placement) {
+        let mut charges = self.charges(pod.key().namespace(), placement).into_iter();
+        let claim = &pod.version.uid;
+        let parts = placement.held().into_iter();
+        let parts =
+            parts.map(|(gpu, part)| HeldPart { claim: claim.clone(), gpu, part, charge: charges.next().map(Box::new) });
+        self.place_with(pod.clone(), &placement.node.as_str().into(), parts);
+    }
+
+    /// The same with these devices, which may be none.
+    pub fn place_with(&mut self, pod: Arc<PodInfo>, node: &Arc<str>, parts: impl IntoIterator<Item = HeldPart>) {
+        self.undo.push(Undo::Placed(pod.key().clone()));
+        self.pods.insert(Placed { pod, node: node.clone() });
+        self.change_held(node, |held| held.extend(parts));
+    }
+
+    /// Tries a node with these devices taken too. Those of a claim that has some there are left out.
     pub fn hold(&mut self, node: &Arc<str>, parts: &[HeldPart]) {
+        let is_new = |part: &&HeldPart| self.pods.on(node).held.iter().all(|held| held.claim != part.claim);
+        let parts = Vec::from_iter(parts.iter().filter(is_new).cloned());
         if !parts.is_empty() {
-            self.change_held(node, |held| held.extend_from_slice(parts));
+            self.change_held(node, |held| held.extend(parts));
+        }
+    }
+
+    /// Tries a node on which these GPUs are not reserved.
+    pub fn open(&mut self, node: &Arc<str>, gpus: GpuSet) {
+        if let Some(saved) = self.allocator.fleet.node(node).map(|node| node.saved).filter(|saved| saved & gpus != 0) {
+            self.set_saved(node, saved & !gpus);
+            self.undo.push(Undo::Saved(node.clone(), saved));
+        }
+    }
+
+    /// Tries a node on which no room is kept for this pod, apart from GPUs.
+    pub fn withdraw(&mut self, node: &Arc<str>, pod: &Key) {
+        if let Some(nominated) = self.pods.on(node).nominated.iter().find(|other| other.key() == pod).cloned() {
+            self.pods.set_nominated(node, pod, None);
+            let promised = self.pods.set_promise(pod, Vec::new());
+            self.undo.push(Undo::Nominated(node.clone(), nominated, promised));
         }
     }
 
@@ -182,6 +262,11 @@ impl Snapshot {
                 Undo::Held(node, held) => {
                     self.pods.set_held(&node, held);
                     nodes.push(node);
+                }
+                Undo::Saved(node, gpus) => drop(self.set_saved(&node, gpus)),
+                Undo::Nominated(node, pod, promised) => {
+                    self.pods.set_promise(pod.key(), promised);
+                    self.pods.set_nominated(&node, &pod.key().clone(), Some(pod));
                 }
             }
         }

@@ -13,7 +13,7 @@ use tessera_api::cuda::Cuda;
 use tessera_api::gpunode::Level;
 use tessera_api::legacy::{self, Kind};
 use tessera_api::models::Models;
-use tessera_api::names::ANNOTATION_GPU;
+use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_GPU};
 use tessera_api::one_line::{self, OneLine};
 use tessera_api::pods;
 
@@ -78,8 +78,15 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
         }
         match request {
             Some(request) if settings.serves(&given) => request.rewrite(&mut spec),
-            Some(_) => return Err(not_served(&given)),
+            Some(_) => return Err(not_served(&given, &format!("{ANNOTATION_GPU} would get the pod no GPU"))),
             None => warnings.extend(leftover_claim(&spec)),
+        }
+        if annotations.contains_key(ANNOTATION_GANG_SIZE) {
+            if !settings.serves(&given) {
+                return Err(not_served(&given, &format!("{ANNOTATION_GANG_SIZE} would have no effect")));
+            }
+            // A pod that is born bound cannot wait for the others.
+            pods::unbind(&mut spec);
         }
         if settings.serves(&given) {
             renew_templates(&annotations, &mut spec)?;
@@ -117,9 +124,9 @@ fn read(pod: &Value) -> Result<(BTreeMap<String, String>, PodSpec), String> {
     Ok((pod.metadata.annotations.unwrap_or_default(), pod.spec.ok_or("it has no spec")?))
 }
 
-fn not_served(spec: &PodSpec) -> ConfigError {
+fn not_served(spec: &PodSpec, consequence: &str) -> ConfigError {
     let problem = format!(
-        "Tessera does not serve scheduler {:.63}, so {ANNOTATION_GPU} would get the pod no GPU; remove this field, or \
+        "Tessera does not serve scheduler {:.63}, so {consequence}; remove this field, or \
          add the scheduler to Tessera's value controller.schedulers",
         pods::scheduler(spec)
     );

@@ -3,6 +3,7 @@
 //! A key that has no effect as it is spelt, or where it stands, is a warning. A bad value of one that would have an
 //! effect is an error.
 
+mod gangs;
 mod sites;
 mod table;
 
@@ -10,7 +11,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use tessera_api::legacy;
-use tessera_api::names::{ANNOTATION_CONTAINER, ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_PLACEMENT};
+use tessera_api::names::{
+    ANNOTATION_CONTAINER, ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_MOVABLE, ANNOTATION_PLACEMENT, ANNOTATION_SAME,
+    LABEL_GANG,
+};
 use tessera_api::one_line::OneLine;
 use tessera_api::pods;
 
@@ -38,6 +42,7 @@ pub fn keys(object: &Value) -> Vec<Finding> {
             findings.push(finding);
         }
     }
+    findings.extend(gangs::of_workload(object).or_else(|| gangs::nameless(object)));
     findings
 }
 
@@ -123,12 +128,20 @@ fn asks_for_gpu(pod: &Value) -> bool {
 
 /// Why `key` has nothing to act on in this pod.
 fn idle(key: &Key, site: &Site) -> Option<String> {
+    if site.kind != Some(POD) {
+        return None;
+    }
+    let is_of_gangs = [LABEL_GANG, ANNOTATION_SAME, ANNOTATION_MOVABLE].contains(&key.name);
+    if is_of_gangs && let Some(why) = gangs::idle(key, site) {
+        return Some(why);
+    }
     let why = match key.name {
-        _ if site.kind != Some(POD) => return None,
         ANNOTATION_CONTAINER if site.object["metadata"][ANNOTATIONS].get(ANNOTATION_GPU).is_none() => {
             "this only says who gets a request in one line"
         }
-        ANNOTATION_MODEL | ANNOTATION_PLACEMENT if !asks_for_gpu(site.object) => "the pod asks for no GPU",
+        ANNOTATION_MODEL | ANNOTATION_PLACEMENT | ANNOTATION_MOVABLE if !asks_for_gpu(site.object) => {
+            "the pod asks for no GPU"
+        }
         _ => return None,
     };
     Some(format!("{why}, so it has no effect; add the annotation {ANNOTATION_GPU}, or remove this one"))

@@ -6,6 +6,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use tessera_allocator::Reason;
 use tessera_allocator::lint::misspelt_names;
+use tessera_api::gang::Membership;
 use tessera_api::legacy;
 use tessera_api::names::{GATE, LABEL_TRANSLATE};
 use tessera_api::pods::{has_controller, is_gated};
@@ -17,6 +18,7 @@ use crate::snapshot::{Holding, held};
 
 /// The reasons of the events about the health of a pod's GPUs.
 const HEALTH: [&str; 2] = ["GpuUnhealthy", "GpuRecovered"];
+const EVICTIONS: [&str; 5] = ["GpuEvicted", "GpuPreempted", "GpuMoved", "GpuReclaiming", "GpuEvictionRefused"];
 
 pub struct Facts {
     pub pod: Pod,
@@ -139,8 +141,7 @@ impl Facts {
     }
 
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
-        let topics: [&[&str]; 3] =
-            [&HEALTH, &["GpuMemoryExceeded"], &["GpuEvicted", "GpuPreempted", "GpuEvictionRefused"]];
+        let topics: [&[&str]; 3] = [&HEALTH, &["GpuMemoryExceeded"], &EVICTIONS];
         let warnings = topics.map(|reasons| self.said(reasons)).concat();
         let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
         let containers = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
@@ -289,6 +290,16 @@ impl Facts {
             return waiting(reason, [vec![missing], cause].concat(), Obstacle::Gpus(reason).next_step());
         }
         let not_gpus = "this is not about GPUs; see `kubectl describe pod`.";
+        // A member of a gang that needs no GPU, or has its own, waits for the others.
+        if is_gated(&spec) && (self.claims.is_empty() || self.has_its_gpus()) {
+            if let Some(hindrance) = self.told() {
+                return hindered(hindrance);
+            }
+            if Membership::of(&self.pod.metadata, true).is_ok_and(|membership| membership.is_some()) {
+                let next = "ask again in a moment; if this stays, ask about the gang's other pods.";
+                return answer(State::Waiting, "waits for the rest of its gang.", self.got(), next);
+            }
+        }
         if self.claims.is_empty() {
             return answer(State::Blocked, "asks for no GPU.", of_scheduler(), not_gpus);
         }

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use tessera_scheduler::Key;
 
-use super::{Reader, Sight};
+use super::{Purpose, Reader, Sight};
 
 /// What exists in the cluster, for judging the claims that a manifest would create.
 #[derive(Default)]
@@ -39,7 +39,8 @@ async fn capacities(reader: &Reader<'_>) -> anyhow::Result<()> {
 
 pub(super) async fn read(reader: &Reader<'_>, pods: &[&Pod]) -> anyhow::Result<(Sight, Storage)> {
     let mut storage = Storage::default();
-    if !pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| spec.volumes.iter().flatten()).any(needs_storage) {
+    let mut volumes = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| spec.volumes.iter().flatten());
+    if reader.purpose == Purpose::Placing && !volumes.any(needs_storage) {
         return Ok((Sight::NotNeeded, storage));
     }
     let all = ListParams::default;

@@ -7,6 +7,7 @@ use kube::api::{DeleteParams, PostParams};
 use serde_json::{Value, json};
 use tessera_allocator::requests::{one_of, request};
 use tessera_api::names::{CLASS_GPU, LABEL_PLACEHOLDER};
+use tessera_api::pods::require;
 use tessera_scheduler::Placeholder;
 
 use crate::Controller;
@@ -23,7 +24,7 @@ fn pod(placeholder: &Placeholder, image: &str) -> Value {
         "name": "placeholder",
         "image": image,
         "command": ["tessera-controller", "--version"],
-        "resources": {"requests": requests, "claims": [{"name": "gpu"}]},
+        "resources": {"requests": requests},
         "securityContext": {
             "runAsNonRoot": true,
             "allowPrivilegeEscalation": false,
@@ -31,7 +32,17 @@ fn pod(placeholder: &Placeholder, image: &str) -> Value {
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }]);
-    spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": placeholder.name}]);
+    if placeholder.gpus > 0 {
+        spec["containers"][0]["resources"]["claims"] = json!([{"name": "gpu"}]);
+        spec["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": placeholder.name}]);
+    }
+    if !placeholder.avoided.is_empty() {
+        let elsewhere = json!({"key": "kubernetes.io/hostname", "operator": "NotIn", "values": *placeholder.avoided});
+        require(&mut spec, "matchExpressions", elsewhere);
+    }
+    if let Some((label, value)) = &placeholder.domain {
+        require(&mut spec, "matchExpressions", json!({"key": label, "operator": "In", "values": [value]}));
+    }
     spec["restartPolicy"] = "Never".into();
     spec["priorityClassName"] = PRIORITY_CLASS.into();
     spec["automountServiceAccountToken"] = false.into();
@@ -39,15 +50,19 @@ fn pod(placeholder: &Placeholder, image: &str) -> Value {
 }
 
 async fn create_with_claim(controller: &Controller, placeholder: &Placeholder) -> anyhow::Result<()> {
-    let image = controller.settings.rules.placeholder_image.as_deref().unwrap_or_default();
+    let image = controller.placeholder_image.as_deref().unwrap_or_default();
     let pod: Pod = serde_json::from_value(pod(placeholder, image))?;
     let pod = bounded(controller.own().create(&PostParams::default(), &pod)).await?;
+    if placeholder.gpus == 0 {
+        return Ok(());
+    }
     let models = Vec::from_iter(&placeholder.models);
-    let selector = (!models.is_empty()).then(|| one_of("productName", &models));
+    let by_model = (!models.is_empty()).then(|| one_of("productName", &models));
+    let selectors = Vec::from_iter(by_model.iter().chain(&placeholder.selector).map(String::as_str));
     let owners = [pod.controller_owner_ref(&())];
     let claim: ResourceClaim = serde_json::from_value(json!({
         "metadata": {"name": placeholder.name, "labels": pod.metadata.labels, "ownerReferences": owners},
-        "spec": {"devices": request(CLASS_GPU, 1, selector.as_deref().as_slice())},
+        "spec": {"devices": request(CLASS_GPU, placeholder.gpus.try_into()?, &selectors)},
     }))?;
     bounded(controller.own().create(&PostParams::default(), &claim)).await?;
     Ok(())

@@ -2,70 +2,40 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{bail, ensure};
-use k8s_openapi::api::core::v1::{Pod, PreferredSchedulingTerm};
+use k8s_openapi::api::core::v1::{NodeSelector, Pod, PreferredSchedulingTerm};
 use kube::Client;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tessera_api::names::{CONTROLLER, GATE};
-use tessera_api::pods::eviction;
-use tessera_scheduler::{Outcome, Version};
+use tessera_api::names::{ANNOTATION_GANG_STARTED, CONTROLLER, GATE};
+use tessera_scheduler::Version;
 
-use crate::Controller;
 use crate::request::{self, api, bounded, params};
 
-/// Takes Tessera's gate off, and returns the pod's new version. `steer` replaces its preferred node affinity.
-pub async fn ungate(client: &Client, pod: &Version, steer: Option<&[PreferredSchedulingTerm]>) -> request::Result<u64> {
-    let mut spec = json!({"schedulingGates": [{"$patch": "delete", "name": GATE}]});
-    if let Some(terms) = steer {
-        spec["affinity"] = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}});
+/// What changes with a pod's gate.
+#[derive(Clone, Copy, Default)]
+pub struct Parting<'a> {
+    /// These two replace the pod's preferred and its required node affinity.
+    pub steer: Option<&'a [PreferredSchedulingTerm]>,
+    pub pin: Option<&'a NodeSelector>,
+    pub starts_gang: bool,
+}
+
+/// Takes Tessera's gate off, and returns the pod's new version.
+pub async fn ungate(client: &Client, pod: &Version, parting: Parting<'_>) -> request::Result<u64> {
+    let mut patch =
+        json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}});
+    if let Some(terms) = parting.steer {
+        patch["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] = json!(terms);
     }
-    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "spec": spec}));
+    if let Some(selector) = parting.pin {
+        patch["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = json!(selector);
+    }
+    if parting.starts_gang {
+        patch["metadata"]["annotations"] = json!({ANNOTATION_GANG_STARTED: pod.uid});
+    }
+    let patch = Patch::Strategic(patch);
     let patched = bounded(api::<Pod>(client, &pod.key).patch_metadata(pod.key.name(), &params(), &patch)).await?;
     Ok(Version::of(&patched.metadata).number)
-}
-
-/// Tells the scheduler of a refusal.
-async fn send_eviction(controller: &Controller, pod: &Version, params: &PostParams) -> request::Result<()> {
-    let eviction = eviction(pod.key.name(), &pod.uid);
-    let pods = api::<Pod>(&controller.client, &pod.key);
-    let answer = bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await;
-    if let Err(error) = &answer
-        && error.is_answer()
-        && !error.is_outdated()
-    {
-        controller.planner.complete(Outcome::EvictionRefused(pod.clone(), error.to_string()));
-    }
-    answer.map(drop)
-}
-
-pub async fn evict(controller: &Controller, pod: &Version) -> request::Result<()> {
-    send_eviction(controller, pod, &PostParams::default()).await?;
-    tracing::warn!(pod = %pod.key, "evicted");
-    controller.metrics.evictions.inc();
-    Ok(())
-}
-
-/// Asks about all victims before it evicts any. One that has gone by itself is as good as evicted.
-pub async fn preempt(controller: &Controller, victims: &[Version]) -> anyhow::Result<()> {
-    if victims.len() > 1 {
-        let dry_run = PostParams { dry_run: true, ..Default::default() };
-        for victim in victims {
-            match send_eviction(controller, victim, &dry_run).await {
-                Err(error) if !error.is_outdated() => bail!("trying the eviction of pod {}: {error}", victim.key),
-                _ => {}
-            }
-        }
-    }
-    for victim in victims {
-        ensure!(controller.leadership.is_leader(), "pod {} is not evicted, since the Lease is lost", victim.key);
-        match evict(controller, victim).await {
-            Ok(()) => drop(controller.metrics.preemptions.inc()),
-            Err(error) if error.is_outdated() => tracing::debug!("evicting pod {}: {error}", victim.key),
-            Err(error) => bail!("evicting pod {}: {error}", victim.key),
-        }
-    }
-    Ok(())
 }
 
 /// Writes the claim of each of the pod's templates into its status.

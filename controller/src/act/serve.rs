@@ -6,6 +6,7 @@ use anyhow::Context;
 use tessera_scheduler::{Failure, Outcome, Serve, Ungate};
 use tracing::Instrument;
 
+use super::pods::Parting;
 use super::sequence::Place;
 use super::{claims, holders, is_outdated, pods};
 use crate::Controller;
@@ -33,10 +34,11 @@ async fn allocate(controller: &Controller, serve: &Serve, place: &mut Place) -> 
 
 /// Returns the pod's new version. Steering is only a wish, so a policy that forbids it must not keep the gate on.
 async fn ungate(controller: &Controller, serve: &Serve) -> anyhow::Result<u64> {
-    let ungated = match pods::ungate(&controller.client, &serve.pod, serve.steer.as_deref()).await {
+    let parting = Parting { steer: serve.steer.as_deref(), pin: serve.pin.as_ref(), starts_gang: serve.starts_gang };
+    let ungated = match pods::ungate(&controller.client, &serve.pod, parting).await {
         Err(error) if serve.steer.is_some() && error.is_refusal() && !error.is_outdated() => {
             tracing::warn!("steering pod {}: {error}", serve.pod.key);
-            pods::ungate(&controller.client, &serve.pod, None).await
+            pods::ungate(&controller.client, &serve.pod, Parting { steer: None, ..parting }).await
         }
         answer => answer,
     };

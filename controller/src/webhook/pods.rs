@@ -1,4 +1,5 @@
-//! Changes new pods: turns requests in one line and old resource names into claims, and gates those that use our claims.
+//! Changes new pods: turns requests in one line and old resource names into claims, and gates those that use our claims or
+//! belong to a gang.
 //!
 //! The changes are made on the pod's JSON, so fields that this version does not know are kept.
 
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use k8s_openapi::api::core::v1::PodSpec;
+use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tessera_allocator::lint;
@@ -23,10 +25,19 @@ fn uses_own_template(spec: &PodSpec) -> bool {
     templates.any(|name| Template::of_name(name).is_some())
 }
 
-/// With no leader nobody would take a gate off, and kube-scheduler can still allocate what is published.
-fn needs_gate(controller: &Controller, namespace: &str, spec: &PodSpec) -> bool {
-    controller.admission.wants_gate(namespace, spec)
-        && (!controller.leadership.is_leaderless() || uses_own_template(spec))
+/// With no leader nobody would take a gate off, and kube-scheduler can still allocate what is published. It would start
+/// a part of a gang, though, and it knows no budget.
+fn needs_gate(controller: &Controller, namespace: &str, pod: &Value) -> bool {
+    // A spec that cannot be read is among the warnings.
+    let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return false };
+    let admission = &controller.admission;
+    if ObjectMeta::deserialize(&pod["metadata"])
+        .is_ok_and(|metadata| admission.wants_gate_for_gang(namespace, &metadata, &spec))
+    {
+        return true;
+    }
+    admission.wants_gate(namespace, &spec)
+        && (!controller.leadership.is_leaderless() || uses_own_template(&spec) || admission.has_budgets())
 }
 
 fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -> Json<Value> {
@@ -37,8 +48,7 @@ fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -
             Ok(warnings) => warnings,
             Err(error) => return request.verdict(Err(error.to_string()), &[]),
         };
-    // A spec that cannot be read is among the warnings.
-    if PodSpec::deserialize(&pod["spec"]).is_ok_and(|spec| needs_gate(controller, &request.namespace, &spec)) {
+    if needs_gate(controller, &request.namespace, &pod) {
         push(&mut pod["spec"]["schedulingGates"], json!({"name": GATE}));
     }
     request.allow(&json_patch::diff(&request.object, &pod), &warnings)

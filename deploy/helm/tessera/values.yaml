@@ -39,6 +39,27 @@ autoscaler:
   # Annotate a node that runs such pods, so that it is not removed as empty.
   protectCarvedNodes: true
 
+gangs:
+  # Take each group of a LeaderWorkerSet for a gang. Leave it off if one has startupPolicy LeaderReady.
+  leaderWorkerSet: false
+
+topology:
+  # The node labels that name network domains, in any order. A gang takes the narrowest domain that holds it.
+  labels:
+    - nvidia.com/gpu.clique
+    - topology.k8s.aws/network-node-layer-4
+    - topology.k8s.aws/network-node-layer-3
+    - topology.k8s.aws/network-node-layer-2
+    - topology.k8s.aws/network-node-layer-1
+    - cloud.google.com/gce-topology-host
+    - cloud.google.com/gce-topology-subblock
+    - cloud.google.com/gce-topology-block
+    - topology.kubernetes.io/zone
+
+budgets:
+  # Borrowed work that a disruption budget protects is deleted this long after its GPUs are first needed back.
+  graceSeconds: 120
+
 podSecurity:
   # If the release is in this namespace, the controller labels it to allow privileged pods. Empty for none.
   privilegedNamespace: tessera-system

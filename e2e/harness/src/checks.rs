@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::ensure;
 use kube::CustomResourceExt;
+use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::GpuNode;
 use tessera_simulator::Spec;
 
@@ -17,6 +18,10 @@ pub fn generated(machine: &Machine) -> anyhow::Result<Vec<(PathBuf, String)>> {
         (
             machine.repo.join("deploy/helm/tessera/files/gpunodes.json"),
             format!("{:#}\n", serde_json::json!(GpuNode::crd())),
+        ),
+        (
+            machine.repo.join("deploy/helm/tessera/files/gpubudgets.json"),
+            format!("{:#}\n", serde_json::json!(GpuBudget::crd())),
         ),
         (machine.repo.join("docs/values.md"), reference::values_page(machine)?),
     ])

@@ -4,7 +4,8 @@ mod api;
 pub mod kind;
 pub mod local;
 mod namespaces;
-mod release;
+pub mod release;
+pub mod stall;
 
 use std::fs;
 use std::path::PathBuf;

@@ -10,6 +10,7 @@ mod contention;
 mod crashes;
 mod differential;
 mod filters;
+mod gangs;
 mod health;
 mod lifecycle;
 mod machines;
@@ -24,6 +25,7 @@ mod priorities;
 mod real_pods;
 mod recovery;
 mod shares;
+mod teams;
 mod whole;
 
 use std::time::Instant;
@@ -43,7 +45,7 @@ const VALUES: [&str; 6] = [
     "--set",
     "health.quietSeconds=2,health.hangSeconds=5",
     "--set",
-    "controller.saveAfterSeconds=5",
+    "controller.saveAfterSeconds=5,controller.minimumRunSeconds=2,budgets.graceSeconds=4",
     "--set",
     "controller.gateSeconds=10",
 ];
@@ -87,6 +89,8 @@ fn all() -> Vec<Scenario> {
         real_pods::all,
         contention::all,
         priorities::all,
+        gangs::all,
+        teams::all,
         answers::all,
         outages::all,
         one_line::all,

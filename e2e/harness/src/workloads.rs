@@ -16,6 +16,7 @@ use crate::machine::eventually;
 
 /// The namespaces that workloads use.
 pub const NAMESPACES: [&str; 2] = ["default", "other"];
+pub const GPU_BUDGETS: &str = "/apis/tessera.dev/v1alpha1/gpubudgets";
 
 fn split(name: &str) -> (&str, &str) {
     name.split_once('/').unwrap_or(("default", name))
@@ -299,6 +300,10 @@ impl Cluster {
                 self.delete_all(&collection(kind, &name))?;
             }
             self.api.delete(&collection("events", &name))?;
+        }
+        // A released chart has no such kind.
+        if self.api.get(GPU_BUDGETS).is_ok() {
+            self.api.delete(GPU_BUDGETS)?;
         }
         Ok(())
     }

@@ -71,6 +71,12 @@ impl Machine {
         self.update(|state| fault.apply(state))?
     }
 
+    /// Joins the GPUs that are on an NVSwitch to an NVLink clique that spans nodes.
+    pub fn join_clique(&self, id: u32) -> anyhow::Result<()> {
+        self.update(|state| state.clique = Some(id))?;
+        Ok(())
+    }
+
     /// The current state, for the price of a `stat` while it is unchanged.
     pub fn snapshot(&self) -> anyhow::Result<Arc<State>> {
         let path = self.kernel.join(STATE);

@@ -30,6 +30,9 @@ pub struct State {
     pub mps_fails: bool,
     /// How many more times each NVML function fails.
     pub failures: BTreeMap<String, u32>,
+    /// The NVLink clique that the node shares with others.
+    #[serde(default)]
+    pub(crate) clique: Option<u32>,
     pub(crate) events: Vec<Event>,
     pub(crate) majors: Majors,
     pub(crate) vfio: vfio::Numbers,

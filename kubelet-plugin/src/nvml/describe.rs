@@ -21,6 +21,8 @@ pub struct Observed {
     pub on_nvswitch: bool,
     /// The addresses of the GPUs at the other end of its NVLinks.
     pub nvlink_peers: Vec<String>,
+    /// The GPUs, on any nodes, that reach this one over NVLink, as `<cluster UUID>.<clique ID>`.
+    pub clique: Option<String>,
     pub virtualization: Virtualization,
     /// What keeps the GPU from virtual machines.
     pub obstacles: Vec<(Use, Check)>,
@@ -110,6 +112,7 @@ impl Gpu<'_> {
             compute_mode: self.compute_mode()?,
             on_nvswitch,
             nvlink_peers,
+            clique: self.clique(),
             virtualization,
             obstacles: Vec::new(),
         })
@@ -133,6 +136,23 @@ impl Gpu<'_> {
         // SAFETY: the handle is valid, and `mode` is the structure that its version field announces.
         unsafe { raw!(self.nvml(), nvmlDeviceGetAddressingMode(self.handle(), &mut mode)) }.ok()?;
         ["None", "HMM", "ATS"].get(mode.value as usize).map(|&name| name.into())
+    }
+
+    /// `None` unless the GPU has joined a fabric that spans nodes. A fabric within one node has no cluster UUID.
+    fn clique(&self) -> Option<String> {
+        let mut info = sys::nvmlGpuFabricInfo_t { clusterUuid: [0; 16], status: 0, cliqueId: 0, state: 0 };
+        // SAFETY: the handle is valid, and the pointer is to a structure that outlives the call.
+        unsafe { raw!(self.nvml(), nvmlDeviceGetGpuFabricInfo(self.handle(), &mut info)) }.ok()?;
+        let cluster = u128::from_be_bytes(info.clusterUuid);
+        if u32::from(info.state) != sys::NVML_GPU_FABRIC_STATE_COMPLETED || info.status != 0 || cluster == 0 {
+            return None;
+        }
+        let hex = format!("{cluster:032x}");
+        Some(format!(
+            "{}.{}",
+            [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"),
+            info.cliqueId
+        ))
     }
 
     fn nvlinks(&self) -> (bool, Vec<String>) {

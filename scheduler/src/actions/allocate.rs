@@ -16,14 +16,36 @@ pub enum Found {
     Filtered,
 }
 
-/// Tries, in this order: the node that kube-scheduler has emptied for the pod, its own reservation, the best node of
-/// all, the other reservations that are open to it, and a node where kube-scheduler can preempt for it.
+/// The best place among the GPUs that are neither taken nor reserved.
+pub fn find_free(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<Choice, Unfinished> {
+    match subject.filters(&cluster.cache, &mut cluster.snapshot) {
+        (Ok(filters), allocator) => allocator.choose(&subject.request.demand, &filters, budget),
+        (Err(_keeps_it_off_every_node), _) => Ok(Choice::Filtered),
+    }
+}
+
+/// The filters judge a pod's budget by what it takes of an empty node. Its devices may be larger than that.
+fn within_budgets(found: Found, cluster: &Cluster, subject: Subject) -> Found {
+    match found {
+        Found::Placed(placement) if cluster.snapshot.check_budgets(subject.pod.key(), &placement).is_err() => {
+            Found::Filtered
+        }
+        other => other,
+    }
+}
+
 pub fn find(
     cluster: &mut Cluster,
     subject: Subject,
     open: &[Opening],
     budget: &mut Budget,
 ) -> Result<Found, Unfinished> {
+    Ok(within_budgets(search(cluster, subject, open, budget)?, cluster, subject))
+}
+
+/// Tries, in this order: the node that kube-scheduler has emptied for the pod, its own reservation, the best node of
+/// all, the other reservations that are open to it, and a node where kube-scheduler can preempt for it.
+fn search(cluster: &mut Cluster, subject: Subject, open: &[Opening], budget: &mut Budget) -> Result<Found, Unfinished> {
     let demand = &subject.request.demand;
     let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else {
         return Ok(Found::Filtered);
@@ -66,8 +88,10 @@ pub fn best_so_far(cluster: &mut Cluster, subject: Subject) -> Found {
     let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else {
         return Found::Filtered;
     };
-    match allocator.choose_among_ranked(&subject.request.demand, &filters, &mut Budget::new(TURN)) {
-        Choice::Placed(placement) => Found::Placed(placement),
+    let choice = allocator.choose_among_ranked(&subject.request.demand, &filters, &mut Budget::new(TURN));
+    drop(filters);
+    match choice {
+        Choice::Placed(placement) => within_budgets(Found::Placed(placement), cluster, subject),
         _ => Found::Filtered,
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{Diagnosis, Node, Reason, Refusal, Standing, Survey};
+use tessera_allocator::{Choice, Diagnosis, Node, Reason, Refusal, Standing, Survey};
 
-use super::{Subject, rollout};
+use super::{Subject, allocate, rollout};
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::filters::{Block, Filters};
+use crate::object::Version;
 use crate::reconcile::placeholders::{Placeholder, would_a_node_help};
 
 /// What becomes of a refused pod's gate.
@@ -36,6 +37,10 @@ pub struct Report {
     pub placeholder: Option<Placeholder>,
     /// When it ceases to be true, even if nothing changes.
     pub good_until: Option<Instant>,
+    /// The end of the message that is about evicting others.
+    pub about_victims: String,
+    /// The pods on borrowed GPUs whose grace is to begin.
+    pub to_warn: Vec<Version>,
     /// The work that it took.
     pub cost: u64,
 }
@@ -51,8 +56,20 @@ impl Report {
             gate: GateAdvice::Release,
             placeholder: None,
             good_until: None,
+            about_victims: String::new(),
+            to_warn: Vec::new(),
             cost: 0,
         }
+    }
+
+    pub fn say_of_victims(&mut self, words: &str) {
+        self.explanation.message += words;
+        self.about_victims += words;
+    }
+
+    /// Has it cease to be true by then at the latest.
+    pub fn expire_by(&mut self, time: Option<Instant>) {
+        self.good_until = self.good_until.into_iter().chain(time).min();
     }
 
     pub fn has_expired(&self, now: Instant) -> bool {
@@ -142,6 +159,11 @@ impl Progress {
     }
 }
 
+/// For something that keeps a pod off every node.
+pub fn of_block(block: &Block) -> Explanation {
+    Blocked::new(block, "", false).explanation("")
+}
+
 pub fn gave_up() -> Explanation {
     let reason = Reason::GaveUp;
     Explanation::new(Obstacle::Gpus(reason), format!("{}. {}", reason.headline(), reason.advice()), false)
@@ -198,6 +220,24 @@ fn conclude(diagnosis: Diagnosis, ruled_out: &RuledOut, dead_end: Option<Blocked
     }
 }
 
+/// The report for a pod that the budgets keep off every model, or off the devices that it would get.
+fn over_budget(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<Option<Report>, Unfinished> {
+    if !cluster.snapshot.pods.accounts.are_kept() {
+        return Ok(None);
+    }
+    let mut explanation = match subject.filters(&cluster.cache, &mut cluster.snapshot).0 {
+        Err(block @ Block::OverBudget(_)) => Some(of_block(&block)),
+        _ => None,
+    };
+    if let Choice::Placed(placement) = allocate::find_free(cluster, subject, budget)?
+        && let Err(excess) = cluster.snapshot.check_budgets(subject.pod.key(), &placement)
+    {
+        explanation = Some(of_block(&Block::OverBudget(excess)));
+    }
+    // Behind its gate the pod brings up no node.
+    Ok(explanation.map(|explanation| Report { gate: GateAdvice::Keep, ..Report::new(explanation) }))
+}
+
 pub fn explain(
     cluster: &mut Cluster,
     subject: Subject,
@@ -205,6 +245,17 @@ pub fn explain(
     budget: &mut Budget,
 ) -> Result<Report, Unfinished> {
     let demand = &subject.request.demand;
+    if let Some(report) = over_budget(cluster, subject, budget)? {
+        progress.ruled_out.usable = cluster
+            .snapshot
+            .allocator
+            .fleet
+            .nodes()
+            .filter(|node| demand.rules.check(node).is_ok())
+            .map(|node| node.name.as_str().into())
+            .collect();
+        return Ok(report);
+    }
     let mut models = None;
     if cluster.settings.placeholders && subject.request.tied_to().is_none() {
         models = cluster.snapshot.allocator.models_for_unpublished_within(demand, budget)?;
@@ -215,7 +266,7 @@ pub fn explain(
         Err(block) => {
             let is_passing = matches!(block, Block::VolumeClaimUnbound(_));
             let gate = if is_passing { GateAdvice::KeepUntilOverdue } else { GateAdvice::Release };
-            let blocked = Blocked::new(&block, "", false).explanation("");
+            let blocked = of_block(&block);
             let stuck = if blocked.waiting_helps { rollout::explain(cluster, subject, &[]) } else { None };
             return Ok(Report { gate, ..Report::new(stuck.unwrap_or(blocked)) });
         }

@@ -27,7 +27,7 @@ pub enum Reserve {
     Start {
         node: Arc<str>,
         gpus: Vec<String>,
-        /// The pod of a lower priority that loses its reservation for this one.
+        /// The pod of a lower precedence that loses its reservation for this one.
         displaces: Option<Key>,
     },
     /// The pod's reservation cannot help it. It gets no new one before then.
@@ -94,8 +94,8 @@ pub fn consider(
     if leader.reservations.count_for_starving()
         >= (cluster.snapshot.allocator.fleet.len() / NODES_PER_RESERVATION).max(1)
     {
-        let mut lower = leader.reservations.below(subject.pod.priority);
-        match lower.find(|(_, reservation)| reservation.is_for_starving()) {
+        let mut lower = leader.reservations.below(subject.request.precedence);
+        match lower.find(|(_, reservation)| reservation.is_for_starving_alone()) {
             Some((pod, _)) => displaces = Some(pod.clone()),
             None => return Reserve::Later(ReserveTiming::Tried { generation, again_from: now }),
         }

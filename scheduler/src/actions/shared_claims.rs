@@ -6,6 +6,8 @@
 use std::sync::Arc;
 
 use super::Inputs;
+use super::preempt::Plan;
+use super::preempt::grounds::Grounds;
 use crate::cache::ClusterCache;
 use crate::cache::claims::{Claim, Reach, ReservedFor};
 use crate::cache::pod::{Gate, PodInfo};
@@ -33,9 +35,16 @@ pub fn joined_by<'a>(pod: &'a PodInfo, cache: &'a ClusterCache) -> impl Iterator
 }
 
 fn why_it_must_move(claim: &Claim, node: &str, cluster: &Cluster, inputs: Inputs) -> Option<String> {
-    let mut higher = inputs.leader.reservations.on(node).filter(|(_, other)| other.priority > inputs.pod.priority);
-    if higher.any(|(_, other)| other.plan().is_some_and(|plan| plan.freed_claims.contains(&claim.version.uid))) {
-        return Some(format!("a pod of a higher priority is to have its place on node {node}"));
+    let mut preempting = inputs.leader.reservations.on(node);
+    let frees_it = |plan: &&Plan| plan.freed_claims.contains(&claim.version.uid);
+    if let Some((_, other)) = preempting.find(|(_, other)| other.plan().filter(frees_it).is_some()) {
+        match other.plan().map(|plan| plan.grounds) {
+            Some(Grounds::Priority) if other.precedence.priority <= inputs.pod.priority => {}
+            Some(Grounds::Priority) => {
+                return Some(format!("a pod of a higher priority is to have its place on node {node}"));
+            }
+            _ => return Some(format!("another pod is to have its place on node {node}")),
+        }
     }
     if cluster.settings.fault_eviction == FaultEviction::Off {
         return None;

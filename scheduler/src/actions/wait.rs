@@ -4,19 +4,21 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tessera_allocator::Reason;
 use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Node, Reason};
 
 use super::allocate::Found;
 use super::explain::{self, GateAdvice, Report};
 use super::preempt::by_kube_scheduler::{self, Devices};
-use super::preempt::{self, Plan, Search};
+use super::preempt::grounds::Grounds;
+use super::preempt::{Hunt, Plan};
 use super::reserve::{self, Reserve};
 use super::{Decision, Inputs, Subject};
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
 use crate::queue::{Changes, Group, Refused, Workload};
+use crate::request::Precedence;
 
 /// Explanations are worked out again at least this far apart, and at most.
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
@@ -32,6 +34,7 @@ pub struct Wait {
     /// The claims that wait.
     pub claims: Vec<Key>,
     pub reserve: Reserve,
+    pub precedence: Precedence,
     /// Whether its next turn is to be in the slow lane.
     pub is_slow: bool,
 }
@@ -39,7 +42,7 @@ pub struct Wait {
 /// A refusal that takes several turns to work out.
 pub enum Progress {
     Explaining(Box<explain::Progress>),
-    LookingForVictims(Box<(Report, Search)>),
+    LookingForVictims(Box<(Report, Hunt)>),
 }
 
 /// How long an explanation stands, so that those of all waiting pods together take a fifth of the time at most.
@@ -54,22 +57,24 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Equal for pods for which the same nodes have room. Replicas stay together, since reservations may be open to them.
-fn demand_signature(subject: Subject) -> u64 {
-    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt))
+/// Equal for pods of one team for which the same nodes have room. Replicas stay together, since reservations may be
+/// open to them.
+fn demand_signature(subject: Subject, cluster: &Cluster) -> u64 {
+    let teams = cluster.snapshot.pods.accounts.teams.selecting(subject.pod.key().namespace());
+    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt, teams))
 }
 
 /// Equal for pods that the filters cannot tell apart either.
-fn full_signature(subject: Subject) -> u64 {
+fn full_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let Subject { pod, pending, request, refused } = subject;
     let foreign = Vec::from_iter(request.foreign.iter().map(|(key, _)| key));
     let allocated = Vec::from_iter(request.allocated.iter().map(|(key, _)| key));
     let identity = (pod.key().namespace(), &pod.labels, pod.priority, pending.has_models_outside(&request.claims));
     let wishes = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
-    hash((demand_signature(subject), identity, wishes, foreign, allocated, refused, &pending.nominated))
+    hash((demand_signature(subject, cluster), identity, wishes, foreign, allocated, refused, &pending.nominated))
 }
 
-fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
+pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
     let queue = &inputs.leader.queue;
     Refused {
         generation: queue.generation(Refused::depends_on(&report)),
@@ -86,6 +91,7 @@ fn simple(report: Report, signature: u64, wakes_on: Changes, claims: &[Key], inp
         refusal,
         claims: claims.to_vec(),
         reserve: Reserve::Nothing,
+        precedence: Precedence { is_guaranteed: false, priority: inputs.pod.priority },
         is_slow: false,
     }
 }
@@ -135,11 +141,17 @@ fn keep_from_kube_scheduler(report: &mut Report, cluster: &Cluster) {
 pub fn given_up(cluster: &Cluster, subject: Subject, inputs: Inputs) -> Wait {
     let mut report = Report { cost: super::total_budget(cluster), ..Report::new(explain::gave_up()) };
     keep_from_kube_scheduler(&mut report, cluster);
-    let wait = simple(report, full_signature(subject), Changes::ROOM | Changes::NODES, &subject.request.claims, inputs);
+    let wait = simple(
+        report,
+        full_signature(subject, cluster),
+        Changes::ROOM | Changes::NODES,
+        &subject.request.claims,
+        inputs,
+    );
     Wait { is_slow: true, ..wait }
 }
 
-fn is_still_good(refusal: &Refused, signature: u64, inputs: Inputs, now: Instant) -> bool {
+pub fn is_still_good(refusal: &Refused, signature: u64, inputs: Inputs, now: Instant) -> bool {
     let report = &refusal.report;
     // A pod that is taken for hopeless is woken by less, so that must be up to date.
     refusal.signature == signature
@@ -166,7 +178,7 @@ fn work_out(
     cluster: &mut Cluster,
     progress: &mut Option<Progress>,
     subject: Subject,
-    may_preempt: bool,
+    grounds: &[Grounds],
     inputs: Inputs,
     budget: &mut Budget,
 ) -> Result<(Report, Option<Plan>), Unfinished> {
@@ -174,9 +186,8 @@ fn work_out(
         match progress.take().unwrap_or_else(|| Progress::Explaining(explain::Progress::new(subject).into())) {
             Progress::LookingForVictims(looking) => looking,
             Progress::Explaining(mut explaining) => {
-                match explain_for_preemption(cluster, subject, may_preempt, &mut explaining, budget) {
-                    Ok((report, nodes)) if nodes.is_empty() => return Ok((report, None)),
-                    Ok((report, nodes)) => Box::new((report, Search::new(nodes))),
+                match explain_for_preemption(cluster, subject, grounds, &mut explaining, budget) {
+                    Ok(looking) => Box::new(looking),
                     Err(Unfinished) => {
                         *progress = Some(Progress::Explaining(explaining));
                         return Err(Unfinished);
@@ -184,8 +195,8 @@ fn work_out(
                 }
             }
         };
-    let (report, search) = &mut *looking;
-    match preempt::look(search, report, cluster, subject, inputs, budget) {
+    let (report, hunt) = &mut *looking;
+    match hunt.run(report, cluster, subject, inputs, budget) {
         Ok(plan) => Ok((looking.0, plan)),
         Err(Unfinished) => {
             *progress = Some(Progress::LookingForVictims(looking));
@@ -194,18 +205,34 @@ fn work_out(
     }
 }
 
-/// Also returns the nodes on which to look for victims. There are none if kube-scheduler can preempt for the pod.
+/// Whether the cluster has as much free as the pod takes, however that is scattered.
+fn has_scattered_room(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<bool, Unfinished> {
+    let footprints = cluster.footprints(&subject.request.demand, budget)?;
+    let free: f64 = cluster.snapshot.allocator.fleet.nodes().map(Node::open_room).sum();
+    Ok(footprints.iter().any(|footprint| footprint.gpus <= free + 1e-6))
+}
+
+/// Also returns the search for victims, on those of the grounds that can help.
 fn explain_for_preemption(
     cluster: &mut Cluster,
     subject: Subject,
-    may_preempt: bool,
+    grounds: &[Grounds],
     progress: &mut explain::Progress,
     budget: &mut Budget,
-) -> Result<(Report, Vec<Arc<str>>), Unfinished> {
-    let is_ours =
-        may_preempt && !matches!(by_kube_scheduler::find(cluster, subject, Devices::Any, budget)?, Found::Placed(_));
+) -> Result<(Report, Hunt), Unfinished> {
+    let mut useful = Vec::new();
+    for &grounds in grounds {
+        let can_help = match grounds {
+            Grounds::Move => has_scattered_room(cluster, subject, budget)?,
+            Grounds::Priority => {
+                !matches!(by_kube_scheduler::find(cluster, subject, Devices::Any, budget)?, Found::Placed(_))
+            }
+            Grounds::Reclaim(..) | Grounds::Starving => true,
+        };
+        useful.extend(can_help.then_some(grounds));
+    }
     let report = explain::explain(cluster, subject, progress, budget)?;
-    Ok((report, if is_ours { progress.take_usable() } else { Vec::new() }))
+    Ok((report, Hunt::new(useful, progress.take_usable())))
 }
 
 /// For a pod that has no place.
@@ -220,8 +247,11 @@ pub fn refused(
     let has_slow_filters = matches!(found, Found::Filtered)
         && budget.spent() > WORK_OF_SLOW_FILTERS
         && cluster.snapshot.allocator.fleet.len() as u64 * 3 > WORK_OF_SLOW_FILTERS;
-    let may_preempt = preempt::is_entitled(cluster, workload, inputs);
-    let signature = hash((full_signature(subject), may_preempt));
+    let grounds = match subject.request.delegated {
+        Some(_) => Vec::new(),
+        None => Grounds::all_for(cluster, subject, workload.preempt_from, inputs),
+    };
+    let signature = hash((full_signature(subject, cluster), &grounds));
     let own = workload.refusal.as_ref().filter(|refusal| is_still_good(refusal, signature, inputs, inputs.now));
     // Another pod's refusal will do only if nothing at all has changed since.
     let shared = inputs.leader.last_refusal.as_ref();
@@ -229,11 +259,11 @@ pub fn refused(
     let refusal = match shared.or(own) {
         Some(refusal) => refusal.clone(),
         None => {
-            let (mut report, plan) = work_out(cluster, &mut workload.progress, subject, may_preempt, inputs, budget)?;
+            let (mut report, plan) = work_out(cluster, &mut workload.progress, subject, &grounds, inputs, budget)?;
             if let Some(plan) = plan {
-                return Ok(Decision::Preempt(plan, subject.request.claims.clone()));
+                return Ok(Decision::Preempt(plan, subject.request.clone()));
             }
-            report.good_until = report.good_until.or(workload.preempt_from.filter(|from| inputs.now < *from));
+            report.expire_by(workload.preempt_from.filter(|from| inputs.now < *from));
             let is_costly = workload.is_costly || budget.met_costly_work();
             if report.stalls_kube_scheduler || (report.is_hopeless && is_costly && workload.spent > super::TURN) {
                 keep_from_kube_scheduler(&mut report, cluster);
@@ -252,10 +282,11 @@ pub fn refused(
             Group::of_its_own(subject.pod.key(), wakes_on(&refusal.report, subject, &Found::Filtered))
         }
         Found::NoRoom => {
-            Group { signature: demand_signature(subject), wakes_on: wakes_on(&refusal.report, subject, found) }
+            Group { signature: demand_signature(subject, cluster), wakes_on: wakes_on(&refusal.report, subject, found) }
         }
         _ => Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) },
     };
     let is_slow = has_slow_filters || workload.is_costly || budget.met_costly_work();
-    Ok(Decision::Wait(Wait { group, refusal, claims: subject.request.claims.clone(), reserve, is_slow }))
+    let (claims, precedence) = (subject.request.claims.clone(), subject.request.precedence);
+    Ok(Decision::Wait(Wait { group, refusal, claims, reserve, precedence, is_slow }))
 }

@@ -66,12 +66,15 @@ pub struct Claim {
 impl Claim {
     /// Whether Tessera allocated it, and no pod but this one can have come to rely on that.
     pub fn is_revocable_for(&self, pod: &Version) -> bool {
-        self.by_tessera
-            && match &self.reserved_for {
-                ReservedFor::Nobody => true,
-                ReservedFor::One(uid) => *uid == pod.uid,
-                ReservedFor::Several => false,
-            }
+        self.by_tessera && self.is_reserved_at_most_for(pod)
+    }
+
+    pub fn is_reserved_at_most_for(&self, pod: &Version) -> bool {
+        match &self.reserved_for {
+            ReservedFor::Nobody => true,
+            ReservedFor::One(uid) => *uid == pod.uid,
+            ReservedFor::Several => false,
+        }
     }
 }
 

@@ -43,6 +43,16 @@ impl Departures {
         self.claims.get(node).into_iter().flatten().map(|(claim, _)| claim)
     }
 
+    /// The pods that are ending, stuck or not.
+    pub fn pods(&self) -> impl Iterator<Item = &Key> {
+        self.pods.keys()
+    }
+
+    /// The nodes that pods have just left.
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.claims.keys()
+    }
+
     pub fn prune(&mut self, now: Instant) {
         self.claims.retain(|_, claims| {
             claims.retain(|(_, overdue)| now < *overdue);

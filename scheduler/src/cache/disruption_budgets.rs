@@ -58,6 +58,20 @@ impl DisruptionBudgets {
         has_changed
     }
 
+    /// Whether the API server would evict all of these pods, one after another.
+    pub fn let_go<'a>(&self, pods: impl IntoIterator<Item = &'a PodInfo>) -> bool {
+        let mut counts: FxHashMap<(&str, &str), usize> = FxHashMap::default();
+        pods.into_iter().all(|pod| match self.guard_of(pod) {
+            Guard::None => true,
+            Guard::Several => false,
+            Guard::One(name, budget) => {
+                let count = counts.entry((pod.key().namespace(), name)).or_default();
+                *count += 1;
+                *count <= budget.allowed
+            }
+        })
+    }
+
     pub fn guard_of(&self, pod: &PodInfo) -> Guard<'_> {
         if pod.phase == Phase::Pending || pod.deleting {
             return Guard::None;

@@ -16,6 +16,7 @@ use tessera_api::template::Template;
 
 pub use self::affinity::{PodAffinity, Spread, Term};
 pub use self::host::{Disk, HostPort, Volume};
+use super::gangs::Member;
 use super::interner::Interner;
 use super::labels::Labels;
 use crate::object::{Key, Version};
@@ -112,6 +113,9 @@ pub struct PodInfo {
     pub node: Option<Arc<str>>,
     /// `None` once it is bound or being deleted.
     pub pending: Option<Box<Pending>>,
+    pub gang: Option<Arc<Member>>,
+    /// For a bound pod that may be moved, what its replacement will ask.
+    pub movable: Option<Box<Pending>>,
 }
 
 /// The parts of pods that replicas have in common.
@@ -122,6 +126,7 @@ pub struct Shared {
     affinities: Interner<PodAffinity>,
     rules: Interner<NodeRules>,
     spreads: Interner<Vec<Spread>>,
+    members: Interner<Member>,
 }
 
 /// The name of the claim behind an entry of `spec.resourceClaims`. `None` while that is not known, and `Some(None)` if
@@ -246,7 +251,13 @@ impl Shared {
         let node = spec.node_name.as_deref().filter(|name| !name.is_empty());
         let deleting = pod.metadata.deletion_timestamp.is_some();
         let created = pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second());
+        // Another scheduler starts its own gangs. Once they run, they still go together.
+        let is_ours = node.is_some() || settings.serves(spec);
+        let gang = if is_ours { Member::of(&pod.metadata, settings.gang_keys) } else { None };
+        let is_movable = node.is_some() && gang.is_none() && !claims.is_empty() && settings.moves.covers(&pod.metadata);
         PodInfo {
+            gang: gang.map(|member| self.members.intern(member)),
+            movable: is_movable.then(|| Box::new(self.pending(pod, spec, claims_named, settings))),
             labels: self.labels.intern(Labels::new(pod.labels())),
             priority: spec.priority.unwrap_or(0),
             created,
@@ -285,6 +296,19 @@ impl PodInfo {
             Volume::Claim(key) | Volume::Ephemeral(key) => Some(key),
             Volume::Disk(_) => None,
         })
+    }
+
+    /// Whether kube-scheduler's verdict on it depends on which other pods it has bound.
+    pub fn depends_on_others(&self) -> bool {
+        self.pending.iter().flat_map(|pending| pending.spread.iter()).any(|spread| spread.is_hard)
+            || self.affinity.as_ref().is_some_and(|affinity| !affinity.required.is_empty())
+    }
+
+    /// Whether a node can have only one pod like it.
+    pub fn excludes_its_like(&self) -> bool {
+        let mut terms = self.affinity.iter().flat_map(|affinity| &affinity.required_anti);
+        !self.ports.is_empty()
+            || terms.any(|term| term.selector.as_ref().is_some_and(|selector| selector.matches(&*self.labels)))
     }
 
     /// Whether both are replicas of one workload.

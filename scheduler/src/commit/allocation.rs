@@ -11,18 +11,20 @@ use tessera_allocator::Placement;
 use tessera_api::device_id::Part;
 
 use super::Commit;
+use crate::admission::Force;
 use crate::cache::claims::Held;
 use crate::cache::nodes::Holder;
 use crate::cache::pod::Gate;
 use crate::cache::storage::Binding;
-use crate::effect::{ClaimWrite, Ticket, Ungate};
+use crate::cluster::Cluster;
+use crate::effect::{ClaimWrite, Serve, Ticket, Ungate};
 use crate::ledger::HoldState;
 use crate::object::GpuKey;
 use crate::queue::{State, Workload};
-use crate::request::PodRequest;
+use crate::request::{PodRequest, Precedence};
 
 /// The pause of a pod whose devices a webhook gave away while they were being chosen.
-const AFTER_LOST_RACE: Duration = Duration::from_millis(10);
+pub(super) const AFTER_LOST_RACE: Duration = Duration::from_millis(10);
 
 /// What the pod is told once its claims are written.
 fn describe(request: &PodRequest, placement: &Placement) -> String {
@@ -37,13 +39,28 @@ fn describe(request: &PodRequest, placement: &Placement) -> String {
     message
 }
 
+/// The device names of the GPUs that a placement takes a part of.
+pub(super) fn gpus_of(placement: &Placement) -> BTreeSet<String> {
+    placement.picks.iter().filter(|pick| !pick.admin).map(|pick| placement.device_id(pick).gpu).collect()
+}
+
+impl Cluster {
+    /// Releases the holds of writes that will not be sent.
+    pub(super) fn release_assumed(&self, serve: &Serve) {
+        let ledger = &mut self.admission.lock().ledger;
+        for write in &serve.writes {
+            ledger.release(&write.claim.uid, |state| state == HoldState::Assumed(serve.ticket));
+        }
+    }
+}
+
 impl Commit<'_> {
     /// Whether the claims can be reserved for the pod as they are allocated. That is safe while kube-scheduler has not
-    /// seen the pod, and worth it if its binding will not have to wait.
+    /// seen the pod, and worth it if its binding will not have to wait. A gang's allocations may yet be taken back.
     fn may_reserve_claims(&self) -> bool {
         let storage = &self.cluster.cache.storage;
         let is_bound = |key| storage.claims.get(key).is_some_and(|claim| matches!(claim.binding, Binding::Bound(_)));
-        self.pending.gate == Gate::Ours && self.pod.volume_claims().all(is_bound)
+        self.pending.gate == Gate::Ours && !self.is_in_gang() && self.pod.volume_claims().all(is_bound)
     }
 
     fn writes(&self, ticket: Ticket, request: &PodRequest, placement: &Placement) -> Vec<ClaimWrite> {
@@ -63,56 +80,61 @@ impl Commit<'_> {
         writes.collect()
     }
 
-    /// Enters the holds of all writes, or of none. The webhook may have approved something since the last sync.
-    fn assume(&self, ticket: Ticket, writes: &[ClaimWrite]) -> Result<(), String> {
-        let ledger = &mut self.cluster.admission.lock().ledger;
-        let assumed = HoldState::Assumed(ticket);
-        let entered = writes.iter().try_for_each(|write| {
-            if !ledger.holds_of(&write.claim.uid).is_empty() {
+    /// Enters the holds of the writes, as far as it can. The webhook may have approved something since the last sync.
+    fn assume(&self, serve: &Serve) -> Result<(), String> {
+        let mut state = self.cluster.admission.lock();
+        serve.writes.iter().try_for_each(|write| {
+            if !state.ledger.holds_of(&write.claim.uid).is_empty() {
                 return Err(format!("claim {} is being allocated by another", write.claim.key));
             }
             if let Some(held) = Held::of(&write.allocation) {
-                ledger.check(&write.claim.uid, &held)?;
-                ledger.enter(&write.claim, assumed, held, self.now);
+                state.ledger.check(&write.claim.uid, &held)?;
+                state.charge(&write.claim.key, &held, Force::Binding)?;
+                state.ledger.enter(&write.claim, HoldState::Assumed(serve.ticket), held, self.now);
             }
             Ok(())
-        });
-        if entered.is_err() {
-            for write in writes {
-                ledger.release(&write.claim.uid, |state| state == assumed);
-            }
-        }
-        entered
+        })
     }
 
     /// Ends the reservations that have lost a GPU to the pod. It has left room for those that preempt and are as important.
-    pub(super) fn displace_reservations(&mut self, node: &str, gpus: &BTreeSet<String>) {
+    pub(super) fn displace_reservations(&mut self, node: &str, gpus: &BTreeSet<String>, precedence: Precedence) {
+        let gang = self.cluster.cache.gangs.binding(self.pod).map(|member| &member.gang);
         let others = self.leader.reservations.on(node).filter(|(owner, _)| *owner != self.pod.key());
-        let others = others.filter(|(_, other)| other.plan().is_none() || other.priority < self.pod.priority);
+        let others = others.filter(|(_, other)| gang.is_none() || other.gang.as_ref() != gang);
+        let others = others.filter(|(_, other)| other.plan().is_none() || other.precedence < precedence);
         let displaced = others.filter(|(_, reservation)| reservation.gpus.iter().any(|gpu| gpus.contains(gpu)));
         for owner in Vec::from_iter(displaced.map(|(owner, _)| owner.clone())) {
             self.leader.revoke_reservation(&owner, self.now + self.cluster.settings.reserve_after, self.cluster);
         }
     }
 
-    /// kube-scheduler must see pods whose place depends on others in the order in which they were placed.
-    fn sequence(&self) -> Option<u64> {
-        let depends_on_others = self.pending.spread.iter().any(|spread| spread.is_hard)
-            || self.pod.affinity.as_ref().is_some_and(|affinity| !affinity.required.is_empty());
-        depends_on_others.then(|| FxBuildHasher.hash_one(self.pod.key().namespace()))
+    /// The writes for a placement, with their holds entered. `None` if a webhook has given the devices away meanwhile.
+    pub(super) fn prepare(
+        &mut self,
+        workload: &Workload,
+        request: &PodRequest,
+        placement: &Placement,
+    ) -> Option<Serve> {
+        let mut serve = self.new_serve(workload);
+        serve.writes = self.writes(serve.ticket, request, placement);
+        if let Err(why) = self.assume(&serve) {
+            tracing::debug!(pod = %self.pod.key(), "deciding again: {why}");
+            self.cluster.release_assumed(&serve);
+            return None;
+        }
+        Some(serve)
     }
 
-    pub(super) fn allocate(mut self, mut workload: Box<Workload>, request: &PodRequest, placement: &Placement) {
-        let mut serve = self.new_serve(&workload);
-        serve.writes = self.writes(serve.ticket, request, placement);
-        if let Err(why) = self.assume(serve.ticket, &serve.writes) {
-            tracing::debug!(pod = %self.pod.key(), "deciding again: {why}");
-            return self.leader.queue.put(workload, State::Backoff, Some(self.now + AFTER_LOST_RACE));
-        }
-        let picks = placement.picks.iter().filter(|pick| !pick.admin);
-        let gpus: BTreeSet<String> = picks.map(|pick| placement.device_id(pick).gpu).collect();
-        self.stop_waiting_on(&mut workload, Some(&placement.node));
-        self.displace_reservations(&placement.node, &gpus);
+    /// Asks for the writes that [`Commit::prepare`] has made.
+    pub(super) fn write(
+        mut self,
+        workload: Box<Workload>,
+        mut serve: Serve,
+        request: &PodRequest,
+        placement: &Placement,
+    ) {
+        let gpus = gpus_of(placement);
+        self.displace_reservations(&placement.node, &gpus, request.precedence);
         self.cluster.sync();
         if self.cluster.learned.insert(self.pod.key().clone()) {
             self.cluster.learn(self.pod, &placement.node, &placement.held());
@@ -125,13 +147,22 @@ impl Commit<'_> {
                 serve.holders.push(gpu);
             }
         }
-        serve.sequence = self.sequence();
+        let node: Arc<str> = placement.node.as_str().into();
+        self.serve(workload, serve, Some((node, describe(request, placement))));
+    }
+
+    pub(super) fn allocate(mut self, mut workload: Box<Workload>, request: &PodRequest, placement: &Placement) {
+        let Some(mut serve) = self.prepare(&workload, request, placement) else {
+            return self.leader.queue.put(workload, State::Backoff, Some(self.now + AFTER_LOST_RACE));
+        };
+        self.stop_waiting_on(&mut workload, Some(&placement.node));
+        // kube-scheduler must see pods whose place depends on others in the order in which they were placed.
+        serve.sequence = self.pod.depends_on_others().then(|| FxBuildHasher.hash_one(self.pod.key().namespace()));
         serve.ungate = match self.pending.gate {
             Gate::Ours if self.gate_deadline(&workload) <= self.now => Ungate::Always,
             Gate::Ours => Ungate::AfterWrites,
             Gate::Open | Gate::Others => Ungate::Never,
         };
-        let node: Arc<str> = placement.node.as_str().into();
-        self.serve(workload, serve, Some((node, describe(request, placement))));
+        self.write(workload, serve, request, placement);
     }
 }

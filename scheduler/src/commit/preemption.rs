@@ -1,89 +1,165 @@
 //! Reserves the room that a pod preempts for, and has its victims evicted.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
 
 use super::Commit;
-use crate::actions::preempt::{Plan, count_pods};
+use crate::actions::preempt::Plan;
+use crate::actions::preempt::grounds::Grounds;
 use crate::cache::pod::PodInfo;
-use crate::effect::Effect;
+use crate::cluster::Cluster;
+use crate::effect::{Effect, Evictions};
 use crate::events::PodEvent;
 use crate::explanation::{Explanation, Obstacle, Outlook};
-use crate::object::{Key, Version};
+use crate::leader::LeaderState;
+use crate::object::Version;
 use crate::queue::{Changes, Group, State, Workload};
+use crate::request::PodRequest;
 use crate::reservations::Purpose;
 
 /// How often a plan is tried again if nothing changes. A victim may have got stuck, or its eviction lost.
-const TRY_AGAIN: Duration = Duration::from_secs(2);
+pub(super) const TRY_AGAIN: Duration = Duration::from_secs(2);
 
-fn explanation(plan: &Plan) -> Explanation {
+pub(super) fn explanation_of(grounds: Grounds, victims: usize, place: &str) -> Explanation {
     let obstacle = Obstacle::Preempting;
-    let how = match plan.victims.len() {
-        0 => "pods are ending".into(),
-        count => format!("Tessera is evicting {}", count_pods(count)),
+    let how = if victims == 0 {
+        "pods are ending".into()
+    } else {
+        format!("Tessera is evicting {}", grounds.describe(victims))
     };
     let message =
-        format!("{}: {how} on node {}, whose GPUs are saved for it. {}", obstacle.words().0, plan.node, Outlook::Helps);
+        format!("{}: {how} on {place}, and the GPUs are saved for it. {}", obstacle.words().0, Outlook::Helps);
     Explanation::new(obstacle, message, true)
 }
 
-/// It names the pod only to a victim of the same namespace.
-fn farewell(victim: &Version, pod: &PodInfo, node: &str) -> PodEvent {
-    let who = if victim.key.namespace() == pod.key().namespace() {
+/// It names the pod only to a victim of the same namespace, and never its team.
+fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster) -> PodEvent {
+    let who = if victim.key().namespace() == pod.key().namespace() {
         format!("pod {}", pod.key().name())
     } else {
         "a pod of another namespace".into()
     };
-    let message = format!(
-        "Evicting the pod: {who} has the higher priority {}, and needs its place on node {node}.",
-        pod.priority
-    );
-    PodEvent::warning(victim, "GpuPreempted", message)
+    let place = match (cluster.cache.gangs.binding(victim), &victim.node) {
+        (None, Some(node)) => format!("its place on node {node}"),
+        _ => "room that its gang has".into(),
+    };
+    let (reason, why) = match grounds {
+        Grounds::Move => ("GpuMoved", format!("it is movable and fits elsewhere, and {who} needs {place}")),
+        Grounds::Reclaim(..) => {
+            ("GpuPreempted", format!("its team has borrowed GPUs, and another team needs {place} within its guarantee"))
+        }
+        Grounds::Priority | Grounds::Starving => {
+            ("GpuPreempted", format!("{who} has the higher priority {}, and needs {place}", pod.priority))
+        }
+    };
+    PodEvent::warning(&victim.version, reason, format!("Evicting the pod: {why}."))
+}
+
+impl LeaderState {
+    /// The steps that evict those of `victims` which are still there, unless that is under way. Each is told why.
+    pub fn evictions_of(
+        &mut self,
+        victims: &[Version],
+        farewell: impl Fn(&PodInfo) -> PodEvent,
+        cluster: &Cluster,
+        now: Instant,
+    ) -> Option<Evictions> {
+        let pods = victims.iter().filter_map(|victim| cluster.cache.pod_at(victim)).filter(|pod| !pod.deleting);
+        let pods: Vec<&Arc<PodInfo>> =
+            pods.sorted_by_key(|pod| pod.gang.as_ref().is_some_and(|member| member.marks_eviction)).collect();
+        if pods.is_empty() || pods.iter().any(|pod| self.evictions.until(&pod.version.uid, now).is_some()) {
+            return None;
+        }
+        for pod in &pods {
+            self.evictions.start(&pod.version.uid, now);
+            self.events.record(pod.key(), farewell(pod));
+        }
+        let gangs = &cluster.cache.gangs;
+        let by_gang = pods.iter().filter_map(|pod| Some((&gangs.binding(pod)?.gang, *pod))).into_group_map();
+        // A gang that can spare these members goes on without them.
+        let goes_whole = |gang, pods: &[&Arc<PodInfo>]| {
+            let bound = pods.iter().filter(|pod| pod.node.is_some()).count();
+            pods.len() > 1 && gangs.get(gang).is_some_and(|gang| bound >= gang.bound && !gang.is_being_evicted())
+        };
+        let whole = by_gang.iter().filter(|(gang, pods)| goes_whole(gang, pods));
+        let marks = whole
+            .filter_map(|(_, pods)| Some(pods.last()?.version.clone()))
+            .sorted_by(|a, b| a.key.cmp(&b.key))
+            .collect();
+        let victims = pods.iter().map(|pod| pod.version.clone()).collect();
+        Some(Evictions { preemptor: None, victims, marks, overridden: Vec::new() })
+    }
+
+    pub(super) fn evict_for(
+        &mut self,
+        pod: &PodInfo,
+        victims: &[Version],
+        grounds: Grounds,
+        cluster: &Cluster,
+        now: Instant,
+    ) {
+        if let Some(evictions) =
+            self.evictions_of(victims, |victim| farewell(victim, pod, grounds, cluster), cluster, now)
+        {
+            let has_had_grace = |victim: &&Version| {
+                let warned = self.warnings.since(&victim.uid, now);
+                grounds.overrides_budgets()
+                    && warned.is_some_and(|warned| warned + cluster.settings.reclaim_grace <= now)
+            };
+            let overridden = evictions.victims.iter().filter(has_had_grace).cloned().collect();
+            let preemptor = Some(pod.version.clone());
+            self.effects.push(Effect::EvictTogether(Evictions { preemptor, overridden, ..evictions }));
+        }
+    }
+
+    /// Starts the grace of pods on borrowed GPUs that a disruption budget protects.
+    pub(super) fn warn(&mut self, pods: &[Version], cluster: &Cluster, now: Instant) {
+        for pod in pods {
+            if self.warnings.start(&pod.uid, now) {
+                let message = format!(
+                    "Another team needs back the GPUs that this pod's team has borrowed. Unless other room appears, the \
+                     pod is deleted in {} s, whatever its PodDisruptionBudget says.",
+                    cluster.settings.reclaim_grace.as_secs()
+                );
+                self.events.record(&pod.key, PodEvent::warning(pod, "GpuReclaiming", message));
+            }
+        }
+    }
 }
 
 impl Commit<'_> {
-    fn keep_room(&mut self, workload: &mut Workload, plan: &Plan, claims: &[Key]) {
+    fn keep_room(&mut self, workload: &mut Workload, plan: &Plan, request: &PodRequest) {
         let key = self.pod.key();
         let gpus = BTreeSet::from_iter(plan.devices.iter().map(|device| device.gpu.clone()));
-        if self.leader.reservations.renew_plan(key, plan, &gpus) {
+        if self.leader.reservations.renew_plan(key, plan, &gpus, self.cluster) {
             return;
         }
         tracing::info!(pod = %key, node = &*plan.node, victims = plan.victims.len(), "preempting");
         workload.eviction_refusals = 0;
-        self.displace_reservations(&plan.node, &gpus);
-        let length = self.cluster.settings.reserve_for;
+        self.displace_reservations(&plan.node, &gpus, request.precedence);
+        let (purpose, length) = (Purpose::Preempting(plan.clone()), self.cluster.settings.reserve_for);
         self.start_reservation(
             plan.node.clone(),
             gpus.into_iter().collect(),
-            claims,
-            Purpose::Preempting(plan.clone()),
+            &request.claims,
+            request.precedence,
+            purpose,
             length,
         );
     }
 
-    fn evict_victims(&mut self, plan: &Plan) {
-        let is_there = |victim: &&Version| self.cluster.cache.pod_at(victim).is_some_and(|pod| !pod.deleting);
-        let victims = Vec::from_iter(plan.victims.iter().filter(is_there).cloned());
-        let cooldown = &mut self.leader.evictions;
-        if victims.is_empty() || victims.iter().any(|victim| cooldown.until(&victim.uid, self.now).is_some()) {
-            return;
-        }
-        for victim in &victims {
-            cooldown.start(&victim.uid, self.now);
-            self.leader.events.record(&victim.key, farewell(victim, self.pod, &plan.node));
-        }
-        self.leader.effects.push(Effect::Preempt(self.pod.version.clone(), victims));
-    }
-
     /// The pod keeps its gate, if it has one, so that no autoscaler adds a node for it.
-    pub(super) fn preempt(mut self, mut workload: Box<Workload>, plan: &Plan, claims: &[Key]) {
-        self.keep_room(&mut workload, plan, claims);
-        self.evict_victims(plan);
+    pub(super) fn preempt(mut self, mut workload: Box<Workload>, plan: &Plan, request: &PodRequest) {
+        self.keep_room(&mut workload, plan, request);
+        self.leader.evict_for(self.pod, &plan.victims, plan.grounds, self.cluster, self.now);
         // No other pod is to take its quota meanwhile.
         self.cluster.quotas.admit(self.pod.key());
-        let explanation = explanation(plan);
+        let explanation = explanation_of(plan.grounds, plan.victims.len(), &format!("node {}", plan.node));
         self.leader.tell(&mut workload, &self.pod.version, &explanation, self.now);
-        workload.waits_for = Some((explanation.obstacle, claims.len()));
+        workload.waits_for = Some((explanation.obstacle, request.claims.len()));
         workload.refusal = None;
         workload.gate_from = self.now;
         let group = Group::of_its_own(self.pod.key(), Changes::ROOM | Changes::NODES | Changes::OTHER_DEVICES);

@@ -1,6 +1,5 @@
 //! Parks a pod that gets no allocation from Tessera now.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use tessera_allocator::{Placement, Reason};
 use tessera_api::names::object_name;
 
 use super::Commit;
+use super::allocation::gpus_of;
 use crate::actions::explain::GateAdvice;
 use crate::actions::reserve::{RECONSIDER, Reserve};
 use crate::actions::wait::{self, Wait};
@@ -17,6 +17,7 @@ use crate::cache::pod::Gate;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
 use crate::queue::{ReserveTiming, State, Workload};
+use crate::request::{PodRequest, Precedence};
 use crate::reservations::{Purpose, Reservation, ReservationRecord};
 
 /// kube-scheduler's longest backoff, within which it comes to a pod that is left to it.
@@ -63,13 +64,14 @@ impl Commit<'_> {
         node: Arc<str>,
         gpus: Vec<String>,
         claims: &[Key],
+        precedence: Precedence,
         purpose: Purpose,
         length: Duration,
     ) {
         let pods = &self.cluster.snapshot.pods;
         let neighbours = match purpose {
             Purpose::Starving => &pods.on(&node).pods[..],
-            Purpose::Preempting(_) | Purpose::Delegated => &[],
+            Purpose::Preempting(_) | Purpose::Delegated | Purpose::ByHand => &[],
         };
         let replicas = neighbours.iter().flat_map(|neighbour| pods.replicas_with(neighbour));
         let revisions = FxHashSet::from_iter(replicas.filter_map(|placed| placed.pod.owner.clone()));
@@ -80,7 +82,8 @@ impl Commit<'_> {
             node,
             gpus,
             claims: claims.to_vec(),
-            priority: self.pod.priority,
+            precedence,
+            gang: self.cluster.cache.gangs.binding(self.pod).map(|member| member.gang.clone()),
             purpose,
             since: self.now,
             until: self.now + length,
@@ -88,7 +91,22 @@ impl Commit<'_> {
         self.leader.reservations.start(self.pod.key(), reservation, self.cluster);
     }
 
-    fn reserve(&mut self, workload: &mut Workload, reserve: Reserve, claims: &[Key]) {
+    /// Reserves the GPUs of a placement, and ends the reservations that were on them.
+    pub(super) fn keep(&mut self, placement: &Placement, request: &PodRequest, purpose: Purpose, length: Duration) {
+        let gpus = gpus_of(placement);
+        self.displace_reservations(&placement.node, &gpus, request.precedence);
+        let node = placement.node.as_str().into();
+        self.start_reservation(node, gpus.into_iter().collect(), &request.claims, request.precedence, purpose, length);
+    }
+
+    /// Has the webhook let kube-scheduler allocate for the pod.
+    pub(super) fn leave_to_kube_scheduler(&self, workload: &Workload) {
+        if let Some(waiting) = self.cluster.admission.lock().turns.waiting.get_mut(&workload.uid) {
+            waiting.is_delegated = true;
+        }
+    }
+
+    fn reserve(&mut self, workload: &mut Workload, reserve: Reserve, wait: &Wait) {
         let key = self.pod.key();
         match reserve {
             Reserve::Nothing => {}
@@ -104,7 +122,7 @@ impl Commit<'_> {
                     self.leader.revoke_reservation(&other, self.now + RECONSIDER, self.cluster);
                 }
                 let length = self.cluster.settings.reserve_for;
-                self.start_reservation(node, gpus, claims, Purpose::Starving, length);
+                self.start_reservation(node, gpus, &wait.claims, wait.precedence, Purpose::Starving, length);
                 workload.reserve = ReserveTiming::From(self.now + length);
                 workload.last_event = None;
             }
@@ -117,13 +135,15 @@ impl Commit<'_> {
         let mut explanation = report.explanation.clone();
         if let Some(reservation) = self.leader.reservations.of(self.pod.key()).filter(|own| own.is_for_starving()) {
             let message = format!(
-                "This pod is next on node {}, where {} GPUs are being saved for it as they become free.",
+                "This pod is next on node {}, where {} GPUs are being saved for it as they become free.{}",
                 reservation.node,
-                reservation.gpus.len()
+                reservation.gpus.len(),
+                report.about_victims
             );
             let is_about_room = matches!(explanation.obstacle, Obstacle::Gpus(reason) if reason.waiting_helps());
             let obstacle = if is_about_room { explanation.obstacle } else { Obstacle::Gpus(Reason::Busy) };
-            return Explanation::new(obstacle, message, true);
+            let next_step = if report.about_victims.is_empty() { None } else { explanation.next_step };
+            return Explanation { next_step, ..Explanation::new(obstacle, message, true) };
         }
         if report.gate == GateAdvice::Keep && self.pending.gate == Gate::Ours && !implies_gate(explanation.obstacle) {
             explanation.message += if self.pending.has_models_outside(&wait.claims) {
@@ -155,7 +175,7 @@ impl Commit<'_> {
             GateAdvice::KeepUntilOverdue => is_overdue,
             GateAdvice::Keep => false,
         };
-        if self.pending.gate == Gate::Ours && is_released {
+        if self.pending.gate == Gate::Ours && is_released && !self.is_in_gang() {
             return self.ungate(workload, steer);
         }
         let timer = next_look(&workload, self.leader.queue.len(), self.now);
@@ -167,16 +187,15 @@ impl Commit<'_> {
             self.leader.reservations.end(self.pod.key(), self.cluster);
         }
         let reserve = std::mem::replace(&mut wait.reserve, Reserve::Nothing);
-        self.reserve(&mut workload, reserve, &wait.claims);
+        self.reserve(&mut workload, reserve, &wait);
+        self.leader.warn(&wait.refusal.report.to_warn, self.cluster, self.now);
         self.leader.last_refusal = Some(wait.refusal.clone());
         self.park(workload, wait, None);
     }
 
     pub(super) fn delegate(mut self, mut workload: Box<Workload>, wait: Wait, placement: Option<Placement>) {
         let key = self.pod.key();
-        if let Some(waiting) = self.cluster.admission.lock().turns.waiting.get_mut(&workload.uid) {
-            waiting.is_delegated = true;
-        }
+        self.leave_to_kube_scheduler(&workload);
         // Holders would keep kube-scheduler off the very GPUs that it is to allocate.
         if self.leader.reservations.of(key).is_some_and(|own| !own.is_for_delegated()) {
             self.leader.reservations.end(key, self.cluster);
@@ -186,16 +205,8 @@ impl Commit<'_> {
             workload.delegations == 0 || matches!(workload.reserve, ReserveTiming::From(from) if from <= self.now);
         if may_reserve && self.leader.reservations.of(key).is_none() {
             workload.delegations += 1;
-            let gpus: BTreeSet<String> = placement.picks.iter().map(|pick| placement.device_id(pick).gpu).collect();
-            self.displace_reservations(&placement.node, &gpus);
-            let node = placement.node.as_str().into();
-            self.start_reservation(
-                node,
-                gpus.into_iter().collect(),
-                &wait.claims,
-                Purpose::Delegated,
-                RESERVE_FOR_DELEGATED,
-            );
+            let request = PodRequest { claims: wait.claims.clone(), precedence: wait.precedence, ..Default::default() };
+            self.keep(&placement, &request, Purpose::Delegated, RESERVE_FOR_DELEGATED);
         }
         let steer = self.pending.rules.preferred().iter().cloned().chain([preference_for(&placement.node)]).collect();
         self.park(workload, wait, Some(steer));
@@ -204,5 +215,5 @@ impl Commit<'_> {
 
 /// Whether the obstacle itself says why the pod keeps its gate.
 fn implies_gate(obstacle: Obstacle) -> bool {
-    matches!(obstacle, Obstacle::Gpus(Reason::Quota) | Obstacle::ClaimMoving)
+    matches!(obstacle, Obstacle::Gpus(Reason::Quota) | Obstacle::ClaimMoving | Obstacle::Budget)
 }

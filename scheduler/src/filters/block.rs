@@ -9,6 +9,7 @@ use tessera_api::quantity::format_bytes;
 use crate::cache::pod::{HostPort, Spread};
 use crate::explanation::{Obstacle, Outlook};
 use crate::object::Key;
+use crate::snapshot::Excess;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Block<'a> {
@@ -62,6 +63,7 @@ pub enum Block<'a> {
     NearUnwantedPod(&'a str),
     Unwelcome(&'a str),
     NoPodToJoin,
+    OverBudget(Excess<'a>),
 }
 
 impl Block<'_> {
@@ -84,6 +86,7 @@ impl Block<'_> {
             }
             NoAffinityLabel(_) | FarFromPods(_) | NoPodToJoin => Obstacle::PodAffinity,
             NearUnwantedPod(_) | Unwelcome(_) => Obstacle::PodAntiAffinity,
+            OverBudget(_) => Obstacle::Budget,
         }
     }
 
@@ -109,6 +112,11 @@ impl Block<'_> {
             }
             VolumeBeingMade(_) | DiskInUse(_) | TooManyVolumes { .. } | Skew { .. } => Outlook::Helps,
             NearUnwantedPod(_) | Unwelcome(_) => Outlook::Helps,
+            OverBudget(excess) if excess.can_pass() => Outlook::Helps,
+            OverBudget(Excess::Limit { .. }) => {
+                Outlook::Never("ask for less, or ask an administrator for a higher limit")
+            }
+            OverBudget(Excess::Guarantees { .. }) => Outlook::Never("ask an administrator for a GpuBudget"),
         }
     }
 
@@ -136,6 +144,7 @@ impl Block<'_> {
                 | TooFewDomains { .. }
                 | UnreachableDomain { .. }
                 | NoPodToJoin
+                | OverBudget(_)
         )
     }
 }
@@ -196,6 +205,7 @@ impl fmt::Display for Block<'_> {
             NearUnwantedPod(key) => write!(f, "shares its {key} with a pod that the pod's anti-affinity rules out"),
             Unwelcome(key) => write!(f, "shares its {key} with a pod whose anti-affinity rules this one out"),
             NoPodToJoin => f.write_str("no pod that matches the pod's affinity has a node"),
+            OverBudget(excess) => excess.fmt(f),
         }
     }
 }

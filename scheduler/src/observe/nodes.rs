@@ -17,6 +17,7 @@ use crate::cache::taint_rules::TaintRule;
 use crate::cluster::Cluster;
 use crate::object::Key;
 use crate::queue::Changes;
+use crate::reservations::ReservationRecord;
 
 fn set_node(cluster: &mut Cluster, name: &str, info: Option<NodeInfo>) {
     if cluster.cache.nodes.get(name) != info.as_ref() {
@@ -100,6 +101,8 @@ impl Observed for Lease {
         let cluster = &mut scheduler.cluster;
         if self.labels().contains_key(LABEL_RESERVATION) {
             cluster.cache.reservation_records.insert(self.name_any());
+            let by_hand = ReservationRecord::of(self).filter(ReservationRecord::is_by_hand);
+            cluster.cache.records_by_hand.extend(by_hand.map(|record| (self.name_any(), record)));
             if let Some(leader) = &mut scheduler.leader {
                 leader.reservations.note_recorded(&self.name_any());
             }
@@ -115,6 +118,7 @@ impl Observed for Lease {
     fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
         let cluster = &mut scheduler.cluster;
         cluster.cache.reservation_records.remove(key.name());
+        cluster.cache.records_by_hand.remove(key.name());
         if let Some(node) = cluster.cache.nodes.owners.remove(key) {
             cluster.change_node(&node, NodeRecord::forget_heartbeat);
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::lines::Line;
 use super::{Changes, Group};
 use crate::actions::explain::Report;
 use crate::actions::wait::Progress;
@@ -18,7 +19,7 @@ const RETELL_UNCHANGED: Duration = Duration::from_secs(1200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
-    /// Another controller holds it back, or a claim is missing or in doubt.
+    /// Another controller holds it back, a claim is missing or in doubt, or it waits for the rest of its gang.
     Gated,
     /// In line for a turn.
     Active,
@@ -110,6 +111,10 @@ pub struct Workload {
     pub state: State,
     pub(super) timer: Option<Instant>,
     pub(super) group: Option<Group>,
+    /// The line that it was last put in.
+    pub(super) line: Line,
+    /// Whether it has stopped waiting for the PodGroup that it names.
+    pub starts_alone: bool,
     /// Whether another controller's gate was on it when it last changed.
     pub is_held_back: bool,
     /// When it was first seen, or when the last other controller let it go.
@@ -157,6 +162,8 @@ impl Workload {
             state: State::Gated,
             timer: None,
             group: None,
+            line: None,
+            starts_alone: false,
             is_held_back: false,
             since: now,
             gate_from: now,

@@ -2,7 +2,8 @@
 //!
 //! An autoscaler knows only published devices, so it finds that no node would help a pod that waits for a share. A
 //! placeholder asks for a whole GPU that could hold the share, under the pod's own node rules. The ledger never lets it
-//! have one, so the node that it brings up is left to the pod.
+//! have one, so the node that it brings up is left to the pod. Nor does an autoscaler see a gated pod, so a waiting gang
+//! has a placeholder for each node that it lacks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -19,6 +20,8 @@ use crate::leader::LeaderState;
 
 /// Each stands for all pods with the same rules, models, CPU and memory, and brings up one node at a time.
 const MAX_PLACEHOLDERS: usize = 8;
+/// For all gangs together.
+const MAX_FOR_GANGS: usize = 256;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -28,6 +31,13 @@ pub struct Placeholder {
     pub resources: Resources,
     /// Any model if empty.
     pub models: BTreeSet<String>,
+    /// A selector that its GPUs must pass too.
+    pub selector: Option<String>,
+    pub gpus: usize,
+    /// The hostnames of the nodes whose room the gang counts on already.
+    pub avoided: Arc<[String]>,
+    /// A label and the value that its node must have.
+    pub domain: Option<(String, String)>,
 }
 
 impl Placeholder {
@@ -35,7 +45,8 @@ impl Placeholder {
         let mut hasher = DefaultHasher::new();
         (&demand.rules, &models, demand.resources).hash(&mut hasher);
         let name = format!("tessera-placeholder-{:08x}", hasher.finish() as u32);
-        Placeholder { name, rules: demand.rules.clone(), resources: demand.resources, models }
+        let Demand { rules, resources, .. } = demand.clone();
+        Placeholder { name, rules, resources, models, selector: None, gpus: 1, avoided: Arc::default(), domain: None }
     }
 }
 
@@ -55,13 +66,16 @@ pub fn would_a_node_help(explanation: &Explanation) -> bool {
         | Obstacle::WriteRefused
         | Obstacle::RefusedByScheduler
         | Obstacle::ClaimMoving
-        | Obstacle::Preempting => false,
+        | Obstacle::Preempting
+        | Obstacle::GangIncomplete
+        | Obstacle::Budget => false,
+        Obstacle::Gang => true,
     }
 }
 
 pub fn sync(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
     let existing = &cluster.cache.placeholders;
-    if !cluster.settings.placeholders && existing.is_empty() {
+    if !cluster.settings.placeholders && existing.is_empty() && leader.gangs.is_empty() {
         return;
     }
     let reports = leader.queue.workloads().filter_map(|workload| Some((&workload.order, workload.refusal.as_ref()?)));
@@ -74,6 +88,8 @@ pub fn sync(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
             wanted.entry(&placeholder.name).or_insert(placeholder);
         }
     }
+    let for_gangs = leader.gangs.values().flat_map(|gang| &gang.placeholders).take(MAX_FOR_GANGS);
+    wanted.extend(for_gangs.map(|placeholder| (&placeholder.name, placeholder)));
     for (name, placeholder) in wanted.iter().filter(|(name, _)| !existing.contains(**name)) {
         if leader.own_objects.start(name, now) {
             leader.effects.push(Effect::CreatePlaceholder((*placeholder).clone()));

@@ -1,14 +1,42 @@
 //! Ends reservations that have expired or that an administrator has released, and keeps their records in step.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
 use crate::cluster::Cluster;
 use crate::effect::Effect;
 use crate::leader::LeaderState;
+use crate::object::Key;
+use crate::request::Precedence;
+use crate::reservations::{Purpose, Reservation};
+
+/// Starts a reservation for each record that an administrator has made.
+fn adopt(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
+    for record in Vec::from_iter(cluster.cache.records_by_hand.values().cloned()) {
+        let key = Key::new("", &record.name);
+        if leader.reservations.of(&key).is_some() || leader.record_deletions.until(&record.name, now).is_some() {
+            continue;
+        }
+        let reservation = Reservation {
+            node: record.node.as_str().into(),
+            gpus: record.gpus.clone(),
+            claims: Vec::new(),
+            precedence: Precedence { is_guaranteed: true, priority: i32::MAX },
+            gang: None,
+            purpose: Purpose::ByHand,
+            is_recorded: true,
+            revisions: FxHashSet::default(),
+            since: now,
+            until: now + Duration::from_secs(record.seconds).min(cluster.settings.reserve_for),
+            record: Some(record),
+        };
+        leader.reservations.start(&key, reservation, cluster);
+    }
+}
 
 pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
+    adopt(cluster, leader, now);
     let records = &cluster.cache.reservation_records;
     let mut ended = Vec::new();
     let mut current = FxHashSet::default();

@@ -30,6 +30,15 @@ impl ReservationRecord {
         Some(ReservationRecord { name: lease.name_any(), ..record })
     }
 
+    /// A record for an administrator to create. It keeps the GPUs from every pod until it is deleted or expires.
+    pub fn by_hand(name: String, node: String, gpus: Vec<String>, seconds: u64) -> ReservationRecord {
+        ReservationRecord { name, node, gpus, namespace: String::new(), pod: String::new(), seconds }
+    }
+
+    pub fn is_by_hand(&self) -> bool {
+        self.pod.is_empty()
+    }
+
     /// The Lease to create in Tessera's namespace.
     pub fn lease(&self) -> Lease {
         Lease {

@@ -70,6 +70,13 @@ impl Domains {
         Some(found)
     }
 
+    /// How many nodes share one value of the label `key`, on average. `None` if no node has it.
+    pub fn mean_size(&mut self, nodes: &Nodes, key: &str) -> Option<f64> {
+        let by_value = self.by_value(nodes, key);
+        let labelled: usize = by_value.values().map(|domain| domain.nodes.len()).sum();
+        (labelled > 0).then(|| labelled as f64 / by_value.len() as f64)
+    }
+
     /// The zones of the nodes whose label `key` has one of `values`.
     pub fn zones_of<'a>(&mut self, nodes: &Nodes, key: &str, values: impl IntoIterator<Item = &'a str>) -> Zones {
         let by_value = self.by_value(nodes, key);

@@ -10,6 +10,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tessera_allocator::pod::Amounts;
 use tessera_api::device_id::Part;
 
+use super::accounts::{Accounts, Charge};
+use crate::cache::budgets::Amount;
 use crate::cache::pod::{PodInfo, Term};
 use crate::cache::selector::Selector;
 use crate::index::Index;
@@ -29,6 +31,8 @@ pub struct HeldPart {
     /// The GPU's position on its node.
     pub gpu: usize,
     pub part: Part,
+    /// `None` while no accounts are kept. Boxed, since then it takes less memory.
+    pub charge: Option<Box<Charge>>,
 }
 
 /// What is on one node.
@@ -58,6 +62,14 @@ pub struct Placements {
     priorities: BTreeMap<i32, usize>,
     /// The UIDs of the claims that a trial does without.
     pub freed_claims: Vec<Arc<str>>,
+    /// How many pods may be moved.
+    movable: usize,
+    /// These follow what is held. The next two are empty while none are kept.
+    pub accounts: Accounts,
+    /// By node, its models of GPU and how much of each can be used.
+    models: FxHashMap<Arc<str>, Vec<(u32, Amount)>>,
+    /// What the pods that Tessera makes room for will add to the accounts.
+    promises: BTreeMap<Key, Vec<Charge>>,
 }
 
 /// A place in an index. `None` stands for any namespace, or for any labels. Two places may collide, since whatever is
@@ -103,7 +115,60 @@ impl Placements {
     }
 
     pub fn set_held(&mut self, node: &Arc<str>, held: Vec<HeldPart>) {
+        if self.accounts.are_kept() {
+            let before = self.by_node.get(node).map_or(&[][..], |occupancy| &occupancy.held);
+            for (parts, sign) in [(before, -1), (&held[..], 1)] {
+                parts
+                    .iter()
+                    .filter_map(|part| part.charge.as_deref())
+                    .for_each(|charge| self.accounts.count(*charge, sign));
+            }
+        }
         self.change_node(node, |occupancy| occupancy.held = held);
+    }
+
+    /// Starts the accounts anew. Every node has to be counted again.
+    pub fn reset_accounts(&mut self, accounts: Accounts) {
+        self.by_node.values_mut().flat_map(|occupancy| &mut occupancy.held).for_each(|held| held.charge = None);
+        self.models.clear();
+        self.promises.clear();
+        self.accounts = accounts;
+    }
+
+    pub fn set_models(&mut self, node: &Arc<str>, models: Vec<(u32, Amount)>) {
+        for (model, amount) in self.models.remove(node).unwrap_or_default() {
+            self.accounts.add_capacity(model, -amount);
+        }
+        for &(model, amount) in &models {
+            self.accounts.add_capacity(model, amount);
+        }
+        if !models.is_empty() {
+            self.models.insert(node.clone(), models);
+        }
+    }
+
+    pub fn models_on(&self, node: &str) -> &[(u32, Amount)] {
+        self.models.get(node).map_or(&[], Vec::as_slice)
+    }
+
+    /// Returns what was promised before.
+    pub fn set_promise(&mut self, pod: &Key, charges: Vec<Charge>) -> Vec<Charge> {
+        let before =
+            if charges.is_empty() { self.promises.remove(pod) } else { self.promises.insert(pod.clone(), charges) };
+        before.unwrap_or_default()
+    }
+
+    pub fn promised_to_others(&self, pod: &Key) -> Vec<Charge> {
+        self.promises.iter().filter(|(other, _)| *other != pod).flat_map(|(_, charges)| charges).copied().collect()
+    }
+
+    pub fn has_movable_pods(&self) -> bool {
+        self.movable > 0
+    }
+
+    pub fn in_namespace<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Placed> {
+        let found = self.by_label.get(&slot(Some(namespace), None)).filter_map(|key| self.by_key.get(key));
+        found.filter(move |placed| placed.pod.key().namespace() == namespace)
     }
 
     pub fn set_nominated(&mut self, node: &Arc<str>, key: &Key, pod: Option<Arc<PodInfo>>) {
@@ -131,6 +196,9 @@ impl Placements {
             self.unbound.insert(key.clone());
         } else {
             self.unbound.remove(key);
+        }
+        if pod.movable.is_some() {
+            self.movable = if present { self.movable + 1 } else { self.movable - 1 };
         }
         let count = self.priorities.entry(pod.priority).or_default();
         *count = if present { *count + 1 } else { *count - 1 };

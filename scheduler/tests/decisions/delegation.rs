@@ -1,11 +1,11 @@
 //! Claims that are left to kube-scheduler.
 
-use k8s_openapi::api::resource::v1::DeviceClass;
 use serde_json::{Value, json};
 use tessera_allocator::requests::{share, whole};
 use tessera_api::names::CLASS_GPU;
 use tessera_scheduler::{Force, GpuKey, Writer};
 
+use crate::devices::{publish_nic, with_nic_class};
 use crate::harness::{Cluster, NOBODY};
 use crate::objects::*;
 use crate::reservations::records;
@@ -35,9 +35,9 @@ fn a_claim_with_cel_that_tessera_lacks_is_steered_to_the_node_that_packs_best() 
 
 #[test]
 fn a_claim_that_mixes_drivers_is_steered_too() {
-    let mut cluster = Cluster::new(&["a", "b"], 2);
-    let selectors = json!([{"cel": {"expression": "device.driver == 'nic.example.com'"}}]);
-    cluster.put::<DeviceClass>("nic", spec(json!({"selectors": selectors})));
+    let mut cluster = with_nic_class();
+    publish_nic(&mut cluster, "a", 400);
+    publish_nic(&mut cluster, "b", 400);
     cluster.start("running", whole(1), &[only_on("b")]);
     let request = |name: &str, class: &str| json!({"name": name, "exactly": {"deviceClassName": class}});
     cluster.submit("p", json!({"requests": [request("gpu", CLASS_GPU), request("nic", "nic")]}), &[]);

@@ -19,7 +19,7 @@ fn taint_rule(selector: Value, effect: &str) -> Value {
     spec(json!({"deviceSelector": selector, "taint": {"key": "repair", "effect": effect}}))
 }
 
-fn with_nic_class() -> Cluster {
+pub fn with_nic_class() -> Cluster {
     add_nic_class(Cluster::new(&["a", "b"], 4))
 }
 
@@ -29,7 +29,7 @@ fn add_nic_class(mut cluster: Cluster) -> Cluster {
     cluster
 }
 
-fn publish_nic(cluster: &mut Cluster, node: &str, gbits: u32) {
+pub fn publish_nic(cluster: &mut Cluster, node: &str, gbits: u32) {
     let slice = json!({
         "driver": NIC_DRIVER,
         "nodeName": node,
@@ -45,7 +45,7 @@ fn nic_on(node: &str) -> Value {
     json!({"status": {"allocation": {"devices": {"results": results}, "nodeSelector": {"nodeSelectorTerms": terms}}}})
 }
 
-fn claiming(names: &[&str]) -> Value {
+pub fn claiming(names: &[&str]) -> Value {
     let entries = names.iter().map(|name| json!({"name": name, "resourceClaimName": name}));
     spec(json!({"resourceClaims": Value::from_iter(entries)}))
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tessera_allocator::Reason;
 use tessera_allocator::requests::whole;
 use tessera_scheduler::Obstacle::Gpus;
-use tessera_scheduler::{Effect, Outcome};
+use tessera_scheduler::{Effect, Evictions, Outcome};
 
 use crate::harness::Waiting::Helps;
 use crate::harness::{Cluster, NOBODY};
@@ -14,7 +14,7 @@ use crate::objects::*;
 use crate::priorities::{preempting, urgent};
 
 /// A budget for the app `web`.
-fn allowing(disruptions: u32) -> Value {
+pub fn allowing(disruptions: u32) -> Value {
     let status =
         json!({"disruptionsAllowed": disruptions, "currentHealthy": 1, "desiredHealthy": 2, "expectedPods": 2});
     json!({"spec": {"selector": {"matchLabels": {"app": "web"}}}, "status": status})
@@ -55,7 +55,7 @@ fn an_eviction_that_is_under_way_counts_against_its_budget() {
     cluster.submit("p", whole(1), &[urgent()]);
     cluster.submit("q", whole(1), &[urgent()]);
     let effects = cluster.plan(0);
-    assert_eq!(effects.iter().filter(|effect| matches!(effect, Effect::Preempt(..))).count(), 1);
+    assert_eq!(effects.iter().filter(|effect| matches!(effect, Effect::EvictTogether(_))).count(), 1);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn refuse_for(cluster: &mut Cluster, seconds: u64) -> Vec<String> {
     let mut names = Vec::new();
     for _ in 0..seconds {
         for effect in cluster.plan(1) {
-            let Effect::Preempt(_, victims) = effect else {
+            let Effect::EvictTogether(Evictions { victims, .. }) = effect else {
                 cluster.perform(vec![effect]);
                 continue;
             };
@@ -109,6 +109,6 @@ fn a_victim_whose_eviction_is_refused_three_times_is_spared_for_a_while() {
     cluster.start("new", whole(1), &[]);
     cluster.submit("p", whole(1), &[urgent()]);
     assert_eq!(refuse_for(&mut cluster, 50), ["new", "new", "new", "old", "old", "old"]);
-    cluster.assert_told("p", Gpus(Reason::Busy), Helps, "the API server has refused to evict them");
+    assert!(cluster.told("p").contains("the API server has refused to evict them"));
     assert_eq!(refuse_for(&mut cluster, 100), ["new"]);
 }

@@ -14,15 +14,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tessera_allocator::requests::standard_classes;
 use tessera_api::fixtures::h100_node;
+use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::{GpuNode, GpuNodeStatus};
-use tessera_api::names::{CONTROLLER, DRIVER, GATE, LABEL_HOLDER};
+use tessera_api::names::{ANNOTATION_GANG_EVICTED, ANNOTATION_GANG_STARTED, CONTROLLER, DRIVER, GATE, LABEL_HOLDER};
 use tessera_api::slices::{Layout, pool};
 use tessera_scheduler::{
     Effect, Examination, Failure, Force, GpuKey, Key, Observed, Obstacle, Outcome, PodEvent, Scheduler, Serve,
     Settings, Turn, Ungate, WriteOutcome, Writer,
 };
 
-use crate::objects::{HOST, ending, merged};
+use crate::objects::{HOST, annotated, ending, merged};
 
 pub const NAMESPACE: &str = "ns";
 pub const OWN_NAMESPACE: &str = "own";
@@ -192,6 +193,8 @@ impl Cluster {
         self.patch::<ResourceClaim>(name, json!({"status": {"reservedFor": [consumer]}}));
         let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
         self.patch::<Pod>(name, json!({"spec": {"nodeName": node}, "status": status}));
+        // The event of its allocation waits behind all others, so it would otherwise be the last.
+        self.events(name);
         node
     }
 
@@ -264,6 +267,12 @@ impl Cluster {
         panic!("the effects do not end");
     }
 
+    /// Forgets all that only the leader knows, as a new one would.
+    pub fn fail_over(&mut self) {
+        self.scheduler.stand_down();
+        self.scheduler.lead(self.now);
+    }
+
     /// Lets time pass, and settles four times a second.
     pub fn run(&mut self, seconds: u64) -> Vec<String> {
         let mut placed = self.settle();
@@ -284,10 +293,16 @@ impl Cluster {
                 Effect::Unreserve(claim) => {
                     self.patch::<ResourceClaim>(&claim.key.to_string(), json!({"status": {"reservedFor": null}}));
                 }
-                Effect::Preempt(_, victims) => {
-                    for victim in victims {
+                Effect::EvictTogether(evictions) => {
+                    for pod in &evictions.marks {
+                        self.patch::<Pod>(&pod.key.to_string(), annotated(ANNOTATION_GANG_EVICTED, &pod.uid));
+                    }
+                    for victim in &evictions.victims {
                         self.patch::<Pod>(&victim.key.to_string(), ending());
                     }
+                }
+                Effect::WriteBudgetStatus(name, status) => {
+                    self.patch::<GpuBudget>(name, json!({"status": status}));
                 }
                 Effect::CreateTemplate(key, _) => {
                     self.put::<ResourceClaimTemplate>(&key.to_string(), json!({"spec": {"spec": {}}}));
@@ -333,7 +348,12 @@ impl Cluster {
         }
         let mut ungated = None;
         if serve.ungate == Ungate::Always || (serve.ungate == Ungate::AfterWrites && refusal.is_none()) {
-            self.patch::<Pod>(&serve.pod.key.to_string(), json!({"spec": {"schedulingGates": null}}));
+            let mut parts = vec![json!({"spec": {"schedulingGates": null}})];
+            let required = |pin| json!({"requiredDuringSchedulingIgnoredDuringExecution": pin});
+            parts.extend(serve.pin.iter().map(|pin| json!({"spec": {"affinity": {"nodeAffinity": required(pin)}}})));
+            parts.extend(serve.starts_gang.then(|| annotated(ANNOTATION_GANG_STARTED, &serve.pod.uid)));
+            let name = serve.pod.key.to_string();
+            self.put::<Pod>(&name, merged([self.get::<Pod>(&name).clone()].into_iter().chain(parts)));
             ungated = Some(self.version);
         }
         let failure = refusal.map(|answer| Failure::Refused(answer.into()));
@@ -345,7 +365,7 @@ impl Cluster {
     pub fn evicted(&self) -> Vec<&str> {
         let pods = self.performed.iter().flat_map(|effect| match effect {
             Effect::Evict(pod) => std::slice::from_ref(pod),
-            Effect::Preempt(_, victims) => victims,
+            Effect::EvictTogether(evictions) => &evictions.victims,
             _ => &[],
         });
         BTreeSet::from_iter(pods.map(|pod| pod.key.name())).into_iter().collect()

@@ -31,7 +31,7 @@ pub fn urgent() -> Value {
     priority(100)
 }
 
-fn share_of(gib: u32) -> Value {
+pub fn share_of(gib: u32) -> Value {
     share(json!({"memory": format!("{gib}Gi")}), &[])
 }
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use serde_json::json;
 use tessera_allocator::requests::whole;
 use tessera_api::names::ANNOTATION_POD_CLAIM;
-use tessera_scheduler::{Effect, Failure, Obstacle, Outcome, WriteOutcome};
+use tessera_scheduler::{Effect, Failure, Force, Obstacle, Outcome, WriteOutcome, Writer};
 
 use crate::harness::Waiting::HelpsOnlyIf;
 use crate::harness::{Cluster, NOBODY};
@@ -92,6 +92,21 @@ fn no_more_than_24_pods_are_written_at_once_so_an_urgent_one_can_pass() {
     cluster.submit("urgent", small_slice(), &[priority(9)]);
     cluster.perform(effects);
     assert_eq!(cluster.settle()[0], "urgent@a");
+}
+
+#[test]
+fn a_former_leaders_write_of_the_same_devices_holds_them_although_the_leaders_own_fails() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    cluster.submit("p", whole(1), &[]);
+    let effects = cluster.plan(0);
+    assert_eq!(cluster.review("p", ("a", GPU_0), Writer::Tessera, Force::Binding), Ok(()));
+    cluster.refusal = Some("conflict");
+    cluster.perform(effects);
+    cluster.refusal = None;
+    cluster.submit("other", whole(1), &[priority(1)]);
+    assert_eq!(cluster.settle(), NOBODY);
+    cluster.patch::<ResourceClaim>("p", annotated("changed", "by a fence"));
+    assert_eq!(cluster.settle(), ["other@a"]);
 }
 
 #[test]

@@ -10,9 +10,9 @@ use futures::lock::Mutex;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use kube::core::ObjectMeta;
-use tessera_api::names::{LABEL_HOLDER, object_name};
+use tessera_api::names::{ANNOTATION_GANG_EVICTED, ANNOTATION_GANG_STARTED, LABEL_HOLDER, object_name};
 use tessera_scheduler::{
-    ClaimWrite, Effect, Failure, GpuKey, Holder, Key, Outcome, Serve, Ungate, Version, WriteOutcome, Writer,
+    ClaimWrite, Effect, Evictions, Failure, GpuKey, Holder, Key, Outcome, Serve, Ungate, Version, WriteOutcome, Writer,
 };
 
 use crate::api::{self, Error, same_pod};
@@ -187,14 +187,25 @@ impl Task {
     }
 
     async fn serve(&mut self, serve: &Serve) -> Result<(), Error> {
+        for write in &serve.writes {
+            let Some(mut claim) = self.world.api.claims.get(&write.claim.key).map(Rc::unwrap_or_clone) else {
+                continue;
+            };
+            claim.status.get_or_insert_default().allocation = Some(write.allocation.clone());
+            self.world.checker.budgets.note_claim(&self.world, &claim);
+        }
         let mut result = self.allocate(serve).await;
         self.wait_for_the_pod_ahead().await;
         let mut ungated = None;
         if serve.ungate == Ungate::Always || (serve.ungate == Ungate::AfterWrites && result.is_ok()) {
-            let ungate = |world: &World, pod: &Version| {
+            let starts_gang = serve.starts_gang;
+            let ungate = move |world: &World, pod: &Version| {
                 let mut stored = same_pod(world, pod)?;
                 trace!(world, "{} loses its gate", pod.key);
                 stored.spec.get_or_insert_default().scheduling_gates = None;
+                if starts_gang {
+                    stored.annotations_mut().insert(ANNOTATION_GANG_STARTED.into(), pod.uid.to_string());
+                }
                 Ok(Version::of(&world.api.pods.put(world, stored).metadata).number)
             };
             match self.call(&serve.pod, ungate).await {
@@ -221,24 +232,43 @@ impl Task {
         Ok(())
     }
 
-    async fn preempt(&self, victims: &[Version]) -> Result<(), Error> {
-        let modes: &[Mode] = if victims.len() > 1 { &[Mode::DryRun, Mode::Real] } else { &[Mode::Real] };
-        for (&mode, victim) in modes.iter().flat_map(|mode| victims.iter().map(move |victim| (mode, victim))) {
-            if mode == Mode::Real && !self.replica.scheduler.borrow().leads() {
+    async fn evict(&self, victim: &Version, mode: Mode) -> Result<(), Error> {
+        if mode != Mode::DryRun && !self.replica.scheduler.borrow().leads() {
+            return Err(Error::Refused("the Lease is lost".into()));
+        }
+        let world = self.world.clone();
+        match self.call(victim, move |_, victim| disruption::evict(&world, victim, mode)).await {
+            Ok(()) | Err(Error::NotFound | Error::Conflict) => Ok(()),
+            Err(Error::Refused(answer)) => {
+                if let Some(node) = same_pod(&self.world, victim).ok().as_ref().and_then(node_of) {
+                    self.world.checker.preemptions.note_upset(&self.world, node, i32::MAX);
+                }
+                self.report(Outcome::EvictionRefused(victim.clone(), answer.clone()));
+                Err(Error::Refused(answer))
+            }
+            Err(Error::NoAnswer) => Err(Error::NoAnswer),
+        }
+    }
+
+    async fn evict_together(&self, evictions: &Evictions) -> Result<(), Error> {
+        let Evictions { victims, marks, overridden, .. } = evictions;
+        for victim in victims.iter().filter(|victim| victims.len() > 1 && !overridden.contains(victim)) {
+            self.evict(victim, Mode::DryRun).await?;
+        }
+        for pod in marks {
+            if !self.replica.scheduler.borrow().leads() {
                 return Err(Error::Refused("the Lease is lost".into()));
             }
-            let world = self.world.clone();
-            match self.call(victim, move |_, victim| disruption::evict(&world, victim, mode)).await {
-                Ok(()) | Err(Error::NotFound | Error::Conflict) => {}
-                Err(Error::Refused(answer)) => {
-                    if let Some(node) = same_pod(&self.world, victim).ok().as_ref().and_then(node_of) {
-                        self.world.checker.preemptions.note_upset(&self.world, node, i32::MAX);
-                    }
-                    self.report(Outcome::EvictionRefused(victim.clone(), answer.clone()));
-                    return Err(Error::Refused(answer));
-                }
-                Err(Error::NoAnswer) => return Err(Error::NoAnswer),
-            }
+            let mark = |world: &World, pod: &Version| {
+                let mut stored = same_pod(world, pod)?;
+                trace!(world, "{} is marked", pod.key);
+                stored.annotations_mut().insert(ANNOTATION_GANG_EVICTED.into(), pod.uid.to_string());
+                Ok(world.api.pods.put(world, stored))
+            };
+            unless_gone(self.call(pod, mark).await)?;
+        }
+        for victim in victims {
+            self.evict(victim, if overridden.contains(victim) { Mode::Forced } else { Mode::Real }).await?;
         }
         Ok(())
     }
@@ -263,9 +293,22 @@ impl Task {
                 };
                 self.call(pod, evict).await?;
             }
-            Effect::Preempt(pod, victims) => {
-                self.world.checker.preemptions.check(&self.world, pod, victims);
-                self.preempt(victims).await?;
+            Effect::EvictTogether(evictions) => {
+                match &evictions.preemptor {
+                    Some(pod) => self.world.checker.preemptions.check(&self.world, pod, &evictions.victims),
+                    None => self.world.checker.gangs.check_end(&self.world, &evictions.victims),
+                }
+                self.evict_together(evictions).await?;
+            }
+            Effect::WriteBudgetStatus(name, status) => {
+                self.call(&(Key::new("", name), status.clone()), |world, (key, status)| {
+                    world
+                        .api
+                        .gpu_budgets
+                        .edit(world, key, |budget| budget.status = Some(status.clone()))
+                        .ok_or(Error::NotFound)
+                })
+                .await?;
             }
             Effect::CreateRecord(record) => {
                 self.call(&record.lease(), |world, lease| {

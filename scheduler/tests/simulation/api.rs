@@ -9,6 +9,7 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim, ResourceClaimConsumerReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, Time};
 use kube::ResourceExt;
+use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::names::{CLAIM_FINALIZER, CONTROLLER};
 use tessera_scheduler::{Key, Version, Writer};
@@ -33,6 +34,7 @@ pub struct Api {
     pub nodes: Store<Node>,
     pub gpu_nodes: Store<GpuNode>,
     pub budgets: Store<PodDisruptionBudget>,
+    pub gpu_budgets: Store<GpuBudget>,
     pub leases: Store<Lease>,
     version: Cell<u64>,
 }
@@ -107,6 +109,7 @@ pub async fn allocate(
         return Ok(world.api.claims.put(world, claim));
     }
 
+    world.checker.budgets.note_claim(world, &claim);
     let term = world.replicas.review(world, &claim, version.number, writer).map_err(|why| {
         trace!(world, "the webhook refuses {manager}'s allocation of {}: {why}", version.key);
         Error::Refused(why)

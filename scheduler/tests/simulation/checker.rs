@@ -1,6 +1,7 @@
-//! The invariants that hold at every moment. Those of preemption are in `preemptions`, and those of a cluster at rest in
-//! `rest`.
+//! The invariants that hold at every moment. Those of a cluster at rest are in `rest`.
 
+mod budgets;
+mod gangs;
 mod preemptions;
 pub mod rest;
 
@@ -17,15 +18,18 @@ use tessera_api::device_id::Part;
 use tessera_api::gpunode::Gpu;
 use tessera_scheduler::{PodEvent, Writer};
 
+use self::budgets::Budgets;
+use self::gangs::Gangs;
 use self::preemptions::Preemptions;
 use crate::fleet::{Machine, can_coexist, candidates};
 use crate::kubelet::prepared_claims;
 use crate::objects::{allocated_on, claims_of, device_ids, is_holder, is_running};
-use crate::workload::Ask;
 use crate::world::World;
 
 /// Longer than the slowest write and the longest stall of a watch together.
 const BLIND_FOR: Duration = Duration::from_secs(45);
+/// A decision may not have known of a change this long before it: the longest stall of a watch, and the slowest write.
+const UNSEEN_FOR: Duration = Duration::from_secs(30);
 
 /// What has happened, which shows that the runs meet what they are meant to.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -48,6 +52,12 @@ pub struct Tally {
     pub second_preemptions: u64,
     /// Evictions that the API server refused, since Tessera's view of a disruption budget was behind.
     pub evictions_against_budgets: u64,
+    /// Victims that only a guarantee could take.
+    pub reclaimed: u64,
+    pub deleted_after_grace: u64,
+    pub members_started: u64,
+    /// How often the rest of a gang was evicted.
+    pub gangs_ended: u64,
 }
 
 impl AddAssign for Tally {
@@ -66,6 +76,10 @@ impl AddAssign for Tally {
         self.victims += other.victims;
         self.second_preemptions += other.second_preemptions;
         self.evictions_against_budgets += other.evictions_against_budgets;
+        self.reclaimed += other.reclaimed;
+        self.deleted_after_grace += other.deleted_after_grace;
+        self.members_started += other.members_started;
+        self.gangs_ended += other.gangs_ended;
     }
 }
 
@@ -80,6 +94,8 @@ struct Admitted {
 pub struct Checker {
     pub tally: RefCell<Tally>,
     pub preemptions: Preemptions,
+    pub gangs: Gangs,
+    pub budgets: Budgets,
     /// By claim UID.
     admitted: RefCell<BTreeMap<String, Admitted>>,
     /// The UIDs of the pods that have had an event.
@@ -115,7 +131,10 @@ impl Checker {
         change(&mut self.tally.borrow_mut());
     }
 
-    pub fn note_event(&self, event: &PodEvent) {
+    pub fn note_event(&self, world: &World, event: &PodEvent) {
+        if event.notice.reason == "GpuReclaiming" {
+            self.budgets.note_warning(world, &event.notice.pod.uid);
+        }
         self.told.borrow_mut().insert(event.notice.pod.uid.clone());
     }
 
@@ -127,7 +146,7 @@ impl Checker {
         });
         let now = world.clock.elapsed();
         let machine = world.machine(allocated_on(claim).expect("an allocation has a device"));
-        let priority = if term.is_some() { world.apps.of_claim(claim).priority } else { i32::MAX };
+        let priority = if term.is_some() { preemptions::rank(world, &world.apps.of_claim(claim)) } else { i32::MAX };
         self.preemptions.note_upset(world, &machine.name, priority);
         let others = claims_on(world, &machine.name);
         let mut admitted = self.admitted.borrow_mut();
@@ -135,6 +154,11 @@ impl Checker {
             let other = &admitted[&uid(&***other)];
             term.is_some() && (other.term == term || now - other.at > BLIND_FOR)
         };
+        if term.is_some() && world.team(claim).is_some() && !world.api.gpu_budgets.all().is_empty() {
+            let all = world.api.claims.all();
+            let allocated = all.iter().filter(|other| allocated_on(other).is_some() && !is_holder(other));
+            self.budgets.check_limit(world, claim, allocated.filter(is_known).map(|other| &**other));
+        }
         for device in device_ids(claim) {
             let gpu = machine.gpus.gpus.iter().find(|gpu| gpu.name == device.gpu).expect("a GPU of the node");
             let with = |parts: Vec<Part>| [parts, vec![device.part]].concat();
@@ -153,10 +177,11 @@ impl Checker {
     /// A pod starts with what it asked for, and with nothing that a running pod has.
     pub fn check_start(&self, world: &World, pod: &Pod, machine: &Machine) {
         self.count(|tally| tally.pods_started += 1);
+        self.gangs.check_start(world, pod);
         assert_eq!(overlap(machine, &prepared_claims(world, &machine.name)), None, "double use");
         for (key, ask) in claims_of(pod).unwrap_or_default().iter().zip(&world.apps.of(pod).asks) {
             let devices = device_ids(&world.api.claims.get(key).expect("a running pod has its claims"));
-            let count = if let Ask::Whole(count) = *ask { count as usize } else { 1 };
+            let count = ask.devices_asked() as usize;
             let suitable = candidates(&machine.gpus.gpus[0], *ask);
             let is_right = devices.len() == count && devices.iter().all(|device| suitable.contains(&device.part));
             assert!(is_right, "{key} asked for {ask:?} and got {devices:?}");
@@ -166,6 +191,7 @@ impl Checker {
     /// Only a pod that could not start is evicted.
     pub fn check_eviction(&self, world: &World, pod: &Pod) {
         self.count(|tally| tally.evictions += 1);
+        self.gangs.note_loss(world, pod);
         let claims = claims_of(pod).unwrap_or_default().into_iter().filter_map(|key| world.api.claims.get(&key));
         let has_overlapped = claims.into_iter().any(|claim| self.overlapped.borrow().contains(&uid(&*claim)));
         assert!(!is_running(pod) || has_overlapped, "needless eviction of {}", pod.name_any());

@@ -12,15 +12,16 @@ use tessera_api::names::ANNOTATION_POD_CLAIM;
 use tessera_scheduler::{Key, Version};
 
 use crate::api;
-use crate::objects::{TEAM, allocation_of, claims_of, consumers, node_of};
+use crate::objects::{allocation_of, claims_of, consumers, node_of};
 use crate::world::{World, trace};
 
 /// In milliseconds.
 const LONGEST_STALL: u32 = 5_000;
 const RESYNC_EVERY: Duration = Duration::from_secs(60);
 
-fn exists(world: &World, pod: &str, uid: &str) -> bool {
-    world.api.pods.get(&Key::new(TEAM, pod)).is_some_and(|pod| pod.metadata.uid.as_deref() == Some(uid))
+/// Whether a pod exists in the namespace of a claim.
+fn exists(world: &World, claim: &Key, pod: &str, uid: &str) -> bool {
+    world.api.pods.get(&Key::new(claim.namespace(), pod)).is_some_and(|pod| pod.metadata.uid.as_deref() == Some(uid))
 }
 
 /// Returns the claims of the pod.
@@ -48,13 +49,13 @@ fn make_claims(world: &World, pod: &Pod) -> Vec<Key> {
 /// A named claim that was never reserved stays allocated, as in Kubernetes.
 fn sync_claim(world: &World, key: &Key) {
     let Some(claim) = world.api.claims.get(key) else { return };
-    let has_lost_its_pod = consumers(&claim).iter().any(|pod| !exists(world, &pod.name, &pod.uid));
+    let has_lost_its_pod = consumers(&claim).iter().any(|pod| !exists(world, key, &pod.name, &pod.uid));
     let is_unused_and_deleted = consumers(&claim).is_empty() && claim.metadata.deletion_timestamp.is_some();
     if has_lost_its_pod || is_unused_and_deleted {
         trace!(world, "{key} is released");
         world.api.claims.edit(world, key, |claim| {
             let pods = claim.status.get_or_insert_default().reserved_for.get_or_insert_default();
-            pods.retain(|pod| exists(world, &pod.name, &pod.uid));
+            pods.retain(|pod| exists(world, key, &pod.name, &pod.uid));
             if pods.is_empty() {
                 claim.status = None;
                 claim.metadata.managed_fields = None;
@@ -62,7 +63,7 @@ fn sync_claim(world: &World, key: &Key) {
             }
         });
     }
-    let is_orphan = claim.owner_references().iter().any(|pod| !exists(world, &pod.name, &pod.uid));
+    let is_orphan = claim.owner_references().iter().any(|pod| !exists(world, key, &pod.name, &pod.uid));
     if is_orphan || claim.metadata.deletion_timestamp.is_some() {
         api::delete_claim(world, key);
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 use tessera_scheduler::{Key, Version};
 
 use crate::api::{Error, same_pod};
-use crate::objects::{TEAM, is_running};
+use crate::objects::is_running;
 use crate::workload::App;
 use crate::world::{World, trace};
 
@@ -17,12 +17,14 @@ const GRACE_SECONDS: u32 = 8;
 pub enum Mode {
     DryRun,
     Real,
+    /// The pod is deleted if its budget forbids the eviction.
+    Forced,
 }
 
 pub fn create_budget(world: &World, app: &App) {
     let Some(allowed) = app.most_disrupted else { return };
     let budget = json!({
-        "metadata": {"namespace": TEAM, "name": app.name},
+        "metadata": {"namespace": app.namespace, "name": app.name},
         "spec": {"selector": {"matchLabels": {"app": app.name}}},
         "status": {"disruptionsAllowed": allowed, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0},
     });
@@ -30,7 +32,9 @@ pub fn create_budget(world: &World, app: &App) {
 }
 
 fn change_allowance(world: &World, budget: &Key, change: i32) {
-    world.api.budgets.edit(world, budget, |budget| *budget.status.get_or_insert_default().disruptions_allowed.get_or_insert(0) += change);
+    world.api.budgets.edit(world, budget, |budget| {
+        *budget.status.get_or_insert_default().disruptions_allowed.get_or_insert(0) += change
+    });
 }
 
 /// A budget counts a pod as disrupted until it has gone.
@@ -39,9 +43,14 @@ pub fn evict(world: &Rc<World>, version: &Version, mode: Mode) -> Result<(), Err
     if pod.metadata.deletion_timestamp.is_some() {
         return Ok(());
     }
-    let budget = Key::new(TEAM, &world.apps.of(&pod).name);
+    let budget = Key::new(version.key.namespace(), &world.apps.of(&pod).name);
     let allowed = world.api.budgets.get(&budget).and_then(|budget| budget.status.as_ref()?.disruptions_allowed);
-    let counts = allowed.is_some() && is_running(&pod);
+    let mut counts = allowed.is_some() && is_running(&pod);
+    if counts && allowed == Some(0) && mode == Mode::Forced {
+        world.checker.budgets.check_grace(world, &pod);
+        world.checker.count(|tally| tally.deleted_after_grace += 1);
+        counts = false;
+    }
     if counts && allowed == Some(0) {
         world.checker.count(|tally| tally.evictions_against_budgets += 1);
         return Err(Error::Refused("it would violate the pod's disruption budget".into()));

@@ -11,7 +11,7 @@ use tessera_api::usage::Usage;
 use tessera_scheduler::Key;
 
 use crate::fleet::Machine;
-use crate::objects::{TEAM, allocated_on, claims_of, device_ids, is_reserved_for, is_running, node_of};
+use crate::objects::{allocated_on, claims_of, device_ids, is_reserved_for, is_running, node_of};
 use crate::world::{World, trace};
 
 enum Start {
@@ -45,7 +45,7 @@ fn try_start(world: &World, pod: &Pod, machine: &Machine) -> Start {
                 usage = parts.fold(usage, |usage, other| usage.with(gpu, other.part));
                 if !usage.admits(gpu, device.part) {
                     return Start::Refused(Eviction {
-                        namespace: TEAM.into(),
+                        namespace: key.namespace().into(),
                         claim_uid: claim.uid().unwrap_or_default(),
                         pods: vec![PodRef { name: pod.name_any(), uid: pod.uid().unwrap_or_default() }],
                         message: format!("{device} is in use"),
@@ -92,9 +92,11 @@ async fn run_pod(world: Rc<World>, pod: Rc<Pod>) {
     trace!(world, "{key} runs");
     world.api.pods.edit(&world, &key, |pod| pod.status.get_or_insert_default().phase = Some("Running".into()));
     world.checker.check_start(&world, &pod, machine);
-    world.pause(if world.chance(10) { 20_000..=120_000 } else { 500..=10_000 }).await;
-    if exists() && world.pods_finish.get() {
-        world.api.pods.remove(&world, &key);
+    loop {
+        world.pause(if world.chance(world.long_runs) { 20_000..=120_000 } else { 500..=10_000 }).await;
+        if !exists() || !world.pods_finish.get() || world.owners.finish(&world, &world.apps.of(&pod), &key) {
+            return;
+        }
     }
 }
 

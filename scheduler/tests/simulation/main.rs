@@ -8,7 +8,7 @@
 //! | `api`, `store`, `disruption` | The API server, its watches and its evictions |
 //! | `replica`, `act` | The controller around the scheduler |
 //! | `kube_scheduler`, `controller_manager`, `kubelet` | The rest of Kubernetes, and Tessera's plugin |
-//! | `fleet`, `workload` | The nodes and the users |
+//! | `fleet`, `teams`, `workload`, `owners` | The nodes, the budgets, the users and their workloads' controllers |
 //! | `world`, `clock`, `run` | The network, time, and the course of a run |
 
 mod act;
@@ -21,9 +21,11 @@ mod fleet;
 mod kube_scheduler;
 mod kubelet;
 mod objects;
+mod owners;
 mod replica;
 mod run;
 mod store;
+mod teams;
 mod workload;
 mod world;
 
@@ -32,7 +34,7 @@ use std::env::VarError;
 use self::checker::Tally;
 use self::run::run;
 
-const CLAIMS_BY_DEFAULT: u64 = 2_000;
+const CLAIMS_BY_DEFAULT: u64 = 3_000;
 
 fn setting(name: &str) -> Option<u64> {
     match std::env::var(name) {
@@ -65,6 +67,8 @@ fn invariants_hold_under_faults() {
         tally.stalled_watches,
         tally.failovers,
         tally.victims,
+        tally.members_started,
+        tally.reclaimed,
     ];
     assert!(!met.contains(&0), "the runs were too tame: {tally:?}");
 }

@@ -1,5 +1,7 @@
 //! Reads the fields of pods and claims that several parts need.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim, ResourceClaimConsumerReference};
 use kube::ResourceExt;
@@ -7,8 +9,8 @@ use tessera_api::device_id::DeviceId;
 use tessera_api::names::LABEL_HOLDER;
 use tessera_scheduler::Key;
 
-/// The namespace of all workloads.
-pub const TEAM: &str = "team";
+/// The namespace of the workloads that no budget covers.
+pub const OUTSIDE: &str = "outside";
 /// Tessera's own.
 pub const SYSTEM: &str = "tessera-system";
 
@@ -24,12 +26,24 @@ pub fn is_running(pod: &Pod) -> bool {
     pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"))
 }
 
+/// Since the run began, in whole seconds.
+pub fn bound_at(pod: &Pod) -> Option<Duration> {
+    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let time = conditions.filter_map(|condition| condition.last_transition_time.as_ref()).next_back()?;
+    Some(Duration::from_secs(time.0.as_second() as u64))
+}
+
+/// A member's name is that of its gang, a dot and a number.
+pub fn gang_of(pod: &str) -> &str {
+    pod.split_once('.').map_or(pod, |(gang, _)| gang)
+}
+
 /// The pod's claims, once all of them have names.
 pub fn claims_of(pod: &Pod) -> Option<Vec<Key>> {
     let statuses = || pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
     let keys = spec(pod).resource_claims.iter().flatten().map(|entry| {
         let generated = || statuses().find(|status| status.name == entry.name)?.resource_claim_name.as_ref();
-        Some(Key::new(TEAM, entry.resource_claim_name.as_ref().or_else(generated)?))
+        Some(Key::new(pod.metadata.namespace.as_deref()?, entry.resource_claim_name.as_ref().or_else(generated)?))
     });
     keys.collect()
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{AbortHandle, Abortable, select};
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
@@ -17,7 +17,7 @@ use tessera_scheduler::{Force, MinimumRun, Observed, Outcome, Preemption, Schedu
 
 use crate::act::{self, Performer};
 use crate::api::Api;
-use crate::objects::{SYSTEM, TEAM};
+use crate::objects::{SYSTEM, spec};
 use crate::store::Store;
 use crate::world::{World, trace};
 
@@ -26,6 +26,8 @@ const TICK: Duration = Duration::from_millis(250);
 const SETTLE: Duration = Duration::from_millis(500);
 /// In milliseconds.
 const LONGEST_STALL: u32 = 8_000;
+/// That of borrowed work which a disruption budget protects.
+pub const GRACE: Duration = Duration::from_secs(15);
 pub const MINIMUM_RUN_SECONDS: u32 = 3;
 
 /// One process of the controller.
@@ -111,7 +113,7 @@ impl Replica {
             }
             while let Some(event) = self.scheduler.borrow_mut().take_event() {
                 trace!(world, "{} is told: {}", event.notice.pod.name, event.notice.message);
-                world.checker.note_event(&event);
+                world.checker.note_event(&world, &event);
             }
             if turn == Turn::Idle {
                 select(wakes.next(), pin!(world.clock.sleep(TICK))).await;
@@ -126,6 +128,8 @@ impl Replica {
         settings.reserve_after = Duration::from_secs(10);
         settings.reserve_for = Duration::from_secs(90);
         settings.preemption = Preemption::On;
+        settings.reclaim_grace = GRACE;
+        settings.gang_placeholders = false;
         let began = world.clock.now() - world.clock.elapsed();
         settings.minimum_run = Some(MinimumRun::new(MINIMUM_RUN_SECONDS, began, Timestamp::UNIX_EPOCH));
         let mut scheduler = Scheduler::new(settings);
@@ -135,16 +139,20 @@ impl Replica {
         for slice in world.machines.iter().flat_map(|machine| &machine.slices) {
             scheduler.observe(slice, world.clock.now());
         }
+        for team in &world.teams {
+            scheduler.observe(&team.namespace(), world.clock.now());
+        }
         let (wake_planner, wakes) = unbounded();
         let scheduler = RefCell::new(scheduler);
         let replica =
             Rc::new(Replica { scheduler, performer: Performer::default(), wake_planner, tasks: RefCell::default() });
-        let Api { pods, claims, nodes, gpu_nodes, budgets, leases, .. } = &world.api;
+        let Api { pods, claims, nodes, gpu_nodes, budgets, gpu_budgets, leases, .. } = &world.api;
         replica.follow(world, nodes);
         replica.follow(world, gpu_nodes);
         replica.follow(world, pods);
         replica.follow(world, claims);
         replica.follow(world, budgets);
+        replica.follow(world, gpu_budgets);
         replica.follow(world, leases);
         replica.spawn(world, replica.clone().plan(world.clone(), wakes));
         replica
@@ -198,9 +206,12 @@ impl Replicas {
         self.elect(world).await;
     }
 
-    /// The webhook for new pods, which fails open.
-    pub fn wants_gate(&self, world: &World, spec: &PodSpec) -> bool {
-        !world.strikes(1) && world.one_of(&self.all()).scheduler.borrow().admission().wants_gate(TEAM, spec)
+    /// The webhook for new pods, which fails open unless the pod is in a gang.
+    pub fn wants_gate(&self, world: &World, pod: &Pod) -> bool {
+        let admission = world.one_of(&self.all()).scheduler.borrow().admission();
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        admission.wants_gate_for_gang(namespace, &pod.metadata, spec(pod))
+            || (!world.strikes(1) && admission.wants_gate(namespace, spec(pod)))
     }
 
     /// The webhook for allocations, which fails open too. Returns the term whose leader has approved, if one has.

@@ -15,7 +15,7 @@ use crate::fleet::Machine;
 use crate::objects::{is_holder, is_running, node_of};
 use crate::workload::{self, App};
 use crate::world::{World, trace};
-use crate::{controller_manager, disruption, kube_scheduler, kubelet};
+use crate::{controller_manager, disruption, kube_scheduler, kubelet, owners};
 
 const PODS: u32 = 400;
 /// Past this many, users delete a waiting pod for each one that they submit.
@@ -70,6 +70,13 @@ async fn cause_trouble(world: Rc<World>) {
     }
 }
 
+async fn note_claims(world: Rc<World>) {
+    while !world.teams.is_empty() {
+        world.clock.sleep(Duration::from_secs(1)).await;
+        world.checker.budgets.note_allocated_claims(&world);
+    }
+}
+
 /// Pods come in bursts. Their names are used again, as those of a StatefulSet are.
 async fn submit_pods(world: &World) {
     let apps = Vec::from_iter((0..world.number(3..=12)).map(|number| world.apps.add(App::random(world, number))));
@@ -79,16 +86,17 @@ async fn submit_pods(world: &World) {
     let mut submitted = 0;
     while submitted < PODS {
         let app = world.one_of(&apps);
-        for _ in 0..world.number(1..=8) {
-            workload::submit(world, app, &format!("{}-{}", app.name, world.number(1..=60)));
-            submitted += 1;
+        for _ in 0..world.number(1..=if app.gang.is_some() { 3 } else { 8 }) {
+            submitted += world.owners.submit(world, app, &format!("{}-{}", app.name, world.number(1..=60)));
             world.pause(0..=20).await;
             let pods = world.api.pods.all();
             let waiting = Vec::from_iter(pods.iter().filter(|pod| node_of(pod).is_none()));
             if waiting.len() > MOST_WAITING {
-                world.api.pods.remove(world, &Key::of(&world.one_of(&waiting).metadata));
+                world.owners.delete(world, &Key::of(&world.one_of(&waiting).metadata));
             } else if world.chance(5) && !pods.is_empty() {
-                world.api.pods.remove(world, &Key::of(&world.one_of(&pods).metadata));
+                let pod = world.one_of(&pods);
+                world.checker.gangs.note_loss(world, pod);
+                world.api.pods.remove(world, &Key::of(&pod.metadata));
             }
         }
         if world.chance(10) {
@@ -100,6 +108,10 @@ async fn submit_pods(world: &World) {
 
 /// Nothing is left over, and each node takes a pod that needs all of it.
 async fn check_as_good_as_new(world: &World) {
+    world.owners.delete_all();
+    for budget in world.api.gpu_budgets.all() {
+        world.api.gpu_budgets.remove(world, &Key::of(&budget.metadata));
+    }
     for pod in world.api.pods.all() {
         world.api.pods.remove(world, &Key::of(&pod.metadata));
     }
@@ -141,6 +153,12 @@ async fn play(world: Rc<World>) {
             GpuNode { status: Some(machine.gpus.clone()), ..GpuNode::new(&machine.name, Default::default()) };
         world.api.gpu_nodes.put(&world, gpu_node);
     }
+    for team in &world.teams {
+        trace!(world, "{team:?}");
+        world.api.gpu_budgets.put(&world, team.budget());
+    }
+    world.clock.spawn(owners::keep_pods(world.clone()));
+    world.clock.spawn(note_claims(world.clone()));
     controller_manager::start(&world);
     kube_scheduler::start(&world);
     kubelet::start(&world);
@@ -154,6 +172,7 @@ async fn play(world: Rc<World>) {
     world.fault_rate.set(0);
     world.pods_finish.set(false);
     world.clock.sleep(COMING_TO_REST).await;
+    rest::check_that_evictions_end(&world).await;
     rest::check(&world).await;
     trace!(world, "all pods are deleted");
     check_as_good_as_new(&world).await;

@@ -9,12 +9,12 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tessera_allocator::requests;
-use tessera_api::names::GATE;
+use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_MOVABLE, ANNOTATION_SAME, GATE, LABEL_GANG};
 use tessera_scheduler::Key;
 
 use crate::api;
 use crate::fleet::{HOST, Machine, ZONE, ZONES};
-use crate::objects::{TEAM, node_of, spec};
+use crate::objects::{OUTSIDE, gang_of, is_holder, node_of, spec};
 use crate::world::{World, trace};
 
 /// What one claim asks for.
@@ -38,10 +38,21 @@ pub enum Rule {
     RefusedIn(&'static str),
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Gang {
+    pub size: u32,
+    pub in_one_zone: bool,
+}
+
 /// A workload, whose pods are all alike.
 #[derive(Debug)]
 pub struct App {
     pub name: String,
+    pub namespace: String,
+    pub gang: Option<Gang>,
+    /// Whether its pods are made again.
+    pub is_owned: bool,
+    pub is_movable: bool,
     pub asks: Vec<Ask>,
     pub cpus: u32,
     pub priority: i32,
@@ -72,6 +83,10 @@ impl Ask {
         }
     }
 
+    pub fn devices_asked(self) -> u32 {
+        if let Ask::Whole(count) = self { count } else { 1 }
+    }
+
     fn devices(self) -> Value {
         match self {
             Ask::Whole(count) => requests::whole(count),
@@ -82,11 +97,33 @@ impl Ask {
 }
 
 impl App {
+    /// Tessera cannot know that kube-scheduler refuses a zone, so a pod that evicts others or starts a gang has no such rule.
     pub fn random(world: &World, number: u32) -> App {
+        let mut app = App::of_single_pods(world, number);
+        if !world.teams.is_empty() && world.chance(80) {
+            app.namespace = world.one_of(&world.teams).name.clone();
+        }
+        if matches!(app.rule, Rule::RefusedIn(_)) && (world.has_owners || !world.teams.is_empty()) {
+            app.rule = Rule::None;
+        }
+        if world.has_owners && world.chance(40) && app.rule != Rule::SpreadOverZones {
+            app.gang = Some(Gang { size: world.number(2..=5), in_one_zone: world.chance(25) });
+            app.asks.truncate(1);
+        }
+        app.is_owned = app.gang.is_some() || (world.has_owners && world.chance(50));
+        app.is_movable = app.is_owned && app.gang.is_none() && world.chance(40);
+        app
+    }
+
+    fn of_single_pods(world: &World, number: u32) -> App {
         let zone = *world.one_of(&ZONES);
         let rules = [Rule::Zone(zone), Rule::HostPort, Rule::OnePerNode, Rule::SpreadOverZones, Rule::RefusedIn(zone)];
         let app = App {
             name: format!("app{number}"),
+            namespace: OUTSIDE.into(),
+            gang: None,
+            is_owned: false,
+            is_movable: false,
             may_preempt: false,
             most_disrupted: world.chance(25).then(|| world.number(0..=2)),
             asks: (0..*world.one_of(&[1, 1, 1, 1, 2])).map(|_| Ask::random(world)).collect(),
@@ -95,7 +132,7 @@ impl App {
             rule: if world.chance(50) { *world.one_of(&rules) } else { Rule::None },
             names_its_claims: world.chance(20),
         };
-        if !world.chance(15) {
+        if !world.chance(25) {
             return app;
         }
         // kube-scheduler preempts nothing here, so such a pod needs only GPUs.
@@ -107,6 +144,10 @@ impl App {
     pub fn filling(machine: &Machine) -> App {
         App {
             name: format!("all-of-{}", machine.name),
+            namespace: OUTSIDE.into(),
+            gang: None,
+            is_owned: false,
+            is_movable: false,
             asks: vec![Ask::Whole(machine.gpus.gpus.len() as u32)],
             cpus: machine.cpus,
             // The largest go first, so that each finds a node of its own size.
@@ -142,7 +183,20 @@ impl App {
                 ]);
             }
         }
-        let metadata = json!({"namespace": TEAM, "labels": {"app": self.name}});
+        let mut metadata = json!({"namespace": self.namespace, "labels": {"app": self.name}});
+        if self.is_owned {
+            let owner = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": self.name, "uid": self.name, "controller": true});
+            metadata["ownerReferences"] = json!([owner]);
+        }
+        if self.is_movable {
+            metadata["annotations"][ANNOTATION_MOVABLE] = "true".into();
+        }
+        if let Some(gang) = self.gang {
+            metadata["annotations"][ANNOTATION_GANG_SIZE] = gang.size.to_string().into();
+            if gang.in_one_zone {
+                metadata["annotations"][ANNOTATION_SAME] = ZONE.into();
+            }
+        }
         serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("a pod")
     }
 
@@ -168,7 +222,7 @@ impl App {
 
 impl Apps {
     pub fn add(&self, app: App) -> Rc<App> {
-        let metadata = json!({"namespace": TEAM, "labels": {"app": app.name}});
+        let metadata = json!({"namespace": app.namespace, "labels": {"app": app.name}});
         let claim = |ask: &Ask| json!({"metadata": metadata, "spec": {"devices": ask.devices()}});
         let claims = app.asks.iter().map(|ask| serde_json::from_value(claim(ask)).expect("a claim")).collect();
         let manifests = Manifests { pod: app.pod(), claims, app: Rc::new(app) };
@@ -202,14 +256,17 @@ pub fn bound_pods(world: &World) -> Vec<(Rc<App>, &Machine)> {
 
 /// Creates a pod, unless there is one of that name, or the claims of the last one are still being deleted.
 pub fn submit(world: &World, app: &App, name: &str) {
-    let key = Key::new(TEAM, name);
-    let mut claims =
-        (0..app.asks.len()).filter_map(|entry| world.api.claims.get(&Key::new(TEAM, &format!("{name}-{entry}"))));
+    let key = Key::new(&app.namespace, name);
+    let mut claims = (0..app.asks.len())
+        .filter_map(|entry| world.api.claims.get(&Key::new(&app.namespace, &format!("{name}-{entry}"))));
     if world.api.pods.get(&key).is_some() || claims.any(|claim| claim.metadata.deletion_timestamp.is_some()) {
         return;
     }
     let mut pod = world.apps.0.borrow()[&app.name].pod.clone();
     pod.metadata.name = Some(name.into());
+    if app.gang.is_some() {
+        pod.labels_mut().insert(LABEL_GANG.into(), gang_of(name).into());
+    }
     pod.metadata.creation_timestamp = Some(world.clock.time());
     for (entry, reference) in pod.spec.get_or_insert_default().resource_claims.iter_mut().flatten().enumerate() {
         if !app.names_its_claims {
@@ -218,12 +275,12 @@ pub fn submit(world: &World, app: &App, name: &str) {
         }
         // The claim of an earlier pod of this name is used again.
         let claim = format!("{name}-{entry}");
-        if world.api.claims.get(&Key::new(TEAM, &claim)).is_none() {
+        if world.api.claims.get(&Key::new(&app.namespace, &claim)).is_none() {
             world.api.claims.put(world, world.apps.claim(world, app, entry, &claim));
         }
         reference.resource_claim_name = Some(claim);
     }
-    if world.replicas.wants_gate(world, spec(&pod)) {
+    if world.replicas.wants_gate(world, &pod) {
         pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: GATE.into() }]);
     }
     trace!(world, "{key} is created: {app:?}, gates {:?}", spec(&pod).scheduling_gates);
@@ -234,8 +291,8 @@ pub fn submit(world: &World, app: &App, name: &str) {
 pub fn delete_unused_claims(world: &World) {
     for claim in world.api.claims.all() {
         let key = Key::of(&claim.metadata);
-        let pod = key.name().rsplit_once('-').and_then(|(pod, _)| world.api.pods.get(&Key::new(TEAM, pod)));
-        if key.namespace() == TEAM && claim.owner_references().is_empty() && pod.is_none() {
+        let pod = key.name().rsplit_once('-').and_then(|(pod, _)| world.api.pods.get(&Key::new(key.namespace(), pod)));
+        if !is_holder(&claim) && claim.owner_references().is_empty() && pod.is_none() {
             api::delete_claim(world, &key);
         }
     }

@@ -16,7 +16,9 @@ use crate::api::{Api, Error};
 use crate::checker::Checker;
 use crate::clock::Clock;
 use crate::fleet::{self, Machine};
+use crate::owners::Owners;
 use crate::replica::Replicas;
+use crate::teams::{self, Team};
 use crate::workload::Apps;
 
 /// How long a client waits for an answer.
@@ -35,7 +37,13 @@ pub(crate) use trace;
 pub struct World {
     pub clock: Clock,
     pub machines: Vec<Machine>,
+    pub teams: Vec<Team>,
+    /// Whether there are gangs, and pods that are made again.
+    pub has_owners: bool,
+    /// How many pods in a hundred run for long, which makes others wait and preempt.
+    pub long_runs: u32,
     pub apps: Apps,
+    pub owners: Owners,
     pub api: Api,
     pub replicas: Replicas,
     pub checker: Checker,
@@ -60,9 +68,14 @@ enum Fault {
 impl World {
     pub fn new(seed: u64, is_traced: bool, pool: &LocalPool) -> World {
         let mut random = StdRng::seed_from_u64(seed);
+        let machines = fleet::machines(&mut random);
         World {
             clock: Clock::new(pool),
-            machines: fleet::machines(&mut random),
+            teams: teams::teams(&machines, &mut random),
+            machines,
+            has_owners: random.random_bool(0.7),
+            long_runs: [10, 30, 60][random.random_range(0..3)],
+            owners: Owners::default(),
             apps: Apps::default(),
             api: Api::default(),
             replicas: Replicas::default(),
@@ -101,6 +114,11 @@ impl World {
 
     pub fn machine(&self, name: &str) -> &Machine {
         self.machines.iter().find(|machine| machine.name == name).expect("only the fleet's nodes are named")
+    }
+
+    /// The team of a pod or a claim.
+    pub fn team(&self, object: &impl kube::Resource) -> Option<&Team> {
+        self.teams.iter().find(|team| object.meta().namespace.as_ref() == Some(&team.name))
     }
 
     /// Sends a request over the network. The server goes on with it whatever becomes of the client.

@@ -3,9 +3,9 @@
 use tessera_api::config::quoted;
 use tessera_api::cuda::Cuda;
 use tessera_api::models::Models;
-use tessera_api::names;
 use tessera_api::placement::Placement;
 use tessera_api::size::Size;
+use tessera_api::{gang, names};
 
 use crate::lint::{Finding, tiny};
 
@@ -43,9 +43,15 @@ pub const KEYS: &[Key] = &[
     for_users(names::ANNOTATION_MODEL, &[ANNOTATIONS], &[POD]),
     for_users(names::ANNOTATION_CUDA, &[ANNOTATIONS], &[POD]),
     for_users(names::ANNOTATION_PLACEMENT, &[ANNOTATIONS], &[POD, CLAIM, CLASS]),
+    for_users(names::ANNOTATION_GANG_SIZE, &[ANNOTATIONS], &[POD]),
+    for_users(names::LABEL_GANG, &[LABELS], &[POD]),
+    for_users(names::ANNOTATION_SAME, &[ANNOTATIONS], &[POD]),
+    for_users(names::ANNOTATION_MOVABLE, &[ANNOTATIONS], &[POD]),
     for_users(names::LABEL_TRANSLATE, &[LABELS], &["Namespace"]),
     for_users(names::LABEL_CHECK, &[LABELS], &[CLAIM, TEMPLATE, CLASS]),
     own(names::LABEL_HOLDER, &[LABELS, ANNOTATIONS], &[CLAIM]),
+    own(names::ANNOTATION_GANG_STARTED, &[ANNOTATIONS], &[POD]),
+    own(names::ANNOTATION_GANG_EVICTED, &[ANNOTATIONS], &[POD]),
     own(names::ANNOTATION_FENCE, &[ANNOTATIONS], &[CLAIM]),
     own(names::LABEL_PLACEHOLDER, &[LABELS], &[POD, CLAIM, TEMPLATE]),
     own(names::LABEL_PUBLISHED, &[LABELS], &["ResourceSlice"]),
@@ -73,6 +79,11 @@ impl Key {
             },
             names::ANNOTATION_MODEL => Models::parse(text).err()?,
             names::ANNOTATION_PLACEMENT => Placement::parse(text).err()?,
+            names::ANNOTATION_GANG_SIZE => gang::parse_size(text).err()?,
+            names::ANNOTATION_SAME => gang::parse_label_key(text).err()?,
+            names::ANNOTATION_MOVABLE if !["true", "false"].contains(&&*text.trim().to_ascii_lowercase()) => {
+                format!("{} has no effect; use \"true\" or \"false\"", quoted(text))
+            }
             names::ANNOTATION_CUDA if Cuda::parse(text).is_none() => {
                 format!("{} is not a CUDA version; use one such as \"12.4\"", quoted(text))
             }

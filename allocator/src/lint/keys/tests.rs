@@ -46,6 +46,21 @@ fn keys_in_their_place_pass() {
 }
 
 #[test]
+fn the_keys_of_gangs_are_checked_against_their_pod() {
+    for (map, name, value, start, words) in [
+        (ANNOTATIONS, "tessera.dev/gang-size", "4", "Error", "the same label tessera.dev/gang"),
+        (ANNOTATIONS, "tessera.dev/gang-size", "four", "Error", "from 1 to 4096"),
+        (ANNOTATIONS, "tessera.dev/gangsize", "4", "Warning", "did you mean tessera.dev/gang-size?"),
+        (LABELS, "tessera.dev/gang-size", "4", "Warning", "move it to metadata.annotations"),
+        (LABELS, "tessera.dev/gang", "train", "Warning", "it starts alone"),
+        (ANNOTATIONS, "tessera.dev/same", "zone", "Warning", "is in no gang"),
+        (ANNOTATIONS, "tessera.dev/movable", "True", "Warning", "nothing would make this pod again"),
+    ] {
+        assert_one(&pod(map, name, value), start, words);
+    }
+}
+
+#[test]
 fn a_misspelt_key_is_a_warning_with_the_right_one() {
     for (name, words) in [
         ("tessera.dev/gpus", "mean tessera.dev/gpu?"),
@@ -55,7 +70,7 @@ fn a_misspelt_key_is_a_warning_with_the_right_one() {
         ("Tessera.dev/GPU", "write tessera.dev/gpu"),
         ("tessera.io/gpu", "mean tessera.dev/gpu?"),
         ("tessera.dev/cuda", "mean tessera.dev/cuda-version?"),
-        ("tessera.dev/gang-size", "use one of gpu, container"),
+        ("tessera.dev/colour-scheme", "use one of gpu, container"),
     ] {
         assert_one(&pod(ANNOTATIONS, name, "1"), "Warning metadata.annotations[", words);
     }

@@ -44,9 +44,18 @@ fn an_obstacle_brings_its_next_step() {
 
 #[test]
 fn an_unknown_obstacle_is_passed_on() {
-    let answer = pending("a", "GangIncomplete", "Two are missing.").answer(None);
-    assert_eq!((answer.state, answer.obstacle.as_deref()), (State::Waiting, Some("GangIncomplete")));
+    let answer = pending("a", "SomethingNew", "Two are missing.").answer(None);
+    assert_eq!((answer.state, answer.obstacle.as_deref()), (State::Waiting, Some("SomethingNew")));
     assert_eq!(answer.explanation, ["Two are missing."]);
+}
+
+#[test]
+fn a_member_of_a_gang_that_needs_no_gpu_is_told_of_its_gang() {
+    let mut facts = pending("launcher", "GangIncomplete", "Two are missing.");
+    facts.claims.clear();
+    facts.pod.spec = serde_json::from_value(json!({"containers": [], "schedulingGates": [{"name": GATE}]})).unwrap();
+    let answer = facts.answer(None);
+    assert_eq!((answer.state, answer.obstacle.as_deref()), (State::Waiting, Some("GangIncomplete")));
 }
 
 #[test]

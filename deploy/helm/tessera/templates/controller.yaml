@@ -53,6 +53,13 @@ spec:
             {{- if ne $evict "Crashed" }}
             - --health-evict={{ $evict }}
             {{- end }}
+            {{- if dig "gangs" "leaderWorkerSet" false .Values.AsMap }}
+            - --leader-worker-set-gangs
+            {{- end }}
+            {{- $grace := int (dig "budgets" "graceSeconds" 120 .Values.AsMap) }}
+            {{- if ne $grace 120 }}
+            - --budget-grace-seconds={{ $grace }}
+            {{- end }}
             {{- if .Values.autoscaler.placeholders }}
             - {{ printf "--placeholder-image=%s" (include "tessera.imageName" .) | quote }}
             {{- end }}
@@ -64,6 +71,10 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: TESSERA_IMAGE, value: {{ include "tessera.imageName" . | quote }}}
+            {{- if hasKey (.Values.topology | default dict) "labels" }}
+            - {name: TESSERA_TOPOLOGY_LABELS, value: {{ join "," .Values.topology.labels | default "," | quote }}}
+            {{- end }}
           ports:
             - {name: webhooks, containerPort: 9443}
             - {name: metrics, containerPort: 9400}
@@ -107,12 +118,15 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
   verbs: [list, watch]
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+# It deletes borrowed work that a disruption budget protects, after a grace.
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
-- {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch]}
+- {apiGroups: [tessera.dev], resources: [gpunodes, gpubudgets], verbs: [list, watch]}
+- {apiGroups: [tessera.dev], resources: [gpubudgets/status], verbs: [patch]}
+- {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceslices], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list, watch, create, delete]}
 # The API server refuses any patch of a claim whose config is not spelt as it would spell it, so that takes an update.
@@ -131,10 +145,7 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 # RBAC cannot limit a creation to one name.
 - {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [get, update]}
-{{- if .Values.autoscaler.placeholders }}
 - {apiGroups: [""], resources: [pods], verbs: [create]}
-{{- end }}
-- {apiGroups: [""], resources: [pods], verbs: [delete]}
 {{- if eq .Release.Namespace .Values.podSecurity.privilegedNamespace }}
 - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ .Release.Namespace }}], verbs: [patch]}
 {{- end }}

@@ -1,4 +1,7 @@
-{{- /* A template, since Helm never upgrades what is in crds/. It outlives the release, and the GpuNodes with it. */}}
-{{- $crd := .Files.Get "files/gpunodes.json" | fromJson }}
+{{- /* Templates, since Helm never upgrades what is in crds/. They outlive the release, and their objects with them. */}}
+{{- range list "gpunodes" "gpubudgets" }}
+{{- $crd := $.Files.Get (printf "files/%s.json" .) | fromJson }}
 {{- $_ := set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+---
 {{ toYaml $crd }}
+{{- end }}

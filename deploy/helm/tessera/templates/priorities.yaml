@@ -1,4 +1,3 @@
-{{- if .Values.autoscaler.placeholders }}
 # Below ordinary pods, and above the -10 under which cluster-autoscaler ignores a pod.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -6,8 +5,7 @@ metadata:
   name: tessera-placeholder
 value: -5
 preemptionPolicy: Never
-description: Pods that show autoscalers a demand for GPU shares. They never run.
-{{- end }}
+description: Pods that show autoscalers what shares and gangs wait for. They never run.
 {{- if contains "gke" .Capabilities.KubeVersion.Version }}
 ---
 # GKE admits critical pods only in a namespace that has a quota for them.

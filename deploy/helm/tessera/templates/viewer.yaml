@@ -14,7 +14,9 @@ rules:
     resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
     verbs: [list]
   - {apiGroups: [resource.k8s.io], resources: [resourceslices, devicetaintrules], verbs: [list]}
-  - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [get, list]}
+  - {apiGroups: [tessera.dev], resources: [gpunodes, gpubudgets], verbs: [get, list]}
+  # `kubectl gpu defrag` heeds these.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims, resourceclaimtemplates], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
   - apiGroups: [admissionregistration.k8s.io]

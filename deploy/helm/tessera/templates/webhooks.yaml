@@ -1,4 +1,4 @@
-{{- /* All but one-line.tessera.dev fail open. The controller writes their caBundle. */}}
+{{- /* All but one-line.tessera.dev and gang.tessera.dev fail open. The controller writes their caBundle. */}}
 {{- if gt (int .Values.controller.replicas) 0 }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -20,7 +20,13 @@ webhooks:
         expression: >-
           (has(object.spec.resourceClaims)
             || object.metadata.?annotations.orValue({}).exists(key, key.startsWith('tessera.dev/'))
-            || object.metadata.?labels.orValue({}).exists(key, key.startsWith('tessera.dev/')))
+            || object.metadata.?labels.orValue({}).exists(key, key.startsWith('tessera.dev/'))
+            || object.metadata.?annotations[?'kueue.x-k8s.io/pod-group-total-count'].hasValue()
+            || object.metadata.?annotations[?'scheduling.k8s.io/group-name'].hasValue()
+            {{- if dig "gangs" "leaderWorkerSet" false .Values.AsMap }}
+            || object.metadata.?labels[?'leaderworkerset.sigs.k8s.io/group-key'].hasValue()
+            {{- end }}
+            || object.metadata.?labels[?'scheduling.x-k8s.io/pod-group'].hasValue())
           && request.namespace != '{{ .Release.Namespace }}'
   - name: translate.tessera.dev
     admissionReviewVersions: [v1]
@@ -57,6 +63,24 @@ webhooks:
     matchConditions:
       - name: asks-in-one-line
         expression: "object.metadata.?annotations[?'tessera.dev/gpu'].hasValue()"
+      - name: is-no-static-pod
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+  # Such a pod would start without the rest of its gang.
+  - name: gang.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: None
+    timeoutSeconds: 5
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /gang}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: is-in-a-gang-and-not-gated
+        expression: >-
+          object.metadata.?annotations[?'tessera.dev/gang-size'].hasValue()
+          && !object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'tessera.dev/allocation')
       - name: is-no-static-pod
         expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
 ---

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
@@ -17,13 +17,14 @@ use super::witness::{Findings, Witness};
 use super::{memory_mib, targets};
 use crate::agreement;
 use crate::cluster::local::Local;
-use crate::cluster::{self, Cluster, NAMESPACE, Options, items, text};
+use crate::cluster::release::CONTROLLER_PROGRAM;
+use crate::cluster::{self, Cluster, Options, items, text};
 use crate::machine::{Machine, eventually};
 use crate::workloads::{collection, path, pod};
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const PROGRAM: &str = "sleep\x001.0";
-const PROGRAMS: [&str; 2] = ["tessera-controller\0serve", "tessera-kubelet-plugin\0serve"];
+const PROGRAMS: [&str; 2] = [CONTROLLER_PROGRAM, "tessera-kubelet-plugin\0serve"];
 const UNGATED: &str = "chaos-ungated";
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// The parts of the run after which nothing more is killed, and at which memory is first read.
@@ -89,23 +90,10 @@ fn next_pod(name: &str, rng: &mut StdRng, ungated_part: f64) -> Value {
     pod
 }
 
-/// Kills a program of one of Tessera's pods, and has the pod replaced, since restarts back off for minutes.
-fn kill(c: &Cluster, local: &Local, program: &str, pod: &str) -> Result<()> {
-    let in_pod = |pid: &u32| {
-        std::fs::read(local.file(&format!("/proc/{pid}/environ")))
-            .is_ok_and(|it| String::from_utf8_lossy(&it).contains(&format!("HOSTNAME={pod}\0")))
-    };
-    let pid = local.pids(program).into_iter().find(in_pod).with_context(|| format!("{pod} is not running"))?;
-    c.shell(&format!("kill -9 {pid}"))?;
-    c.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}"))
-}
-
 fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
     eventually("a fault to be injected", || match fault {
-        Fault::LeaderKill => kill(c, local, PROGRAMS[0], &c.leader()?),
-        Fault::PluginKill => kill(
-            c,
-            local,
+        Fault::LeaderKill => c.kill_leader(),
+        Fault::PluginKill => c.kill(
             PROGRAMS[1],
             text(&c.own_pods("tessera-kubelet-plugin")?.pop().unwrap_or_default()["metadata"]["name"]),
         ),

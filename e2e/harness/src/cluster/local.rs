@@ -218,6 +218,10 @@ impl Local {
         eventually("the sysfs", || self.shell(NODE, &format!("test -e {folder}/bus/pci/drivers_probe"))).map(|_| daemon)
     }
 
+    pub fn join_clique(&self, id: u32) -> anyhow::Result<()> {
+        tessera_simulator::Machine::open(&self.stored(KERNEL_DIR)).join_clique(id)
+    }
+
     /// Gives the node's containerd an image archive.
     pub fn import(&self, archive: &Path) -> anyhow::Result<()> {
         self.command("ctr")

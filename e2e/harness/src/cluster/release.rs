@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use tessera_api::names::GATE;
 use tessera_simulator::Spec;
 
+use super::local::Local;
 use super::{Cluster, DRIVER_DIR, NAMESPACE, items, text};
 use crate::machine::{Run, eventually};
 use crate::{images, workloads};
+
+pub const CONTROLLER_PROGRAM: &str = "tessera-controller\0serve";
 
 impl Cluster {
     /// Installs or upgrades the chart with the cluster's values and then `values`, and waits until it serves.
@@ -163,6 +166,23 @@ impl Cluster {
         let result = work();
         self.scale_controller(2)?;
         result.and_then(|value| self.wait_until_serving().map(|()| value))
+    }
+
+    /// Kills a program of one of Tessera's pods on a local cluster, and has the pod replaced, since restarts back off for
+    /// minutes. The words of `program` are separated by NULs.
+    pub fn kill(&self, program: &str, pod: &str) -> anyhow::Result<()> {
+        let local = Local::find(&self.machine)?;
+        let is_in_pod = |pid: &u32| {
+            let environment = std::fs::read(local.file(&format!("/proc/{pid}/environ")));
+            environment.is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&format!("HOSTNAME={pod}\0")))
+        };
+        let pid = local.pids(program).into_iter().find(is_in_pod).with_context(|| format!("{pod} is not running"))?;
+        self.shell(&format!("kill -9 {pid}"))?;
+        self.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}"))
+    }
+
+    pub fn kill_leader(&self) -> anyhow::Result<()> {
+        self.kill(CONTROLLER_PROGRAM, &self.leader()?)
     }
 
     /// The name of the controller's leading pod.

@@ -12,6 +12,7 @@ use tessera_allocator::requests::whole;
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::machine::{Run, eventually};
+use crate::workloads::GPU_BUDGETS;
 
 const ADDRESS: &str = "127.0.0.1:9090";
 
@@ -102,6 +103,11 @@ fn prometheus_answers_every_query_of_the_dashboard(c: &Cluster) -> Result<()> {
     let prometheus = Prometheus::start(c)?;
     prometheus.gives("sum(up)", Some(3.0))?;
     super::cli::populate(c)?;
+    let spec = json!({"namespaceSelector": {}, "guaranteed": 2, "limit": 8});
+    c.api.create(
+        GPU_BUDGETS,
+        &json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuBudget", "metadata": {"name": "all"}, "spec": spec}),
+    )?;
     c.submit("waiting", &whole(4))?;
     let uuid = c.gpus()?.gpus.remove(1).uuid;
     for (query, expected) in [
@@ -110,6 +116,8 @@ fn prometheus_answers_every_query_of_the_dashboard(c: &Cluster) -> Result<()> {
         ("sum(tessera_capacity_gpus{state='fragmented'})", 1.0 / 7.0),
         ("sum(tessera_capacity_gpus{state='stranded'})", 0.37),
         ("tessera_waiting_claims{reason='Busy'}", 1.0),
+        ("tessera_budget_borrowed_gpus{budget='all'}", 0.49),
+        ("tessera_budget_waiting_pods", 1.0),
         ("sum(tessera_gpu_healthy)", 4.0),
         ("tessera_pod_utilization_ratio{pod='chat', type='share'}", 0.45),
         ("tessera_pod_memory_used_bytes{namespace='other', pod='embed'} / 2^30", 2.0),

@@ -11,7 +11,7 @@ use crate::workloads::{is_ready, path};
 
 const EXAMPLES: &str = "deploy/examples/urgent-work";
 const BUDGETS: &str = "/apis/policy/v1/namespaces/default/poddisruptionbudgets";
-const PREEMPTING: [&str; 2] = ["controller.preemption=On", "controller.minimumRunSeconds=2"];
+pub const PREEMPTING: [&str; 1] = ["controller.preemption=On"];
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -20,14 +20,13 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn apply_example(c: &Cluster, file: &str) -> Result<()> {
+pub fn apply_example(c: &Cluster, file: &str) -> Result<()> {
     c.kubectl(&["apply", "-f", &c.machine.repo.join(EXAMPLES).join(file).to_string_lossy()]).map(drop)
 }
 
 /// The steps of docs/urgent-work.md. The Job allows no failure, so its second pod shows that the first had the condition
 /// `DisruptionTarget`.
 fn urgent_work_preempts_once_that_is_turned_on(c: &Cluster) -> Result<()> {
-    c.install(&["controller.minimumRunSeconds=2"])?;
     apply_example(c, "priority.yaml")?;
     apply_example(c, "batch.yaml")?;
     let batch = c.pod_labelled("app=batch", is_ready)?;
@@ -55,7 +54,8 @@ fn preemption_heeds_budgets_and_outlives_its_leader(c: &Cluster) -> Result<()> {
         c.submit_with(name, &whole(1), |pod| {
             pod["metadata"]["labels"] = json!({"app": "web"});
             // It ends when the scenario lets it, so that the leader can go meanwhile.
-            pod["spec"]["containers"][0]["command"][2] = "trap '' TERM; while :; do sleep 1; done".into();
+            pod["spec"]["containers"][0]["command"][2] =
+                "trap '' TERM; until [ -e /dev/shm/end ]; do sleep 1; done".into();
             pod["spec"]["terminationGracePeriodSeconds"] = if name == "spared" { 1 } else { 600 }.into();
         })?;
         c.running(name)?;
@@ -80,10 +80,10 @@ fn preemption_heeds_budgets_and_outlives_its_leader(c: &Cluster) -> Result<()> {
     c.api.delete(&path("pods", &format!("{NAMESPACE}/{leader}")))?;
     c.told("other/urgent", &["pods are ending"])?;
     c.submit("replacement", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.api.delete(&format!("{}?gracePeriodSeconds=1", path("pods", "first")))?;
+    c.exec("first", "", ": >/dev/shm/end")?;
     c.gone("first")?;
     c.hindered_by("replacement", "Saved")?;
-    c.api.delete(&format!("{}?gracePeriodSeconds=1", path("pods", "second")))?;
+    c.exec("second", "", ": >/dev/shm/end")?;
     ensure!(c.sees("other/urgent")?.len() == 2);
     ensure!(is_ready(&c.pod("spared")?), "the new leader took a further victim");
     c.wait_until_serving()

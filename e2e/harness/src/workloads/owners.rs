@@ -9,7 +9,7 @@ use crate::cluster::Cluster;
 use crate::machine::eventually;
 
 fn template(pod: &Value) -> Value {
-    json!({"metadata": {"labels": {"app": pod["metadata"]["name"]}}, "spec": pod["spec"]})
+    json!({"metadata": {"labels": {"app": pod["metadata"]["name"]}, "annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]})
 }
 
 impl Cluster {

@@ -1,9 +1,9 @@
 //! How a GPU is connected: PCI, NUMA and NVLink.
 
 use nvml_wrapper_sys::bindings::{
-    NVML_NVLINK_MAX_LINKS, nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL as SAME_BOARD,
-    nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE as SAME_NUMA_NODE, nvmlGpuLevel_enum_NVML_TOPOLOGY_SINGLE as SAME_SWITCH,
-    nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM as SAME_SYSTEM,
+    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t,
+    nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL as SAME_BOARD, nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE as SAME_NUMA_NODE,
+    nvmlGpuLevel_enum_NVML_TOPOLOGY_SINGLE as SAME_SWITCH, nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM as SAME_SYSTEM,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as REMOTE_GPU,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as REMOTE_SWITCH, nvmlPciInfo_t,
 };
@@ -15,6 +15,8 @@ use crate::model::PciIds;
 use crate::state::GpuState;
 use crate::topology::{Address, NVSWITCH, Peer};
 
+/// That of the one fabric which spans simulated nodes.
+const FABRIC_UUID: u128 = 0x7e55e7a0_0000_4000_8000_00000000000f;
 const NVSWITCH_IDS: PciIds = PciIds { device: 0x22a3_10de, subsystem: 0 };
 
 /// NVML writes bus ids in upper case, and the newer one with a domain of eight digits.
@@ -67,6 +69,20 @@ export!(
             (a, b) if a.root_bus == b.root_bus => SAME_SWITCH,
             (a, b) if a.numa_node == b.numa_node => SAME_NUMA_NODE,
             _ => SAME_SYSTEM,
+        })
+    }
+
+    fn nvmlDeviceGetGpuFabricInfo(device: Handle, out: Out<nvmlGpuFabricInfo_t>) {
+        let target = device.gpu()?;
+        if target.gpu().slot.nvlink != Some(Peer::Switch) {
+            return Err(Error::NotSupported);
+        }
+        let clique = target.state.clique;
+        out.put(nvmlGpuFabricInfo_t {
+            clusterUuid: clique.map_or(0, |_| FABRIC_UUID).to_be_bytes(),
+            status: 0,
+            cliqueId: clique.unwrap_or(0),
+            state: NVML_GPU_FABRIC_STATE_COMPLETED as u8,
         })
     }
 

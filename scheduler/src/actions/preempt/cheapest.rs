@@ -1,4 +1,4 @@
-//! Finds the fewest and least important pods of one node without which another pod fits.
+//! Finds the fewest and least important pods without which another pod fits.
 //!
 //! All that it knows of fitting is a test, which is costly. It takes victims in a few promising orders, and drops those
 //! that turn out not to be needed. Then it tries the cheaper sets one by one, which is exact where the pods are few.
@@ -18,9 +18,10 @@ pub const MAX_CANDIDATES: usize = Set::BITS as usize;
 const SETS_CONSIDERED: usize = 1_024;
 const SETS_TESTED: usize = 256;
 
-/// A pod that may be evicted.
+/// A pod that may be evicted, or a gang.
 #[derive(Clone, Debug, Default)]
 pub struct Candidate {
+    pub pods: usize,
     pub priority: i32,
     /// In seconds.
     pub bound_at: i64,
@@ -28,8 +29,8 @@ pub struct Candidate {
     pub gpus: GpuSet,
     /// What it takes: thousandths of a GPU, and then of a CPU.
     pub size: (u32, i64),
-    /// The position of the disruption budget that its eviction counts against.
-    pub budget: Option<usize>,
+    /// The positions of the allowances that its eviction counts against, each with how much.
+    pub draws: Vec<(usize, i64)>,
 }
 
 /// What evicting some pods costs. Fields are compared in order.
@@ -49,8 +50,8 @@ pub type Test<'a> = &'a mut dyn FnMut(Set) -> Result<bool, Unfinished>;
 #[derive(Default)]
 pub struct Candidates {
     pub all: Vec<Candidate>,
-    /// How many evictions each disruption budget allows.
-    pub allowances: Vec<usize>,
+    /// What disruption budgets and the like allow.
+    pub allowances: Vec<i64>,
 }
 
 pub fn members(set: Set) -> impl Iterator<Item = usize> + Clone {
@@ -86,31 +87,38 @@ fn trim(mut order: &[usize], fits: Test) -> Result<Option<Set>, Unfinished> {
 }
 
 impl Candidates {
-    pub fn cost(&self, set: Set) -> Cost {
-        members(set).map(|position| &self.all[position]).fold(Cost::default(), |cost, pod| Cost {
-            highest_priority: cost.highest_priority.max(Some(pod.priority)),
-            pods: cost.pods + 1,
-            priority_sum: cost.priority_sum + i64::from(pod.priority),
-            bound_at_sum: Reverse(cost.bound_at_sum.0 + pod.bound_at),
+    pub fn cost_of(&self, positions: impl IntoIterator<Item = usize>) -> Cost {
+        positions.into_iter().map(|position| &self.all[position]).fold(Cost::default(), |cost, candidate| Cost {
+            highest_priority: cost.highest_priority.max(Some(candidate.priority)),
+            pods: cost.pods + candidate.pods,
+            priority_sum: cost.priority_sum + candidate.pods as i64 * i64::from(candidate.priority),
+            bound_at_sum: Reverse(cost.bound_at_sum.0 + candidate.pods as i64 * candidate.bound_at),
         })
     }
 
-    /// Leaves out each pod whose disruption budget those before it have used up.
-    fn within_budgets(&self, order: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        let mut left = self.allowances.clone();
-        let is_allowed = |position: &usize| match self.all[*position].budget {
-            None => true,
-            Some(budget) if left[budget] == 0 => false,
-            Some(budget) => {
-                left[budget] -= 1;
-                true
-            }
-        };
-        order.into_iter().filter(is_allowed).collect()
+    pub fn cost(&self, set: Set) -> Cost {
+        self.cost_of(members(set))
     }
 
-    pub fn is_allowed(&self, set: Set) -> bool {
-        set_of(&self.within_budgets(members(set))) == set
+    /// Takes what a candidate draws off the allowances in `left`, if they all have that much. Returns whether they do.
+    pub fn draw(&self, position: usize, left: &mut [i64]) -> bool {
+        let draws = &self.all[position].draws;
+        let is_allowed = draws.iter().all(|(allowance, amount)| *amount <= left[*allowance]);
+        if is_allowed {
+            draws.iter().for_each(|(allowance, amount)| left[*allowance] -= amount);
+        }
+        is_allowed
+    }
+
+    /// Leaves out each candidate whose allowance those before it have used up.
+    fn within_allowances(&self, order: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut left = self.allowances.clone();
+        order.into_iter().filter(|position| self.draw(*position, &mut left)).collect()
+    }
+
+    pub fn is_allowed(&self, positions: impl IntoIterator<Item = usize>) -> bool {
+        let mut left = self.allowances.clone();
+        positions.into_iter().all(|position| self.draw(position, &mut left))
     }
 
     /// The cheapest pods first; the largest first; and GPU by GPU, the least crowded first, from each GPU in turn.
@@ -129,7 +137,7 @@ impl Candidates {
         });
         let from_each = Vec::from_iter(from_each);
         let orders = [by_cost, by_size, by_gpu].into_iter().chain(from_each);
-        orders.map(|order| self.within_budgets(order)).unique().collect()
+        orders.map(|order| self.within_allowances(order)).unique().collect()
     }
 
     /// The cheapest set among `eligible` that costs less than `to_beat`.
@@ -151,7 +159,8 @@ impl Candidates {
             }
         }
         let sets = members(eligible & !unavoidable).powerset().map(|others| unavoidable | set_of(&others));
-        let promising = sets.take(SETS_CONSIDERED).filter(|set| is_cheaper(*set, to_beat) && self.is_allowed(*set));
+        let promising =
+            sets.take(SETS_CONSIDERED).filter(|set| is_cheaper(*set, to_beat) && self.is_allowed(members(*set)));
         for set in promising.sorted_by_cached_key(|set| self.cost(*set)).take(SETS_TESTED) {
             if fits(set)? {
                 return Ok(Some(set));
@@ -160,7 +169,7 @@ impl Candidates {
         Ok(best)
     }
 
-    /// The cheapest set that the disruption budgets allow and without which the pod fits, if it costs less than `to_beat`.
+    /// The cheapest set that the allowances cover and without which the pod fits, if it costs less than `to_beat`.
     /// The same sets are tested again and again, so `fits` should remember its answers.
     pub fn cheapest(&self, to_beat: Option<Cost>, fits: Test) -> Result<Option<Set>, Unfinished> {
         let priorities = BTreeSet::from_iter(self.all.iter().map(|pod| pod.priority));

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{GpuSet, Placement};
 
-use crate::actions::{Inputs, Subject, shared_claims};
+use super::grounds::Grounds;
+use super::moves;
+use super::terms::is_leaving;
+use crate::actions::{Inputs, Subject, TURN, shared_claims};
 use crate::cache::claims::{Claim, Reach, ReservedFor};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
-use crate::snapshot::HeldPart;
+use crate::snapshot::{HeldPart, Standing};
 
 /// The work of a trial, and that for each pod of the node.
 const WORK_OF_A_TRIAL: u64 = 100;
@@ -18,7 +22,7 @@ const WORK_FOR_A_POD: u64 = 15;
 pub struct Prospect {
     pub node: Arc<str>,
     /// The pods that are ending or being evicted, and those that would have joined their claims.
-    pub leaving: Vec<Arc<PodInfo>>,
+    leaving: Vec<Arc<PodInfo>>,
     /// The UIDs of the claims of pods that have just gone.
     left_behind: Vec<Arc<str>>,
     /// The devices that other pods are preempting for.
@@ -27,20 +31,43 @@ pub struct Prospect {
     open: GpuSet,
 }
 
+/// What a pod gets once its victims have gone.
+pub struct Fitting {
+    pub placement: Placement,
+    /// Where each victim finds room again, if the grounds are that it does.
+    pub moves: moves::Places,
+}
+
 /// Whether the end of this node's pods is enough to free the claim.
 fn is_used_on_one_node(claim: &Claim) -> bool {
     matches!(claim.reach, Some(Reach::Node(_))) || claim.reserved_for != ReservedFor::Several
 }
 
+/// Tries the cluster without these pods, on whichever nodes they are. The caller rolls back.
+pub fn take_out(victims: &[Arc<PodInfo>], cluster: &mut Cluster, subject: Subject) {
+    let placed =
+        victims.iter().filter_map(|victim| Some((cluster.snapshot.pods.get(victim.key())?.node.clone(), victim)));
+    let by_node = placed.into_group_map();
+    for (node, victims) in by_node.into_iter().sorted_by(|(a, _), (b, _)| a.cmp(b)) {
+        Prospect::bare(node).enter(&Vec::from_iter(victims.into_iter().cloned()), cluster, subject);
+    }
+}
+
 impl Prospect {
-    pub fn of(name: &Arc<str>, cluster: &Cluster, inputs: Inputs) -> Option<Prospect> {
-        let Inputs { leader, pod, now, .. } = inputs;
+    fn bare(node: Arc<str>) -> Prospect {
+        Prospect { node, leaving: Vec::new(), left_behind: Vec::new(), promised: Vec::new(), open: 0 }
+    }
+
+    pub fn of(name: &Arc<str>, cluster: &Cluster, subject: Subject, inputs: Inputs) -> Option<Prospect> {
+        let Subject { pod, request, .. } = subject;
         let Cluster { cache, snapshot, .. } = cluster;
         let node = snapshot.allocator.fleet.node(name)?;
         let mut open = 0;
         let mut promised = Vec::new();
-        for (owner, reservation) in leader.reservations.on(name) {
-            if owner == pod.key() || reservation.priority < pod.priority {
+        for (owner, reservation) in inputs.leader.reservations.on(name) {
+            let is_of_its_gang =
+                pod.gang.as_ref().is_some_and(|member| reservation.gang.as_ref() == Some(&member.gang));
+            if owner == pod.key() || is_of_its_gang || reservation.precedence < request.precedence {
                 open |= reservation.gpus_on(node);
             } else if let Some(plan) = reservation.plan() {
                 // Several pods may share what one victim frees.
@@ -48,21 +75,18 @@ impl Prospect {
                 let is_allocated = snapshot.pods.get(owner).is_some();
                 let devices = if is_allocated { &[] } else { &plan.devices[..] };
                 promised.extend(devices.iter().filter_map(|device| {
-                    Some(HeldPart { claim: plan.pod.uid.clone(), gpu: node.gpu_of(device)?, part: device.part })
+                    let gpu = node.gpu_of(device)?;
+                    Some(HeldPart { claim: plan.pod.uid.clone(), gpu, part: device.part, charge: None })
                 }));
             }
         }
-        let is_leaving = |other: &&Arc<PodInfo>| {
-            if other.deleting {
-                return cache.departures.is_leaving(other.key(), now);
-            }
-            let mut victims = leader.reservations.plans_on(name).flat_map(|plan| &plan.victims);
-            victims.any(|victim| victim.uid == other.version.uid)
+        let is_going = |other: &&Arc<PodInfo>| {
+            is_leaving(other, cluster, inputs)
                 || (other.priority < pod.priority && shared_claims::joined_by(other, cache).next().is_some())
         };
         Some(Prospect {
             node: name.clone(),
-            leaving: snapshot.pods.on(name).pods.iter().filter(is_leaving).cloned().collect(),
+            leaving: snapshot.pods.on(name).pods.iter().filter(is_going).cloned().collect(),
             left_behind: cache.departures.left_behind_on(name).cloned().collect(),
             promised,
             open,
@@ -71,20 +95,10 @@ impl Prospect {
 
     /// The same node while all its pods and claims are still there.
     pub fn for_now(&self) -> Prospect {
-        Prospect {
-            node: self.node.clone(),
-            leaving: Vec::new(),
-            left_behind: Vec::new(),
-            promised: self.promised.clone(),
-            open: self.open,
-        }
+        Prospect { promised: self.promised.clone(), open: self.open, ..Prospect::bare(self.node.clone()) }
     }
 
-    pub fn is_leaving(&self, pod: &PodInfo) -> bool {
-        self.leaving.iter().any(|other| other.key() == pod.key())
-    }
-
-    /// The UIDs of the claims that no pod will use once `victims` have gone too.
+    /// The UIDs of the node's claims that no pod will use once `victims` have gone too.
     pub fn freed_claims(&self, victims: &[Arc<PodInfo>], cluster: &Cluster, subject: Subject) -> Vec<Arc<str>> {
         let claims = &cluster.cache.claims;
         let gone = || self.leaving.iter().chain(victims);
@@ -97,26 +111,60 @@ impl Prospect {
         theirs.chain(&self.left_behind).filter(|uid| !kept.contains(uid)).cloned().collect()
     }
 
+    /// Makes the snapshot's node like this one, and without those of `victims` that are on it. The caller rolls back.
+    pub fn enter(&self, victims: &[Arc<PodInfo>], cluster: &mut Cluster, subject: Subject) {
+        let is_here = |victim: &&Arc<PodInfo>| {
+            cluster.snapshot.pods.get(victim.key()).is_some_and(|placed| placed.node == self.node)
+        };
+        let victims = Vec::from_iter(victims.iter().filter(is_here).cloned());
+        if !(victims.is_empty() && self.leaving.is_empty() && self.left_behind.is_empty()) {
+            let freed = self.freed_claims(&victims, cluster, subject);
+            cluster.snapshot.remove(&self.node, self.leaving.iter().chain(&victims).map(|pod| pod.key()), &freed);
+        }
+        cluster.snapshot.hold(&self.node, &self.promised);
+        cluster.snapshot.open(&self.node, self.open);
+    }
+
+    fn fit(
+        &self,
+        victims: &[Arc<PodInfo>],
+        grounds: Grounds,
+        cluster: &mut Cluster,
+        subject: Subject,
+        budget: &mut Budget,
+    ) -> Result<Option<Fitting>, Unfinished> {
+        let found = cluster.snapshot.allocator.choose_on(&self.node, &subject.request.demand, 0, budget)?;
+        let Some(placement) = found else { return Ok(None) };
+        let needed = if let Grounds::Reclaim(..) = grounds { Standing::Guaranteed } else { Standing::Unguaranteed };
+        if !cluster.snapshot.check_budgets(subject.pod.key(), &placement).is_ok_and(|standing| standing >= needed)
+            || !subject.filters(&cluster.cache, &mut cluster.snapshot).0.is_ok_and(|filters| filters.passes(&self.node))
+        {
+            return Ok(None);
+        }
+        if grounds != Grounds::Move || victims.is_empty() {
+            return Ok(Some(Fitting { placement, moves: Vec::new() }));
+        }
+        cluster.snapshot.place(subject.pod.clone(), &placement);
+        // Each of these searches goes over the nodes that the trial has changed, so it must not end with the turn.
+        let mut own = Budget::new(TURN * victims.len() as u64);
+        let moves = moves::replace(victims, cluster, &mut own);
+        budget.spend(own.spent());
+        Ok(moves?.map(|moves| Fitting { placement, moves }))
+    }
+
     /// What the pod gets on the node once `victims` have gone too.
     pub fn without(
         &self,
         victims: &[Arc<PodInfo>],
+        grounds: Grounds,
         cluster: &mut Cluster,
         subject: Subject,
         budget: &mut Budget,
-    ) -> Result<Option<Placement>, Unfinished> {
-        let freed = self.freed_claims(victims, cluster, subject);
+    ) -> Result<Option<Fitting>, Unfinished> {
         let pods_on_node = cluster.snapshot.pods.on(&self.node).pods.len() as u64;
         let checkpoint = cluster.snapshot.checkpoint();
-        let gone = self.leaving.iter().chain(victims).map(|pod| pod.key());
-        cluster.snapshot.remove(&self.node, gone, &freed);
-        cluster.snapshot.hold(&self.node, &self.promised);
-        let mut found = cluster.snapshot.allocator.choose_on(&self.node, &subject.request.demand, self.open, budget);
-        if let Ok(Some(_)) = found
-            && !subject.filters(&cluster.cache, &mut cluster.snapshot).0.is_ok_and(|filters| filters.passes(&self.node))
-        {
-            found = Ok(None);
-        }
+        self.enter(victims, cluster, subject);
+        let found = self.fit(victims, grounds, cluster, subject, budget);
         cluster.snapshot.rollback(checkpoint);
         budget.spend(WORK_OF_A_TRIAL + WORK_FOR_A_POD * pods_on_node);
         found

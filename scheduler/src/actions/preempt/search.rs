@@ -8,8 +8,10 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 
 use super::cheapest::{Cost, Set, members};
+use super::grounds::{Finding, Grounds};
 use super::prospect::Prospect;
-use super::victims::{Protection, Victims, below};
+use super::terms::Terms;
+use super::victims::{Judge, Protection, Victims};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
@@ -20,17 +22,10 @@ const WORK_FOR_ANY: u64 = 500 * TURN;
 const WORK_FOR_A_POD: u64 = 2;
 
 /// The victims on one node.
-pub struct Choice {
-    pub node: Arc<str>,
-    pub victims: Vec<Arc<PodInfo>>,
+struct Choice {
+    node: Arc<str>,
+    victims: Vec<Arc<PodInfo>>,
     cost: Cost,
-}
-
-pub enum Finding {
-    Victims(Choice),
-    /// Some node would do if its pods of a lower priority could all be evicted.
-    Protected(Protection),
-    Nothing,
 }
 
 /// How promising a node is. Fields are compared in order, and less is better.
@@ -45,12 +40,14 @@ struct Promise {
 
 /// The search of one node. It starts over in each turn, and gets further as it has the answers of the earlier ones.
 struct OnNode {
+    grounds: Grounds,
     prospect: Prospect,
     victims: Victims,
     answers: FxHashMap<Set, bool>,
 }
 
 pub struct Search {
+    terms: Terms,
     unranked: Vec<Arc<str>>,
     ranked: BinaryHeap<Reverse<Promise>>,
     current: Option<OnNode>,
@@ -61,8 +58,8 @@ pub struct Search {
 }
 
 /// `None` if no room can be made or is being made on the node.
-fn promise(node: Arc<str>, cluster: &Cluster, inputs: Inputs) -> Option<Promise> {
-    let with_claims = || below(inputs.pod, &node, cluster).filter(|pod| !pod.claims.is_empty());
+fn promise(node: Arc<str>, Judge { terms, cluster, subject, inputs }: Judge) -> Option<Promise> {
+    let with_claims = || terms.covered(&node, cluster, subject).filter(|pod| !pod.claims.is_empty());
     let is_at_rest = cluster.snapshot.pods.on(&node).pods.iter().all(|pod| !pod.deleting)
         && cluster.cache.departures.left_behind_on(&node).next().is_none()
         && inputs.leader.reservations.plans_on(&node).next().is_none();
@@ -78,13 +75,13 @@ impl OnNode {
         subject: Subject,
         budget: &mut Budget,
     ) -> Result<Option<Choice>, Unfinished> {
-        let OnNode { prospect, victims, answers } = self;
-        let pods_of = |set: Set| Vec::from_iter(members(set).map(|position| victims.pods[position].clone()));
+        let OnNode { grounds, prospect, victims, answers } = self;
+        let pods_of = |set: Set| victims.pods_of(members(set));
         let mut fits = |set: Set| {
             if let Some(answer) = answers.get(&set) {
                 return Ok(*answer);
             }
-            let answer = prospect.without(&pods_of(set), cluster, subject, budget)?.is_some();
+            let answer = prospect.without(&pods_of(set), *grounds, cluster, subject, budget)?.is_some();
             answers.insert(set, answer);
             budget.check().map(|()| answer)
         };
@@ -96,7 +93,7 @@ impl OnNode {
         }))
     }
 
-    /// What stands in the way, if the pod would fit without all pods of a lower priority.
+    /// What stands in the way, if the pod would fit without all pods that the grounds cover.
     fn protection(
         &self,
         cluster: &mut Cluster,
@@ -104,16 +101,27 @@ impl OnNode {
         budget: &mut Budget,
     ) -> Result<Option<Protection>, Unfinished> {
         let Some(protection) = self.victims.protection() else { return Ok(None) };
-        let protected = self.victims.protected.iter().map(|(pod, _)| pod);
-        let all = Vec::from_iter(self.victims.pods.iter().chain(protected).cloned());
-        Ok(self.prospect.without(&all, cluster, subject, budget)?.and(Some(protection)))
+        Ok(self
+            .prospect
+            .without(&self.victims.everyone(), self.grounds, cluster, subject, budget)?
+            .and(Some(protection)))
     }
 }
 
 impl Search {
     /// `nodes` are those that could run the pod if they were empty.
-    pub fn new(nodes: Vec<Arc<str>>) -> Search {
-        Search { unranked: nodes, ranked: BinaryHeap::new(), current: None, best: None, protection: None, work: 0 }
+    pub fn new(terms: Terms, nodes: Vec<Arc<str>>) -> Search {
+        let work = terms.work;
+        Search { terms, unranked: nodes, ranked: BinaryHeap::new(), current: None, best: None, protection: None, work }
+    }
+
+    pub fn grounds(&self) -> Grounds {
+        self.terms.grounds
+    }
+
+    /// The node of the victims that it has found.
+    pub fn best_node(&self) -> Option<&Arc<str>> {
+        self.best.as_ref().map(|best| &best.node)
     }
 
     fn is_good_enough(&self) -> bool {
@@ -132,7 +140,7 @@ impl Search {
     ) -> Result<(), Unfinished> {
         while let Some(node) = self.unranked.pop() {
             budget.spend(WORK_FOR_A_POD * (1 + cluster.snapshot.pods.on(&node).pods.len() as u64));
-            self.ranked.extend(promise(node, cluster, inputs).map(Reverse));
+            self.ranked.extend(promise(node, Judge { terms: &self.terms, cluster, subject, inputs }).map(Reverse));
             budget.check()?;
         }
         loop {
@@ -152,8 +160,9 @@ impl Search {
             if self.is_good_enough() {
                 return Ok(());
             }
-            self.current = Prospect::of(&next.node, cluster, inputs).map(|prospect| OnNode {
-                victims: Victims::on(&prospect, cluster, inputs),
+            self.current = Prospect::of(&next.node, cluster, subject, inputs).map(|prospect| OnNode {
+                grounds: self.terms.grounds,
+                victims: Victims::on(&next.node, Judge { terms: &self.terms, cluster, subject, inputs }),
                 prospect,
                 answers: FxHashMap::default(),
             });
@@ -172,8 +181,8 @@ impl Search {
         let result = self.go_on(cluster, subject, inputs, budget);
         self.work += budget.spent() - spent_before;
         result?;
-        Ok(match (self.best.take(), self.protection) {
-            (Some(choice), _) => Finding::Victims(choice),
+        Ok(match (&self.best, self.protection) {
+            (Some(choice), _) => Finding::Victims(choice.victims.clone()),
             (None, Some(protection)) => Finding::Protected(protection),
             (None, None) => Finding::Nothing,
         })

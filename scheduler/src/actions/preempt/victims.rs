@@ -1,17 +1,24 @@
-//! Which pods of a node may be evicted for another, and what protects the rest.
+//! Which pods may be evicted for another, which of them go only together, and what protects the rest.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::cheapest::{Candidate, Candidates, MAX_CANDIDATES, set_of};
-use super::prospect::Prospect;
-use crate::actions::Inputs;
-use crate::cache::disruption_budgets::Guard;
-use crate::cache::pod::PodInfo;
-use crate::cluster::Cluster;
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
-/// What keeps a pod of a lower priority from being evicted.
+use super::cheapest::{Candidate, Candidates, MAX_CANDIDATES};
+use super::grounds::Grounds;
+use super::terms::{Terms, charges_of, is_leaving, parts_of};
+use crate::actions::gang::members_of;
+use crate::actions::{Inputs, Subject};
+use crate::cache::disruption_budgets::Guard;
+use crate::cache::pod::{Gate, PodInfo};
+use crate::cluster::Cluster;
+use crate::object::Key;
+use crate::snapshot::Account;
+
+/// What keeps a pod from being evicted, although the grounds cover it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
     /// It has run for too short a time, until then.
@@ -21,13 +28,39 @@ pub enum Protection {
     DisruptionBudget,
 }
 
-/// The pods of one node that are of a lower priority and that stay unless they are evicted.
+/// One pod, or all started members of a gang.
+pub type Unit = Vec<Arc<PodInfo>>;
+
+/// Something that allows only so many evictions.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Limit {
+    DisruptionBudget(Key),
+    /// What a team has borrowed.
+    Team(u32),
+    /// The members that a gang has beyond its size.
+    Gang(Key),
+}
+
+/// The pods of some nodes that stay unless they are evicted.
 #[derive(Default)]
 pub struct Victims {
-    /// Those that may be evicted, as far as their budgets allow, in the order of `candidates`.
-    pub pods: Vec<Arc<PodInfo>>,
+    /// Those that may be evicted, as far as the limits allow, in the order of `candidates`.
+    pub units: Vec<Unit>,
     pub candidates: Candidates,
-    pub protected: Vec<(Arc<PodInfo>, Protection)>,
+    pub protected: Vec<(Unit, Protection)>,
+    /// The position of each among the allowances.
+    limits: FxHashMap<Limit, usize>,
+    /// The gangs that go whole, with their positions unless they are ruled out.
+    gangs: FxHashMap<Key, Option<usize>>,
+}
+
+/// What judging pods reads.
+#[derive(Clone, Copy)]
+pub struct Judge<'a> {
+    pub terms: &'a Terms,
+    pub cluster: &'a Cluster,
+    pub subject: Subject<'a>,
+    pub inputs: Inputs<'a>,
 }
 
 impl Protection {
@@ -39,97 +72,187 @@ impl Protection {
     }
 }
 
-/// The bound pods of a node that are less important than `pod`, and that it does not need beside it.
-pub fn below<'a>(
-    pod: &'a PodInfo,
-    node: &str,
-    cluster: &'a Cluster,
-) -> impl Iterator<Item = &'a Arc<PodInfo>> + use<'a> {
-    let is_needed = |other: &PodInfo| {
-        let mut terms = pod.affinity.iter().flat_map(|affinity| &affinity.required);
-        terms.any(|term| term.matches(other, &cluster.cache.namespaces))
-            || other.claims.iter().any(|claim| pod.claims.contains(claim))
-    };
-    let pods = cluster.snapshot.pods.on(node).pods.iter();
-    pods.filter(move |other| other.priority < pod.priority && other.node.is_some() && !is_needed(other))
-}
-
-fn candidate(pod: &PodInfo, node: &str, cluster: &Cluster) -> Candidate {
-    let mut candidate = Candidate { priority: pod.priority, bound_at: pod.bound_at, ..Default::default() };
-    candidate.size.1 = pod.requests.resources.cpu_millis;
-    let Some(gpu_node) = cluster.snapshot.allocator.fleet.node(node) else { return candidate };
-    for claim in pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key)) {
-        for held in cluster.snapshot.pods.on(node).held.iter().filter(|held| held.claim == claim.version.uid) {
-            candidate.gpus |= 1 << held.gpu;
-            candidate.size.0 += (1e3 * gpu_node.size_of(held.gpu, held.part)) as u32;
+impl Judge<'_> {
+    fn candidate(&self, unit: &Unit, node: &str) -> Candidate {
+        let snapshot = &self.cluster.snapshot;
+        let highest = unit.iter().map(|pod| pod.priority).max().unwrap_or(0);
+        let mut candidate = Candidate {
+            priority: if matches!(self.terms.grounds, Grounds::Move | Grounds::Starving) { 0 } else { highest },
+            bound_at: unit.iter().map(|pod| pod.bound_at).min().unwrap_or(0),
+            pods: unit.len(),
+            ..Default::default()
+        };
+        let Some(gpu_node) = snapshot.allocator.fleet.node(node) else { return candidate };
+        for pod in unit.iter().filter(|pod| pod.node.as_deref() == Some(node)) {
+            candidate.size.1 += pod.requests.resources.cpu_millis;
+            for held in parts_of(pod, self.cluster) {
+                candidate.gpus |= 1 << held.gpu;
+                candidate.size.0 += (1e3 * gpu_node.size_of(held.gpu, held.part)) as u32;
+            }
         }
+        candidate
     }
-    candidate
-}
 
-/// How many evictions are under way that a budget's status may not count yet.
-fn under_way(namespace: &str, budget: &str, cluster: &Cluster, inputs: Inputs) -> usize {
-    let victims = inputs.leader.reservations.plans().flat_map(|plan| &plan.victims);
-    let pods =
-        victims.filter(|victim| victim.key.namespace() == namespace).filter_map(|victim| cluster.cache.pod_at(victim));
-    pods.filter(|pod| matches!(cluster.cache.disruption_budgets.guard_of(pod), Guard::One(name, _) if name == budget))
-        .count()
-}
+    /// How many evictions are under way that a budget's status may not count yet.
+    fn under_way(&self, budget: &Key) -> usize {
+        let cache = &self.cluster.cache;
+        let victims = self.inputs.leader.reservations.plans().flat_map(|plan| &plan.victims);
+        let pods = victims.filter(|victim| victim.key.namespace() == budget.namespace());
+        let guards = pods.filter_map(|victim| cache.pod_at(victim)).map(|pod| cache.disruption_budgets.guard_of(pod));
+        guards.filter(|guard| matches!(guard, Guard::One(name, _) if *name == budget.name())).count()
+    }
 
-fn protection_by_time(pod: &PodInfo, cluster: &Cluster, inputs: Inputs) -> Option<Protection> {
-    let young = cluster.settings.minimum_run.and_then(|minimum| minimum.end_for(pod.bound_at, inputs.now));
-    let refused = inputs.leader.refused_evictions.until(&pod.version.uid, inputs.now);
-    young.map(Protection::MinimumRun).or(refused.map(Protection::Refusal))
+    fn protection_by_time(&self, pod: &PodInfo) -> Option<Protection> {
+        let Inputs { leader, now, .. } = self.inputs;
+        let young = self.cluster.settings.minimum_run.and_then(|minimum| minimum.end_for(pod.bound_at, now));
+        let refused = leader.refused_evictions.until(&pod.version.uid, now);
+        young.map(Protection::MinimumRun).or(refused.map(Protection::Refusal))
+    }
+
+    /// The members of the pod's gang that are past their gate and stay, and how many of them it can spare.
+    fn gang_of(&self, pod: &PodInfo) -> Option<(Key, Unit, usize)> {
+        let gangs = &self.cluster.cache.gangs;
+        let member = gangs.binding(pod)?;
+        let gang = gangs.get(&member.gang)?;
+        let has_started = |pod: &&Arc<PodInfo>| pod.pending.as_ref().is_none_or(|pending| pending.gate == Gate::Open);
+        let started = members_of(gang, self.cluster).filter(has_started);
+        let unit = Unit::from_iter(started.filter(|pod| !is_leaving(pod, self.cluster, self.inputs)).cloned());
+        let bound = unit.iter().filter(|pod| pod.node.is_some()).count();
+        let spare = (bound + gang.succeeded_beside(member)).saturating_sub(gangs.size_for(member)?);
+        Some((member.gang.clone(), unit, spare))
+    }
 }
 
 impl Victims {
-    pub fn on(prospect: &Prospect, cluster: &Cluster, inputs: Inputs) -> Victims {
-        let lower = below(inputs.pod, &prospect.node, cluster);
-        // One that is being deleted and is not leaving is stuck, which an eviction would not change.
-        let mut lower = Vec::from_iter(lower.filter(|pod| !pod.deleting && !prospect.is_leaving(pod)));
-        lower.sort_by_key(|pod| (pod.claims.is_empty(), pod.priority, Reverse(pod.bound_at), pod.key()));
+    pub fn on(node: &str, judge: Judge) -> Victims {
         let mut victims = Victims::default();
-        let mut budgets: Vec<(&str, &str)> = Vec::new();
-        for pod in lower.into_iter().take(MAX_CANDIDATES) {
-            let budget =
-                match (cluster.cache.disruption_budgets.guard_of(pod), protection_by_time(pod, cluster, inputs)) {
-                    (Guard::Several, _) => Err(Protection::DisruptionBudget),
-                    (Guard::One(_, budget), _) if budget.allowed == 0 => Err(Protection::DisruptionBudget),
-                    (_, Some(protection)) => Err(protection),
-                    (Guard::None, None) => Ok(None),
-                    (Guard::One(name, budget), None) => {
-                        let namespace = pod.key().namespace();
-                        if !budgets.contains(&(namespace, name)) {
-                            budgets.push((namespace, name));
-                            let allowed = budget.allowed.saturating_sub(under_way(namespace, name, cluster, inputs));
-                            victims.candidates.allowances.push(allowed);
-                        }
-                        Ok(budgets.iter().position(|known| *known == (namespace, name)))
-                    }
-                };
-            match budget {
-                Ok(budget) => {
-                    victims.pods.push(pod.clone());
-                    victims.candidates.all.push(Candidate { budget, ..candidate(pod, &prospect.node, cluster) });
-                }
-                Err(protection) => victims.protected.push((pod.clone(), protection)),
-            }
-        }
+        victims.add_node(node, judge);
         victims
     }
 
-    /// These pods as they are now, if all of them may still be evicted together.
+    /// Has a candidate draw on a limit. Returns whether the limit allows all that the candidate draws on it.
+    fn draw(&mut self, candidate: &mut Candidate, limit: Limit, amount: i64, allowance: impl FnOnce() -> i64) -> bool {
+        let allowances = &mut self.candidates.allowances;
+        let position = *self.limits.entry(limit).or_insert_with(|| {
+            allowances.push(allowance());
+            allowances.len() - 1
+        });
+        let at = candidate.draws.iter().position(|(other, _)| *other == position).unwrap_or_else(|| {
+            candidate.draws.push((position, 0));
+            candidate.draws.len() - 1
+        });
+        candidate.draws[at].1 += amount;
+        candidate.draws[at].1 <= allowances[position]
+    }
+
+    /// Whether the teams of the unit's pods have that much to give.
+    fn draw_on_teams(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> bool {
+        unit.iter().flat_map(|pod| charges_of(pod, judge.cluster)).all(|charge| match charge.account {
+            Account::Team(team) => judge
+                .terms
+                .allowance(team)
+                .is_none_or(|allowance| self.draw(candidate, Limit::Team(team), charge.amount, || allowance)),
+            Account::Outside(_) => true,
+        })
+    }
+
+    fn protection_of(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> Option<Protection> {
+        if judge.terms.grounds == Grounds::Starving {
+            return None;
+        }
+        let lets_go = |pod: &Arc<PodInfo>| match judge.cluster.cache.disruption_budgets.guard_of(pod) {
+            Guard::None => true,
+            Guard::Several => false,
+            Guard::One(name, budget) => {
+                let key = Key::new(pod.key().namespace(), name);
+                let allowance = || budget.allowed.saturating_sub(judge.under_way(&key)) as i64;
+                self.draw(candidate, Limit::DisruptionBudget(key.clone()), 1, allowance)
+            }
+        };
+        if !judge.terms.grounds.overrides_budgets() && !unit.iter().all(lets_go) {
+            return Some(Protection::DisruptionBudget);
+        }
+        unit.iter().filter_map(|pod| judge.protection_by_time(pod)).max()
+    }
+
+    /// Returns the unit's position, if it may be evicted.
+    fn add(&mut self, unit: Unit, mut candidate: Candidate, judge: Judge) -> Option<usize> {
+        if !unit.iter().all(|pod| judge.terms.allows_beside(pod, judge.cluster, judge.subject))
+            || !self.draw_on_teams(&mut candidate, &unit, judge)
+        {
+            return None;
+        }
+        if let Some(protection) = self.protection_of(&mut candidate, &unit, judge) {
+            self.protected.push((unit, protection));
+            return None;
+        }
+        self.units.push(unit);
+        self.candidates.all.push(candidate);
+        Some(self.units.len() - 1)
+    }
+
+    /// `beside` is how many of the gang's members are on the node. A gang that can spare them loses them one by one.
+    fn add_pod(&mut self, pod: &Arc<PodInfo>, node: &str, beside: usize, judge: Judge) -> Option<usize> {
+        if let Some(known) = pod.gang.as_ref().and_then(|member| self.gangs.get(&member.gang)) {
+            return *known;
+        }
+        let alone = vec![pod.clone()];
+        let mut candidate = judge.candidate(&alone, node);
+        match judge.gang_of(pod) {
+            _ if judge.terms.grounds == Grounds::Starving => {}
+            None => {}
+            Some((gang, _, spare)) if beside <= spare => {
+                self.draw(&mut candidate, Limit::Gang(gang), 1, || spare as i64);
+            }
+            Some((gang, unit, _)) => {
+                let candidate = judge.candidate(&unit, node);
+                let position = self.add(unit, candidate, judge);
+                self.gangs.insert(gang, position);
+                return position;
+            }
+        }
+        self.add(alone, candidate, judge)
+    }
+
+    /// Returns the positions of the units that have a pod on the node.
+    pub fn add_node(&mut self, node: &str, judge: Judge) -> Vec<usize> {
+        let Judge { terms, cluster, subject, inputs } = judge;
+        // One that is being deleted and is not leaving is stuck, which an eviction would not change.
+        let staying =
+            terms.covered(node, cluster, subject).filter(|pod| !pod.deleting && !is_leaving(pod, cluster, inputs));
+        let pods = staying.sorted_by_key(|pod| (pod.claims.is_empty(), pod.priority, Reverse(pod.bound_at), pod.key()));
+        let pods = Vec::from_iter(pods.take(MAX_CANDIDATES));
+        let by_gang = pods.iter().filter_map(|pod| Some(&pod.gang.as_ref()?.gang)).counts();
+        let beside = |pod: &PodInfo| pod.gang.as_ref().map_or(0, |member| by_gang[&member.gang]);
+        pods.iter().filter_map(|pod| self.add_pod(pod, node, beside(pod), judge)).unique().collect()
+    }
+
+    pub fn pods_of(&self, positions: impl IntoIterator<Item = usize>) -> Vec<Arc<PodInfo>> {
+        positions.into_iter().flat_map(|position| &self.units[position]).cloned().collect()
+    }
+
+    /// These pods as they are now, with all that must go with them, if they may still be evicted together.
     pub fn allowing(&self, chosen: &[Arc<PodInfo>]) -> Option<Vec<Arc<PodInfo>>> {
-        let position_of =
-            |victim: &Arc<PodInfo>| self.pods.iter().position(|pod| pod.version.uid == victim.version.uid);
-        let positions: Vec<usize> = chosen.iter().map(position_of).collect::<Option<_>>()?;
-        let pods = positions.iter().map(|position| self.pods[*position].clone()).collect();
-        self.candidates.is_allowed(set_of(&positions)).then_some(pods)
+        let pods = self
+            .units
+            .iter()
+            .enumerate()
+            .flat_map(|(position, unit)| unit.iter().map(move |pod| (&pod.version.uid, position)));
+        let position_of = FxHashMap::from_iter(pods);
+        let positions: Vec<usize> =
+            chosen.iter().map(|pod| position_of.get(&pod.version.uid).copied()).collect::<Option<_>>()?;
+        let positions = Vec::from_iter(positions.into_iter().unique());
+        self.candidates.is_allowed(positions.iter().copied()).then(|| self.pods_of(positions))
+    }
+
+    /// All pods that the grounds cover, protected or not.
+    pub fn everyone(&self) -> Vec<Arc<PodInfo>> {
+        self.units.iter().chain(self.protected.iter().map(|(unit, _)| unit)).flatten().cloned().collect()
     }
 
     /// What is to be named if the pod fits without all of them, but without no set that may go. It is the first to end.
     pub fn protection(&self) -> Option<Protection> {
-        let by_budget = self.candidates.all.iter().any(|candidate| candidate.budget.is_some());
+        let by_budget = self.limits.keys().any(|limit| matches!(limit, Limit::DisruptionBudget(_)));
         let all = self.protected.iter().map(|(_, protection)| *protection);
         all.chain(by_budget.then_some(Protection::DisruptionBudget)).min()
     }

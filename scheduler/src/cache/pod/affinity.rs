@@ -90,6 +90,10 @@ impl Term {
 }
 
 impl PodAffinity {
+    pub fn has_anti_affinity(&self) -> bool {
+        !self.required_anti.is_empty() || self.preferred.iter().any(|(weight, _)| *weight < 0)
+    }
+
     /// `None` if the pod has no term.
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Option<PodAffinity> {
         let affinity = spec.affinity.as_ref()?;

@@ -76,6 +76,11 @@ impl Matches {
         let distinct = constraints.iter().map(|constraint| constraint.distinct_attribute.is_some()).collect();
         let mut matches = Matches { distinct, ..Default::default() };
         for (request, written) in claim.requests.iter().flatten().enumerate() {
+            // Such a request is the allocator's to count, in a claim that mixes drivers.
+            if entries_of(written).iter().any(|(.., entry)| !catalog.is_foreign(&entry.device_class_name)) {
+                matches.counts.push(vec![Some(0)]);
+                continue;
+            }
             let mut counts = Vec::new();
             for (alternative, (name, is_admin, entry)) in entries_of(written).into_iter().enumerate() {
                 let of_class = catalog.class(&entry.device_class_name).and_then(|class| class.selectors.clone());

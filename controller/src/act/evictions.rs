@@ -1,0 +1,96 @@
+//! Evicts users' pods.
+
+use anyhow::{Context, bail, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PostParams, Preconditions};
+use serde_json::{Value, json};
+use tessera_api::names::ANNOTATION_GANG_EVICTED;
+use tessera_api::pods::eviction;
+use tessera_scheduler::{Evictions, Outcome, Version};
+
+use crate::Controller;
+use crate::request::{self, api, bounded, params};
+
+async fn send_eviction(controller: &Controller, pod: &Version, params: &PostParams) -> request::Result<()> {
+    let eviction = eviction(pod.key.name(), &pod.uid);
+    let pods = api::<Pod>(&controller.evicting_client, &pod.key);
+    bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await.map(drop)
+}
+
+fn report_refusal(controller: &Controller, pod: &Version, error: &request::Error) {
+    if error.is_answer() && !error.is_outdated() {
+        controller.planner.complete(Outcome::EvictionRefused(pod.clone(), error.to_string()));
+    }
+}
+
+/// Does what an eviction does, without asking the pod's disruption budget.
+async fn delete(controller: &Controller, pod: &Version) -> request::Result<()> {
+    let pods = api::<Pod>(&controller.client, &pod.key);
+    let condition = json!({
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "PreemptionByScheduler",
+        "message": "Tessera: another team needs back the GPUs that this pod's team has borrowed",
+        "lastTransitionTime": Timestamp::now().strftime("%FT%TZ").to_string(),
+    });
+    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}));
+    bounded(pods.patch_status(pod.key.name(), &params(), &patch)).await?;
+    let only_this_one = Preconditions { uid: Some(pod.uid.to_string()), resource_version: None };
+    bounded(pods.delete(pod.key.name(), &DeleteParams::default().preconditions(only_this_one))).await.map(drop)
+}
+
+async fn remove(controller: &Controller, pod: &Version, overrides_budgets: bool) -> request::Result<()> {
+    let removed = match send_eviction(controller, pod, &PostParams::default()).await {
+        Err(error) if overrides_budgets && error.is_about_disruption_budgets() => delete(controller, pod).await,
+        answer => answer,
+    };
+    removed.inspect_err(|error| report_refusal(controller, pod, error))?;
+    tracing::warn!(pod = %pod.key, "evicted");
+    controller.metrics.evictions.inc();
+    Ok(())
+}
+
+pub async fn evict(controller: &Controller, pod: &Version) -> request::Result<()> {
+    remove(controller, pod, false).await
+}
+
+/// Fails if the API server would not let one of the victims go.
+async fn try_out(controller: &Controller, evictions: &Evictions) -> anyhow::Result<()> {
+    let dry_run = PostParams { dry_run: true, ..Default::default() };
+    for victim in &evictions.victims {
+        let Err(error) = send_eviction(controller, victim, &dry_run).await else { continue };
+        if !(error.is_outdated() || (evictions.overridden.contains(victim) && error.is_about_disruption_budgets())) {
+            report_refusal(controller, victim, &error);
+            bail!("trying the eviction of pod {}: {error}", victim.key);
+        }
+    }
+    Ok(())
+}
+
+async fn mark(controller: &Controller, pod: &Version) -> request::Result<()> {
+    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, "annotations": {ANNOTATION_GANG_EVICTED: pod.uid}}}));
+    let pods = api::<Pod>(&controller.client, &pod.key);
+    request::unless_gone(bounded(pods.patch_metadata(pod.key.name(), &params(), &patch)).await)
+}
+
+/// Asks about all victims before it evicts any. One that has gone by itself is as good as evicted.
+pub async fn evict_together(controller: &Controller, evictions: &Evictions) -> anyhow::Result<()> {
+    if evictions.victims.len() > 1 {
+        try_out(controller, evictions).await?;
+    }
+    for pod in &evictions.marks {
+        ensure!(controller.leadership.is_leader(), "pod {} is not marked, since the Lease is lost", pod.key);
+        mark(controller, pod).await.with_context(|| format!("marking pod {}", pod.key))?;
+    }
+    for victim in &evictions.victims {
+        ensure!(controller.leadership.is_leader(), "pod {} is not evicted, since the Lease is lost", victim.key);
+        match remove(controller, victim, evictions.overridden.contains(victim)).await {
+            Ok(()) if evictions.preemptor.is_some() => drop(controller.metrics.preemptions.inc()),
+            Ok(()) => {}
+            Err(error) if error.is_outdated() => tracing::debug!("evicting pod {}: {error}", victim.key),
+            Err(error) => bail!("evicting pod {}: {error}", victim.key),
+        }
+    }
+    Ok(())
+}

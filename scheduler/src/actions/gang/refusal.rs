@@ -1,0 +1,204 @@
+//! What follows for a gang that has no room: what it is told, and whether room is made or saved for it.
+
+use std::hash::{BuildHasher, Hash};
+use std::time::Instant;
+
+use rustc_hash::FxBuildHasher;
+use tessera_allocator::budget::{Budget, Unfinished};
+
+use super::trial::{Party, Seat};
+use super::victims::{self, Search};
+use super::{GangState, Room, Step, explain};
+use crate::actions::explain::{Report, gave_up};
+use crate::actions::preempt::grounds::{Course, Grounds};
+use crate::actions::wait::{is_still_good, stamp};
+use crate::actions::{Inputs, total_budget};
+use crate::cluster::Cluster;
+use crate::explanation::Obstacle;
+use crate::queue::{Refused, ReserveTiming};
+use crate::reconcile::placeholders::Placeholder;
+use crate::reservations::Reservation;
+
+/// What becomes of the GPUs that are saved for a gang.
+pub enum Saving {
+    AsItIs,
+    /// With when to think of it.
+    NotBefore(Instant),
+    Start(Vec<Seat>),
+    End,
+}
+
+pub struct Refusal {
+    pub refused: Refused,
+    /// `None` leaves them as they are.
+    pub placeholders: Option<Vec<Placeholder>>,
+    pub saving: Saving,
+    /// The work that the failed trial took.
+    pub work: u64,
+}
+
+/// A refusal that takes several turns to work out.
+pub struct Progress {
+    signature: u64,
+    report: Report,
+    placeholders: Vec<Placeholder>,
+    course: Course,
+    search: Option<Search>,
+}
+
+pub fn given_up(cluster: &Cluster, inputs: Inputs) -> Refusal {
+    let cost = total_budget(cluster);
+    let refused = stamp(Report { cost, ..Report::new(gave_up()) }, 0, inputs);
+    Refusal { refused, placeholders: Some(Vec::new()), saving: Saving::End, work: cost }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
+/// The turn of a gang for which room is being made.
+fn follow(
+    party: &Party,
+    own: &[&Reservation],
+    cluster: &mut Cluster,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Step, Unfinished> {
+    let plans = || own.iter().filter_map(|reservation| reservation.plan());
+    Ok(match (victims::seats_once_settled(party, cluster, inputs, budget)?, plans().next()) {
+        (Some(seats), Some(first)) => {
+            let victims = plans().flat_map(|plan| &plan.victims).cloned().collect();
+            Step::Preempt(Room { seats, grounds: first.grounds, victims })
+        }
+        _ => Step::StopPreempting,
+    })
+}
+
+/// Whether the saved GPUs can no longer complete the gang.
+fn is_saved_in_vain(party: &Party, own: &[&Reservation], cluster: &Cluster) -> bool {
+    let with_gpus = || party.applicants.iter().filter(|applicant| applicant.needs_gpus());
+    let mut is_all_free = true;
+    for reservation in own {
+        let Some(node) = cluster.snapshot.allocator.fleet.node(&reservation.node) else { return true };
+        let saved = || node.gpus().iter().zip(&node.usage).filter(|(gpu, _)| reservation.gpus.contains(&gpu.name));
+        let suits_some = with_gpus().any(|applicant| applicant.request.demand.rules.check(node).is_ok());
+        if node.offline.is_some() || !suits_some || saved().any(|(gpu, _)| gpu.unhealthy.is_some()) {
+            return true;
+        }
+        is_all_free &= saved().all(|(_, usage)| usage.is_free());
+    }
+    is_all_free || own.len() < with_gpus().count()
+}
+
+/// From when GPUs may be saved for the gang. `None` if not at all, as while another gang has some that is no less important.
+fn may_save_from(party: &Party, state: &GangState, cluster: &Cluster, inputs: Inputs) -> Option<Instant> {
+    let wait = cluster.settings.reserve_after;
+    let precedence = party.lead()?.request.precedence;
+    let is_ahead =
+        |other: &Reservation| other.is_for_starving() && other.gang.is_some() && other.precedence >= precedence;
+    if wait.is_zero() || inputs.leader.reservations.all().any(|(_, other)| is_ahead(other)) {
+        return None;
+    }
+    // The rest of a gang that has started in part keeps its other members idle.
+    let first =
+        if state.in_part_since.is_some() { inputs.now } else { state.refused_since.unwrap_or(inputs.now) + wait };
+    let workloads = party.applicants.iter().filter_map(|applicant| inputs.leader.queue.get(applicant.pod.key()));
+    let pauses = workloads
+        .filter_map(|workload| if let ReserveTiming::From(from) = workload.reserve { Some(from) } else { None });
+    pauses.chain([first]).max()
+}
+
+impl Progress {
+    /// The room that can be made or saved. If there is none, the report gains what the gang should know of that.
+    fn run(
+        &mut self,
+        party: &Party,
+        cluster: &mut Cluster,
+        inputs: Inputs,
+        budget: &mut Budget,
+    ) -> Result<Option<Room>, Unfinished> {
+        loop {
+            let search = match &mut self.search {
+                Some(search) => search,
+                none => match self.course.next(&mut self.report, cluster) {
+                    Some(grounds) => none.insert(Search::new(grounds)),
+                    None => return Ok(None),
+                },
+            };
+            let finding = search.run(party, cluster, inputs, budget)?;
+            self.report.cost += search.work;
+            let grounds = search.grounds;
+            self.search = None;
+            if let Some(chosen) = self.course.judge(grounds, finding, &mut self.report, cluster, inputs) {
+                while self.course.next(&mut self.report, cluster).is_some() {}
+                return Ok(victims::confirm(&chosen, grounds, party, cluster, inputs));
+            }
+        }
+    }
+}
+
+/// `seats` are those of the first members, as far as they have room.
+pub fn work_out(
+    party: &Party,
+    seats: &[Seat],
+    state: &mut GangState,
+    cluster: &mut Cluster,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Step, Unfinished> {
+    let Inputs { leader, now, .. } = inputs;
+    let work = budget.spent();
+    // However long the trial was, the search for victims gets a turn's worth.
+    budget.extend(work);
+    let own = leader.reservations.of_gang(&party.roster.member.gang).into_iter().map(|(_, reservation)| reservation);
+    let own = Vec::from_iter(own.filter(|reservation| !reservation.is_for_delegated()));
+    if own.iter().any(|reservation| reservation.plan().is_some()) {
+        return follow(party, &own, cluster, inputs, budget);
+    }
+    let workloads = party.applicants.iter().filter_map(|applicant| leader.queue.get(applicant.pod.key()));
+    let preempt_from = workloads.filter_map(|workload| workload.preempt_from).max();
+    let mut grounds =
+        party.preemptor().map_or(Vec::new(), |subject| Grounds::all_for(cluster, subject, preempt_from, inputs));
+    let mut saving = match may_save_from(party, state, cluster, inputs) {
+        _ if !own.is_empty() && is_saved_in_vain(party, &own, cluster) => Saving::End,
+        Some(from) if now < from => Saving::NotBefore(from),
+        Some(_) => {
+            grounds.push(Grounds::Starving);
+            Saving::AsItIs
+        }
+        None => Saving::AsItIs,
+    };
+    let members = Vec::from_iter(party.applicants.iter().map(|applicant| &applicant.pod.version.uid));
+    let signature = hash((members, party.roster.started, &grounds));
+    if let Some(refused) = state.refusal.clone().filter(|refused| is_still_good(refused, signature, inputs, now)) {
+        return Ok(Step::Wait(Refusal { refused, placeholders: None, saving, work }));
+    }
+    let progress = match &mut state.progress {
+        Some(progress) if progress.signature == signature => progress,
+        other => {
+            let (report, placeholders) = explain::no_room(party, seats, cluster, budget)?;
+            let is_hopeless = !report.explanation.waiting_helps
+                && matches!(report.explanation.obstacle, Obstacle::Gang | Obstacle::Budget | Obstacle::Gpus(_));
+            grounds.retain(|grounds| if *grounds == Grounds::Starving { report.may_reserve } else { !is_hopeless });
+            other.insert(Box::new(Progress {
+                signature,
+                report,
+                placeholders,
+                course: Course::new(grounds),
+                search: None,
+            }))
+        }
+    };
+    match progress.run(party, cluster, inputs, budget)? {
+        Some(room) if room.grounds == Grounds::Starving => saving = Saving::Start(room.seats),
+        Some(room) => return Ok(Step::Preempt(room)),
+        None => {}
+    }
+    let mut report = std::mem::replace(&mut progress.report, Report::new(gave_up()));
+    report.expire_by(preempt_from.filter(|from| now < *from));
+    if !own.is_empty() && !report.may_reserve {
+        saving = Saving::End;
+    }
+    let placeholders = Some(std::mem::take(&mut progress.placeholders));
+    Ok(Step::Wait(Refusal { refused: stamp(report, signature, inputs), placeholders, saving, work }))
+}

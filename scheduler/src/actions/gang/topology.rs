@@ -1,0 +1,281 @@
+//! Lists the network domains that may hold a gang, the narrowest first.
+//!
+//! A *level* is a node label, and a *domain* the nodes that share one of its values. A level is narrower than another if
+//! its domains have fewer nodes. One node is the narrowest level, and the whole cluster the widest. Room is only
+//! estimated here, in copies of the gang's first member. The trial has the last word.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+use tessera_allocator::budget::{Budget, Unfinished};
+use tessera_allocator::{Footprint, NodeFilter};
+
+use super::trial::{Applicant, Party};
+use crate::cluster::Cluster;
+
+/// A member chooses among this many nodes at a time.
+const GROUP: usize = 32;
+/// How many domains are tried that seem too small, where there is no wider one to go to.
+const DOUBTFUL_TRIES: usize = 4;
+const WORK_FOR_A_NODE: u64 = 5;
+
+/// The nodes of one trial.
+#[derive(Default)]
+pub struct Area {
+    /// Those with room for the first member, neighbours together. A group is filled before the next.
+    pub groups: Vec<Vec<String>>,
+    /// All that may get a member with GPUs. `None` is every node.
+    pub nodes: Option<Vec<String>>,
+    /// The label and the value that every member's node must have.
+    pub same: Option<(String, String)>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Level {
+    Node,
+    Label(String),
+    Cluster,
+}
+
+/// A node with room for the first member.
+struct Spot {
+    node: String,
+    copies: usize,
+    /// Whether no node meets more of the member's preferences.
+    is_preferred: bool,
+    /// For each level, the position of its domain.
+    domains: Vec<Option<usize>>,
+}
+
+struct Domain {
+    level: usize,
+    value: String,
+    /// Its value of the label that all members must share.
+    same: Option<String>,
+    room: usize,
+    preferred_room: usize,
+    spots: Vec<usize>,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    levels: Vec<Level>,
+    same: Option<String>,
+    spots: Vec<Spot>,
+    domains: Vec<Domain>,
+    /// The domains that have yet to be tried. The next is the last.
+    left: Vec<usize>,
+}
+
+/// Whether all members on one node would go against what the pod asks.
+fn wants_distance(applicant: &Applicant) -> bool {
+    let has_anti_affinity = applicant.pod.affinity.as_ref().is_some_and(|affinity| affinity.has_anti_affinity());
+    has_anti_affinity || !applicant.pending.spread.is_empty() || applicant.request.demand.asks_to_spread()
+}
+
+/// The levels to choose from, the narrowest first. The last is one that the gang must not leave.
+fn levels(party: &Party, cluster: &mut Cluster) -> Vec<Level> {
+    let Cluster { cache, snapshot, settings, .. } = cluster;
+    let same = party.roster.same.as_ref();
+    let mut size_of = |label: &String| snapshot.domains.mean_size(&cache.nodes, label);
+    let widest = same.map_or(f64::MAX, |label| size_of(label).unwrap_or(0.0));
+    let labels = settings.topology_labels.iter().filter(|label| Some(*label) != same).unique();
+    let sized = labels.filter_map(|label| Some((size_of(label).filter(|size| *size < widest)?, label)));
+    let mut levels = Vec::new();
+    if let Some(lead) = party.lead() {
+        let per_node = lead.request.footprints.iter().map(|footprint| footprint.per_node).max();
+        levels.extend((!wants_distance(lead) && per_node >= Some(party.count_like(lead))).then_some(Level::Node));
+        levels.extend(sized.sorted_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, label)| Level::Label(label.clone())));
+    }
+    levels.push(same.map_or(Level::Cluster, |label| Level::Label(label.clone())));
+    levels
+}
+
+/// The nodes with room for the member, best first.
+fn spots(lead: &Applicant, cluster: &mut Cluster, budget: &mut Budget) -> Result<Vec<Spot>, Unfinished> {
+    let demand = &lead.request.demand;
+    let names = cluster.snapshot.allocator.with_room(demand, usize::MAX, budget)?;
+    budget.spend(WORK_FOR_A_NODE * names.len() as u64);
+    let (Ok(filters), allocator) = lead.subject().filters(&cluster.cache, &mut cluster.snapshot) else {
+        return Ok(Vec::new());
+    };
+    let rated = Vec::from_iter(names.into_iter().filter_map(|name| {
+        let node = allocator.fleet.node(&name)?;
+        let copies = Footprint::on(&lead.request.footprints, node)
+            .map_or(1, |footprint| footprint.copies_now(node, demand.resources));
+        let copies = if lead.pod.excludes_its_like() { 1 } else { copies.max(1) };
+        let rating = filters.penalty(node).map(|penalty| (Reverse(demand.rules.check(node).unwrap_or(0)), penalty));
+        Some((name, copies, rating))
+    }));
+    let best = rated.iter().filter_map(|(.., rating)| *rating).min();
+    let spot = |(node, copies, rating): (String, usize, Option<_>)| Spot {
+        node,
+        copies,
+        is_preferred: rating.is_some() && rating == best,
+        domains: Vec::new(),
+    };
+    Ok(rated.into_iter().map(spot).collect())
+}
+
+impl Level {
+    fn value_on<'a>(&self, node: &'a str, cluster: &'a Cluster) -> Option<&'a str> {
+        match self {
+            Level::Node => Some(node),
+            Level::Label(key) => cluster.cache.nodes.get(node)?.label(key),
+            Level::Cluster => Some(""),
+        }
+    }
+}
+
+impl Survey {
+    /// Sums the spots up by domain. `wanted` copies on one node make that a domain.
+    fn count(&mut self, required: Option<&str>, wanted: usize, cluster: &Cluster) {
+        let mut positions: FxHashMap<(usize, &str, Option<&str>), usize> = FxHashMap::default();
+        for (at, spot) in self.spots.iter_mut().enumerate() {
+            let Some(node) = cluster.cache.nodes.get(&spot.node) else { continue };
+            let same = self.same.as_ref().and_then(|key| node.label(key));
+            if self.same.is_some() && (same.is_none() || required.is_some_and(|value| same != Some(value))) {
+                continue;
+            }
+            for (position, level) in self.levels.iter().enumerate() {
+                let value = match level {
+                    Level::Node => (spot.copies >= wanted).then_some(&*node.name),
+                    Level::Label(key) => node.label(key),
+                    Level::Cluster => Some(""),
+                };
+                let Some(value) = value else {
+                    spot.domains.push(None);
+                    continue;
+                };
+                let known = *positions.entry((position, value, same)).or_insert_with(|| {
+                    self.domains.push(Domain::new(position, value, same));
+                    self.domains.len() - 1
+                });
+                let domain = &mut self.domains[known];
+                domain.room += spot.copies;
+                domain.preferred_room += if spot.is_preferred { spot.copies } else { 0 };
+                domain.spots.push(at);
+                spot.domains.push(Some(known));
+            }
+        }
+    }
+
+    /// Orders the domains: the member's preferences first, then the narrowest level, then the least room that will do.
+    fn order(&mut self, party: &Party, lead: &Applicant, cluster: &Cluster) {
+        let wanted = party.count_like(lead);
+        let footprint = lead.request.footprints.first();
+        let for_all = footprint
+            .map_or(wanted, |footprint| (party.gpus_of(&footprint.model) / footprint.gpus - 1e-6).ceil() as usize);
+        let last = self.levels.len() - 1;
+        // A domain must have the members that are on nodes already.
+        let taken = Vec::from_iter(self.levels.iter().map(|level| {
+            party.roster.gpu_nodes.iter().map(|node| level.value_on(node, cluster)).all_equal_value().ok()
+        }));
+        let has_the_others = |domain: &Domain| {
+            party.roster.gpu_nodes.is_empty()
+                || domain.level == last
+                || taken[domain.level] == Some(Some(&domain.value))
+        };
+        let eligible = self.domains.iter().enumerate().filter(|(_, domain)| has_the_others(domain));
+        let (large, small): (Vec<_>, Vec<_>) = eligible.partition(|(_, domain)| domain.room >= wanted);
+        let large = large.into_iter().sorted_by_key(|(_, domain)| {
+            (domain.preferred_room < wanted, domain.level, domain.room < for_all, domain.room.abs_diff(for_all))
+        });
+        let doubtful = small.into_iter().filter(|(_, domain)| domain.level == last);
+        let doubtful = doubtful.sorted_by_key(|(_, domain)| Reverse(domain.room)).take(DOUBTFUL_TRIES);
+        self.left = large.chain(doubtful).map(|(position, _)| position).collect();
+        self.left.reverse();
+    }
+
+    pub fn of(party: &Party, cluster: &mut Cluster, budget: &mut Budget) -> Result<Survey, Unfinished> {
+        let roster = party.roster;
+        let mut survey = Survey { levels: levels(party, cluster), same: roster.same.clone(), ..Default::default() };
+        let last = survey.levels.len() - 1;
+        let anchor = roster.gpu_nodes.first().or(roster.any_node.as_ref());
+        let required =
+            anchor.and_then(|node| Some(cluster.cache.nodes.get(node)?.label(roster.same.as_ref()?)?.to_owned()));
+        let has_choice = survey.levels != [Level::Cluster]
+            && (party.applicants.len() > 1 || anchor.is_some() || roster.same.is_some());
+        match (party.lead(), &roster.same) {
+            (Some(lead), _) if has_choice => {
+                survey.spots = spots(lead, cluster, budget)?;
+                survey.count(required.as_deref(), party.count_like(lead), cluster);
+                survey.order(party, lead, cluster);
+                return Ok(survey);
+            }
+            (_, None) => survey.domains.push(Domain::new(last, "", None)),
+            (_, Some(label)) => {
+                let values = cluster.snapshot.domains.values_of(&cluster.cache.nodes, label, (), |_| true);
+                let values =
+                    values.iter().rev().filter(|value| required.as_ref().is_none_or(|required| required == *value));
+                survey.domains.extend(values.map(|value| Domain::new(last, value, Some(value))));
+            }
+        }
+        survey.left = (0..survey.domains.len()).collect();
+        Ok(survey)
+    }
+
+    /// Within a domain, the narrower ones that have most room come first, so that the gang spans few of them.
+    fn groups(&self, domain: &Domain) -> Vec<Vec<String>> {
+        let narrower = Vec::from_iter((0..domain.level).rev().filter(|level| self.levels[*level] != Level::Node));
+        if narrower.is_empty() && self.levels[domain.level] == Level::Cluster {
+            return Vec::new();
+        }
+        let place_of = |spot: &Spot| {
+            let within =
+                narrower.iter().map(|level| spot.domains[*level].map(|at| (self.domains[at].room, Reverse(at))));
+            Reverse((spot.is_preferred, Vec::from_iter(within)))
+        };
+        let spots = domain.spots.iter().map(|at| &self.spots[*at]).map(|spot| (place_of(spot), &spot.node));
+        let spots = Vec::from_iter(spots.sorted_by(|(a, _), (b, _)| a.cmp(b)));
+        let groups = spots.chunk_by(|(a, _), (b, _)| a == b).flat_map(|neighbours| neighbours.chunks(GROUP));
+        groups.map(|group| group.iter().map(|(_, node)| (*node).clone()).collect()).collect()
+    }
+
+    /// `wasted` is how many members the failed trials have tried. After many, only the widest level is left.
+    pub fn next_area(&mut self, wasted: usize, members: usize, cluster: &mut Cluster) -> Option<Area> {
+        if wasted > 16 * members + 4_096 {
+            return None;
+        }
+        if wasted > 4 * members + 256 {
+            self.left.retain(|at| self.domains[*at].level == self.levels.len() - 1);
+        }
+        let domain = &self.domains[self.left.pop()?];
+        let same = self.same.clone().zip(domain.same.clone());
+        let Cluster { cache, snapshot, .. } = cluster;
+        let mut nodes = match &self.levels[domain.level] {
+            Level::Node => Some(vec![domain.value.clone()]),
+            Level::Label(key) => snapshot.domains.nodes_in(&cache.nodes, key, [domain.value.as_str()], usize::MAX),
+            Level::Cluster => None,
+        };
+        if let (Some(nodes), Some((key, value))) = (&mut nodes, &same) {
+            nodes.retain(|node| cache.nodes.get(node).is_some_and(|node| node.label(key) == Some(value)));
+        }
+        Some(Area { groups: self.groups(domain), nodes, same })
+    }
+}
+
+impl Domain {
+    fn new(level: usize, value: &str, same: Option<&str>) -> Domain {
+        Domain {
+            level,
+            value: value.into(),
+            same: same.map(String::from),
+            room: 0,
+            preferred_room: 0,
+            spots: Vec::new(),
+        }
+    }
+}
+
+/// The nodes in one list for each value of the label that all members must share, or all in one if there is none.
+pub fn split<T>(party: &Party, items: Vec<T>, node_of: impl Fn(&T) -> &Arc<str>, cluster: &Cluster) -> Vec<Vec<T>> {
+    let Some(label) = &party.roster.same else { return vec![items] };
+    let value_on = |node: &str| cluster.cache.nodes.get(node)?.label(label);
+    let required = party.roster.gpu_nodes.first().or(party.roster.any_node.as_ref()).and_then(|node| value_on(node));
+    let labelled = items.into_iter().filter_map(|item| Some((value_on(node_of(&item))?, item)));
+    let by_value = labelled.filter(|(value, _)| required.is_none_or(|required| required == *value)).into_group_map();
+    by_value.into_iter().sorted_by_key(|(value, _)| *value).map(|(_, items)| items).collect()
+}

@@ -1,0 +1,445 @@
+//! Finds the victims for a gang, on as many nodes as that takes.
+//!
+//! The only test is a trial of the whole gang. The search empties the most promising nodes until the gang fits, and
+//! spares the pods that are not in its members' way. Where few victims are left, it then looks for a cheaper set. It
+//! starts over in each turn, and gets further as it has the answers of the earlier ones.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tessera_allocator::budget::{Budget, Unfinished, unlimited};
+use tessera_allocator::{Footprint, GpuSet};
+
+use super::trial::{Party, Seat, Trial};
+use super::{Room, topology};
+use crate::actions::preempt::cheapest::{Candidate, Candidates, MAX_CANDIDATES, members};
+use crate::actions::preempt::grounds::{Finding, Grounds};
+use crate::actions::preempt::moves;
+use crate::actions::preempt::prospect::{Prospect, take_out};
+use crate::actions::preempt::terms::{Terms, parts_of};
+use crate::actions::preempt::victims::{Judge, Victims};
+use crate::actions::{Inputs, Subject, TURN};
+use crate::cache::pod::PodInfo;
+use crate::cluster::Cluster;
+use crate::snapshot::Standing;
+
+/// The work after which the cheapest victims so far are taken.
+const WORK_FOR_BETTER: u64 = 150 * TURN;
+const WORK_FOR_A_POD: u64 = 25;
+/// How many domains are searched for a gang that must stay in one.
+const DOMAINS_SEARCHED: usize = 4;
+/// How many other victims the search for a cheaper set chooses from.
+const OTHERS_CONSIDERED: usize = 24;
+/// Past this many, it is not tried whether the protected pods are what stands in the way.
+const MOST_PODS_TRIED: usize = 512;
+
+/// By node, the GPUs that the gang takes.
+type Taken = BTreeMap<Arc<str>, GpuSet>;
+
+/// A unit of victims, as far as it is on one node.
+struct Guest {
+    position: usize,
+    gpus: f64,
+    on: GpuSet,
+}
+
+/// A node that the gang's first member could run on.
+struct Host {
+    name: Arc<str>,
+    /// These two are in GPUs: what is free, and what the member takes.
+    free: f64,
+    each: f64,
+    guests: Vec<Guest>,
+}
+
+pub struct Search {
+    pub grounds: Grounds,
+    terms: Option<Terms>,
+    unread: Vec<Arc<str>>,
+    hosts: Vec<Host>,
+    victims: Victims,
+    /// By the positions of the victims, in order.
+    answers: FxHashMap<Vec<usize>, Option<Taken>>,
+    /// The work that it has had.
+    pub work: u64,
+}
+
+/// What a trial needs.
+struct Bench<'a, 'b> {
+    party: &'a Party<'a>,
+    subject: Subject<'a>,
+    cluster: &'b mut Cluster,
+    budget: &'b mut Budget,
+}
+
+/// Makes the snapshot as it will be once the ending pods have gone. The caller rolls back.
+fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inputs) {
+    let Cluster { cache, snapshot, .. } = &*cluster;
+    let reservations = &inputs.leader.reservations;
+    let victims = reservations.plans().flat_map(|plan| &plan.victims).map(|victim| &victim.key);
+    let evicted =
+        cache.gangs.unsettled.iter().filter_map(|gang| cache.gangs.get(gang)).filter(|gang| gang.is_being_evicted());
+    let ending = cache.departures.pods().chain(victims).chain(evicted.flat_map(|gang| &gang.pods));
+    let with_ending = ending.filter_map(|pod| Some(&snapshot.pods.get(pod)?.node));
+    let nodes = BTreeSet::from_iter(
+        with_ending.chain(cache.departures.nodes()).chain(reservations.plans().map(|plan| &plan.node)).cloned(),
+    );
+    for node in nodes {
+        if let Some(prospect) = Prospect::of(&node, cluster, subject, inputs) {
+            prospect.enter(&[], cluster, subject);
+        }
+    }
+    // Single pods that starve would otherwise keep a gang from ever having enough saved at once.
+    for (_, other) in
+        reservations.all().filter(|(_, other)| grounds == Grounds::Starving && other.is_for_starving_alone())
+    {
+        if let Some(node) = cluster.snapshot.allocator.fleet.node(&other.node)
+            && other.precedence <= subject.request.precedence
+        {
+            cluster.snapshot.open(&other.node, other.gpus_on(node));
+        }
+    }
+}
+
+impl Bench<'_, '_> {
+    fn is_justified(&mut self, seats: &[Seat], victims: &[Arc<PodInfo>], grounds: Grounds) -> Result<bool, Unfinished> {
+        let snapshot = &self.cluster.snapshot;
+        match grounds {
+            Grounds::Reclaim(..) => {
+                let gang = &self.party.roster.member.gang;
+                let placements = seats.iter().filter_map(|seat| seat.placement.as_ref());
+                let charges =
+                    Vec::from_iter(placements.flat_map(|placement| snapshot.charges(gang.namespace(), placement)));
+                Ok(snapshot.pods.accounts.check_all(&charges, &snapshot.pods.promised_to_others(gang))
+                    == Ok(Standing::Guaranteed))
+            }
+            Grounds::Move => {
+                seats.iter().for_each(|seat| seat.take(self.cluster));
+                Ok(moves::replace(victims, self.cluster, &mut Budget::new(TURN * victims.len() as u64))?.is_some())
+            }
+            Grounds::Priority | Grounds::Starving => Ok(true),
+        }
+    }
+
+    fn seats_without(&mut self, victims: &[Arc<PodInfo>], grounds: Grounds) -> Result<Option<Vec<Seat>>, Unfinished> {
+        let checkpoint = self.cluster.snapshot.checkpoint();
+        take_out(victims, self.cluster, self.subject);
+        self.budget.spend(WORK_FOR_A_POD * victims.len() as u64);
+        let seats = self.party.place(self.cluster, self.budget).and_then(|trial| match trial {
+            Trial::Fits(seats) if self.is_justified(&seats, victims, grounds)? => Ok(Some(seats)),
+            _ => Ok(None),
+        });
+        self.cluster.snapshot.rollback(checkpoint);
+        seats
+    }
+}
+
+/// The gang's seats once the pods that are ending have gone.
+pub fn seats_once_settled(
+    party: &Party,
+    cluster: &mut Cluster,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Option<Vec<Seat>>, Unfinished> {
+    let Some(subject) = party.preemptor() else { return Ok(None) };
+    let checkpoint = cluster.snapshot.checkpoint();
+    settle(Grounds::Priority, cluster, subject, inputs);
+    let seats = Bench { party, subject, cluster, budget }.seats_without(&[], Grounds::Priority);
+    cluster.snapshot.rollback(checkpoint);
+    seats
+}
+
+/// `None` if the victims can no longer be evicted, or no longer make room.
+pub fn confirm(
+    chosen: &[Arc<PodInfo>],
+    grounds: Grounds,
+    party: &Party,
+    cluster: &mut Cluster,
+    inputs: Inputs,
+) -> Option<Room> {
+    let subject = party.preemptor()?;
+    let checkpoint = cluster.snapshot.checkpoint();
+    settle(grounds, cluster, subject, inputs);
+    let terms = Terms::new(grounds, cluster, subject, inputs);
+    let mut victims = Victims::default();
+    for node in chosen.iter().filter_map(|pod| pod.node.as_ref()).unique() {
+        victims.add_node(node, Judge { terms: &terms, cluster, subject, inputs });
+    }
+    let room = victims.allowing(chosen).and_then(|victims| {
+        // This repeats a trial that has come to an end.
+        let seats = unlimited(|budget| Bench { party, subject, cluster, budget }.seats_without(&victims, grounds))?;
+        Some(Room { seats, grounds, victims: victims.iter().map(|pod| pod.version.clone()).collect() })
+    });
+    cluster.snapshot.rollback(checkpoint);
+    room
+}
+
+impl Host {
+    fn copies_with(&self, freed: f64) -> usize {
+        ((self.free + freed) / self.each + 1e-6) as usize
+    }
+
+    fn most_copies(&self) -> usize {
+        self.copies_with(self.guests.iter().map(|guest| guest.gpus).sum())
+    }
+
+    /// The guests up to this priority that the allowances in `left` let go, and how many members that gains.
+    fn emptied(
+        &self,
+        highest: i32,
+        candidates: &Candidates,
+        left: &mut [i64],
+        gone: &FxHashSet<usize>,
+    ) -> (Vec<usize>, usize) {
+        let eligible = self.guests.iter().filter(|guest| candidates.all[guest.position].priority <= highest);
+        let going = Vec::from_iter(
+            eligible.filter(|guest| gone.contains(&guest.position) || candidates.draw(guest.position, left)),
+        );
+        let gain = self.copies_with(going.iter().map(|guest| guest.gpus).sum()) - self.copies_with(0.0);
+        (going.iter().map(|guest| guest.position).filter(|position| !gone.contains(position)).collect(), gain)
+    }
+}
+
+/// The victims of each node, the nodes that gain most members for the fewest pods first. A node that gains none comes
+/// last, since its pods may only be in the way of CPUs or of smaller members.
+fn in_order(hosts: &[&Host], highest: i32, candidates: &Candidates) -> Vec<Vec<usize>> {
+    let mut gone = FxHashSet::default();
+    let price = |host: &&&Host| {
+        let (going, gain) =
+            host.emptied(highest, candidates, &mut candidates.allowances.clone(), &FxHashSet::default());
+        let cost = candidates.cost_of(going);
+        (
+            gain == 0,
+            1_000 * cost.pods / gain.max(1),
+            cost.priority_sum,
+            cost.bound_at_sum.0.checked_div(cost.pods as i64).map(Reverse),
+        )
+    };
+    let hosts = Vec::from_iter(hosts.iter().sorted_by_cached_key(price));
+    let mut left = candidates.allowances.clone();
+    let mut order = Vec::new();
+    for wants_gain in [true, false] {
+        for host in &hosts {
+            let mut after = left.clone();
+            let (going, gain) = host.emptied(highest, candidates, &mut after, &gone);
+            if !going.is_empty() && (gain > 0 || !wants_gain) {
+                left = after;
+                gone.extend(&going);
+                order.push(going);
+            }
+        }
+    }
+    order
+}
+
+/// The trials of one search.
+struct Trials<'a, 'b, 'c> {
+    grounds: Grounds,
+    victims: &'c Victims,
+    answers: &'c mut FxHashMap<Vec<usize>, Option<Taken>>,
+    bench: Bench<'a, 'b>,
+}
+
+impl Trials<'_, '_, '_> {
+    fn taken_without(&mut self, positions: impl IntoIterator<Item = usize>) -> Result<Option<Taken>, Unfinished> {
+        let positions = Vec::from_iter(positions.into_iter().sorted().dedup());
+        if let Some(answer) = self.answers.get(&positions) {
+            return Ok(answer.clone());
+        }
+        let seats = self.bench.seats_without(&self.victims.pods_of(positions.iter().copied()), self.grounds)?;
+        let answer = seats.map(|seats| {
+            let mut taken = Taken::new();
+            for (node, seat) in seats.iter().filter_map(|seat| Some((seat.node.clone()?, seat))) {
+                let gpus = seat.placement.iter().flat_map(|placement| placement.held());
+                *taken.entry(node).or_default() |= gpus.fold(0, |set: GpuSet, (gpu, _)| set | 1 << gpu);
+            }
+            taken
+        });
+        self.answers.insert(positions, answer.clone());
+        self.bench.budget.check().map(|()| answer)
+    }
+
+    /// Empties as few of the first nodes as make room, and then spares what it can. Returns whether any do.
+    fn empty_nodes(&mut self, order: &[Vec<usize>], hosts: &[&Host]) -> Result<bool, Unfinished> {
+        let first = |count: usize| order[..count].iter().flatten().copied();
+        let (mut too_few, mut enough) = (0, order.len().min(1));
+        let mut taken = loop {
+            match self.taken_without(first(enough))? {
+                Some(taken) => break taken,
+                None if enough == order.len() => return Ok(false),
+                None => (too_few, enough) = (enough, order.len().min(2 * enough)),
+            }
+        };
+        while enough - too_few > 1 {
+            let middle = too_few.midpoint(enough);
+            match self.taken_without(first(middle))? {
+                Some(fewer) => (enough, taken) = (middle, fewer),
+                None => too_few = middle,
+            }
+        }
+        let going = FxHashSet::from_iter(first(enough));
+        let guests = || hosts.iter().filter_map(|host| Some((&host.guests, *taken.get(&host.name)?)));
+        let on_its_gpus = guests().flat_map(|(guests, gpus)| guests.iter().filter(move |guest| guest.on & gpus != 0));
+        let on_its_nodes = guests().flat_map(|(guests, _)| guests);
+        let going_of = |guests: Vec<&Guest>| {
+            Vec::from_iter(guests.iter().map(|guest| guest.position).filter(|at| going.contains(at)))
+        };
+        if self.taken_without(going_of(on_its_gpus.collect()))?.is_none() {
+            self.taken_without(going_of(on_its_nodes.collect()))?;
+        }
+        Ok(true)
+    }
+
+    /// The cheapest victims that are known to make room.
+    fn best(&self) -> Option<Vec<usize>> {
+        let candidates = &self.victims.candidates;
+        let fitting = self.answers.iter().filter(|(_, taken)| taken.is_some()).map(|(positions, _)| positions);
+        let allowed = fitting.filter(|positions| candidates.is_allowed(positions.iter().copied()));
+        allowed.min_by_key(|positions| (candidates.cost_of(positions.iter().copied()), *positions)).cloned()
+    }
+
+    /// Looks for a cheaper set among the best so far and the largest of the others.
+    fn improve(&mut self, hosts: &[&Host]) -> Result<(), Unfinished> {
+        let candidates = &self.victims.candidates;
+        let best = self.best();
+        let to_beat = best.as_ref().map(|best| candidates.cost_of(best.iter().copied()));
+        let best = best.unwrap_or_default();
+        if best.len() + OTHERS_CONSIDERED > MAX_CANDIDATES {
+            return Ok(());
+        }
+        let mut pool: BTreeMap<usize, Candidate> = BTreeMap::new();
+        for (number, host) in hosts.iter().enumerate() {
+            for guest in &host.guests {
+                let empty = Candidate { gpus: 0, size: (0, 0), ..candidates.all[guest.position].clone() };
+                let candidate = pool.entry(guest.position).or_insert(empty);
+                // Nodes stand in for GPUs, so that one order empties node after node.
+                candidate.gpus |= 1 << (number % GpuSet::BITS as usize);
+                candidate.size.0 += (1e3 * guest.gpus) as u32;
+            }
+        }
+        let is_eligible =
+            |candidate: &Candidate| to_beat.is_none_or(|cost| Some(candidate.priority) <= cost.highest_priority);
+        let pool = pool.into_iter().filter(|(_, candidate)| is_eligible(candidate));
+        let pool = pool
+            .sorted_by_key(|(at, candidate)| (!best.contains(at), Reverse(candidate.size.0 as usize / candidate.pods)));
+        let (positions, all): (Vec<usize>, Vec<Candidate>) = pool.take(best.len() + OTHERS_CONSIDERED).unzip();
+        let few = Candidates { all, allowances: candidates.allowances.clone() };
+        few.cheapest(to_beat, &mut |set| Ok(self.taken_without(members(set).map(|at| positions[at]))?.is_some()))
+            .map(drop)
+    }
+}
+
+impl Search {
+    pub fn new(grounds: Grounds) -> Search {
+        let (hosts, victims, answers) = Default::default();
+        Search { grounds, terms: None, unread: Vec::new(), hosts, victims, answers, work: 0 }
+    }
+
+    fn read_nodes(
+        &mut self,
+        party: &Party,
+        cluster: &Cluster,
+        subject: Subject,
+        inputs: Inputs,
+        budget: &mut Budget,
+    ) -> Result<(), Unfinished> {
+        let fleet = &cluster.snapshot.allocator.fleet;
+        let terms = self.terms.get_or_insert_with(|| {
+            self.unread =
+                fleet.nodes().filter(|node| node.offline.is_none()).map(|node| node.name.as_str().into()).collect();
+            self.unread.reverse();
+            Terms::new(self.grounds, cluster, subject, inputs)
+        });
+        let kinds = Vec::from_iter(
+            party
+                .applicants
+                .iter()
+                .filter(|applicant| applicant.needs_gpus())
+                .unique_by(|applicant| &applicant.request.demand),
+        );
+        while let Some(name) = self.unread.pop() {
+            let Some(node) = fleet.node(&name) else { continue };
+            let suited = kinds.iter().filter(|applicant| applicant.request.demand.rules.check(node).is_ok());
+            let Some(footprint) =
+                suited.filter_map(|applicant| Footprint::on(&applicant.request.footprints, node)).next()
+            else {
+                continue;
+            };
+            let guest = |position: usize, victims: &Victims| {
+                let here = victims.units[position].iter().filter(|pod| pod.node.as_ref() == Some(&name));
+                here.flat_map(|pod| parts_of(pod, cluster)).filter(|held| node.saved & 1 << held.gpu == 0).fold(
+                    Guest { position, gpus: 0.0, on: 0 },
+                    |guest, held| Guest {
+                        gpus: guest.gpus + node.size_of(held.gpu, held.part),
+                        on: guest.on | 1 << held.gpu,
+                        ..guest
+                    },
+                )
+            };
+            let positions = self.victims.add_node(&name, Judge { terms, cluster, subject, inputs });
+            let guests = positions.into_iter().map(|position| guest(position, &self.victims)).collect();
+            self.hosts.push(Host { free: node.open_room(), each: footprint.gpus, guests, name: name.clone() });
+            budget.spend(WORK_FOR_A_POD * (1 + cluster.snapshot.pods.on(&name).pods.len() as u64));
+            budget.check()?;
+        }
+        Ok(())
+    }
+
+    fn go_on(&mut self, bench: Bench, inputs: Inputs) -> Result<Finding, Unfinished> {
+        let party = bench.party;
+        self.read_nodes(party, bench.cluster, bench.subject, inputs, bench.budget)?;
+        let wanted = party.lead().map_or(0, |lead| party.count_like(lead));
+        let domains = topology::split(party, Vec::from_iter(&self.hosts), |host| &host.name, bench.cluster).into_iter();
+        let large = domains.filter(|hosts| hosts.iter().map(|host| host.most_copies()).sum::<usize>() >= wanted);
+        let free_of = |hosts: &Vec<&Host>| Reverse(hosts.iter().map(|host| host.copies_with(0.0)).sum::<usize>());
+        let domains = Vec::from_iter(large.sorted_by_cached_key(free_of).take(DOMAINS_SEARCHED));
+        bench.budget.spend(self.victims.units.len() as u64 / 4);
+
+        let candidates = &self.victims.candidates;
+        let mut trials = Trials { grounds: self.grounds, victims: &self.victims, answers: &mut self.answers, bench };
+        if trials.taken_without([])?.is_some() {
+            return Ok(Finding::Victims(Vec::new()));
+        }
+        for hosts in &domains {
+            for highest in BTreeSet::from_iter(candidates.all.iter().map(|candidate| candidate.priority)) {
+                let mut order = in_order(hosts, highest, candidates);
+                order.truncate(4 * party.applicants.len() + 64);
+                if trials.empty_nodes(&order, hosts)? {
+                    break;
+                }
+            }
+        }
+        if self.grounds != Grounds::Starving && self.work < WORK_FOR_BETTER {
+            domains.iter().try_for_each(|hosts| trials.improve(hosts))?;
+        }
+        if let Some(best) = trials.best() {
+            return Ok(Finding::Victims(self.victims.pods_of(best)));
+        }
+        let Some(protection) = self.victims.protection() else { return Ok(Finding::Nothing) };
+        let everyone = self.victims.everyone();
+        let is_in_the_way =
+            everyone.len() > MOST_PODS_TRIED || trials.bench.seats_without(&everyone, self.grounds)?.is_some();
+        Ok(if is_in_the_way { Finding::Protected(protection) } else { Finding::Nothing })
+    }
+
+    /// The cluster may have changed between its turns, so the victims must be [`confirm`]ed.
+    pub fn run(
+        &mut self,
+        party: &Party,
+        cluster: &mut Cluster,
+        inputs: Inputs,
+        budget: &mut Budget,
+    ) -> Result<Finding, Unfinished> {
+        let Some(subject) = party.preemptor() else { return Ok(Finding::Nothing) };
+        let spent_before = budget.spent();
+        let checkpoint = cluster.snapshot.checkpoint();
+        settle(self.grounds, cluster, subject, inputs);
+        let finding = self.go_on(Bench { party, subject, cluster, budget }, inputs);
+        cluster.snapshot.rollback(checkpoint);
+        self.work += budget.spent() - spent_before;
+        finding
+    }
+}

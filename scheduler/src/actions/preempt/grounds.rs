@@ -1,0 +1,210 @@
+//! On what grounds pods may be evicted for another, in which order those are tried, and what the pod is told of them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::victims::Protection;
+use crate::actions::explain::Report;
+use crate::actions::reserve::RECONSIDER;
+use crate::actions::{Inputs, Subject};
+use crate::cache::disruption_budgets::Guard;
+use crate::cache::pod::PodInfo;
+use crate::cluster::Cluster;
+use crate::settings::Preemption;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Grounds {
+    /// The victims agree to it, and fit elsewhere.
+    Move,
+    /// The pod is within its team's guarantee, and the victims' teams have borrowed.
+    Reclaim(Extent, DisruptionBudgets),
+    Priority,
+    /// Nobody is evicted. The victims are the pods whose end a gang waits for.
+    Starving,
+}
+
+/// What may be taken from a team that has borrowed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Extent {
+    /// Any of its work, for as long as it keeps its guarantee.
+    Surplus,
+    /// The work that does not fit in its guarantee, even if only a part of that is borrowed.
+    BorrowedWork,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DisruptionBudgets {
+    Heeded,
+    Overridden,
+}
+
+/// What came of the search on one of the grounds.
+pub enum Finding {
+    Victims(Vec<Arc<PodInfo>>),
+    /// There would be room if the pods that these grounds cover could all be evicted.
+    Protected(Protection),
+    Nothing,
+}
+
+/// The grounds that have yet to be tried.
+pub struct Course {
+    /// The next is the last.
+    left: Vec<Grounds>,
+    protection: Option<(Protection, Grounds)>,
+    /// Whether disruption budgets may be what keeps borrowed work in place.
+    has_met_protected_borrowers: bool,
+}
+
+pub fn count_pods(count: usize) -> String {
+    format!("{count} pod{}", if count == 1 { "" } else { "s" })
+}
+
+impl Grounds {
+    pub fn overrides_budgets(self) -> bool {
+        matches!(self, Grounds::Reclaim(_, DisruptionBudgets::Overridden))
+    }
+
+    /// Such as `2 pods of a lower priority`.
+    pub fn describe(self, victims: usize) -> String {
+        let which = match self {
+            Grounds::Move => " that can run elsewhere",
+            Grounds::Reclaim(..) => " on borrowed GPUs",
+            Grounds::Priority => " of a lower priority",
+            Grounds::Starving => "",
+        };
+        count_pods(victims) + which
+    }
+
+    /// Those that are worth trying for a pod, the first first. `preempt_from` ends a pause after a failed plan.
+    pub fn all_for(cluster: &Cluster, subject: Subject, preempt_from: Option<Instant>, inputs: Inputs) -> Vec<Grounds> {
+        let mut all = Vec::new();
+        if subject.pending.nominated.is_some() || preempt_from.is_some_and(|from| inputs.now < from) {
+            return all;
+        }
+        let pods = &cluster.snapshot.pods;
+        // Two moves at once might count on the same room.
+        if pods.has_movable_pods() && inputs.leader.reservations.plans().all(|plan| plan.grounds != Grounds::Move) {
+            all.push(Grounds::Move);
+        }
+        let accounts = &pods.accounts;
+        let may_reclaim =
+            subject.request.precedence.is_guaranteed && accounts.all_teams().any(|team| accounts.borrowed_by(team) > 0);
+        let reclaims = |budgets| {
+            let extents = if may_reclaim { &[Extent::Surplus, Extent::BorrowedWork][..] } else { &[] };
+            extents.iter().map(move |extent| Grounds::Reclaim(*extent, budgets))
+        };
+        all.extend(reclaims(DisruptionBudgets::Heeded));
+        if cluster.settings.preemption != Preemption::Off
+            && subject.pending.may_preempt
+            && pods.has_priority_below(subject.pod.priority)
+        {
+            all.push(Grounds::Priority);
+        }
+        all.extend(reclaims(DisruptionBudgets::Overridden));
+        all
+    }
+}
+
+fn add_offer(report: &mut Report, victims: &[Arc<PodInfo>]) {
+    let Some(first) = victims.first() else { return };
+    let place = match &first.node {
+        Some(node) if victims.iter().all(|victim| victim.node == first.node) => format!(" on node {node}"),
+        _ => String::new(),
+    };
+    let pods = Grounds::Priority.describe(victims.len());
+    report.say_of_victims(&format!(" Evicting {pods}{place} would make room, but controller.preemption is Report."));
+    report.explanation.next_step =
+        Some("wait, or ask an administrator to set the Helm value controller.preemption to On.".into());
+}
+
+fn add_protection(report: &mut Report, protection: Protection, grounds: Grounds, cluster: &Cluster) {
+    report.expire_by(protection.until());
+    let who = match grounds {
+        Grounds::Priority if cluster.settings.preemption == Preemption::On => {
+            " Pods of a lower priority are in the way, but "
+        }
+        Grounds::Reclaim(..) => " Pods on borrowed GPUs are in the way, but ",
+        Grounds::Priority | Grounds::Move | Grounds::Starving => return,
+    };
+    let why = match protection {
+        Protection::MinimumRun(_) => "they have only just started (controller.minimumRunSeconds).",
+        Protection::Refusal(_) => "the API server has refused to evict them.",
+        Protection::DisruptionBudget => "a PodDisruptionBudget protects them.",
+    };
+    report.say_of_victims(&format!("{who}{why}"));
+}
+
+/// Whether each victim that a disruption budget protects has had its grace. If not, the report says until when.
+fn has_had_grace(victims: &[Arc<PodInfo>], report: &mut Report, cluster: &Cluster, inputs: Inputs) -> bool {
+    let Inputs { leader, now, .. } = inputs;
+    let grace = cluster.settings.reclaim_grace;
+    let is_protected = |pod: &&Arc<PodInfo>| !matches!(cluster.cache.disruption_budgets.guard_of(pod), Guard::None);
+    let protected = Vec::from_iter(victims.iter().filter(is_protected).map(|pod| pod.version.clone()));
+    let warned = protected.iter().map(|pod| leader.warnings.since(&pod.uid, now).unwrap_or(now));
+    let Some(end) = warned.max().map(|warned| warned + grace).filter(|end| now < *end) else { return true };
+    report.say_of_victims(&format!(
+        " A PodDisruptionBudget protects pods on borrowed GPUs, so they are deleted only after {} s (budgets.graceSeconds).",
+        grace.as_secs()
+    ));
+    report.expire_by(Some(end.max(now + Duration::from_secs(1))));
+    report.to_warn = protected;
+    false
+}
+
+impl Course {
+    pub fn new(mut grounds: Vec<Grounds>) -> Course {
+        grounds.reverse();
+        Course { left: grounds, protection: None, has_met_protected_borrowers: false }
+    }
+
+    /// The grounds to search on next. Once there are none, the report has all that was found.
+    pub fn next(&mut self, report: &mut Report, cluster: &Cluster) -> Option<Grounds> {
+        while let Some(grounds) = self.left.pop() {
+            if !grounds.overrides_budgets() || self.has_met_protected_borrowers {
+                return Some(grounds);
+            }
+        }
+        let (protection, grounds) = self.protection.take()?;
+        add_protection(report, protection, grounds, cluster);
+        None
+    }
+
+    /// The victims, if they are to be evicted now.
+    pub fn judge(
+        &mut self,
+        grounds: Grounds,
+        finding: Finding,
+        report: &mut Report,
+        cluster: &Cluster,
+        inputs: Inputs,
+    ) -> Option<Vec<Arc<PodInfo>>> {
+        match finding {
+            Finding::Nothing => {}
+            Finding::Protected(protection) => {
+                self.has_met_protected_borrowers |= matches!(grounds, Grounds::Reclaim(..));
+                if self.protection.is_none_or(|(earlier, _)| protection < earlier) {
+                    self.protection = Some((protection, grounds));
+                }
+            }
+            // Room is coming by itself, which gives this pod no claim on it.
+            Finding::Victims(victims) if grounds == Grounds::Move && victims.is_empty() => {}
+            Finding::Victims(victims)
+                if grounds == Grounds::Priority && cluster.settings.preemption != Preemption::On =>
+            {
+                add_offer(report, &victims);
+            }
+            Finding::Victims(victims)
+                if grounds.overrides_budgets() && !has_had_grace(&victims, report, cluster, inputs) =>
+            {
+                self.left.retain(|other| *other == Grounds::Starving);
+                self.protection = None;
+            }
+            Finding::Victims(victims) => {
+                // If they no longer make room, that may be for a change which the report counts as seen.
+                report.expire_by(Some(inputs.now + RECONSIDER));
+                return Some(victims);
+            }
+        }
+        None
+    }
+}

@@ -4,10 +4,12 @@ mod bindings;
 mod burst;
 pub mod chaos;
 mod churn;
+mod gang;
 mod mix;
 mod prepare;
 mod rig;
 mod scale;
+mod teams;
 mod trace;
 mod witness;
 
@@ -38,6 +40,13 @@ pub enum Bench {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Placing a gang of 128 pods among 5,000 nodes, against placing its pods one by one
+    Gang,
+    /// Delays of teams that lend each other GPUs, against fixed quotas
+    Teams {
+        /// A CSV file with the columns team, arrival_s, duration_s and gpus.
+        trace: PathBuf,
+    },
     /// Packing of Alibaba's GPU trace and of mixes made from it, against FGD, best fit and first fit
     Trace {
         /// The folder with openb_node_list_gpu_node.csv and openb_pod_list_default.csv.
@@ -56,6 +65,8 @@ pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
         Bench::Churn => churn::run(),
         Bench::Scale(flags) => scale::run(machine, flags),
         Bench::Chaos { claims, seed } => chaos::run(machine, *claims, *seed),
+        Bench::Gang => gang::run(),
+        Bench::Teams { trace } => teams::run(trace),
         Bench::Trace { folder, chart } => trace::run(machine, folder, chart.as_deref()),
     }
 }

@@ -1,5 +1,6 @@
 //! The scheduler with no cluster: every write succeeds at once, and every allocated pod is bound and runs.
 
+pub mod jobs;
 mod objects;
 
 use std::collections::{BTreeSet, HashMap};
@@ -17,7 +18,8 @@ use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::slices::{Layout, pool};
 use tessera_scheduler::{
-    ClaimWrite, Effect, GpuKey, Holder, Key, Observed, Outcome, Scheduler, Serve, Settings, Turn, Ungate, WriteOutcome,
+    ClaimWrite, Effect, GpuKey, Holder, Key, Observed, Outcome, ReservationRecord, Scheduler, Serve, Settings, Turn,
+    Ungate, WriteOutcome,
 };
 
 use self::objects::{NAMESPACE, Stage};
@@ -45,6 +47,10 @@ pub struct Rig {
     pub spent: Spent,
 }
 
+fn node_name(number: u32) -> String {
+    format!("gpu-node-{number:04}.example.com")
+}
+
 impl Rig {
     /// A fleet of nodes with eight H100s and 192 CPUs, on a cluster with no feature gate.
     pub fn new(nodes: u32, settings: Settings) -> Result<Rig> {
@@ -66,7 +72,7 @@ impl Rig {
     }
 
     fn add_node(&mut self, number: u32) -> Result<()> {
-        let name = format!("gpu-node-{number:04}.example.com");
+        let name = node_name(number);
         let node: Node = self.stamp(objects::node(&name, zone_of(number)))?;
         let status = h100_node(&name, 8);
         pool(&node, &status, Layout::Plain, false, &BTreeSet::new()).iter().for_each(|slice| self.observe(slice));
@@ -140,6 +146,12 @@ impl Rig {
         }
     }
 
+    fn show_record(&mut self, record: &ReservationRecord) {
+        let mut lease = record.lease();
+        lease.metadata.namespace = Some(OWN_NAMESPACE.into());
+        self.observe(&lease);
+    }
+
     fn sync_holder(&mut self, gpu: GpuKey) {
         let holder = if self.scheduler.needs_holder(&gpu) { Holder::Allocated } else { Holder::Missing };
         self.complete(Outcome::HolderChanged(gpu, holder));
@@ -209,11 +221,7 @@ impl Rig {
                 match effect {
                     Effect::Serve(serve) => started.extend(self.serve(serve)?),
                     Effect::SyncHolder(gpu) => self.sync_holder(gpu),
-                    Effect::CreateRecord(record) => {
-                        let mut lease = record.lease();
-                        lease.metadata.namespace = Some(OWN_NAMESPACE.into());
-                        self.observe(&lease);
-                    }
+                    Effect::CreateRecord(record) => self.show_record(&record),
                     Effect::DeleteRecord(name) => self.forget::<Lease>(OWN_NAMESPACE, &name),
                     other => bail!("the scheduler wanted {other:?}"),
                 }

@@ -31,13 +31,14 @@ iptables -t nat -A PREROUTING -d 10.96.0.1 -p tcp --dport 443 \
 containerd_config /usr/lib/cni /etc/cni/net.d /etc/containerd/cri-base.json >/etc/containerd/config.toml
 containerd >>/var/log/containerd.log 2>&1 &
 until ctr -n k8s.io images ls >/dev/null 2>&1; do sleep 0.1; done
+# kind waits only 30 s for this line, which the import can outlast. kubeadm then waits minutes for the kubelet.
+echo "Reached target Multi-User System"
 if [ ! -e /var/lib/imported ]; then
   for image in /kind/images/*.tar; do ctr -n k8s.io images import "$image"; done
   touch /var/lib/imported
 fi
 
-# kind waits for this line, and kubeadm expects a kubelet that starts again until it is configured.
-echo "Reached target Multi-User System"
+# kubeadm expects a kubelet that starts again until it is configured.
 while sleep 0.3; do
   [ -e /var/lib/kubelet/config.yaml ] || continue
   read -ra flags < <(sed 's/^[A-Z_]*="//; s/"$//' /var/lib/kubelet/kubeadm-flags.env) || continue

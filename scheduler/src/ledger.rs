@@ -162,8 +162,9 @@ impl Ledger {
     /// Enters a hold without a check. The caller has made one, or the API server has the allocation anyway.
     pub fn enter(&mut self, claim: &Version, state: HoldState, held: Held, now: Instant) {
         let Held { node, devices } = held;
-        let holds = devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device });
-        self.by_node.entry(node.clone()).or_default().extend(holds);
+        let on_node = self.by_node.entry(node.clone()).or_default();
+        on_node.reserve_exact(devices.len());
+        on_node.extend(devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device }));
         if let HoldState::Approved(number) = state {
             let latest = self.approvals.get(&claim.uid).map_or(number, |(earlier, _)| earlier.number.max(number));
             self.approvals.insert(claim.uid.clone(), (claim.at(latest), now + FENCE_AFTER));

@@ -139,7 +139,8 @@ impl Snapshot {
             let charge = charge_on(node, gpu, device.part, key.namespace(), &self.pods.accounts);
             Some(HeldPart { claim: claim.clone(), gpu, part: device.part, charge: charge.map(Box::new) })
         });
-        let parts = parts.collect();
+        let mut parts = Vec::from_iter(parts);
+        parts.shrink_to_fit();
         self.pods.set_held(name, parts);
 
         let positions = node.gpus().iter().enumerate().filter(|(_, gpu)| reserved.contains(&&gpu.name));

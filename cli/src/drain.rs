@@ -7,12 +7,12 @@ use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::PostParams;
-use serde_json::Value;
-use tessera_api::pods::{eviction, has_controller};
+use tessera_api::pods::has_controller;
 
 use crate::Passed;
 use crate::cluster::{Cluster, code, said};
 use crate::cordon::{Found, Target, set};
+use crate::evict::evict;
 use crate::output::{duration, plain, print};
 use crate::snapshot::{self, Holding};
 
@@ -49,14 +49,12 @@ async fn users(cluster: &Cluster, found: &Found) -> anyhow::Result<(Vec<Holding>
 }
 
 /// Says why the pod may not go yet, if it may not.
-async fn evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<String>> {
-    let name = pod.name_any();
-    let eviction = eviction(&name, &pod.uid().unwrap_or_default());
-    let pods = cluster.within::<Pod>(&pod.namespace().unwrap_or_default());
-    match pods.create_subresource::<_, Value>("eviction", &name, &PostParams::default(), &eviction).await {
+async fn try_to_evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<String>> {
+    let pods = cluster.within(&pod.namespace().unwrap_or_default());
+    match evict(&pods, &pod.name_any(), &pod.uid().unwrap_or_default(), &PostParams::default()).await {
+        Ok(()) => Ok(None),
         Err(error) if code(&error) == Some(429) => Ok(Some(said(error).to_string())),
-        Err(error) if !matches!(code(&error), Some(404 | 409)) => Err(said(error)),
-        _ => Ok(None),
+        Err(error) => Err(said(error)),
     }
 }
 
@@ -77,7 +75,7 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             return say(format!("{} {state}", found.title)).map(|()| false);
         }
         for (name, pod) in &pods {
-            match if target.dry_run { None } else { evict(cluster, pod).await? } {
+            match if target.dry_run { None } else { try_to_evict(cluster, pod).await? } {
                 Some(why) => say(format!("waiting for pod {name}: {why}")),
                 None => say(format!("evicting pod {name}{}", if target.dry_run { " (dry run)" } else { "" })),
             }?;

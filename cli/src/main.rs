@@ -7,6 +7,7 @@ mod cordon;
 mod defrag;
 mod doctor;
 mod drain;
+mod evict;
 mod files;
 mod fit;
 mod lint;

@@ -7,34 +7,24 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, PostParams};
-use serde_json::Value;
 use tessera_api::gang::controller_of;
 use tessera_api::names::object_name;
-use tessera_api::pods::eviction;
 use tessera_scheduler::ReservationRecord;
 
 use super::{Move, Report};
 use crate::Passed;
 use crate::cluster::{Cluster, code, list, said};
+use crate::evict::evict;
 use crate::output::{plain, print};
 
 /// The controller reads new reservations once a second.
 const TIME_TO_BE_HEEDED: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(1);
 
-async fn evict(cluster: &Cluster, planned: &Move, dry_run: bool) -> anyhow::Result<()> {
+async fn evict_for(cluster: &Cluster, planned: &Move, dry_run: bool) -> anyhow::Result<()> {
     let params = PostParams { dry_run, ..Default::default() };
-    let eviction = eviction(&planned.pod, &planned.version.uid);
-    match cluster
-        .within::<Pod>(&planned.namespace)
-        .create_subresource::<_, Value>("eviction", &planned.pod, &params, &eviction)
-        .await
-    {
-        Err(error) if !matches!(code(&error), Some(404 | 409)) => {
-            Err(said(error)).with_context(|| format!("evicting pod {}/{}", planned.namespace, planned.pod))
-        }
-        _ => Ok(()),
-    }
+    let evicted = evict(&cluster.within(&planned.namespace), &planned.pod, &planned.version.uid, &params).await;
+    evicted.map_err(said).with_context(|| format!("evicting pod {}/{}", planned.namespace, planned.pod))
 }
 
 /// The UIDs of the pods that the owner has on nodes.
@@ -74,7 +64,7 @@ async fn evict_and_wait<'a>(
         underway.push(Underway { planned, owner: owner.uid.clone(), pods });
     }
     for Underway { planned, .. } in &underway {
-        evict(cluster, planned, false).await?;
+        evict_for(cluster, planned, false).await?;
         say(format!("evicted pod {}/{}", planned.namespace, planned.pod))?;
     }
     let start = Instant::now();
@@ -109,7 +99,7 @@ pub async fn make_moves(
         bail!("--timeout: the GPUs are reserved for this long, so it cannot be 0; use a time such as 10m");
     }
     for planned in &report.moves {
-        evict(cluster, planned, true).await.context("nothing was moved")?;
+        evict_for(cluster, planned, true).await.context("nothing was moved")?;
     }
     let name = object_name(node, &format!("defrag-{}", Timestamp::now().as_millisecond()));
     let seconds = (timeout + 2 * TIME_TO_BE_HEEDED).as_secs();

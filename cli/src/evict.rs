@@ -1,0 +1,16 @@
+//! Evicts one pod through the API server, which heeds disruption budgets.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, PostParams};
+use serde_json::Value;
+use tessera_api::pods::eviction;
+
+use crate::cluster::code;
+
+/// Succeeds too if the pod has gone, or a later one has its name. A disruption budget refuses with code 429.
+pub async fn evict(pods: &Api<Pod>, name: &str, uid: &str, params: &PostParams) -> kube::Result<()> {
+    match pods.create_subresource::<_, Value>("eviction", name, params, &eviction(name, uid)).await {
+        Err(error) if !matches!(code(&error), Some(404 | 409)) => Err(error),
+        _ => Ok(()),
+    }
+}

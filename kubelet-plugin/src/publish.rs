@@ -107,7 +107,7 @@ impl Publisher {
     /// A GPU that was lost before the plugin started has no address that NVML would give. The last report has it.
     fn recall_missing_gpus(&self) {
         let mut inventory = self.plugin.inventory.lock();
-        for gpu in self.gpu_nodes.state().iter().flat_map(|it| &it.status).flat_map(|status| &status.gpus) {
+        for gpu in self.gpu_nodes.state().iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus) {
             let observed = Observed { gpu: gpu.clone(), ..Default::default() };
             let trouble = (!self.plugin.is_passed_through(&gpu.name)).then(|| "the GPU does not answer".into());
             let entry = Entry { observed, trouble, mig_switch_failed: None };
@@ -174,7 +174,7 @@ impl Publisher {
         // A failed probe must not hold back the status, which carries health and says what was refused.
         let probed = match self.probed {
             Some((_, when)) if when.elapsed() < PROBE_EVERY => Ok(()),
-            _ => slices::probe(&plugin.client, &node).await.map(|it| self.probed = Some((it, Instant::now()))),
+            _ => slices::probe(&plugin.client, &node).await.map(|found| self.probed = Some((found, Instant::now()))),
         };
         if self.probed.is_none() {
             self.rejected = probed.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
@@ -187,7 +187,7 @@ impl Publisher {
         let status = self.status(&gpu_node.spec, features.layout);
         let records = plugin.records.all();
         let prepared: BTreeSet<_> =
-            records.iter().flat_map(|it| &it.devices).map(|device| device.id.known().clone()).collect();
+            records.iter().flat_map(|record| &record.devices).map(|device| device.id.known().clone()).collect();
         // NVIDIA's pool has the same name as ours, so even an empty slice would spoil it.
         let wanted = if plugin.blocker().is_some() {
             Vec::new()

@@ -20,8 +20,11 @@ const END_AFTER: Duration = Duration::from_secs(60);
 
 /// The members that have yet to be bound, of a gang that Tessera has started and that has only some on nodes.
 fn left_behind<'a>(gang: &'a Gang, cluster: &'a Cluster) -> Vec<&'a Arc<PodInfo>> {
-    let bound = || members_of(gang, cluster).filter(|pod| pod.node.is_some());
-    let Some(first) = bound().min_by_key(|pod| pod.bound_at) else { return Vec::new() };
+    if gang.bound == 0 {
+        return Vec::new();
+    }
+    let bound = members_of(gang, cluster).filter(|pod| pod.node.is_some());
+    let Some(first) = bound.min_by_key(|pod| pod.bound_at) else { return Vec::new() };
     let Some(member) = first.gang.as_deref().filter(|member| member.was_started && !gang.was_whole) else {
         return Vec::new();
     };

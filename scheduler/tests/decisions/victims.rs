@@ -102,7 +102,8 @@ fn room(wanted: &Job, staying: u32, jobs: &[Job], holdings: &[Holding], usable_m
                     + taken_mib.values().map(|taken| (usable_mib - taken) / (gib << 10)).sum::<u32>()
             }
         };
-        by_gpus.min((CPUS - here().map(|holding| jobs[holding.job].cpus).sum::<u32>()) / wanted.cpus)
+        let free_cpus = CPUS - here().map(|holding| jobs[holding.job].cpus).sum::<u32>();
+        free_cpus.checked_div(wanted.cpus).map_or(by_gpus, |by_cpus| by_cpus.min(by_gpus))
     };
     NODES.iter().map(on_node).sum()
 }
@@ -135,7 +136,13 @@ fn compare(seed: u64) -> Option<(Option<Cost>, Cost)> {
     cluster.submit_gang("wanted", size as usize, &ask.devices(), &[urgent(), cpus(&wanted.cpus.to_string())]);
     cluster.run(2);
     let evicted = cluster.evicted();
-    Some((cost(jobs.iter().filter(|job| evicted.contains(&job.pods[0].as_str()))), least))
+    let chosen = cost(jobs.iter().filter(|job| evicted.contains(&job.pods[0].as_str())));
+    if chosen.is_none() {
+        let by_gpus_alone = room(&Job { cpus: 0, ..wanted }, u32::MAX, &jobs, &holdings, usable_mib);
+        let is_left_to_kube_scheduler = by_gpus_alone >= size && !cluster.is_gated("wanted-0");
+        assert!(is_left_to_kube_scheduler, "seed {seed}: nobody makes room");
+    }
+    Some((chosen, least))
 }
 
 #[test]

@@ -1,0 +1,156 @@
+//! Plays scenarios, and gives each the cluster that it asks for.
+
+use std::time::Instant;
+
+use anyhow::{anyhow, ensure};
+use parking_lot::Mutex;
+use tessera_simulator::Spec;
+
+use super::{Scenario, all};
+use crate::cluster::{self, Cluster, Options};
+use crate::machine::{Machine, eventually};
+use crate::workloads::volumes;
+use crate::{agreement, hollow};
+
+/// The gates that are on by default from Kubernetes 1.36.
+const BETA_GATES: &str = "DRAPartitionableDevices=true,DRADeviceTaints=true,DRAConsumableCapacity=true,DRADeviceBindingConditions=true,ResourceHealthStatus=true,DRAExtendedResource=true";
+/// Shorter waits than a real cluster wants.
+const VALUES: [&str; 6] = [
+    "--set",
+    "health.quietSeconds=2,health.hangSeconds=5",
+    "--set",
+    "controller.saveAfterSeconds=5,controller.minimumRunSeconds=2,budgets.graceSeconds=4",
+    "--set",
+    "controller.gateSeconds=10",
+];
+
+/// What the runner compares to see whether a scenario left the node or the release changed.
+fn fingerprint(cluster: &Cluster) -> anyhow::Result<(String, String)> {
+    let state = cluster.gpus()?;
+    let spec = &cluster.api.get(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()))?["spec"];
+    let failing = state.failures.values().any(|&times| times > 0);
+    let node = format!(
+        "{:?} {spec}",
+        (
+            state
+                .gpus
+                .iter()
+                .map(|it| (it.mig_enabled, it.instances.len(), it.busy, it.ecc_errors, it.virtualization))
+                .collect::<Vec<_>>(),
+            state.driver_version,
+            state.boots,
+            failing
+        )
+    );
+    let releases = cluster
+        .api
+        .list(&format!("/api/v1/namespaces/{}/secrets?labelSelector=owner=helm,status=deployed", cluster::NAMESPACE))?;
+    Ok((node, releases.iter().map(|it| it["metadata"]["uid"].to_string()).collect()))
+}
+
+fn play(cluster: &Cluster, scenario: &Scenario) -> anyhow::Result<()> {
+    (scenario.run)(cluster)?;
+    agreement::settle(cluster)?;
+    cluster.clear()?;
+    volumes::remove_all(cluster)?;
+    agreement::settle(cluster)?;
+    eventually("the holders to go", || holds!(cluster.holders()?.is_empty(), "{:?}", cluster.holders()))
+}
+
+/// The scenarios that have yet to start, which several clusters take from, and the titles of those that failed.
+struct Queue {
+    waiting: Mutex<Vec<Scenario>>,
+    failed: Mutex<Vec<String>>,
+}
+
+impl Queue {
+    fn take(&self, suits: impl Fn(&Scenario) -> bool) -> Option<Scenario> {
+        let mut waiting = self.waiting.lock();
+        let position = waiting.iter().position(suits)?;
+        Some(waiting.remove(position))
+    }
+}
+
+/// Plays `first`, and then others that are for the same kind of cluster, until one fails or none is left.
+fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyhow::Result<()> {
+    cluster.clear()?;
+    let mut gpus = first.gpus;
+    let mut clean = fingerprint(cluster)?;
+    let is_alike = |other: &Scenario| (other.multi_node, other.beta) == (first.multi_node, first.beta);
+    for scenario in std::iter::once(first).chain(std::iter::from_fn(|| queue.take(is_alike))) {
+        let start = Instant::now();
+        let now = fingerprint(cluster)?;
+        if now.1 != clean.1 {
+            cluster.install(&[])?;
+        }
+        if scenario.gpus != gpus || now.0 != clean.0 {
+            cluster.set_gpus(&Spec::parse(cluster.node(), scenario.gpus)?)?;
+        }
+        gpus = scenario.gpus;
+        clean = fingerprint(cluster)?;
+        if let Err(error) = play(cluster, &scenario) {
+            println!("FAILED  {}\n{error:?}", scenario.title());
+            cluster::keep_logs(&cluster.machine);
+            queue.failed.lock().push(scenario.title());
+            return Ok(());
+        }
+        hollow::remove_all(cluster)?;
+        println!("ok      {} ({} s)", scenario.title(), start.elapsed().as_secs());
+    }
+    Ok(())
+}
+
+/// The cluster that a scenario runs in. With `kind` that is on kind even if one node would do.
+fn options_for(scenario: &Scenario, kind: bool) -> Options {
+    let gates = if scenario.beta { BETA_GATES } else { "" };
+    let mut flags = [&["--gpus", scenario.gpus, "--feature-gates", gates][..], &VALUES].concat();
+    if scenario.beta && !kind {
+        flags.extend(["--pod-security=restricted", "--kubelet-dir=/var/lib/k0s/kubelet"]);
+    }
+    if scenario.multi_node {
+        flags.extend(["--set", "controller.silentSeconds=20"]);
+    }
+    Options { kind: kind || scenario.multi_node, watchful: scenario.multi_node, ..Options::of(&flags) }
+}
+
+/// Plays the scenarios that `suits` accepts, in one cluster at a time. After a failure the rest get a new one.
+fn play_all(machine: &Machine, queue: &Queue, kind: bool, suits: impl Fn(&Scenario) -> bool) -> anyhow::Result<()> {
+    while let Some(first) = queue.take(&suits) {
+        cluster::with(machine, &options_for(&first, kind), |cluster| play_until_failure(cluster, first, queue))?;
+    }
+    Ok(())
+}
+
+/// A scenario spends most of its time waiting, so two local clusters run side by side.
+fn play_local(machine: &Machine, queue: &Queue) -> anyhow::Result<()> {
+    let mut second = machine.clone();
+    second.state.as_mut_os_string().push("-2");
+    std::thread::scope(|scope| {
+        let beside = scope.spawn(|| {
+            play_all(&second, queue, false, |scenario| !scenario.multi_node && scenario.beta)?;
+            play_all(&second, queue, false, |scenario| !scenario.multi_node)
+        });
+        let played = play_all(machine, queue, false, |scenario| !scenario.multi_node && !scenario.beta);
+        played.and(beside.join().map_err(|panic| anyhow!("a scenario panicked: {panic:?}"))?)
+    })
+}
+
+/// Runs the scenarios whose names contain one of `only`, or all.
+pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()> {
+    let mut chosen = all();
+    chosen.retain(|scenario| only.is_empty() || only.iter().any(|word| scenario.title().contains(word)));
+    chosen.retain(|scenario| !(kind && scenario.local_only));
+    let count = chosen.len();
+    ensure!(count > 0, "no scenario has such a name");
+    machine.fetch("cluster")?;
+    machine.fetch("scenarios")?;
+    let queue = Queue { waiting: Mutex::new(chosen), failed: Mutex::default() };
+    if !kind {
+        play_local(machine, &queue)?;
+    }
+    play_all(machine, &queue, kind, |_| true)?;
+    let failed = queue.failed.into_inner();
+    println!("scenarios: {} passed, {} failed", count - failed.len(), failed.len());
+    ensure!(failed.is_empty(), "these scenarios failed: {}", failed.join(", "));
+    Ok(())
+}

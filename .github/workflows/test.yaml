@@ -32,7 +32,7 @@ jobs:
       - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt && rustup default stable
       - run: sudo -E env PATH="$PATH" ./dev ${{ matrix.arguments }}
       - if: failure()
-        run: sudo tar -czf logs.tar.gz --ignore-failed-read -C .dev cluster-run.logs
+        run: sudo tar -czf logs.tar.gz --ignore-failed-read -C .dev cluster-run.logs cluster-2-run.logs
       - if: failure()
         uses: actions/upload-artifact@v4
         with:

@@ -139,7 +139,7 @@ fn compare(seed: u64) -> Option<(Option<Cost>, Cost)> {
     let chosen = cost(jobs.iter().filter(|job| evicted.contains(&job.pods[0].as_str())));
     if chosen.is_none() {
         let by_gpus_alone = room(&Job { cpus: 0, ..wanted }, u32::MAX, &jobs, &holdings, usable_mib);
-        let is_left_to_kube_scheduler = by_gpus_alone >= size && !cluster.is_gated("wanted-0");
+        let is_left_to_kube_scheduler = size == 1 && by_gpus_alone > 0 && !cluster.is_gated("wanted-0");
         assert!(is_left_to_kube_scheduler, "seed {seed}: nobody makes room");
     }
     Some((chosen, least))

@@ -77,6 +77,7 @@ fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyh
     let mut gpus = first.gpus;
     let mut clean = fingerprint(cluster)?;
     let is_alike = |other: &Scenario| (other.multi_node, other.beta) == (first.multi_node, first.beta);
+    let place = cluster.machine.state.file_name().unwrap_or_default().display();
     for scenario in std::iter::once(first).chain(std::iter::from_fn(|| queue.take(is_alike))) {
         let start = Instant::now();
         let now = fingerprint(cluster)?;
@@ -89,13 +90,13 @@ fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyh
         gpus = scenario.gpus;
         clean = fingerprint(cluster)?;
         if let Err(error) = play(cluster, &scenario) {
-            println!("FAILED  {}\n{error:?}", scenario.title());
+            println!("FAILED  {} in {place}\n{error:?}", scenario.title());
             cluster::keep_logs(&cluster.machine);
             queue.failed.lock().push(scenario.title());
             return Ok(());
         }
         hollow::remove_all(cluster)?;
-        println!("ok      {} ({} s)", scenario.title(), start.elapsed().as_secs());
+        println!("ok      {} ({} s in {place})", scenario.title(), start.elapsed().as_secs());
     }
     Ok(())
 }
@@ -116,7 +117,8 @@ fn options_for(scenario: &Scenario, kind: bool) -> Options {
 /// Plays the scenarios that `suits` accepts, in one cluster at a time. After a failure the rest get a new one.
 fn play_all(machine: &Machine, queue: &Queue, kind: bool, suits: impl Fn(&Scenario) -> bool) -> anyhow::Result<()> {
     while let Some(first) = queue.take(&suits) {
-        cluster::with(machine, &options_for(&first, kind), |cluster| play_until_failure(cluster, first, queue))?;
+        cluster::with(machine, &options_for(&first, kind), |cluster| play_until_failure(cluster, first, queue))
+            .inspect_err(|error| println!("FAILED  the cluster in {}: {error:#}", machine.state.display()))?;
     }
     Ok(())
 }

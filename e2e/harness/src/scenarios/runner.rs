@@ -25,7 +25,12 @@ const VALUES: [&str; 6] = [
 ];
 
 /// What the runner compares to see whether a scenario left the node or the release changed.
-fn fingerprint(cluster: &Cluster) -> anyhow::Result<(String, String)> {
+struct Fingerprint {
+    node: String,
+    release: String,
+}
+
+fn fingerprint(cluster: &Cluster) -> anyhow::Result<Fingerprint> {
     let state = cluster.gpus()?;
     let spec = &cluster.api.get(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()))?["spec"];
     let failing = state.failures.values().any(|&times| times > 0);
@@ -35,7 +40,7 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<(String, String)> {
             state
                 .gpus
                 .iter()
-                .map(|it| (it.mig_enabled, it.instances.len(), it.busy, it.ecc_errors, it.virtualization))
+                .map(|gpu| (gpu.mig_enabled, gpu.instances.len(), gpu.busy, gpu.ecc_errors, gpu.virtualization))
                 .collect::<Vec<_>>(),
             state.driver_version,
             state.boots,
@@ -45,7 +50,8 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<(String, String)> {
     let releases = cluster
         .api
         .list(&format!("/api/v1/namespaces/{}/secrets?labelSelector=owner=helm,status=deployed", cluster::NAMESPACE))?;
-    Ok((node, releases.iter().map(|it| it["metadata"]["uid"].to_string()).collect()))
+    let release = releases.iter().map(|secret| secret["metadata"]["uid"].to_string()).collect();
+    Ok(Fingerprint { node, release })
 }
 
 fn play(cluster: &Cluster, scenario: &Scenario) -> anyhow::Result<()> {
@@ -81,10 +87,10 @@ fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyh
     for scenario in std::iter::once(first).chain(std::iter::from_fn(|| queue.take(is_alike))) {
         let start = Instant::now();
         let now = fingerprint(cluster)?;
-        if now.1 != clean.1 {
+        if now.release != clean.release {
             cluster.install(&[])?;
         }
-        if scenario.gpus != gpus || now.0 != clean.0 {
+        if scenario.gpus != gpus || now.node != clean.node {
             cluster.set_gpus(&Spec::parse(cluster.node(), scenario.gpus)?)?;
         }
         gpus = scenario.gpus;

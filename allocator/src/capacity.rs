@@ -84,8 +84,9 @@ fn sliced(gpu: &Gpu, usage: &Usage) -> Option<(f64, f64)> {
     let mut taken: Footprint = usage.slices | mig.static_footprint();
     let mut profiles = Vec::from_iter(mig.profiles.iter().filter(|_| gpu.uses.contains(&Use::Mig)));
     profiles.sort_by_key(|it| (it.memory_slices, std::cmp::Reverse(it.compute_slices)));
-    for (profile, footprint) in
-        profiles.iter().flat_map(|it| it.starts.iter().map(move |&start| (it, it.footprint(start))))
+    for (profile, footprint) in profiles
+        .iter()
+        .flat_map(|profile| profile.starts.iter().map(move |&start| (profile, mig.footprint(profile, start))))
     {
         if taken & footprint == 0 {
             (taken, usable) = (taken | footprint, usable + profile.compute_slices);

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use k8s_openapi::api::resource::v1::Device;
 use tessera_api::device_id::{Part, Strategy};
 use tessera_api::devices::{ANY_SHARE, device};
-use tessera_api::gpunode::{CHECK_MIG, Gpu, GpuNodeStatus, MAX_GPUS};
+use tessera_api::gpunode::{CHECK_MIG, CHECK_MPS, Gpu, GpuNodeStatus, MAX_GPUS};
 use tessera_api::names::DRIVER;
 use tessera_api::usage::Usage;
 
@@ -61,7 +61,12 @@ pub fn split(status: &GpuNodeStatus) -> (GpuNodeStatus, Vec<String>) {
         driver: status.driver.clone(),
         partitionable: status.partitionable,
         gpus,
-        checks: status.checks.iter().filter(|check| check.name == CHECK_MIG).cloned().collect(),
+        checks: status
+            .checks
+            .iter()
+            .filter(|check| [CHECK_MIG, CHECK_MPS].contains(&check.name.as_str()))
+            .cloned()
+            .collect(),
         ..Default::default()
     };
     // What can be offered is in `uses`, and the mode changes with every first and last slice.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use k8s_openapi::api::resource::v1::DeviceAttribute;
 use rustc_hash::FxHashMap;
 use tessera_api::config::ConfigError;
-use tessera_api::device_id::Part;
+use tessera_api::device_id::{Part, Strategy};
 use tessera_api::devices::{device, in_words, is_published};
-use tessera_api::gpunode::{CHECK_MIG, Gpu, GpuNodeStatus};
+use tessera_api::gpunode::{CHECK_MIG, CHECK_MPS, Gpu, GpuNodeStatus};
 use tessera_api::names::{CLASS_MIG, CLASS_VFIO, CLASS_VGPU, DRIVER};
 use tessera_api::quantity::Quantity;
 
@@ -177,11 +177,14 @@ impl<'a> Builder<'a> {
         Ok(None)
     }
 
-    fn share(alternative: &Alternative, gpu: &Gpu) -> Result<Part, Miss> {
+    fn share(&self, alternative: &Alternative, gpu: &Gpu) -> Result<Part, Miss> {
         let config = |error: ConfigError| Miss::Config(error.to_string());
         let share = alternative.share().and_then(|share| share.on(gpu.usable_mib)).map_err(config)?;
         if !gpu.offers_shares(share.strategy) {
-            Err(Miss::Lacks(format!("no matching GPU may be used for {}", share.strategy)))
+            Err(match (share.strategy, self.hardware.status.check(CHECK_MPS)) {
+                (Strategy::Mps, Some(check)) => Miss::Lacks(format!("{}; {}", check.message, check.fix)),
+                _ => Miss::Lacks(format!("no matching GPU may be used for {}", share.strategy)),
+            })
         } else if share.memory_mib > gpu.usable_mib {
             let (asked, most) = (in_words(share.memory_mib), in_words(gpu.usable_mib));
             Err(Miss::TooSmall(
@@ -200,7 +203,7 @@ impl<'a> Builder<'a> {
             return Err(Miss::Lacks("admin access is for whole GPUs and existing MIG instances".into()));
         }
         if let Part::Share(_) = first {
-            return Ok(vec![Self::share(alternative, gpu)?]);
+            return Ok(vec![self.share(alternative, gpu)?]);
         }
         for (name, wanted) in &alternative.capacity {
             let amount = |text: &str| text.parse::<Quantity>().unwrap_or_default();

@@ -43,7 +43,7 @@ impl Gpu {
             profiles.sort_by_key(|p| (p.capacity.memory_mib, p.compute_slices, p.capacity.ofa_engines, p.id));
             for profile in profiles {
                 // The last placements are the ones that fewest other profiles can use.
-                let free = profile.starts.iter().rev().filter(|&&start| profile.footprint(start) & taken == 0);
+                let free = profile.starts.iter().rev().filter(|&&start| mig.footprint(profile, start) & taken == 0);
                 parts.extend(free.map(|&start| Part::Slice { profile: profile.id, start }));
             }
         }
@@ -201,6 +201,8 @@ pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
     it.string(if matches!(part, Part::Whole | Part::Vfio) { "uuid" } else { "parentUUID" }, &gpu.uuid);
     it.string("type", part.kind());
     match part {
+        // A GPU that uses the node's memory has no figure of its own.
+        Part::Whole if gpu.memory_mib == 0 => {}
         Part::Whole => it.capacity("memory", in_words(gpu.memory_mib)),
         Part::Vfio => {
             it.string("vendorID", "0x10de");

@@ -14,7 +14,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::state::{CHECK_DRIVER_RELEASED, CHECK_MIG, CHECK_NO_DRIVER, CHECK_SLICES_REFUSED};
+pub use self::state::{
+    CHECK_DRIVER_RELEASED, CHECK_MIG, CHECK_MPS, CHECK_NO_DRIVER, CHECK_PAUSED, CHECK_SLICES_REFUSED, CHECK_UNCLAIMED,
+    CHECK_UNDESCRIBED, PAUSE_AFTER_DRAIN,
+};
 use crate::mig::Mig;
 use crate::vgpu::VgpuType;
 
@@ -217,7 +220,7 @@ pub struct Gpu {
     pub uses: Vec<Use>,
     /// Whether the administrator's own MIG instances are offered.
     pub offers_instances: bool,
-    /// Why the GPU is not offered although it is allowed: a fault, or else `cordoned`.
+    /// Why the GPU is not offered although it is allowed: a fault, or else `cordoned` or `occupied by a process with no claim`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unhealthy: Option<String>,
 }
@@ -225,11 +228,15 @@ pub struct Gpu {
 /// What [`Gpu::unhealthy`] says of a sound GPU that is cordoned. It is a value of the stored format, which is
 /// compared as a whole, and must not be reworded.
 pub const CORDONED: &str = "cordoned";
+/// What it says of a sound GPU on which a process with no claim holds memory. The same holds for these words.
+pub const OCCUPIED: &str = "occupied by a process with no claim";
+/// What it says of a GPU on which CUDA cannot start. The same holds for these words.
+pub const NO_FABRIC: &str = "not registered with Fabric Manager";
 
 impl Gpu {
     /// What is wrong with the GPU itself, if anything.
     pub fn fault(&self) -> Option<&str> {
-        self.unhealthy.as_deref().filter(|why| *why != CORDONED)
+        self.unhealthy.as_deref().filter(|why| ![CORDONED, OCCUPIED].contains(why))
     }
 
     /// Whether `id` is the GPU's device name, UUID or PCI address.

@@ -18,10 +18,10 @@ use crate::config::Memory;
 pub const PREFIX: &str = "nvidia.com/";
 /// The name of whole GPUs, and the key of the taint that GPU nodes usually have.
 pub const GPU: &str = "nvidia.com/gpu";
-const REPLICA: &str = "nvidia.com/gpu.shared";
+pub const REPLICA: &str = "nvidia.com/gpu.shared";
 const MIG: &str = "nvidia.com/mig-";
 pub const MEMORY: &str = "nvidia.com/gpumem";
-const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
+pub const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
 const CORES: &str = "nvidia.com/gpucores";
 const PRIORITY: &str = "nvidia.com/priority";
 /// The translated names that do not hold a profile.

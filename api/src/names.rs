@@ -55,6 +55,8 @@ pub const LABEL_RESERVATION: &str = "tessera.dev/reservation";
 pub const ANNOTATION_RESERVATION: &str = "tessera.dev/reservation";
 /// Annotation on a pod, claim or DeviceClass that chooses `pack` or `spread`.
 pub const ANNOTATION_PLACEMENT: &str = "tessera.dev/placement";
+/// Annotation on a `GpuNode` with the time at which `kubectl gpu drain` last emptied one of its GPUs.
+pub const ANNOTATION_DRAINED_AT: &str = "tessera.dev/drained-at";
 /// Annotation that the controller changes on a claim to make a write of unknown fate fail.
 pub const ANNOTATION_FENCE: &str = "tessera.dev/fence";
 /// Label on a namespace whose pods' resource names from before DRA become claims.
@@ -67,6 +69,8 @@ pub const LABEL_CUDA: &str = "tessera.dev/cuda";
 pub const LABEL_PLACEHOLDER: &str = "tessera.dev/placeholder";
 /// Label on a claim, template or class. With the value `false`, admission does not check it.
 pub const LABEL_CHECK: &str = "tessera.dev/check";
+/// On a claim from a template that Tessera made: the template's name, which tells the plugin how the pod asked.
+pub const ANNOTATION_TEMPLATE: &str = "tessera.dev/template";
 /// Annotation on a `GpuPending` event that names the obstacle in one word.
 pub const ANNOTATION_OBSTACLE: &str = "tessera.dev/obstacle";
 /// Annotation on a `GpuPending` event that says what to do, if that is not what the obstacle usually calls for.

@@ -16,7 +16,7 @@ use kube::core::ObjectMeta;
 use crate::device_id::{DeviceId, Part};
 use crate::devices::{device, is_published};
 use crate::gpunode::{Gpu, GpuNodeStatus};
-use crate::mig::{Footprint, MEDIA};
+use crate::mig::{Footprint, Mig};
 use crate::names::{DRIVER, LABEL_PUBLISHED, TAINT_UNHEALTHY, object_name};
 
 const MAX_DEVICES: usize = 64;
@@ -57,10 +57,9 @@ impl Content {
     }
 }
 
-fn counters(footprint: Footprint) -> BTreeMap<String, Counter> {
-    let name = |bit: u32| if 1 << bit == MEDIA { "media-engines".into() } else { format!("memory-slice-{bit}") };
-    let bits = (0..Footprint::BITS).filter(|bit| footprint & 1 << bit != 0);
-    bits.map(|bit| (name(bit), Counter { value: Quantity("1".into()) })).collect()
+fn counters(mig: &Mig, footprint: Footprint) -> BTreeMap<String, Counter> {
+    let bits = (0..Footprint::BITS as usize).filter(|bit| footprint & 1 << bit != 0);
+    bits.map(|bit| (mig.name_of_bit(bit), Counter { value: Quantity("1".into()) })).collect()
 }
 
 /// The taint on the devices of a sick GPU.
@@ -82,17 +81,19 @@ fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, taints: bool, prep
     let devices = parts.iter().map(|&part| {
         let footprint = match part {
             Part::Whole => mig.map(|mig| mig.extent()),
-            Part::Slice { start, .. } => gpu.profile_of(part).map(|profile| profile.footprint(start)),
+            Part::Slice { start, .. } => {
+                mig.zip(gpu.profile_of(part)).map(|(mig, profile)| mig.footprint(profile, start))
+            }
             _ => None,
         };
-        let consumes_counters = footprint.map(|footprint| {
+        let consumes_counters = mig.zip(footprint).map(|(mig, footprint)| {
             let counter_set = gpu.name.clone();
-            vec![DeviceCounterConsumption { counter_set, counters: counters(footprint), ..Default::default() }]
+            vec![DeviceCounterConsumption { counter_set, counters: counters(mig, footprint), ..Default::default() }]
         });
         let taints = gpu.unhealthy.as_ref().map(|_| vec![unhealthy_taint()]);
         Device { consumes_counters, taints, ..device(&status.driver, gpu, part) }
     });
-    let set = mig.map(|mig| CounterSet { name: gpu.name.clone(), counters: counters(mig.extent()) });
+    let set = mig.map(|mig| CounterSet { name: gpu.name.clone(), counters: counters(mig, mig.extent()) });
     Content { devices: devices.collect(), sets: set.into_iter().collect() }
 }
 

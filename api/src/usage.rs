@@ -42,7 +42,7 @@ fn slot_bit(slot: u32) -> u64 {
 
 /// A profile that the GPU does not list is taken to cover everything.
 fn footprint(gpu: &Gpu, profile: u32, start: u32) -> Footprint {
-    gpu.mig.as_ref().and_then(|mig| mig.profile(profile)).map_or(Footprint::MAX, |profile| profile.footprint(start))
+    gpu.mig.as_ref().and_then(|mig| Some(mig.footprint(mig.profile(profile)?, start))).unwrap_or(Footprint::MAX)
 }
 
 impl Usage {

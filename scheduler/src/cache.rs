@@ -49,6 +49,8 @@ pub struct ClusterCache {
     pub budgets: BTreeMap<String, Budget>,
     pub claims: Claims,
     pub templates: FxHashSet<Key>,
+    /// Those for shares that version 0.1 made. Their claims do not say how the pod asked, so they get no view.
+    pub outdated_templates: FxHashSet<Key>,
     pub namespaces: BTreeMap<String, Labels>,
     pub storage: Storage,
     pub foreign_slices: ForeignSlices,

@@ -73,8 +73,9 @@ impl Cut {
                 let profiles = gpu.mig.iter().flat_map(|mig| &mig.profiles);
                 let mut alike =
                     profiles.filter(|it| (it.compute_slices, it.memory_slices) == (compute_slices, memory_slices));
-                let placements =
-                    alike.next().map(|it| it.starts.iter().map(|&start| it.footprint(start) & !MEDIA).collect());
+                let placements = gpu.mig.as_ref().zip(alike.next()).map(|(mig, profile)| {
+                    profile.starts.iter().map(|&start| mig.footprint(profile, start) & !MEDIA).collect()
+                });
                 placements.map_or(Cut::Impossible, |placements| Cut::Slice { compute_slices, placements })
             }
             Ask::Share { strategy, memory, compute } if gpu.offers_shares(strategy) => {

@@ -12,7 +12,7 @@ const STRATEGIES: [(&str, Strategy); 2] = [("MPS", Strategy::Mps), ("TimeSlicing
 const QUANTITY: &str = "a quantity of at least 1Mi, such as 10Gi";
 
 const KINDS: [&str; 4] = ["GpuShare", "GpuConfig", "MigDeviceConfig", "VfioDeviceConfig"];
-const SHARE: [&str; 5] = ["apiVersion", "kind", "memory", "compute", "strategy"];
+const SHARE: [&str; 6] = ["apiVersion", "kind", "memory", "compute", "strategy", "view"];
 const SHARED: [&str; 3] = ["apiVersion", "kind", "sharing"];
 const SHARING: [&str; 3] = ["strategy", "timeSlicingConfig", "mpsConfig"];
 const TIME_SLICING: [&str; 1] = ["interval"];
@@ -38,6 +38,11 @@ enum Kind {
 
 /// Parses the `parameters` of an opaque config. Errors name their field below `path`.
 pub fn parse(path: &str, parameters: &Value) -> Result<Config, ConfigError> {
+    parse_with_view(path, parameters).map(|(config, _)| config)
+}
+
+/// As [`parse`], with the `view` of a `GpuShare`.
+pub(super) fn parse_with_view(path: &str, parameters: &Value) -> Result<(Config, Option<bool>), ConfigError> {
     let root = Field { path: path.to_owned(), value: parameters };
     let members = root.members()?;
     let member = |name: &str, fix: &str| {
@@ -50,20 +55,21 @@ pub fn parse(path: &str, parameters: &Value) -> Result<Config, ConfigError> {
     member("apiVersion", version)?.choice(&[(version, ())])?;
 
     if kind == Kind::Share {
-        let [_, _, memory, compute, strategy] = root.fields(SHARE)?;
-        return Ok(Config::Share(GpuShare {
+        let [_, _, memory, compute, strategy, view] = root.fields(SHARE)?;
+        let share = GpuShare {
             memory: memory.as_ref().map(share_memory).transpose()?,
             compute: compute.map(|field| field.percent(1)).transpose()?,
             strategy: strategy.map(|field| field.choice(&STRATEGIES)).transpose()?,
-        }));
+        };
+        return Ok((Config::Share(share), view.map(|field| field.flag()).transpose()?));
     }
     if kind == Kind::Vfio {
         let [_, _, field] = root.fields(VFIO)?;
-        return Ok(Config::Vfio(field.as_ref().map(iommu).transpose()?.unwrap_or_default()));
+        return Ok((Config::Vfio(field.as_ref().map(iommu).transpose()?.unwrap_or_default()), None));
     }
     let [_, _, field] = root.fields(SHARED)?;
     let sharing = field.map(|field| sharing(&field, kind)).transpose()?;
-    Ok(if kind == Kind::Gpu { Config::Gpu(sharing) } else { Config::Mig(sharing) })
+    Ok((if kind == Kind::Gpu { Config::Gpu(sharing) } else { Config::Mig(sharing) }, None))
 }
 
 pub(super) fn share_memory(field: &Field) -> Result<Memory, ConfigError> {

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
 
 use super::fields::Field;
-use super::parse::{parse, share_memory};
+use super::parse::{parse_with_view, share_memory};
 use super::{Config, ConfigError, GpuShare, Iommu, Memory, MpsLimits, Sharing};
 use crate::device_id::{Part, Share, Strategy};
 use crate::devices::in_words;
@@ -22,6 +22,7 @@ struct Entry {
     from_class: bool,
     requests: Vec<String>,
     config: Config,
+    view: Option<bool>,
 }
 
 /// The entries for this driver that bear on one claim.
@@ -86,8 +87,8 @@ impl Configs {
         opaque: Option<&OpaqueDeviceConfiguration>,
     ) -> Result<(), ConfigError> {
         if let Some(opaque) = opaque.filter(|opaque| opaque.driver == DRIVER) {
-            let config = parse(&format!("{path}.opaque.parameters"), &opaque.parameters.0)?;
-            self.0.push(Entry { path, from_class, requests: requests.to_vec(), config });
+            let (config, view) = parse_with_view(&format!("{path}.opaque.parameters"), &opaque.parameters.0)?;
+            self.0.push(Entry { path, from_class, requests: requests.to_vec(), config, view });
         }
         Ok(())
     }
@@ -161,6 +162,12 @@ impl Configs {
             Some(Config::Vfio(iommu)) => *iommu,
             _ => Iommu::default(),
         })
+    }
+
+    /// Whether the containers that use `request` see their share as the whole GPU, if the claim or its class says.
+    pub fn view(&self, request: &str) -> Result<Option<bool>, ConfigError> {
+        let [class, claim] = self.winners(request, crate::devices::ANY_SHARE)?;
+        Ok([claim, class].into_iter().flatten().find_map(|index| self.0[index].view))
     }
 
     /// The share that `request` asks for, by `GpuShare` or by its `capacity.requests`.

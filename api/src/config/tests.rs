@@ -76,6 +76,15 @@ fn a_class_is_the_default_and_the_ceiling_of_a_share() {
 }
 
 #[test]
+fn a_claim_has_the_last_word_on_a_view() {
+    let view = |class: Value, claim: Value| configs(&[share(class)], &[share(claim)]).view("gpu");
+    assert_eq!(view(json!({}), json!({"memory": "1Gi"})), Ok(None));
+    assert_eq!(view(json!({"view": true}), json!({})), Ok(Some(true)));
+    assert_eq!(view(json!({"view": true}), json!({"View": false})), Ok(Some(false)));
+    assert_eq!(parse("p", &share(json!({"view": "small"}))).unwrap_err().field, "p.view");
+}
+
+#[test]
 fn capacity_requests_size_a_share() {
     let capacity = [("memory".into(), Quantity("2Gi".into())), ("compute".into(), Quantity("10".into()))].into();
     let granted = Configs::default().share("gpu", &capacity).unwrap().on(80_000);

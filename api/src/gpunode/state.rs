@@ -13,6 +13,16 @@ pub const CHECK_DRIVER_RELEASED: &str = "driver-released";
 pub const CHECK_SLICES_REFUSED: &str = "slices-refused";
 /// The check that says why no slice can be made on a node whose GPUs have MIG. There is one for each reason.
 pub const CHECK_MIG: &str = "mig";
+/// The check that says why MPS takes no shares where it is allowed.
+pub const CHECK_MPS: &str = "mps";
+/// The check that says that the plugin has let go of the node's GPUs, so that a drained one can be reset.
+pub const CHECK_PAUSED: &str = "paused";
+/// For how long it does so.
+pub const PAUSE_AFTER_DRAIN: std::time::Duration = std::time::Duration::from_secs(120);
+/// The check that tells of GPU memory which a process with no claim holds. There is one for each such GPU.
+pub const CHECK_UNCLAIMED: &str = "unclaimed";
+/// The check that tells of a GPU which the driver lists and cannot describe. There is one for each.
+pub const CHECK_UNDESCRIBED: &str = "undescribed";
 
 impl Check {
     /// The check for ResourceSlices that were refused. It is no error, which would say that the plugin offers nothing.

@@ -4,7 +4,7 @@ use k8s_openapi::api::resource::v1::ResourceClaimTemplate;
 use kube::api::{DeleteParams, PostParams};
 use serde_json::json;
 use tessera_allocator::requests;
-use tessera_api::names::{CONTROLLER, LABEL_CHECK};
+use tessera_api::names::{ANNOTATION_TEMPLATE, CONTROLLER, LABEL_CHECK};
 use tessera_api::template::Template;
 use tessera_scheduler::{Key, Outcome};
 
@@ -16,7 +16,7 @@ pub async fn create(controller: &Controller, key: &Key, template: &Template) -> 
     let labels = json!({"app.kubernetes.io/managed-by": CONTROLLER, LABEL_CHECK: "false"});
     let template: ResourceClaimTemplate = serde_json::from_value(json!({
         "metadata": {"name": key.name(), "labels": labels},
-        "spec": {"spec": {"devices": requests::of_template(template)}},
+        "spec": {"metadata": {"annotations": {ANNOTATION_TEMPLATE: key.name()}}, "spec": {"devices": requests::of_template(template)}},
     }))?;
     let created = bounded(api(&controller.client, key).create(&PostParams::default(), &template)).await;
     if let Err(error) = &created

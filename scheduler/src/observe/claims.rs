@@ -6,6 +6,7 @@ use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTe
 use kube::ResourceExt;
 use tessera_allocator::Catalog;
 use tessera_api::names::LABEL_HOLDER;
+use tessera_api::names::{ANNOTATION_TEMPLATE, CLASS_SHARED, CONTROLLER};
 
 use super::Observed;
 use super::nodes::apply_taint_rules;
@@ -94,12 +95,21 @@ impl Observed for ResourceClaimTemplate {
         let devices = self.spec.as_ref().and_then(|spec| spec.spec.as_ref()?.devices.as_ref());
         let classes = devices.map(Catalog::classes_of).unwrap_or_default();
         scheduler.cluster.admission.lock().set_classes(Source::Template, &key, Some(&classes));
+        let of_claims = self.spec.as_ref().and_then(|spec| spec.metadata.as_ref()?.annotations.as_ref());
+        let is_ours = self.labels().get("app.kubernetes.io/managed-by").is_some_and(|manager| manager == CONTROLLER);
+        let says_origin = of_claims.is_some_and(|annotations| annotations.contains_key(ANNOTATION_TEMPLATE));
+        if is_ours && !says_origin && classes.iter().any(|class| class == CLASS_SHARED) {
+            scheduler.cluster.cache.outdated_templates.insert(key.clone());
+        } else {
+            scheduler.cluster.cache.outdated_templates.remove(&key);
+        }
         scheduler.cluster.cache.templates.insert(key);
     }
 
     fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
         scheduler.cluster.admission.lock().set_classes(Source::Template, key, None);
         scheduler.cluster.cache.templates.remove(key);
+        scheduler.cluster.cache.outdated_templates.remove(key);
     }
 }
 

@@ -1,4 +1,5 @@
 //! Makes the templates that translated and one-line pods name, and deletes those that no pod has needed for a while.
+//! A template cannot be changed, so one that is outdated is deleted as soon as no waiting pod names it.
 
 use std::time::{Duration, Instant};
 
@@ -74,7 +75,7 @@ pub fn collect(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
         let last_needed = templates.last_needed.entry(key.clone()).or_insert(now);
         if in_use.contains(key) {
             *last_needed = now;
-        } else if now - *last_needed >= DELETE_AFTER {
+        } else if now - *last_needed >= DELETE_AFTER || cluster.cache.outdated_templates.contains(key) {
             *last_needed = now;
             leader.effects.push(Effect::DeleteTemplate(key.clone()));
         }

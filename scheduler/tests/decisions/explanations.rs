@@ -5,7 +5,7 @@ use serde_json::json;
 use tessera_allocator::Reason;
 use tessera_allocator::requests::{request, share, slice, standard_classes, whole};
 use tessera_api::fixtures::h100_node;
-use tessera_api::gpunode::{CHECK_MIG, Check, Level, Use};
+use tessera_api::gpunode::{CHECK_MIG, CHECK_MPS, Check, Level, Use};
 use tessera_api::names::{CLASS_MIG, CLASS_VFIO};
 use tessera_scheduler::Obstacle::{Gpus, PodAffinity};
 
@@ -79,6 +79,19 @@ fn a_slice_is_told_of_the_setting_that_keeps_mig_off() {
         cluster.add_gpu_node("a", &h100_node("a", 1));
         assert_eq!(cluster.settle(), ["p@a"]);
     }
+}
+
+#[test]
+fn a_share_is_told_why_the_node_offers_no_mps() {
+    let mut cluster = Cluster::new(&[], 0);
+    let mut status = h100_node("a", 1);
+    status.gpus[0].uses = vec![Use::Whole, Use::TimeSlicing];
+    status.checks = vec![Check::warning(CHECK_MPS, "MPS serves one user at a time", "upgrade the driver")];
+    cluster.add_gpu_node("a", &status);
+    cluster.submit("p", tessera_allocator::requests::share(json!({"memory": "1Gi"}), &[]), &[]);
+    cluster.assert_waits("p", Gpus(Reason::NoMatch), IsInVain, "one user at a time; upgrade the driver");
+    cluster.add_gpu_node("a", &h100_node("a", 1));
+    assert_eq!(cluster.settle(), ["p@a"]);
 }
 
 #[test]

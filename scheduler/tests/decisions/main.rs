@@ -24,6 +24,7 @@ mod quotas;
 mod reservations;
 mod rollouts;
 mod spread;
+mod templates;
 mod topology;
 mod victims;
 mod volumes;

@@ -1,7 +1,7 @@
 //! The files of a driver installation: libraries, programs, firmware and loader manifests.
 //!
-//! Names, sonames and links are those of driver 580.178.04 on a real host. Except for NVML, each library is an empty
-//! but loadable ELF object. Every user can read all of it, whatever the umask.
+//! Names, sonames and links are those of driver 580.178.04 on a real host. Except for NVML and CUDA, each library is an
+//! empty but loadable ELF object. Every user can read all of it, whatever the umask.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -9,9 +9,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 use serde_json::json;
 
 const NVML: &str = "libnvidia-ml";
+const CUDA: &str = "libcuda";
 
 /// Each library, and the number that ends its soname. Without one, the soname ends in the driver version.
 const LIBRARIES: [(&str, Option<u32>); 27] = [
@@ -19,7 +21,7 @@ const LIBRARIES: [(&str, Option<u32>); 27] = [
     ("libGLESv1_CM_nvidia", Some(1)),
     ("libGLESv2_nvidia", Some(2)),
     ("libGLX_nvidia", Some(0)),
-    ("libcuda", Some(1)),
+    (CUDA, Some(1)),
     ("libcudadebugger", Some(1)),
     ("libnvcuvid", Some(1)),
     ("libnvidia-allocator", Some(1)),
@@ -54,6 +56,12 @@ pub(crate) fn install(root: &Path, version: &str, library: &Path, program: &Path
     for name in ["gsp_ga10x.bin", "gsp_tu10x.bin"] {
         write(&root.join("lib/firmware/nvidia").join(version).join(name), "simulated firmware\n")?;
     }
+    for daemon in ["nvidia-persistenced", "nvidia-fabricmanager"] {
+        let folder = root.join("run").join(daemon);
+        make_folder(&folder)?;
+        mknodat(CWD, folder.join("socket"), FileType::Socket, Mode::from(0o777), 0)
+            .context("make a daemon's socket")?;
+    }
     let share = root.join("usr/share");
     write(&share.join("nvidia/nvoptix.bin"), "simulated denoiser weights\n")?;
     let vulkan = json!({"library_path": "libGLX_nvidia.so.0", "api_version": "1.4.312"});
@@ -84,6 +92,9 @@ fn install_libraries(folder: &Path, version: &str, nvml: &Path) -> anyhow::Resul
         if name == NVML {
             return copy(nvml, &path);
         }
+        if name == CUDA {
+            return copy_as_cuda(nvml, &path);
+        }
         let flag = format!("-Wl,-soname,{soname}");
         run(Command::new("cc").args(["-shared", "-nostdlib", &flag, "-o"]).arg(&path).arg(&object))?;
         set_mode(&path, 0o755)
@@ -94,6 +105,17 @@ fn install_libraries(folder: &Path, version: &str, nvml: &Path) -> anyhow::Resul
         jobs.into_iter().try_for_each(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })?;
     fs::remove_file(&object).with_context(|| format!("remove {}", object.display()))
+}
+
+/// The one library has both interfaces, so a copy of it with another soname is `libcuda.so.1`.
+pub(crate) fn copy_as_cuda(library: &Path, to: &Path) -> anyhow::Result<()> {
+    let (old, new) = (b"\0libnvidia-ml.so.1\0", b"\0libcuda.so.1\0");
+    let mut bytes = fs::read(library).with_context(|| format!("read {}", library.display()))?;
+    // The dynamic strings come before any other data.
+    let start = bytes.windows(old.len()).position(|window| window == old).context("the library has no soname")?;
+    bytes[start..start + new.len()].copy_from_slice(new);
+    write(to, bytes)?;
+    set_mode(to, 0o755)
 }
 
 fn install_programs(folder: &Path, program: &Path) -> anyhow::Result<()> {

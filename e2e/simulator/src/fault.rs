@@ -8,7 +8,7 @@ use nvml_wrapper_sys::bindings::{nvmlEventTypeDoubleBitEccError, nvmlEventTypeXi
 use crate::state::{Event, GpuState, State};
 use crate::{mig, nvml, vgpu};
 
-const XIDS_THAT_NEED_A_RESET: [u64; 10] = [48, 62, 64, 74, 79, 95, 109, 119, 120, 140];
+const XIDS_THAT_NEED_A_RESET: [u64; 15] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 155, 156, 158];
 
 /// One thing that happens to the machine. GPUs are named by index.
 #[derive(Clone, Debug, PartialEq, Eq, Subcommand)]
@@ -93,8 +93,9 @@ impl Fault {
             Self::MpsFails { on } => state.mps_fails = on,
             Self::Mig { gpu, on } => {
                 let found = find(state, gpu)?;
-                ensure!(found.model.sheet().has_mig(), "GPU {gpu} ({}) has no MIG", found.model);
+                ensure!(found.sheet().has_mig(), "GPU {gpu} ({}) has no MIG", found.model);
                 found.reset_into(on);
+                found.compute_mode = 0;
             }
             Self::Instance { gpu, ref profile, start } => make_instance(find(state, gpu)?, profile, start)
                 .with_context(|| format!("make {profile} at {start} on GPU {gpu}"))?,
@@ -114,7 +115,7 @@ impl Fault {
     }
 }
 
-fn find(state: &mut State, gpu: usize) -> anyhow::Result<&mut GpuState> {
+pub(crate) fn find(state: &mut State, gpu: usize) -> anyhow::Result<&mut GpuState> {
     let count = state.gpus.len();
     state.gpus.get_mut(gpu).with_context(|| format!("there is no GPU {gpu}: the node has {count}, counted from 0"))
 }
@@ -128,7 +129,7 @@ fn make_vgpu(gpu: &mut GpuState, name: &str) -> anyhow::Result<()> {
 
 fn make_instance(gpu: &mut GpuState, name: &str, start: u32) -> anyhow::Result<()> {
     ensure!(gpu.mig_enabled, "MIG mode is off");
-    let sheet = gpu.model.sheet();
+    let sheet = gpu.sheet();
     let profile = sheet.profile_named(name).ok().with_context(|| {
         let names: Vec<_> = sheet.profiles().map(|profile| profile.short_name()).collect();
         format!("the profiles are {}", names.join(", "))

@@ -29,6 +29,8 @@ pub fn install(spec: &Spec, kernel: &Path, root: &Path, library: &Path, program:
     set_mode(kernel, 0o777)?;
     set_mode(root, 0o755)?;
     driver_files::install(root, &spec.driver_version, library, program)?;
+    // A program that has no driver mounted finds this one, as if it ran on the host.
+    driver_files::copy_as_cuda(library, &kernel.join("libcuda.so.1"))?;
     write_sysfs(&root.join("sys"), &state)?;
     boot(kernel, root, &mut state)?;
     Machine::open(kernel).create(&state)

@@ -14,11 +14,15 @@ use std::time::Duration;
 
 use anyhow::Context;
 
+use crate::condition::Condition;
 use crate::error::{Error, Result};
 use crate::fault::Fault;
+use crate::processes;
 use crate::state::{GpuState, State};
 
 const STATE: &str = "state.json";
+/// Has a line for each call, while calls are counted.
+const CALLS: &str = "calls";
 const STATE_LOCK: &str = "state.lock";
 /// Every NVML session holds this shared, which shows in all namespaces and ends with the process.
 const SESSIONS_LOCK: &str = "sessions.lock";
@@ -69,6 +73,35 @@ impl Machine {
 
     pub fn apply(&self, fault: &Fault) -> anyhow::Result<()> {
         self.update(|state| fault.apply(state))?
+    }
+
+    pub fn impose(&self, condition: &Condition) -> anyhow::Result<()> {
+        self.update(|state| condition.apply(state))?
+    }
+
+    /// What every call of the driver does first. `name` is that of an NVML function with no version, or `compute-policy`.
+    pub fn begin_call(&self, name: &str) -> Result<()> {
+        let conditions = &self.snapshot()?.conditions;
+        if conditions.counts_calls {
+            let log = File::options().create(true).append(true).open(self.kernel.join(CALLS));
+            log.and_then(|mut log| log.write_all(format!("{name}\n").as_bytes())).context("count a call")?;
+        }
+        if conditions.unsupported.contains(name) { Err(Error::NotSupported) } else { Ok(()) }
+    }
+
+    /// Resets a GPU, unless a process or an NVML session has it open.
+    pub fn reset(&self, index: usize) -> Result<()> {
+        let no_sessions = self.try_to_lock(&open_lock(index))?.ok_or(Error::InUse)?;
+        self.update(|state| {
+            let gpu = state.gpus.get_mut(index).ok_or(Error::InvalidArgument)?;
+            if gpu.busy || processes::list(&self.kernel)?.iter().any(|process| process.context.is_on(gpu, None)) {
+                return Err(Error::InUse);
+            }
+            gpu.recover();
+            gpu.forget_settings();
+            drop(no_sessions);
+            Ok(())
+        })?
     }
 
     /// Joins the GPUs that are on an NVSwitch to an NVLink clique that spans nodes.
@@ -141,7 +174,8 @@ impl Machine {
 
     /// Makes the lock files and the first state in an empty kernel folder.
     pub(crate) fn create(&self, state: &State) -> anyhow::Result<()> {
-        for name in (0..state.gpus.len()).map(gpu_lock).chain([STATE_LOCK, SESSIONS_LOCK].map(String::from)) {
+        let of_gpus = (0..state.gpus.len()).flat_map(|index| [gpu_lock(index), open_lock(index)]);
+        for name in of_gpus.chain([STATE_LOCK, SESSIONS_LOCK].map(String::from)) {
             let path = self.kernel.join(name);
             create_readable(&path).with_context(|| format!("create {}", path.display()))?;
         }
@@ -164,9 +198,18 @@ impl Machine {
         self.wait_for(SESSIONS_LOCK, File::lock_shared)
     }
 
+    /// Marks a GPU as open until the result is dropped.
+    pub(crate) fn hold_gpu(&self, index: usize) -> anyhow::Result<Lock> {
+        self.wait_for(&open_lock(index), File::lock_shared)
+    }
+
     /// Keeps NVML sessions from starting until the result is dropped, or gives none if one is open.
     pub(crate) fn exclude_sessions(&self) -> anyhow::Result<Option<Lock>> {
-        let path = self.kernel.join(SESSIONS_LOCK);
+        self.try_to_lock(SESSIONS_LOCK)
+    }
+
+    fn try_to_lock(&self, name: &str) -> anyhow::Result<Option<Lock>> {
+        let path = self.kernel.join(name);
         let file = File::open(&path).with_context(|| format!("open {}", path.display()))?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Lock(file))),
@@ -194,6 +237,10 @@ impl Machine {
 
 fn gpu_lock(index: usize) -> String {
     format!("gpu{index}.lock")
+}
+
+fn open_lock(index: usize) -> String {
+    format!("gpu{index}-open.lock")
 }
 
 /// Creates a file that every user can read, whatever the umask.

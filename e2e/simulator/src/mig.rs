@@ -16,7 +16,7 @@ const COMPUTE_PROFILE_INDEXES: u32 = 8;
 ///
 /// The inner result is NVML's activation status: after an error there, the mode is only pending.
 pub(crate) fn set_mode(gpu: &mut GpuState, on: bool, held: bool) -> Result<Result<()>> {
-    let sheet = gpu.model.sheet();
+    let sheet = gpu.sheet();
     if !sheet.has_mig() {
         return Err(Error::NotSupported);
     }
@@ -37,6 +37,12 @@ pub(crate) fn require_enabled(gpu: &GpuState) -> Result<()> {
     if gpu.mig_enabled { Ok(()) } else { Err(Error::NotSupported) }
 }
 
+/// `+me.all` takes every media engine, so only `-me` profiles can stand beside it.
+fn contend_for_engines(first: &str, second: &str) -> bool {
+    let starves = |taker: &str, other: &str| taker.ends_with("+me.all") && !other.ends_with("-me");
+    starves(first, second) || starves(second, first)
+}
+
 pub(crate) fn create_instance<'a>(gpu: &'a mut GpuState, profile: &Profile, at: Placement) -> Result<&'a Instance> {
     require_enabled(gpu)?;
     if !profile.placements.contains(&at) {
@@ -46,7 +52,8 @@ pub(crate) fn create_instance<'a>(gpu: &'a mut GpuState, profile: &Profile, at: 
     let overlaps = others.iter().any(|other| other.start < at.start + at.size && at.start < other.start + other.size);
     let slices = profile.slice_count + others.iter().map(|other| other.compute_slices).sum::<u32>();
     let alike = others.iter().filter(|other| other.profile == profile.short_name()).count() as u32;
-    if overlaps || slices > gpu.model.sheet().compute_slices() || alike >= profile.instance_count {
+    let lacks_engines = others.iter().any(|other| contend_for_engines(&other.profile, profile.short_name()));
+    if overlaps || lacks_engines || slices > gpu.sheet().compute_slices() || alike >= profile.instance_count {
         return Err(Error::InsufficientResources);
     }
 
@@ -147,7 +154,7 @@ mod tests {
 
     /// Returns the new instance's serial number.
     fn create(gpu: &mut GpuState, name: &str, start: u32) -> Result<u32> {
-        let profile = gpu.model.sheet().profile_named(name)?;
+        let profile = gpu.sheet().profile_named(name)?;
         create_instance(gpu, profile, Placement { start, size: profile.placements[0].size }).map(|made| made.serial)
     }
 
@@ -175,8 +182,16 @@ mod tests {
     }
 
     #[test]
+    fn only_a_profile_without_media_engines_fits_beside_one_with_all() {
+        let mut gpu = GpuState { is_blackwell: true, ..h100_with_mig() };
+        create(&mut gpu, "1g.24gb+me.all", 0).unwrap();
+        assert_eq!(create(&mut gpu, "1g.24gb", 3), Err(Error::InsufficientResources));
+        create(&mut gpu, "1g.24gb-me", 3).unwrap();
+    }
+
+    #[test]
     fn ids_are_distinct_have_capability_nodes_and_differ_from_starts() {
-        for profile in gpu("h100").model.sheet().profiles() {
+        for profile in gpu("h100").sheet().profiles() {
             let mut gpu = h100_with_mig();
             for at in profile.placements.iter().rev().take(profile.instance_count as usize) {
                 create_instance(&mut gpu, profile, *at).unwrap();

@@ -34,13 +34,8 @@ impl Model {
     }
 
     pub fn sheet(self) -> &'static Sheet {
-        #[derive(Deserialize)]
-        struct File {
-            gpus: (Sheet,),
-        }
         static SHEETS: [OnceLock<Sheet>; Model::ALL.len()] = [const { OnceLock::new() }; _];
-        SHEETS[self as usize]
-            .get_or_init(|| serde_json::from_str::<File>(self.file().1).expect("built-in model files parse").gpus.0)
+        SHEETS[self as usize].get_or_init(|| Sheet::parse(self.file().1))
     }
 
     pub(crate) fn nvlinks(self) -> u32 {
@@ -109,6 +104,20 @@ pub struct Sheet {
 const PROFILE_INDEXES: u32 = 17;
 
 impl Sheet {
+    fn parse(text: &str) -> Sheet {
+        #[derive(Deserialize)]
+        struct File {
+            gpus: (Sheet,),
+        }
+        serde_json::from_str::<File>(text).expect("built-in model files parse").gpus.0
+    }
+
+    /// That of the one card which is no [`Model`].
+    pub(crate) fn of_blackwell() -> &'static Sheet {
+        static SHEET: OnceLock<Sheet> = OnceLock::new();
+        SHEET.get_or_init(|| Sheet::parse(include_str!("../models/rtx-pro-6000.json")))
+    }
+
     /// The GPU instance profiles; none on a card without MIG.
     pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
         self.gpu_instance_profiles.values().filter_map(|answer| answer.get().ok())

@@ -66,7 +66,7 @@ impl Majors {
 
     /// Makes the nodes of every instance that could come to exist, so that creating one needs no `mknod`.
     pub fn make_capability_nodes(self, dev: &Path, state: &State) -> anyhow::Result<()> {
-        for gpu in state.gpus.iter().filter(|gpu| gpu.model.sheet().has_mig()) {
+        for gpu in state.gpus.iter().filter(|gpu| gpu.sheet().has_mig()) {
             for minor in capability(gpu.minor, 0, None)..capability(gpu.minor + 1, 0, None) {
                 make_node(&dev.join(capability_node(minor)), self.caps, minor)?;
             }

@@ -61,7 +61,7 @@ impl Part {
 
     /// Its vendor, device and class. The device ids of the audio function and the bridge are stand-ins.
     pub fn ids(self, gpu: &GpuState) -> [u32; 3] {
-        let ids = gpu.model.sheet().pci_info.device;
+        let ids = gpu.sheet().pci_info.device;
         match self {
             Self::Gpu | Self::Virtual(_) => [ids & 0xffff, ids >> 16, 0x03_0200],
             Self::Audio => [ids & 0xffff, 0x1aef, 0x04_0300],

@@ -1,13 +1,14 @@
 //! The programs that hold a context on a device.
 //!
-//! Each has a file in the kernel folder's `processes`, on which it keeps a POSIX lock. `F_GETLK` then tells any other
-//! process whether it lives, and its pid in the asker's own namespace. Deleting the file takes the context away.
+//! Each has a file in the kernel folder's `processes` that says what it holds, and keeps a POSIX lock on a hidden one
+//! beside it. `F_GETLK` then tells any other process whether it lives, and its pid in the asker's own namespace. Deleting
+//! the first file takes the context away.
 //!
-//! A process loses a POSIX lock when it closes any descriptor of the file, so one that holds a [`Registration`] must
-//! not call [`list`].
+//! A process loses a POSIX lock when it closes any descriptor of the file, so it knows its own by their names.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::{Machine, create_readable};
 use crate::state::{GpuState, Instance, State};
+use crate::{cuda, mps};
 
 pub(crate) const FOLDER: &str = "processes";
 
@@ -90,13 +92,29 @@ pub fn list(kernel: &Path) -> anyhow::Result<Vec<Process>> {
 /// The process with this registration name, if it lives. A dead one's file is removed.
 pub fn find(kernel: &Path, name: &str) -> Option<Process> {
     let path = kernel.join(FOLDER).join(name);
-    let file = File::open(&path).ok()?;
-    let Some(holder) = fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)).ok()? else {
-        let _ = fs::remove_file(&path);
+    let context = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+    if name.ends_with(&own_suffix()) {
+        return Some(Process { name: name.to_owned(), pid: Some(std::process::id()), context });
+    }
+    let lock = File::open(hidden(&path, "lock")).ok()?;
+    let Some(holder) = fcntl_getlk(&lock, &Flock::from(FlockType::WriteLock)).ok()? else {
+        let _ = (fs::remove_file(&path), fs::remove_file(hidden(&path, "lock")));
         return None;
     };
-    let context = serde_json::from_str(&io::read_to_string(&file).ok()?).ok()?;
     Some(Process { name: name.to_owned(), pid: holder.pid.map(|pid| pid.as_raw_pid().cast_unsigned()), context })
+}
+
+/// A hidden file beside a registration's.
+pub(crate) fn hidden(registration: &Path, kind: &str) -> PathBuf {
+    registration.with_file_name(format!(".{}.{kind}", registration.file_name().unwrap_or_default().display()))
+}
+
+/// What the names of this process's registrations end with. Its start tells it from an earlier one with its PID.
+fn own_suffix() -> String {
+    let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |metadata| metadata.ino());
+    let stat = fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    let start = stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(19)).unwrap_or_default();
+    format!("-{namespace}-{}-{start}", std::process::id())
 }
 
 /// The bytes that `processes` hold on `instance`, or with none given, on all of `gpu`.
@@ -135,34 +153,74 @@ impl Registration {
         &self.name
     }
 
+    /// Changes what the process holds and how hard it works, or fails if the device has no room for that.
+    pub(crate) fn change(&mut self, machine: &Machine, memory: u64, utilization: u32) -> anyhow::Result<()> {
+        let context = Context { memory, utilization, ..self.context.clone() };
+        machine.update(|state| {
+            ensure!(self.path.exists(), cuda::Failure::ContextDestroyed);
+            let mut others = list(machine.kernel())?;
+            others.retain(|other| other.name != self.name);
+            if memory > self.context.memory {
+                ensure!(memory <= room(state, &others, &context.devices[0]), cuda::Failure::OutOfMemory);
+            }
+            Self::store(&self.path, &context)
+        })??;
+        self.context = context;
+        Ok(())
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
     /// Fails as the next piece of work on the device would.
     pub fn step(&self, machine: &Machine) -> anyhow::Result<()> {
         let state = machine.snapshot()?;
         for uuid in &self.context.devices {
             let answers = locate(&state, uuid).is_some_and(|(gpu, _)| !gpu.lost);
-            ensure!(answers, "CUDA error 719: unspecified launch failure");
+            ensure!(answers, cuda::Failure::LaunchFailed);
         }
         if let Role::MpsClient(server) = &self.context.role {
-            ensure!(self.path.exists(), "CUDA error 810: the MPS server terminated this client");
-            ensure!(find(machine.kernel(), server).is_some(), "CUDA error 806: the MPS server is gone");
+            ensure!(self.path.exists(), cuda::Failure::MpsClientTerminated);
+            ensure!(find(machine.kernel(), server).is_some(), cuda::Failure::MpsServerGone);
+            ensure!(!mps::is_harmed(machine.kernel(), server, &self.name), cuda::Failure::IllegalAddress);
         }
-        ensure!(self.path.exists(), "CUDA error 709: context is destroyed");
+        ensure!(self.path.exists(), cuda::Failure::ContextDestroyed);
         Ok(())
     }
 
     fn write(folder: &Path, context: Context) -> anyhow::Result<Self> {
-        let name = format!("{}-{}", SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos(), std::process::id());
-        // An unlocked file counts as dead, so this one is hidden until it is locked and complete.
-        let (draft, path) = (folder.join(format!(".{name}")), folder.join(&name));
-        let mut file = create_readable(&draft)?;
-        fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)?;
-        file.write_all(&serde_json::to_vec(&context)?)?;
-        fs::rename(draft, &path)?;
-        Ok(Self { _locked: file, name, path, context })
+        let name = format!("{}{}", SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos(), own_suffix());
+        let path = folder.join(&name);
+        // One that is not locked counts as dead, so the lock comes first.
+        let lock = create_readable(&hidden(&path, "lock"))?;
+        fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive)?;
+        Self::store(&path, &context)?;
+        Ok(Self { _locked: lock, name, path, context })
+    }
+
+    fn store(path: &Path, context: &Context) -> anyhow::Result<()> {
+        let draft = hidden(path, "draft");
+        create_readable(&draft)?.write_all(&serde_json::to_vec(context)?)?;
+        Ok(fs::rename(draft, path)?)
     }
 }
 
-fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, Option<&'a Instance>)> {
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // It may have been revoked.
+        let _ = (fs::remove_file(&self.path), fs::remove_file(hidden(&self.path, "lock")));
+    }
+}
+
+/// The bytes of a device that none of `running` holds.
+pub(crate) fn room(state: &State, running: &[Process], uuid: &str) -> u64 {
+    let Some((gpu, instance)) = locate(state, uuid) else { return 0 };
+    let memory = gpu.memory(instance);
+    memory.total.saturating_sub(memory.reserved + memory_used(running, gpu, instance))
+}
+
+pub(crate) fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, Option<&'a Instance>)> {
     let mut bound = state.gpus.iter().filter(|gpu| gpu.is_on_nvidia());
     bound.find_map(|gpu| match gpu.mig_devices().find(|(_, compute)| compute.uuid == uuid) {
         Some((instance, _)) => Some((gpu, Some(instance))),
@@ -173,16 +231,14 @@ fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, Option<&'a 
 /// Decides whether a new context fits beside the `running` ones.
 fn admit(state: &State, running: &[Process], new: &Context) -> anyhow::Result<()> {
     for uuid in &new.devices {
-        let Some((gpu, instance)) = locate(state, uuid).filter(|(gpu, _)| !gpu.lost) else {
-            bail!("CUDA error 100: no CUDA-capable device is detected");
+        let Some((gpu, _)) = locate(state, uuid).filter(|(gpu, _)| !gpu.lost) else {
+            bail!(cuda::Failure::NoDevice);
         };
         // MPS clients work within their server's context, so they are not a second process to the GPU.
         let second = !matches!(new.role, Role::MpsClient(_)) && running.iter().any(|other| other.context.uses(uuid));
         let refused = gpu.compute_mode == PROHIBITED || (gpu.compute_mode == EXCLUSIVE_PROCESS && second);
-        ensure!(!refused, "CUDA error 46: the device is busy or unavailable");
-        let memory = gpu.memory(instance);
-        let free = memory.total.saturating_sub(memory.reserved + memory_used(running, gpu, instance));
-        ensure!(new.memory <= free, "CUDA error 2: out of memory");
+        ensure!(!refused, cuda::Failure::Busy);
+        ensure!(new.memory <= room(state, running, uuid), cuda::Failure::OutOfMemory);
     }
     Ok(())
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Memory, Model};
+use crate::condition::Conditions;
+use crate::model::{Memory, Model, Sheet};
 use crate::nodes::Majors;
 use crate::pci::{Function, NVIDIA, Part};
 use crate::spec::{Spec, Virtualization};
@@ -33,6 +34,8 @@ pub struct State {
     /// The NVLink clique that the node shares with others.
     #[serde(default)]
     pub(crate) clique: Option<u32>,
+    #[serde(default)]
+    pub(crate) conditions: Conditions,
     pub(crate) events: Vec<Event>,
     pub(crate) majors: Majors,
     pub(crate) vfio: vfio::Numbers,
@@ -80,6 +83,9 @@ pub struct GpuState {
     /// The last serial number given to an instance. Ids are reused; serial numbers are not.
     pub(crate) serial: u32,
     pub(crate) slot: Slot,
+    /// Whether an RTX PRO 6000 has taken the place of `model`.
+    #[serde(default)]
+    pub(crate) is_blackwell: bool,
 }
 
 /// A MIG GPU instance.
@@ -131,6 +137,16 @@ impl State {
             cuda_version: spec.cuda_version,
             ..Self::default()
         }
+    }
+
+    /// The driver's release, such as `[580, 178]`.
+    pub fn driver_release(&self) -> Vec<u32> {
+        self.driver_version.split('.').take(2).filter_map(|part| part.parse().ok()).collect()
+    }
+
+    /// Whether a [`Condition`](crate::Condition) is in force.
+    pub fn has_conditions(&self) -> bool {
+        self.conditions != Conditions::default() || self.gpus.iter().any(|gpu| gpu.is_blackwell)
     }
 
     /// The sequence number that the next event gets.
@@ -186,15 +202,21 @@ impl GpuState {
             needs_reset: false,
             serial: 0,
             slot: Slot::new(spec, index),
+            is_blackwell: false,
         };
         gpu.boot();
         gpu
     }
 
+    /// What never changes about the card.
+    pub fn sheet(&self) -> &'static Sheet {
+        if self.is_blackwell { Sheet::of_blackwell() } else { self.model.sheet() }
+    }
+
     fn boot(&mut self) {
         self.recover();
         self.forget_settings();
-        self.set_persistence(self.model.sheet().persistence_mode != 0);
+        self.set_persistence(self.sheet().persistence_mode != 0);
         (self.driver, self.driver_override) = (Some(NVIDIA.to_owned()), None);
         // The A10G has company in its IOMMU group for the sake of coverage. This is not a fact about that card.
         let company = self.model == Model::A10g && self.virtualization != Virtualization::Guest;
@@ -205,8 +227,9 @@ impl GpuState {
 
     /// Drops what lasts only while the driver has the GPU.
     pub(crate) fn forget_settings(&mut self) {
-        self.reset_into(self.mig_pending && !self.model.sheet().mig_mode_is_volatile());
+        self.reset_into(self.mig_pending && !self.sheet().mig_mode_is_volatile());
         self.time_slice = 0;
+        self.compute_mode = 0;
     }
 
     pub(crate) fn set_persistence(&mut self, on: bool) {
@@ -226,11 +249,10 @@ impl GpuState {
         (self.remap_pending, self.needs_reset) = (false, false);
     }
 
-    /// Puts a MIG mode into effect, with no instances and the default compute mode.
+    /// Puts a MIG mode into effect, with no instances. The compute mode stays as it is.
     pub(crate) fn reset_into(&mut self, mig: bool) {
         (self.mig_enabled, self.mig_pending) = (mig, mig);
         self.instances.clear();
-        self.compute_mode = 0;
     }
 
     pub(crate) fn mig_devices(&self) -> impl Iterator<Item = (&Instance, &ComputeInstance)> {
@@ -239,7 +261,7 @@ impl GpuState {
 
     /// The memory of one instance, or of the whole GPU.
     pub(crate) fn memory(&self, instance: Option<&Instance>) -> Memory {
-        let card = self.model.sheet().memory_info;
+        let card = self.sheet().memory_info;
         let whole = vgpu::guest_type(self).map_or(card, |kind| Memory { total: kind.bytes(), ..card });
         instance.map_or(whole, |part| Memory { total: part.memory_mib << 20, reserved: 0 })
     }

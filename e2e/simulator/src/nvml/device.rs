@@ -119,9 +119,8 @@ export!(
     fn nvmlDeviceSetComputeMode(device: Handle, mode: u32) {
         device.physical()?.change(|gpu| {
             match mode {
-                DEFAULT => {}
-                PROHIBITED | EXCLUSIVE_PROCESS if gpu.mig_enabled => return Err(Error::NotSupported),
-                PROHIBITED | EXCLUSIVE_PROCESS => {}
+                DEFAULT | PROHIBITED | EXCLUSIVE_PROCESS if gpu.mig_enabled => return Err(Error::NotSupported),
+                DEFAULT | PROHIBITED | EXCLUSIVE_PROCESS => {}
                 _ => return Err(Error::InvalidArgument),
             }
             gpu.compute_mode = mode;

@@ -95,7 +95,7 @@ impl Target {
     }
 
     pub fn sheet(&self) -> &'static Sheet {
-        self.gpu().model.sheet()
+        self.gpu().sheet()
     }
 
     pub fn instance(&self) -> Result<&Instance> {

@@ -1,15 +1,17 @@
 //! How a GPU is connected: PCI, NUMA and NVLink.
 
 use nvml_wrapper_sys::bindings::{
-    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_NVLINK_MAX_LINKS, nvmlGpuFabricInfo_t,
-    nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL as SAME_BOARD, nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE as SAME_NUMA_NODE,
-    nvmlGpuLevel_enum_NVML_TOPOLOGY_SINGLE as SAME_SWITCH, nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM as SAME_SYSTEM,
+    NVML_DEVICE_ARCH_HOPPER, NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_IN_PROGRESS, NVML_NVLINK_MAX_LINKS,
+    nvmlGpuFabricInfo_t, nvmlGpuLevel_enum_NVML_TOPOLOGY_INTERNAL as SAME_BOARD,
+    nvmlGpuLevel_enum_NVML_TOPOLOGY_NODE as SAME_NUMA_NODE, nvmlGpuLevel_enum_NVML_TOPOLOGY_SINGLE as SAME_SWITCH,
+    nvmlGpuLevel_enum_NVML_TOPOLOGY_SYSTEM as SAME_SYSTEM,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as REMOTE_GPU,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as REMOTE_SWITCH, nvmlPciInfo_t,
 };
 
 use super::handle::{Handle, Target};
 use super::pointers::{Out, chars};
+use crate::condition::Fabric;
 use crate::error::{Error, Result};
 use crate::model::PciIds;
 use crate::state::GpuState;
@@ -34,7 +36,7 @@ fn pci_info(address: Address, ids: PciIds) -> nvmlPciInfo_t {
 }
 
 fn gpu_pci_info(gpu: &GpuState) -> nvmlPciInfo_t {
-    pci_info(gpu.slot.address, gpu.model.sheet().pci_info)
+    pci_info(gpu.slot.address, gpu.sheet().pci_info)
 }
 
 fn peer(target: &Target, link: u32) -> Result<Peer> {
@@ -77,12 +79,20 @@ export!(
         if target.gpu().slot.nvlink != Some(Peer::Switch) {
             return Err(Error::NotSupported);
         }
+        if target.sheet().architecture < NVML_DEVICE_ARCH_HOPPER {
+            return Err(Error::NotSupported);
+        }
         let clique = target.state.clique;
+        let (state, status) = match target.state.conditions.fabric {
+            Fabric::Up => (NVML_GPU_FABRIC_STATE_COMPLETED, 0),
+            Fabric::InProgress => (NVML_GPU_FABRIC_STATE_IN_PROGRESS, 0),
+            Fabric::Failed => (NVML_GPU_FABRIC_STATE_COMPLETED, Error::Unknown as u32),
+        };
         out.put(nvmlGpuFabricInfo_t {
             clusterUuid: clique.map_or(0, |_| FABRIC_UUID).to_be_bytes(),
-            status: 0,
+            status,
             cliqueId: clique.unwrap_or(0),
-            state: NVML_GPU_FABRIC_STATE_COMPLETED as u8,
+            state: state as u8,
         })
     }
 

@@ -27,7 +27,7 @@ mod gpu_instances;
 mod handle;
 mod links;
 mod mig_devices;
-mod pointers;
+pub(crate) mod pointers;
 mod session;
 mod system;
 mod usage;

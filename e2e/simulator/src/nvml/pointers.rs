@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// Where to write a result, or an array of them.
 #[repr(transparent)]
-pub(super) struct Out<T>(*mut T);
+pub(crate) struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
     pub fn is_null(&self) -> bool {
@@ -52,7 +52,7 @@ impl Out<u8> {
 
 /// A value that the caller has initialised, and that may be overwritten.
 #[repr(transparent)]
-pub(super) struct InOut<T>(*mut T);
+pub(crate) struct InOut<T>(*mut T);
 
 impl<T: Copy> InOut<T> {
     pub fn get(&self) -> Result<T> {
@@ -66,7 +66,7 @@ impl<T: Copy> InOut<T> {
 
 /// A result structure that starts with a `version` field, which the caller has filled in.
 #[repr(transparent)]
-pub(super) struct Versioned<T>(*mut T);
+pub(crate) struct Versioned<T>(*mut T);
 
 impl<T: Copy> Versioned<T> {
     /// Writes what `make` builds from the version field, if that field names version `number` of `T`.
@@ -81,7 +81,7 @@ impl<T: Copy> Versioned<T> {
 
 /// An argument passed by address.
 #[repr(transparent)]
-pub(super) struct In<T>(*const T);
+pub(crate) struct In<T>(*const T);
 
 impl<T: Copy> In<T> {
     pub fn get(&self) -> Result<T> {

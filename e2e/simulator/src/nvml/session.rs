@@ -6,15 +6,19 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::{events, family};
 use crate::error::{self, Error, Result};
 use crate::machine::{Lock, Machine};
-use crate::state::GpuState;
+use crate::nodes::visible_gpus;
 
 pub(super) const INIT: &str = "nvmlInit";
+/// The flag with which a session has no GPU, whatever later calls of `nvmlInit` ask for.
+const NO_ATTACH: u32 = 2;
 
 struct Session {
     users: usize,
     machine: Machine,
     /// Whether each GPU was bound to the driver when the session began. One that comes later stays unknown to it.
     attached: Vec<bool>,
+    /// The GPUs that it keeps open until it ends, which keeps them from being reset.
+    _open_gpus: Vec<Lock>,
     _open: Lock,
 }
 
@@ -32,7 +36,9 @@ pub(super) fn is_attached(index: usize) -> bool {
 }
 
 pub(super) fn enter(function: &str) -> Result<()> {
-    inject_failure(&machine()?, family(function))
+    let machine = machine()?;
+    machine.begin_call(family(function))?;
+    inject_failure(&machine, family(function))
 }
 
 fn inject_failure(machine: &Machine, family: &str) -> Result<()> {
@@ -48,13 +54,16 @@ fn inject_failure(machine: &Machine, family: &str) -> Result<()> {
     })?
 }
 
-fn init() -> Result<()> {
+fn init(flags: u32) -> Result<()> {
     let machine = machine().unwrap_or_else(|_| Machine::from_env());
     machine.snapshot().map_err(|_| Error::DriverNotLoaded)?;
     inject_failure(&machine, INIT)?;
     let open = machine.hold_session()?;
-    let attached = machine.snapshot()?.gpus.iter().map(GpuState::is_on_nvidia).collect();
-    session().get_or_insert(Session { users: 0, machine, attached, _open: open }).users += 1;
+    let state = machine.snapshot()?;
+    let attached = Vec::from_iter(state.gpus.iter().map(|gpu| gpu.is_on_nvidia() && flags & NO_ATTACH == 0));
+    let opened = visible_gpus(machine.kernel(), &state).into_iter().filter(|index| attached[*index]);
+    let gpus = opened.map(|index| machine.hold_gpu(index)).collect::<anyhow::Result<_>>()?;
+    session().get_or_insert(Session { users: 0, machine, attached, _open_gpus: gpus, _open: open }).users += 1;
     Ok(())
 }
 
@@ -71,13 +80,12 @@ fn shutdown() -> Result<()> {
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlInit_v2() -> u32 {
-    error::code(init())
+    error::code(init(0))
 }
 
-/// The flags only excuse missing GPUs or defer attaching them, and plain initialisation here needs neither.
 #[unsafe(no_mangle)]
-extern "C" fn nvmlInitWithFlags(_flags: u32) -> u32 {
-    error::code(init())
+extern "C" fn nvmlInitWithFlags(flags: u32) -> u32 {
+    error::code(init(flags))
 }
 
 #[unsafe(no_mangle)]

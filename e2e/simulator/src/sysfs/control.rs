@@ -36,7 +36,10 @@ impl Machine {
         let no_sessions = self.exclude_sessions()?;
         self.update(|state| {
             let running = processes::list(self.kernel())?;
-            let held = |gpu: &GpuState| no_sessions.is_none() || running.iter().any(|one| one.context.is_on(gpu, None));
+            let held_by_drm = state.conditions.drm_modeset && state.driver_release() < vec![580, 105];
+            let held = |gpu: &GpuState| {
+                held_by_drm || no_sessions.is_none() || running.iter().any(|one| one.context.is_on(gpu, None))
+            };
             state.changes += 1;
             Ok(write(state, path, text, held))
         })?

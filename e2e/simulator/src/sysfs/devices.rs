@@ -35,6 +35,7 @@ pub fn describe(state: &State) -> Tree {
         vgpus::describe(&mut tree, state, index);
     }
 
+    tree.show("module/nvidia_drm/parameters/modeset", if state.conditions.drm_modeset { "Y" } else { "N" });
     tree.folder("class/vfio");
     for (group, minor) in &state.vfio.groups {
         virtual_device(&mut tree, "vfio", &group.to_string(), state.majors.vfio_group, *minor);

@@ -1,70 +1,137 @@
-//! How CUDA reads its environment: which devices to use, and MPS limits.
+//! Calls CUDA's driver API, for the programs that stand in for users' own. They run on the real driver too.
+#![allow(unsafe_code)]
 
-use anyhow::{Context, ensure};
-use tessera_simulator::{Machine, nodes};
+use std::ffi::CString;
+use std::fmt;
+use std::path::Path;
 
-/// The UUIDs of the devices that this process may open and `CUDA_VISIBLE_DEVICES` selects. There is at least one.
-pub fn devices(machine: &Machine) -> anyhow::Result<Vec<String>> {
-    let mut devices = nodes::cuda_devices(machine.kernel(), &*machine.snapshot()?);
-    if let Ok(selection) = std::env::var("CUDA_VISIBLE_DEVICES") {
-        // CUDA stops at the first entry that names no device.
-        devices = selection.split(',').map_while(|name| find_device(&devices, name.trim())).cloned().collect();
+use anyhow::{Result, ensure};
+use libloading::Library;
+
+pub const LIBRARY: &str = "libcuda.so.1";
+const MOST_ARGUMENTS: usize = 11;
+const OUT_OF_MEMORY: u32 = 2;
+const KERNELS: &std::ffi::CStr = c".version 7.0
+.target sm_50
+.address_size 64
+.visible .entry idle() { ret; }
+.visible .entry stray() { .reg .u64 a; mov.u64 a, 8; st.global.u32 [a], 1; ret; }";
+
+/// A `CUresult` other than success.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Failure(pub u32);
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match self.0 {
+            OUT_OF_MEMORY => "out of memory",
+            3 => "initialization error",
+            46 => "the device is busy or unavailable",
+            100 => "no CUDA-capable device is detected",
+            700 => "an illegal memory access was encountered",
+            719 => "unspecified launch failure",
+            802 => "system not yet initialized",
+            803 => "system has unsupported display driver / cuda driver combination",
+            805..=810 => "the MPS server does not serve this client",
+            _ => "see CUDA's manual",
+        };
+        write!(f, "CUDA error {}: {meaning}", self.0)
     }
-    ensure!(!devices.is_empty(), "CUDA error 100: no CUDA-capable device is detected");
-    Ok(devices)
 }
 
-/// Finds a device by its position or its UUID.
-pub fn find_device<'a>(devices: &'a [String], name: &str) -> Option<&'a String> {
-    name.parse().map_or_else(|_| devices.iter().find(|uuid| *uuid == name), |position: usize| devices.get(position))
+impl std::error::Error for Failure {}
+
+pub fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    error.downcast_ref() == Some(&Failure(OUT_OF_MEMORY))
 }
 
-/// Reads a size such as `3Gi`, `4096M` or `512MB`. As in MPS, all units are powers of 1024.
-pub fn parse_size(text: &str) -> anyhow::Result<u64> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = unit.to_ascii_uppercase();
-    let unit = unit.trim_end_matches('B').trim_end_matches('I');
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == unit);
-    let size = digits.parse::<u64>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
-    size.with_context(|| format!("{text:?} is not a size such as 512M or 3Gi"))
+/// The address of an argument.
+pub fn at<T: ?Sized>(value: &mut T) -> u64 {
+    std::ptr::from_mut(value).cast::<u8>().expose_provenance() as u64
 }
 
-pub fn parse_percentage(text: &str) -> anyhow::Result<f64> {
-    let percentage = text.parse().ok().filter(|value| *value > 0.0 && *value <= 100.0);
-    percentage.with_context(|| format!("{text:?} is not a percentage above 0 and up to 100"))
+/// Where functions come from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Symbols,
+    /// `cuGetProcAddress` with these flags, as the CUDA runtime has it.
+    ProcAddress(u64),
 }
 
-/// The limit for the first of `devices` in a list such as `0=4096M,1=1G`.
-pub fn memory_limit(list: &str, devices: &[String]) -> anyhow::Result<Option<u64>> {
-    for entry in list.split(',').filter(|entry| !entry.is_empty()) {
-        let (device, size) = entry.split_once('=').with_context(|| format!("{entry:?} is not of the form 0=4096M"))?;
-        if find_device(devices, device.trim()) == devices.first() {
-            return parse_size(size).map(Some);
+/// One function of the driver. All of its arguments are numbers or addresses.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Function(unsafe extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64) -> u32);
+
+impl Function {
+    /// An address among the arguments must be of a value that is as the function's manual says.
+    pub fn call(self, arguments: &[u64]) -> Result<(), Failure> {
+        let mut all = [0; MOST_ARGUMENTS];
+        all[..arguments.len()].copy_from_slice(arguments);
+        let [a, b, c, d, e, f, g, h, i, j, k] = all;
+        // SAFETY: on x86-64 and AArch64 each such argument has a register or a word to itself, and spare ones are unread.
+        match unsafe { (self.0)(a, b, c, d, e, f, g, h, i, j, k) } {
+            0 => Ok(()),
+            code => Err(Failure(code)),
         }
     }
-    Ok(None)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub struct Cuda {
+    library: Library,
+    pub source: Source,
+}
 
-    #[test]
-    fn sizes_are_binary_in_every_spelling() {
-        for text in ["3Gi", "3G", "3GiB", "3072M", "3072MB", "3221225472"] {
-            assert_eq!(parse_size(text).unwrap(), 3 << 30, "{text}");
-        }
-        for text in ["", "Gi", "3X", "-1G", "1.5G", "99999999999T"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
+impl Cuda {
+    pub fn load(library: impl AsRef<Path>) -> Result<Cuda> {
+        // SAFETY: it is a GPU driver, whose initialisers are fit to run.
+        let library = unsafe { Library::new(library.as_ref()) }?;
+        Ok(Cuda { library, source: Source::Symbols })
     }
 
-    #[test]
-    fn a_limit_names_its_device_by_position_or_uuid() {
-        let devices = ["GPU-a".to_owned(), "GPU-b".to_owned()];
-        assert_eq!(memory_limit("1=1G,0=2G", &devices).unwrap(), Some(2 << 30));
-        assert_eq!(memory_limit("GPU-a=1M", &devices).unwrap(), Some(1 << 20));
-        assert_eq!(memory_limit("1=1G", &devices).unwrap(), None);
-        assert!(memory_limit("4096M", &devices).is_err());
+    fn symbol(&self, name: &str) -> Result<Function> {
+        // SAFETY: the library is never unloaded while its functions are used, and `Function::call` says why the type fits.
+        Ok(Function(*unsafe { self.library.get(name.as_bytes()) }?))
     }
+
+    /// `name` has the suffix of its version.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let Source::ProcAddress(flags) = self.source else { return self.symbol(name) };
+        let mut plain = CString::new(name.trim_end_matches("_v2"))?.into_bytes_with_nul();
+        let mut address = 0usize;
+        // This version has the signatures that are used here.
+        let version = if name == "cuCtxCreate_v2" { 11000 } else { 12000 };
+        self.symbol("cuGetProcAddress_v2")?.call(&[at(&mut plain[..]), at(&mut address), version, flags])?;
+        ensure!(address != 0, "the driver has no {name}");
+        // SAFETY: the driver has given the address of this function.
+        Ok(unsafe { std::mem::transmute::<usize, Function>(address) })
+    }
+
+    pub fn call(&self, name: &str, arguments: &[u64]) -> Result<()> {
+        Ok(self.function(name)?.call(arguments)?)
+    }
+
+    /// Calls a function whose first argument is where it puts a handle, an address or a size.
+    pub fn get(&self, name: &str, arguments: &[u64]) -> Result<u64> {
+        let mut result = 0u64;
+        self.call(name, &[&[at(&mut result)], arguments].concat())?;
+        Ok(result)
+    }
+
+    /// Makes the primary context of a device the calling thread's.
+    pub fn start(&self, device: u64) -> Result<()> {
+        self.call("cuInit", &[0])?;
+        self.call("cuCtxSetCurrent", &[self.get("cuDevicePrimaryCtxRetain", &[device])?])
+    }
+
+    /// Loads a module, and returns one of its kernels.
+    pub fn kernel(&self, name: &str) -> Result<u64> {
+        let module = self.get("cuModuleLoadData", &[KERNELS.as_ptr().expose_provenance() as u64])?;
+        self.get("cuModuleGetFunction", &[module, at(&mut CString::new(name)?.into_bytes_with_nul()[..])])
+    }
+}
+
+/// The arguments of `cuLaunchKernel` for a grid of this width.
+pub fn launch(kernel: u64, width: u64) -> [u64; 7] {
+    [kernel, width, 1, 1, 1, 1, 1]
 }

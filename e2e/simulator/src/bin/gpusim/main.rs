@@ -7,6 +7,7 @@ mod mount;
 mod mps_control;
 mod mps_daemon;
 mod mps_server;
+mod probe;
 mod signals;
 mod smi;
 mod sysfs;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         Some(mps_server::PROGRAM) => mps_server::run(&arguments),
         Some("nvidia-debugdump") => Err(anyhow!("simulated GPUs have nothing to dump")),
         Some("gpu-load") => load::run(),
+        Some("cuda-probe") => probe::run(&arguments),
         _ => admin::run(),
     };
     match outcome {

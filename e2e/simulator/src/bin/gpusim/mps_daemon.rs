@@ -1,7 +1,8 @@
 //! The MPS control daemon.
 //!
 //! It runs at most one server, started for the first client or on request. A server keeps the default limits that
-//! were set when it started. Unless it is multi-user it serves one user, and others wait until it has no clients.
+//! were set when it started. Unless it is multi-user it serves one user, and others wait until it has no clients. After
+//! a client's fault it takes no new ones until all that it had have ended.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -12,34 +13,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use serde::{Deserialize, Serialize};
 use tessera_simulator::Machine;
+use tessera_simulator::mps::{self, ATTACH, Attachment, Grant};
 use tessera_simulator::processes::{self, Process, Role};
 
 use crate::mps_server::ServerProcess;
-use crate::{cuda, mps_control};
-
-/// The simulator's own command, `attach UUID UID`, with which a client joins. The reply is an [`Attachment`] in JSON.
-pub const ATTACH: &str = "attach";
 
 /// How often an idle daemon looks for an injected fault.
 const POLL: Duration = Duration::from_millis(100);
-
-#[derive(Serialize, Deserialize)]
-pub enum Attachment {
-    Granted(Grant),
-    /// The server is busy with another user's clients.
-    Wait,
-    Refused(String),
-}
-
-/// A client's server, and the limits that it imposes.
-#[derive(Serialize, Deserialize)]
-pub struct Grant {
-    pub server: String,
-    pub threads: f64,
-    pub memory: Option<u64>,
-}
 
 #[derive(Clone)]
 struct Limits {
@@ -65,17 +46,17 @@ struct Daemon {
 pub fn run(multiuser: bool) -> anyhow::Result<()> {
     let machine = Machine::from_env();
     let defaults = Limits { threads: 100.0, memory: BTreeMap::new() };
-    let mut daemon = Daemon { devices: cuda::devices(&machine)?, machine, multiuser, defaults, server: None };
+    let mut daemon = Daemon { devices: mps::devices(&machine)?, machine, multiuser, defaults, server: None };
     daemon.check_fault()?;
     let requests = listen()?;
     let outcome = daemon.serve(&requests);
-    let _ = fs::remove_file(mps_control::socket_path());
+    let _ = fs::remove_file(mps::socket_path());
     outcome
 }
 
 /// Binds the socket, and yields each command with the connection to answer on.
 fn listen() -> anyhow::Result<mpsc::Receiver<(String, UnixStream)>> {
-    let path = mps_control::socket_path();
+    let path = mps::socket_path();
     ensure!(UnixStream::connect(&path).is_err(), "An instance of this daemon is already running");
     path.parent().map_or(Ok(()), fs::create_dir_all).context("create the pipe directory")?;
     let _ = fs::remove_file(&path);
@@ -132,7 +113,10 @@ impl Daemon {
                 vec![serde_json::to_string(&attachment)?]
             }
             ["get_server_list"] => self.server.iter().map(|server| server.process.pid().to_string()).collect(),
-            ["get_server_status", pid] => self.find_server(pid).map(|_| vec!["ACTIVE".to_owned()])?,
+            ["get_server_status", pid] if self.machine.snapshot()?.driver_release() >= vec![550] => {
+                let has_fault = mps::has_fault(&self.machine, &self.find_server(pid)?.process.name)?;
+                vec![if has_fault { "FAULT" } else { "ACTIVE" }.to_owned()]
+            }
             ["start_server", "-uid", uid] => {
                 self.server_for(uid.parse()?)?;
                 vec![]
@@ -142,20 +126,22 @@ impl Daemon {
                 clients.iter().filter_map(|client| client.pid).map(|pid| pid.to_string()).collect()
             }
             ["terminate_client", server, client] => {
-                let (clients, pid) = (self.clients(self.find_server(server)?)?, client.parse()?);
+                let server = self.find_server(server)?;
+                ensure!(!mps::has_fault(&self.machine, &server.process.name)?, "807");
+                let (clients, pid) = (self.clients(server)?, client.parse()?);
                 let client = clients.iter().find(|client| client.pid == Some(pid));
                 client.with_context(|| format!("Client {pid} not found"))?.revoke(self.machine.kernel())?;
                 vec!["0".to_owned()]
             }
             ["get_default_active_thread_percentage"] => vec![format!("{:.1}", self.defaults.threads)],
             ["set_default_active_thread_percentage", percentage] => {
-                self.defaults.threads = cuda::parse_percentage(percentage)?;
+                self.defaults.threads = mps::parse_percentage(percentage)?;
                 vec![format!("{:.1}", self.defaults.threads)]
             }
             ["set_default_device_pinned_mem_limit", device, size] => {
                 let uuid =
-                    cuda::find_device(&self.devices, device).with_context(|| format!("Invalid device {device}"))?;
-                self.defaults.memory.insert(uuid.clone(), cuda::parse_size(size)?);
+                    mps::find_device(&self.devices, device).with_context(|| format!("Invalid device {device}"))?;
+                self.defaults.memory.insert(uuid.clone(), tessera_simulator::parse_size(size)?);
                 vec![]
             }
             [command, ..] => vec![format!("Unknown command \"{command}\"")],
@@ -164,9 +150,14 @@ impl Daemon {
 
     fn attach(&mut self, device: &str, uid: u32) -> anyhow::Result<Attachment> {
         ensure!(self.devices.iter().any(|served| served == device), "it does not serve {device}");
+        if let Some(server) = &self.server
+            && mps::has_fault(&self.machine, &server.process.name)?
+        {
+            return Ok(Attachment::NotReady);
+        }
         Ok(self.server_for(uid)?.map_or(Attachment::Wait, |Server { process, limits, .. }| {
             let memory = limits.memory.get(device).copied();
-            Attachment::Granted(Grant { server: process.name.clone(), threads: limits.threads, memory })
+            Attachment::Granted(Grant::new(process.name.clone(), limits.threads, memory))
         }))
     }
 

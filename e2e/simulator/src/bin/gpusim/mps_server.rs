@@ -4,7 +4,6 @@
 //! reason that it has none, and lives until its standard input closes, so it never outlasts the daemon.
 
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context as _, anyhow};
@@ -37,11 +36,9 @@ pub struct ServerProcess {
 
 impl ServerProcess {
     pub fn start(devices: &[String]) -> anyhow::Result<Self> {
-        // Any copy of this binary can be the server, but only the sibling shows under the right name in `/proc`.
-        let own = std::env::current_exe()?;
-        let program = Some(own.with_file_name(PROGRAM)).filter(|sibling| sibling.exists()).unwrap_or(own);
-        let mut command = Command::new(program);
-        command.arg0(PROGRAM).args(devices).stdin(Stdio::piped()).stdout(Stdio::piped());
+        // The real daemon too finds its server through PATH.
+        let mut command = Command::new(PROGRAM);
+        command.args(devices).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut server = Self { child: command.spawn().context("start the MPS server")?, name: String::new() };
         let mut line = String::new();
         BufReader::new(server.child.stdout.take().context("the MPS server has no output")?).read_line(&mut line)?;

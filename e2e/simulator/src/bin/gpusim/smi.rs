@@ -9,10 +9,15 @@ use nvml_wrapper::{Device, Nvml};
 use tessera_simulator::model::Profile;
 use tessera_simulator::{Machine, State};
 
-const USAGE: &str = "usage: nvidia-smi [-L | mig -lgipp | compute-policy -i GPU --set-timeslice N]";
+const USAGE: &str = "usage: nvidia-smi [-L | -r -i GPU | mig -lgipp | compute-policy -i GPU --set-timeslice N \
+                     | --query-gpu=memory.total --format=csv,noheader,nounits]";
 const TIME_SLICES: [&str; 4] = ["DEFAULT", "SHORT", "MEDIUM", "LONG"];
 
 pub fn run(arguments: &[&str]) -> anyhow::Result<()> {
+    if let ["-r" | "--gpu-reset", "-i", index] = arguments {
+        let reset = Machine::from_env().reset(index.parse().context("-i takes an index")?);
+        return reset.with_context(|| format!("GPU {index} could not be reset"));
+    }
     let nvml = Nvml::init().map_err(|error| anyhow!("NVIDIA-SMI has failed to load the driver: {error}"))?;
     let words: Vec<&str> = arguments.iter().flat_map(|argument| argument.splitn(2, '=')).collect();
     match words[..] {
@@ -28,6 +33,7 @@ pub fn run(arguments: &[&str]) -> anyhow::Result<()> {
             each_gpu(&nvml, print_row)
         }
         ["-L" | "--list-gpus"] => each_gpu(&nvml, print_listing),
+        ["--query-gpu", "memory.total", "--format", "csv,noheader,nounits"] => each_gpu(&nvml, print_size),
         ["mig", "-lgipp"] => each_gpu(&nvml, print_placements),
         ["compute-policy", "-i" | "--id", gpu, "--set-timeslice", value]
         | ["compute-policy", "--set-timeslice", value, "-i" | "--id", gpu] => set_time_slice(&nvml, gpu, value),
@@ -58,6 +64,11 @@ fn print_row(index: u32, gpu: &Device) -> anyhow::Result<()> {
     print_mig_devices(gpu)
 }
 
+fn print_size(_index: u32, gpu: &Device) -> anyhow::Result<()> {
+    println!("{}", gpu.memory_info()?.total >> 20);
+    Ok(())
+}
+
 fn print_listing(index: u32, gpu: &Device) -> anyhow::Result<()> {
     println!("GPU {index}: {} (UUID: {})", gpu.name()?, gpu.uuid()?);
     print_mig_devices(gpu)
@@ -78,7 +89,7 @@ fn print_mig_devices(gpu: &Device) -> anyhow::Result<()> {
 
 fn print_placements(index: u32, gpu: &Device) -> anyhow::Result<()> {
     let state = Machine::from_env().snapshot()?;
-    let mut profiles: Vec<&Profile> = state.gpus[position(&state, gpu)?].model.sheet().profiles().collect();
+    let mut profiles: Vec<&Profile> = state.gpus[position(&state, gpu)?].sheet().profiles().collect();
     profiles.sort_by_key(|profile| (profile.slice_count, profile.memory_mib, profile.id));
     for Profile { id, placements, .. } in profiles {
         let starts: Vec<String> = placements.iter().map(|at| at.start.to_string()).collect();
@@ -96,6 +107,11 @@ fn set_time_slice(nvml: &Nvml, name: &str, value: &str) -> anyhow::Result<()> {
     let gpu = name.parse().map_or_else(|_| nvml.device_by_uuid(name), |index| nvml.device_by_index(index));
     let gpu = gpu.with_context(|| format!("Unable to determine the device handle for {name}"))?;
     let machine = Machine::from_env();
+    if let Err(error) = machine.begin_call("compute-policy") {
+        println!("Failed to set the timeslice policy: {error}");
+        // The real one too ends with NVML's return code.
+        std::process::exit(error as i32);
+    }
     let changed = machine.change(position(&*machine.snapshot()?, &gpu)?, |gpu| {
         gpu.time_slice = value as u32;
         Ok(())

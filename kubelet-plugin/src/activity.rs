@@ -129,7 +129,7 @@ mod tests {
             claims: [record.uid.clone()].into(),
             ..Default::default()
         };
-        Reading { processes: records.iter().zip(1..).map(process).collect(), load, instances: BTreeMap::new() }
+        Reading { processes: records.iter().zip(1..).map(process).collect(), load, ..Default::default() }
     }
 
     #[test]

@@ -1,11 +1,11 @@
-//! CDI specs: one file for each claim, holding device nodes, read-only mounts and environment, and no hooks.
+//! CDI specs: one file for each claim, holding device nodes, read-only mounts, environment and at most one hook.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use crate::driver::{DeviceNode, Mount, container_library_dir};
+use crate::driver::{DeviceNode, Mount};
 use crate::record::ClaimUid;
 use crate::storage;
 
@@ -17,6 +17,8 @@ const FILE_PREFIX: &str = "tessera.dev-claim-";
 
 /// Where a container has an empty file for each of its claims. The mount tells which claim a process belongs to.
 pub const CLAIM_MARKS: &str = "/run/tessera/claims";
+/// The same for each of its devices, if their claim has several requests.
+pub const DEVICE_MARKS: &str = "/run/tessera/devices";
 
 /// What to add to a container.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +26,8 @@ pub struct Edits {
     pub nodes: Vec<DeviceNode>,
     pub mounts: Vec<Mount>,
     pub env: Vec<String>,
+    /// A program of the container and its arguments, which runs in it before its command.
+    pub hook: Option<Vec<String>>,
 }
 
 impl Edits {
@@ -31,27 +35,90 @@ impl Edits {
     pub fn bare(uid: &ClaimUid, mark: PathBuf) -> Edits {
         let mark = Mount { host: mark, container: format!("{CLAIM_MARKS}/{uid}").into() };
         // The variable stops NVIDIA's container runtime, where it is installed, from adding more GPUs.
-        Edits { nodes: Vec::new(), mounts: vec![mark], env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()] }
+        Edits { mounts: vec![mark], env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()], ..Default::default() }
     }
+}
 
-    /// The same, with the driver's common nodes and its files.
-    pub fn common(uid: &ClaimUid, nodes: Vec<DeviceNode>, driver: &[Mount], mark: PathBuf) -> Edits {
-        let Edits { mounts, mut env, .. } = Edits::bare(uid, mark);
-        // Triton would otherwise look for the driver in ld.so.cache.
-        env.push(format!("TRITON_LIBCUDA_PATH={}", container_library_dir()));
-        Edits { nodes, mounts: [driver, &mounts].concat(), env }
-    }
+/// The mark of the claim's device at `position`. `file` is any empty file of the node.
+pub fn device_mark(uid: &ClaimUid, position: usize, file: PathBuf) -> Mount {
+    Mount { host: file, container: format!("{DEVICE_MARKS}/{uid}.{position}").into() }
+}
 
-    fn json(&self) -> Value {
-        let node = |it: &DeviceNode| json!({"path": it.path, "type": "c", "major": it.major, "minor": it.minor, "fileMode": 0o666, "permissions": "rw"});
-        let mount = |it: &Mount| json!({"hostPath": it.host, "containerPath": it.container, "options": ["ro", "nosuid", "nodev", "bind"]});
-        let (nodes, mounts) =
-            (Vec::from_iter(self.nodes.iter().map(node)), Vec::from_iter(self.mounts.iter().map(mount)));
-        Value::from_iter([
-            ("env", Value::from(self.env.clone())),
-            ("deviceNodes", nodes.into()),
-            ("mounts", mounts.into()),
-        ])
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec<'a> {
+    cdi_version: &'a str,
+    kind: &'a str,
+    devices: Vec<Device<'a>>,
+    container_edits: WrittenEdits<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Device<'a> {
+    name: String,
+    container_edits: WrittenEdits<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenEdits<'a> {
+    env: &'a [String],
+    device_nodes: Vec<WrittenNode<'a>>,
+    mounts: Vec<WrittenMount<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    hooks: Vec<WrittenHook<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenNode<'a> {
+    path: &'a str,
+    r#type: &'a str,
+    major: u32,
+    minor: u32,
+    file_mode: u32,
+    permissions: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenMount<'a> {
+    host_path: &'a Path,
+    container_path: &'a Path,
+    options: [&'a str; 4],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenHook<'a> {
+    hook_name: &'a str,
+    path: &'a str,
+    args: &'a [String],
+}
+
+impl<'a> From<&'a Edits> for WrittenEdits<'a> {
+    fn from(edits: &'a Edits) -> Self {
+        let node = |DeviceNode { path, major, minor }: &'a DeviceNode| WrittenNode {
+            path,
+            r#type: "c",
+            major: *major,
+            minor: *minor,
+            file_mode: 0o666,
+            permissions: "rw",
+        };
+        let mount = |Mount { host, container }: &'a Mount| WrittenMount {
+            host_path: host,
+            container_path: container,
+            options: ["ro", "nosuid", "nodev", "bind"],
+        };
+        let hook = |args: &'a Vec<String>| Some(WrittenHook { hook_name: "startContainer", path: args.first()?, args });
+        WrittenEdits {
+            env: &edits.env,
+            device_nodes: edits.nodes.iter().map(node).collect(),
+            mounts: edits.mounts.iter().map(mount).collect(),
+            hooks: edits.hook.iter().filter_map(hook).collect(),
+        }
     }
 }
 
@@ -65,13 +132,11 @@ pub fn device_id(uid: &ClaimUid, index: usize) -> String {
 }
 
 /// The spec of a claim.
-pub fn spec(uid: &ClaimUid, common: &Edits, devices: &[Edits]) -> String {
-    let device =
-        |(index, edits): (usize, &Edits)| json!({"name": device_name(uid, index), "containerEdits": edits.json()});
-    let mut spec =
-        json!({"cdiVersion": VERSION, "kind": KIND, "devices": Vec::from_iter(devices.iter().enumerate().map(device))});
-    spec["containerEdits"] = common.json();
-    spec.to_string()
+pub fn spec(uid: &ClaimUid, common: &Edits, devices: &[Edits]) -> anyhow::Result<String> {
+    let devices = devices.iter().enumerate();
+    let devices = devices.map(|(index, edits)| Device { name: device_name(uid, index), container_edits: edits.into() });
+    let spec = Spec { cdi_version: VERSION, kind: KIND, devices: devices.collect(), container_edits: common.into() };
+    serde_json::to_string(&spec).context("writing the CDI spec")
 }
 
 fn path(folder: &Path, uid: &ClaimUid) -> PathBuf {
@@ -110,9 +175,12 @@ mod tests {
         let uid = ClaimUid::try_from("3f1c9a52-7b0e-4c1d-9a77-5d2e8f604b13".to_owned()).unwrap();
         let node = |path: &str, minor| DeviceNode { path: path.into(), major: 195, minor };
         let library = Mount { host: "/usr/lib64/libcuda.so.580".into(), container: "/usr/lib64/libcuda.so.1".into() };
-        let common = Edits::common(&uid, vec![node("/dev/nvidiactl", 255)], &[library], "/run/tessera/mark".into());
+        let mut common = Edits::bare(&uid, "/run/tessera/mark".into());
+        common.nodes.push(node("/dev/nvidiactl", 255));
+        common.mounts.push(library);
+        common.hook = Some(vec!["/run/tessera/hook".into(), "/usr/local/nvidia/lib64".into()]);
         let gpu = Edits { nodes: vec![node("/dev/nvidia0", 0)], ..Default::default() };
-        write(folder.path(), &uid, &spec(&uid, &common, &[gpu])).unwrap();
+        write(folder.path(), &uid, &spec(&uid, &common, &[gpu]).unwrap()).unwrap();
 
         let file = path(folder.path(), &uid);
         assert!(read_spec(&file, 0).unwrap().get_device(&device_name(&uid, 0)).is_some());

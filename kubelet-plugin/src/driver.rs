@@ -3,17 +3,19 @@
 //! Three things stay apart: a path as the node sees it, which goes into CDI specs; the same path under the plugin's
 //! mount of the node's root, which the plugin opens; and the path in a container.
 
+mod extras;
 mod files;
 mod nodes;
 mod root;
 mod sysfs;
 mod tools;
 
-pub use files::{Mount, container_library_dir};
+pub use extras::Extra;
+pub use files::Mount;
 pub use nodes::{DeviceNode, Nodes};
-pub use root::{Root, on_node};
+pub use root::{Root, on_node, release_of};
 pub use sysfs::Sysfs;
-pub use tools::Tools;
+pub use tools::{Tools, Unsupported};
 
 use std::time::{Duration, Instant};
 
@@ -21,6 +23,10 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use tessera_api::gpunode::{CHECK_DRIVER_RELEASED, CHECK_NO_DRIVER, Check, DRIVER_RELEASED};
 
+use crate::cdi::Edits;
+use crate::container_files::{ContainerFiles, Folders, View};
+use crate::inventory::MpsSupport;
+use crate::mps::{self, Users};
 use crate::nvml::Nvml;
 use crate::settings::Host;
 
@@ -33,8 +39,12 @@ pub struct Driver {
     session: Mutex<Option<Nvml>>,
     pub info: tessera_api::gpunode::Driver,
     /// What every container gets.
-    pub mounts: Vec<Mount>,
+    mounts: Vec<Mount>,
+    /// What puts the node's libraries before an image's own.
+    first_mounts: Vec<Mount>,
+    pub container_files: ContainerFiles,
     pub tools: Tools,
+    pub mps: MpsSupport,
 }
 
 /// Why no driver is loaded.
@@ -61,6 +71,21 @@ impl NoDriver {
     }
 }
 
+fn mps_support(tools: &Tools, host: &Host) -> MpsSupport {
+    if !tools.has_mps() {
+        return MpsSupport::Absent;
+    }
+    match mps::probe(tools, &host.run_dir) {
+        Ok(Users::OneAtATime) => MpsSupport::SingleUser,
+        Ok(Users::All) => MpsSupport::Full,
+        // The cause may pass, and until then each share's pod is told of it.
+        Err(error) => {
+            tracing::warn!("trying MPS: {error:#}");
+            MpsSupport::Full
+        }
+    }
+}
+
 fn start_nvml(root: &Root) -> anyhow::Result<Nvml> {
     Nvml::open(&root.visible(&root.nvml))
         .with_context(|| format!("starting NVML from {}; is the kernel module loaded?", root.nvml.display()))
@@ -68,13 +93,47 @@ fn start_nvml(root: &Root) -> anyhow::Result<Nvml> {
 
 impl Driver {
     /// Finds the driver and starts an NVML session.
-    pub fn open(host: &Host) -> anyhow::Result<Driver> {
+    pub fn open(host: &Host, folders: &Folders) -> anyhow::Result<Driver> {
         let root = Root::find(host)?;
         let nvml = start_nvml(&root)?;
         let info = nvml.driver()?;
         let mounts = files::mounts(&root);
         let tools = Tools::new(&root, &host.run_dir)?;
-        Ok(Driver { root, session: Mutex::new(Some(nvml)), info, mounts, tools })
+        Ok(Driver {
+            session: Mutex::new(Some(nvml)),
+            info,
+            first_mounts: files::first_mounts(&mounts, root.version()),
+            container_files: ContainerFiles::install(folders, &root, &mounts)?,
+            mps: mps_support(&tools, host),
+            mounts,
+            tools,
+            root,
+        })
+    }
+
+    /// Puts Tessera's own files for containers back on the node, if something has removed one.
+    pub fn restore_container_files(&self, folders: &Folders) -> anyhow::Result<()> {
+        if self.container_files.is_incomplete() {
+            ContainerFiles::install(folders, &self.root, &self.mounts)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a container the driver's files. With `is_first` they come before any copy in its image.
+    pub fn add_to(&self, edits: &mut Edits, view: Option<&View>, is_first: bool) {
+        let first_mounts = if is_first { &self.first_mounts[..] } else { &[] };
+        for Mount { host, container } in self.mounts.iter().chain(first_mounts) {
+            let host = view.map_or(host.as_path(), |view| view.in_place_of(host));
+            edits.mounts.push(Mount { host: host.into(), container: container.clone() });
+        }
+        edits.mounts.extend(view.iter().flat_map(|view| &view.mounts).cloned());
+        edits.mounts.extend(files::sockets(&self.root));
+        // Triton would otherwise look for the driver in ld.so.cache.
+        edits.env.push(format!("TRITON_LIBCUDA_PATH={}", files::container_library_dir()));
+        if is_first && let Some(hook) = self.container_files.hook() {
+            edits.hook = Some(vec![hook.container.display().to_string(), files::FIRST_FOLDER.into()]);
+            edits.mounts.push(hook.clone());
+        }
     }
 
     /// The NVML session. This blocks while a GPU is changing its kernel driver.

@@ -4,26 +4,33 @@
 //! also added up for each claim.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::bail;
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use rustix::io::Errno;
-use rustix::process::{Pid, Signal, kill_process};
-use tessera_api::MIB;
 use tessera_api::device_id::Part;
+use tessera_api::{MIB, legacy};
 
-use crate::driver::{Driver, Tools};
-use crate::mps;
+use crate::driver::Driver;
+use crate::mps::{self, Control};
 use crate::plugin::Plugin;
-use crate::processes::Process;
+use crate::prepare::SIZE_VARIABLE;
+use crate::processes::{self, Process};
 use crate::record::{ClaimUid, Record};
 
 const TERMINATE_LIMIT: Duration = Duration::from_millis(700);
 /// NVML reports a few MiB more for a process than MPS counts against its limit.
 const SLACK_MIB: u64 = 16;
+/// A program with a view fills its share to the brim, and the driver may then load more kernels for it unasked.
+const SLACK_WITH_VIEW_MIB: u64 = 256;
+
+/// What a claim has of one GPU as shares, in MiB.
+#[derive(Clone, Copy, Default)]
+pub struct Allowance {
+    share_mib: u64,
+    slack_mib: u64,
+}
 
 /// A claim that holds more than its share.
 #[derive(Debug, PartialEq)]
@@ -34,13 +41,16 @@ pub struct Overrun {
     pub pids: Vec<u32>,
 }
 
-/// The MiB that each claim has as shares of `gpu`.
-pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, u64> {
-    let mut shares = BTreeMap::new();
+/// The claims that have shares of `gpu`.
+pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, Allowance> {
+    let mut shares: BTreeMap<ClaimUid, Allowance> = BTreeMap::new();
     for record in records {
         for device in record.held_on(gpu) {
             if let Part::Share(share) = device.id.part {
-                *shares.entry(record.uid.clone()).or_default() += u64::from(share.memory_mib);
+                let allowance = shares.entry(record.uid.clone()).or_default();
+                allowance.share_mib += u64::from(share.memory_mib);
+                allowance.slack_mib =
+                    allowance.slack_mib.max(if device.view { SLACK_WITH_VIEW_MIB } else { SLACK_MIB });
             }
         }
     }
@@ -48,62 +58,47 @@ pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, u64> {
 }
 
 /// A container with several shares of one GPU may use their sum.
-pub fn overruns(shares: &BTreeMap<ClaimUid, u64>, processes: &[Process]) -> Vec<Overrun> {
-    let check = |claim: &ClaimUid| {
+pub fn overruns(shares: &BTreeMap<ClaimUid, Allowance>, processes: &[Process]) -> Vec<Overrun> {
+    let check = |(claim, allowance): (&ClaimUid, &Allowance)| {
         let own = || processes.iter().filter(|process| process.claims.contains(claim));
         let together: BTreeSet<&ClaimUid> = own().flat_map(|process| &process.claims).collect();
-        let share_mib = together.into_iter().filter_map(|claim| shares.get(claim)).sum();
+        let share_mib = together.into_iter().filter_map(|claim| Some(shares.get(claim)?.share_mib)).sum();
         let used_mib = own().map(|process| process.bytes).sum::<u64>() / MIB;
         let pids = own().map(|process| process.pid).collect();
-        (used_mib > share_mib + SLACK_MIB).then(|| Overrun { claim: claim.clone(), used_mib, share_mib, pids })
+        (used_mib > share_mib + allowance.slack_mib).then(|| Overrun {
+            claim: claim.clone(),
+            used_mib,
+            share_mib,
+            pids,
+        })
     };
-    shares.keys().filter_map(check).collect()
-}
-
-/// Has MPS end its clients among `pids`. One that is killed in the middle of a kernel can harm its neighbours.
-fn drain(tools: &Tools, pipes: &Path, pids: &[u32]) {
-    if !pipes.exists() {
-        return;
-    }
-    let numbers_in_answer = |line: &str| match tools.tell_mps(pipes, line, TERMINATE_LIMIT) {
-        Ok(answer) => answer.split_whitespace().filter_map(|word| word.parse().ok()).collect(),
-        Err(error) => {
-            tracing::warn!("draining MPS clients before they are killed: {error:#}");
-            Vec::<u32>::new()
-        }
-    };
-    for server in numbers_in_answer("get_server_list") {
-        for client in numbers_in_answer(&format!("get_client_list {server}")).iter().filter(|pid| pids.contains(pid)) {
-            numbers_in_answer(&format!("terminate_client {server} {client}"));
-        }
-    }
-}
-
-/// Tries every process, and fails if any is left. One that has ended by itself counts as stopped.
-fn kill_all(pids: &[u32], mut kill: impl FnMut(Pid) -> Result<(), Errno>) -> anyhow::Result<()> {
-    let mut failures = Vec::new();
-    for &pid in pids {
-        match Pid::from_raw(pid.try_into().unwrap_or(0)).map_or(Err(Errno::INVAL), &mut kill) {
-            Ok(()) | Err(Errno::SRCH) => {}
-            Err(error) => failures.push(error),
-        }
-    }
-    match failures.first() {
-        Some(error) => bail!("killing {} of {} failed: {error}", failures.len(), pids.len()),
-        None => Ok(()),
-    }
+    shares.iter().filter_map(check).collect()
 }
 
 async fn stop(driver: Arc<Driver>, pipes: PathBuf, pids: Vec<u32>) -> anyhow::Result<()> {
     let work = move || {
-        drain(&driver.tools, &pipes, &pids);
-        kill_all(&pids, |pid| kill_process(pid, Signal::KILL))
+        if pipes.exists()
+            && let Err(error) = (Control { tools: &driver.tools, pipes, limit: TERMINATE_LIMIT }).drain(&pids)
+        {
+            tracing::warn!("draining MPS clients before they are killed: {error:#}");
+        }
+        processes::kill(&pids)
     };
     tokio::task::spawn_blocking(work).await?
 }
 
+/// How to get more memory, in the words that the pod asked in.
+fn advice(record: &Record) -> String {
+    let more = match record.asked_by.as_deref() {
+        None => "Raise memory in its GpuShare".into(),
+        Some(legacy::REPLICA) => format!("Ask for more with {} in place of {}", legacy::MEMORY, legacy::REPLICA),
+        Some(name) => format!("Raise the pod's {name}"),
+    };
+    format!("{more}, or keep to the size in the variable {SIZE_VARIABLE}.")
+}
+
 /// What the pods are told of an attempt to stop their processes.
-fn outcome_of(stopped: anyhow::Result<()>) -> String {
+pub fn outcome_of(stopped: anyhow::Result<()>) -> String {
     match stopped {
         Ok(()) => "Its processes were stopped.".into(),
         Err(error) => format!("Its processes could not be stopped ({error:#}), so they run until the pod is evicted."),
@@ -122,9 +117,9 @@ pub async fn enforce_limit(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
         "It keeps running.".into()
     };
     let message = format!(
-        "Claim {} used {used_mib} MiB of GPU memory, over its share of {share_mib} MiB. {outcome} Raise memory in its \
-         GpuShare, or use less.",
-        record.name
+        "Claim {} used {used_mib} MiB of GPU memory, over its share of {share_mib} MiB. {outcome} {}",
+        record.name,
+        advice(&record)
     );
     let plugin = plugin.clone();
     tokio::spawn(async move {
@@ -145,6 +140,8 @@ pub async fn enforce_limit(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
 
 #[cfg(test)]
 mod tests {
+    use rustix::io::Errno;
+
     use super::*;
 
     fn uid(digit: char) -> ClaimUid {
@@ -159,7 +156,8 @@ mod tests {
             claims: claims.chars().map(uid).collect(),
             ..Default::default()
         };
-        let shares = [(uid('a'), 100), (uid('b'), 100), (uid('c'), 100), (uid('d'), 100)].into();
+        let shares =
+            ['a', 'b', 'c', 'd'].map(|digit| (uid(digit), Allowance { share_mib: 100, slack_mib: SLACK_MIB })).into();
         let processes = [
             process(1, 60, "a"),
             process(2, 60, "a"),
@@ -176,13 +174,13 @@ mod tests {
     #[test]
     fn a_kill_that_fails_is_told_and_spares_no_other_process() {
         let mut tried = Vec::new();
-        let stopped = kill_all(&[10, 11, 12], |pid| {
+        let stopped = processes::kill_with(&[10, 11, 12], |pid| {
             tried.push(pid.as_raw_pid());
             if pid.as_raw_pid() == 10 { Err(Errno::PERM) } else { Ok(()) }
         });
         assert_eq!(tried, [10, 11, 12]);
         let outcome = outcome_of(stopped);
         assert!(outcome.contains("could not be stopped (killing 1 of 3 failed: Operation not permitted"), "{outcome}");
-        assert_eq!(outcome_of(kill_all(&[10], |_| Err(Errno::SRCH))), "Its processes were stopped.");
+        assert_eq!(outcome_of(processes::kill_with(&[10], |_| Err(Errno::SRCH))), "Its processes were stopped.");
     }
 }

@@ -10,7 +10,7 @@ use crate::nvml::Fault;
 use crate::storage;
 
 /// The XIDs after which a GPU is not fit for new work. Others are an application's fault, or contained, or notices.
-const FATAL_XIDS: [(u64, &str); 13] = [
+const FATAL_XIDS: [(u64, &str); 18] = [
     (46, "the GPU stopped processing"),
     (48, "double-bit ECC error"),
     (62, "a microcontroller halted"),
@@ -19,12 +19,22 @@ const FATAL_XIDS: [(u64, &str); 13] = [
     (79, "the GPU fell off the bus"),
     (95, "uncontained memory error"),
     (109, "context switch timeout"),
+    (110, "security fault"),
     (119, "GSP timeout"),
     (120, "GSP error"),
+    (136, "link training failed"),
     (140, "unrecovered ECC error"),
     (143, "initialisation failed"),
     (154, "the driver asks for a recovery action"),
+    (155, "NVLink software error"),
+    (156, "resource retirement event"),
+    (158, "fatal timeout"),
 ];
+
+/// Whether `fault` is a program's own fatal error, such as an illegal access.
+pub fn is_programs_fault(fault: Fault) -> bool {
+    matches!(fault, Fault::Xid(13 | 31 | 43))
+}
 
 /// Why `fault` takes the GPU out of service, if it does.
 pub fn verdict(fault: Fault, also_fatal: &[u64], ignored: &[u64]) -> Option<String> {

@@ -1,14 +1,18 @@
 //! Tessera's node agent.
 //!
 //! State is intent and hardware is truth. Each claim has one durable `record`, written before anything is done for
-//! it. `prepare` makes the hardware and the claim's `cdi` spec match the record, and does so again at start-up and
+//! it. `prepare` makes the `devices` and the claim's `cdi` spec match the record, and does so again at start-up and
 //! on a timer. `monitor` follows each GPU, `checks` the node around them, and `publish` tells the cluster. All work
 //! on a GPU happens under that GPU's lock, so one that hangs delays only its own claims. Passthrough is the exception:
 //! it takes the locks of all GPUs.
 
 mod activity;
+mod backoff;
 mod cdi;
 mod checks;
+mod container_files;
+mod cuda;
+mod devices;
 mod driver;
 mod enforce;
 mod health;
@@ -24,9 +28,11 @@ mod prepare;
 mod processes;
 mod publish;
 mod record;
+mod selinux;
 pub mod settings;
 pub mod storage;
 mod sweep;
+mod unclaimed;
 mod vm;
 
 use std::sync::Arc;
@@ -34,8 +40,11 @@ use std::sync::Arc;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
+#[doc(hidden)]
+pub use crate::container_files::front::write as write_front_library;
+pub use crate::cuda::make_context;
 use crate::plugin::Plugin;
-use crate::settings::{Host, Settings};
+use crate::settings::{Host, Options, Settings};
 
 async fn terminated() -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -46,10 +55,15 @@ async fn terminated() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Runs the plugin until it is told to stop or one of its tasks fails.
+/// As [`serve_with`], with the default options.
 pub async fn serve(settings: Settings) -> anyhow::Result<()> {
+    serve_with(settings, Options::default()).await
+}
+
+/// Runs the plugin until it is told to stop or one of its tasks fails.
+pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context("connecting to the API server")?;
-    let plugin = Arc::new(Plugin::open(settings, client)?);
+    let plugin = Arc::new(Plugin::open(settings, options, client)?);
     let outcome = tokio::select! {
         result = kubelet::serve(plugin.clone()) => result.context("serving the kubelet"),
         result = monitor::run(plugin.clone()) => result.context("following the GPUs"),

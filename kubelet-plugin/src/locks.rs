@@ -11,13 +11,17 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::nvml::{EventSet, Meter};
+use crate::nvml::{EventSet, Instance, Meter, Observed};
 
-/// What the plugin keeps open on a GPU between operations.
+/// What the plugin keeps open on a GPU, and remembers of it, between operations.
 #[derive(Default)]
 pub struct Handles {
     pub events: Option<EventSet>,
     pub meter: Option<Meter>,
+    /// Its last description, for what is slow to read and fixed.
+    pub described: Option<Observed>,
+    /// Its MIG instances, and when they were listed.
+    pub instances: Option<(Vec<Instance>, Instant)>,
 }
 
 #[derive(Clone, Default)]
@@ -33,6 +37,13 @@ impl Held {
     /// Closes what is kept open on all of these GPUs.
     pub fn close_all(&mut self) {
         self.0.iter_mut().for_each(|(_, handles, _)| **handles = Handles::default());
+    }
+
+    /// Has the GPU's MIG instances listed again at the next look.
+    pub fn forget_instances(&mut self, gpu: &str) {
+        if let Some(handles) = self.handles(gpu) {
+            handles.instances = None;
+        }
     }
 
     /// The handles of `gpu`, if its lock is among these.

@@ -1,7 +1,7 @@
 //! `tessera-kubelet-plugin`: parses flags and hands over to the library.
 
 use clap::{Parser, Subcommand};
-use tessera_kubelet_plugin::settings::{Host, Settings};
+use tessera_kubelet_plugin::settings::{Host, Options, Settings};
 use tessera_runtime::logs::Logs;
 
 #[derive(Parser)]
@@ -16,9 +16,16 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Publish this node's GPUs and prepare them for pods.
-    Serve(Box<Settings>),
+    Serve {
+        #[command(flatten)]
+        settings: Box<Settings>,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Run the MPS daemons that the plugin asks for.
     Mps(Host),
+    /// Make a CUDA context on this container's first GPU, and end.
+    Smoke,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -26,8 +33,13 @@ async fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     arguments.logs.start()?;
     let outcome = match arguments.command {
-        Command::Serve(settings) => tessera_kubelet_plugin::serve(*settings).await,
+        Command::Serve { settings, options } => tessera_kubelet_plugin::serve_with(*settings, options).await,
         Command::Mps(host) => tessera_kubelet_plugin::supervise_mps(host).await,
+        Command::Smoke => {
+            // `kubectl gpu doctor` shows this output, so it is no log line.
+            let outcome = tessera_kubelet_plugin::make_context().inspect_err(|error| println!("{error}"));
+            std::process::exit(i32::from(outcome.is_err()))
+        }
     };
     if let Err(error) = &outcome {
         tracing::error!("{error:#}");

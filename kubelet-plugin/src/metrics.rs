@@ -48,12 +48,16 @@ fn fill(plugin: &Plugin, registry: &mut Registry) {
     let mut by_gpu = |name, help, value: &dyn Fn(&Gpu) -> Option<f64>| {
         gauge(registry, name, help, gpus.iter().filter_map(|gpu| Some((of_gpu(gpu), value(gpu)?))));
     };
-    let is_silent = |gpu: &Gpu| plugin.inventory.lock().gpus.get(&gpu.name).is_none_or(|it| it.trouble.is_some());
+    let is_silent = |gpu: &Gpu| {
+        let inventory = plugin.inventory.lock();
+        inventory.is_paused() || inventory.gpus.get(&gpu.name).is_none_or(|entry| entry.trouble.is_some())
+    };
     let load = |gpu: &Gpu| {
         plugin.activity.load_of(&gpu.name).filter(|_| !is_silent(gpu) && !plugin.is_passed_through(&gpu.name))
     };
     by_gpu("gpu_healthy", "Whether the GPU is free of faults", &|gpu| {
-        Some(f64::from(plugin.unhealthy(&gpu.name).is_none()))
+        let is_reported = plugin.inventory.lock().reported_faulty.contains(&gpu.name);
+        Some(f64::from(!is_reported && plugin.unhealthy(&gpu.name).is_none()))
     });
     by_gpu("gpu_memory_bytes", "The GPU's memory", &|gpu| Some(bytes(gpu.memory_mib)));
     by_gpu("gpu_memory_used_bytes", "The memory that processes hold on it", &|gpu| Some(load(gpu)?.used_bytes as f64));

@@ -2,8 +2,10 @@
 //!
 //! They are children of a supervisor in a DaemonSet of its own, so they outlive the plugin. The supervisor keeps no
 //! state: the plugin asks again for every daemon that it needs. It may be older than the plugin, so the protocol
-//! (one JSON line each way on a Unix socket) may only gain optional fields.
+//! (one JSON line each way on a Unix socket) may only gain optional fields, and requests whose refusal does no harm.
 
+mod control;
+mod daemon;
 mod supervisor;
 
 use std::io::{BufRead, BufReader, Write};
@@ -13,7 +15,10 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use serde::{Deserialize, Serialize};
-pub use supervisor::supervise;
+
+pub use self::control::Control;
+pub use self::daemon::{Users, probe};
+pub use self::supervisor::supervise;
 
 /// Where a container finds its daemon.
 pub const CONTAINER_PIPES: &str = "/run/tessera/mps";
@@ -34,6 +39,8 @@ pub struct Daemon {
 enum Request {
     Ensure(Daemon),
     Stop(String),
+    /// Succeeds if the daemon runs as described.
+    Check(Daemon),
 }
 
 fn socket(run_dir: &Path) -> PathBuf {
@@ -58,15 +65,23 @@ fn ask(mut stream: UnixStream, request: &Request) -> anyhow::Result<()> {
 /// Returns once the daemon answers.
 pub fn ensure(run_dir: &Path, daemon: Daemon) -> anyhow::Result<()> {
     let stream = UnixStream::connect(socket(run_dir)).context("the tessera-mps pod of this node is not running")?;
-    ask(stream, &Request::Ensure(daemon)).context("starting MPS")
+    ask(stream, &Request::Ensure(daemon))
 }
 
-/// Returns once the daemon is gone.
-pub fn stop(run_dir: &Path, name: &str) -> anyhow::Result<()> {
+/// Whether the daemon is known to run. The supervisor of version 0.1 does not say.
+pub fn is_running(run_dir: &Path, daemon: Daemon) -> bool {
+    UnixStream::connect(socket(run_dir)).is_ok_and(|stream| ask(stream, &Request::Check(daemon)).is_ok())
+}
+
+/// Returns once the daemon is gone. Its folder stays, for the containers that have it mounted.
+pub fn stop_for_restart(run_dir: &Path, name: &str) -> anyhow::Result<()> {
     // Daemons end with their supervisor's container.
-    if let Ok(stream) = UnixStream::connect(socket(run_dir)) {
-        ask(stream, &Request::Stop(name.into())).context("stopping MPS")?;
-    }
+    UnixStream::connect(socket(run_dir)).map_or(Ok(()), |stream| ask(stream, &Request::Stop(name.into())))
+}
+
+/// Returns once the daemon and its folder are gone.
+pub fn stop(run_dir: &Path, name: &str) -> anyhow::Result<()> {
+    stop_for_restart(run_dir, name)?;
     match std::fs::remove_dir_all(pipes(run_dir, name)) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error).context("removing the MPS sockets"),
         _ => Ok(()),

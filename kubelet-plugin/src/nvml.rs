@@ -21,7 +21,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-pub use describe::{Observed, Virtualization};
+pub use describe::{Fabric, Observed, Virtualization};
 pub use events::{EventSet, Fault};
 pub use mig::Instance;
 use nvml_wrapper::error::NvmlError;
@@ -65,6 +65,20 @@ fn pci_address(bus_id: &str) -> String {
 /// Whether `error` says that there is no GPU at an address, rather than a broken one.
 pub fn is_absent(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(NvmlError::NotFound))
+}
+
+/// Whether `error` says that the GPU cannot do what was asked.
+pub fn is_unsupported(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(NvmlError::NotSupported))
+}
+
+/// Whether `error` says that a MIG instance does not fit beside the GPU's others.
+pub fn lacks_resources(error: &anyhow::Error) -> bool {
+    // The wrapper has no name for this code.
+    matches!(
+        error.downcast_ref(),
+        Some(NvmlError::UnexpectedVariant(sys::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES))
+    )
 }
 
 impl Nvml {

@@ -1,6 +1,6 @@
 //! What the plugin's tasks share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,23 +13,25 @@ use kube::api::{Api, Patch, PatchParams};
 use parking_lot::Mutex;
 use tessera_api::device_id::Part;
 use tessera_api::event::Notice;
-use tessera_api::gpunode::{Check, Eviction, Level};
+use tessera_api::gpunode::{Check, Eviction, Gpu, Level};
 use tessera_api::names::PLUGIN;
 use tokio::sync::watch;
 
 use crate::activity::Tracker;
+use crate::container_files::Folders;
 use crate::driver::{Driver, NoDriver};
 use crate::health::Marks;
 use crate::inventory::Inventory;
 use crate::locks::Locks;
 use crate::metrics::Metrics;
 use crate::record::{ClaimUid, Record, Store};
-use crate::settings::Settings;
+use crate::settings::{Options, Settings};
 
 const EVICTION_LIFE: Duration = Duration::from_secs(300);
 
 pub struct Plugin {
     pub settings: Settings,
+    pub options: Options,
     pub client: kube::Client,
     pub records: Store,
     pub locks: Locks,
@@ -56,7 +58,7 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn open(settings: Settings, client: kube::Client) -> anyhow::Result<Plugin> {
+    pub fn open(settings: Settings, options: Options, client: kube::Client) -> anyhow::Result<Plugin> {
         let state = settings.state_dir();
         for folder in [&state, &settings.host.run_dir] {
             fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
@@ -81,6 +83,7 @@ impl Plugin {
             runtime: tokio::runtime::Handle::current(),
             _owner: owner,
             settings,
+            options,
         };
         fs::write(plugin.claim_mark(), "")?;
         Ok(plugin)
@@ -91,14 +94,38 @@ impl Plugin {
         self.settings.state_dir().join("mark")
     }
 
+    pub fn container_folders(&self) -> Folders {
+        Folders { in_image: self.options.container_files.clone(), on_node: self.settings.container_dir() }
+    }
+
     pub fn driver(&self) -> anyhow::Result<Arc<Driver>> {
         Ok(self.driver.lock().clone()?)
+    }
+
+    fn read_gpu<T>(&self, name: &str, read: impl FnOnce(&Gpu) -> T) -> anyhow::Result<T> {
+        let inventory = self.inventory.lock();
+        Ok(read(&inventory.gpus.get(name).with_context(|| format!("this node has no GPU {name}"))?.observed.gpu))
+    }
+
+    /// The GPU as it was last seen.
+    pub fn known_gpu(&self, name: &str) -> anyhow::Result<Gpu> {
+        self.read_gpu(name, Gpu::clone)
+    }
+
+    pub fn address_of(&self, name: &str) -> anyhow::Result<String> {
+        self.read_gpu(name, |gpu| gpu.pci_bus_id.clone())
     }
 
     /// Returns once the first look for the driver and its GPUs is over.
     pub async fn scanned(&self) {
         let mut changed = self.changed.subscribe();
         while !self.inventory.lock().scanned && changed.changed().await.is_ok() {}
+    }
+
+    /// The claims that have no record, though a damaged one or a spec shows that they were prepared here.
+    pub fn lost_records(&self) -> BTreeSet<ClaimUid> {
+        let known = crate::cdi::claims(&self.settings.cdi_dir).into_iter().chain(self.records.damaged());
+        known.filter(|uid| self.records.get(uid).is_none()).collect()
     }
 
     /// Why `gpu` takes no new work, if it does not.

@@ -1,42 +1,40 @@
-//! Prepare and unprepare: `plan` decides, `apply` acts for containers and `machine` for virtual machines, and this
-//! file takes the locks between them.
+//! Prepare and unprepare.
+//!
+//! `wanted` turns a claim into a record. `plan` turns that and the node's state into steps, `apply` carries them out, and
+//! `edits` writes the spec. `job` does these in order under the GPUs' locks, which this file takes.
 
 mod apply;
-mod machine;
+mod edits;
+mod job;
 mod plan;
+mod wanted;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
-pub use plan::pods_of;
-use tessera_api::gpunode::Gpu;
+use tessera_api::device_id::Part;
 
-use crate::cdi::{self, Edits};
+pub use self::edits::SIZE_VARIABLE;
+use self::job::Job;
+pub use self::wanted::pods_of;
+#[cfg(test)]
+pub use self::wanted::tests::planned;
+use crate::cdi;
 use crate::checks::forget_nvidias_claim;
+use crate::devices::Refusal;
+use crate::driver::Sysfs;
 use crate::locks::Held;
 use crate::plugin::Plugin;
-use crate::record::{ClaimUid, Record};
+use crate::record::{ClaimUid, Record, Store, Vm};
+use crate::vm::passthrough;
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
 const READ_LIMIT: Duration = Duration::from_secs(8);
-
-/// A claim that will not become usable here by trying again. Its pods are evicted so that they can go elsewhere.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Refusal {
-    message: String,
-    blocked_by: Option<ClaimUid>,
-}
-
-impl Refusal {
-    fn new(message: String) -> Refusal {
-        Refusal { message, blocked_by: None }
-    }
-}
+const NOT_UNDONE: &str = "an earlier claim's work on this GPU could not be undone yet";
 
 /// Whose the MIG instances are that stand where a claim without a record wants its slices.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,78 +44,58 @@ pub enum Found {
     Ours,
 }
 
-/// The claim's record, with the pods of `wanted`, if it has been prepared before.
-fn stored(plugin: &Plugin, wanted: &Record) -> anyhow::Result<Option<Record>> {
-    let Some(stored) = plugin.records.get(&wanted.uid) else { return Ok(None) };
-    let same = stored.devices.iter().map(|it| &it.id).eq(wanted.devices.iter().map(|it| &it.id));
-    ensure!(same && !stored.releasing, "the claim's earlier devices are not released yet; this will be retried");
-    Ok(Some(Record { pods: wanted.pods.clone(), ..Record::clone(&stored) }))
-}
-
-/// Refuses a claim that overlaps a prepared one, and new work on a sick GPU or a node that failed a check.
-fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, found: Found) -> anyhow::Result<()> {
-    plan::check_overlap(record, gpu, &plugin.records.all())?;
-    if found == Found::Foreign && record.held_on(&gpu.name).next().is_some() {
-        if let Some(mark) = plugin.marks.get(&gpu.name) {
-            bail!(Refusal::new(format!("{} is unhealthy: {}", gpu.name, mark.reason)));
-        }
-        if let Some(check) = plugin.blocker() {
-            bail!(Refusal::new(check.message));
-        }
+/// A GPU changes its kernel driver with NVML shut down, which concerns every GPU of the node.
+fn gpus_to_lock(plugin: &Plugin, record: &Record) -> Vec<String> {
+    let is_bound =
+        |vm: &Vm| plugin.driver().is_ok_and(|driver| passthrough::is_bound(&Sysfs::of(&driver.root), &vm.address));
+    let mut passed_through =
+        record.devices.iter().filter(|device| device.id.part == Part::Vfio).filter_map(|device| device.vm.as_ref());
+    let mut gpus = record.gpus();
+    if passed_through.any(|vm| record.releasing || !is_bound(vm)) {
+        gpus.extend(plugin.inventory.lock().gpus.keys().cloned());
+        gpus.sort();
+        gpus.dedup();
     }
-    Ok(())
+    gpus
 }
 
-/// Writes the claim's spec, and takes it away again if the claim was released meanwhile.
-fn write_spec(plugin: &Plugin, uid: &ClaimUid, common: &Edits, devices: &[Edits]) -> anyhow::Result<()> {
-    cdi::write(&plugin.settings.cdi_dir, uid, &cdi::spec(uid, common, devices))?;
-    if plugin.records.is_live(uid) { Ok(()) } else { cdi::remove(&plugin.settings.cdi_dir, uid) }
-}
-
-/// Ends a claim whose first prepare failed.
-fn undo(plugin: &Plugin, uid: &ClaimUid, release: impl FnOnce(&Record) -> anyhow::Result<()>) -> anyhow::Result<()> {
-    if let Some(Err(error)) = plugin.records.release(uid)?.as_ref().map(release) {
-        tracing::warn!("undoing a failed prepare will be retried: {error:#}");
-    }
-    Ok(())
-}
-
-/// Runs `work` with what it takes to act on a container's devices.
-fn for_containers<T>(
-    plugin: &Plugin,
-    held: &mut Held,
-    work: impl FnOnce(apply::Job) -> anyhow::Result<T>,
-) -> anyhow::Result<T> {
-    let driver = plugin.driver()?;
-    work(apply::Job::new(plugin, &driver, &driver.nvml()?, held))
-}
-
-/// Makes the claim's devices ready and returns its record.
-pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &ClaimUid) -> anyhow::Result<Record> {
+async fn read_claim(plugin: &Plugin, namespace: &str, name: &str, uid: &ClaimUid) -> anyhow::Result<ResourceClaim> {
     let claims: kube::Api<ResourceClaim> = kube::Api::namespaced(plugin.client.clone(), namespace);
     let claim = tokio::time::timeout(READ_LIMIT, claims.get(name)).await.context("reading the claim")?;
     let claim = claim.context("reading the claim")?;
     ensure!(claim.metadata.uid == Some(uid.to_string()), "the claim was deleted and made again; recreate the pod");
-    let lost = plugin.records.was_damaged(uid);
-    prepare_claim(plugin, &claim, if lost { Found::Ours } else { Found::Foreign }).await
+    Ok(claim)
+}
+
+/// Makes the claim's devices ready and returns its record.
+pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &ClaimUid) -> anyhow::Result<Record> {
+    let with_records = async |work: fn(&Store, &ClaimUid) -> anyhow::Result<()>| {
+        let (plugin, uid) = (plugin.clone(), uid.clone());
+        let done = async { tokio::task::spawn_blocking(move || work(&plugin.records, &uid)).await? };
+        done.await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    };
+    let (claim, ()) = tokio::join!(read_claim(plugin, namespace, name, uid), with_records(Store::make_blank));
+    let found = if plugin.records.was_damaged(uid) { Found::Ours } else { Found::Foreign };
+    let result = async { prepare_claim(plugin, &claim?, found).await }.await;
+    if result.is_err() {
+        with_records(Store::discard_blank).await;
+    }
+    result
 }
 
 /// As [`prepare`], for a claim that has been read.
 pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: Found) -> anyhow::Result<Record> {
     plugin.driver()?;
-    let wanted = plan::record(claim, &plugin.settings, &plugin.inventory.lock())?;
+    let wanted = wanted::record(claim, &plugin.settings, &plugin.options, &plugin.inventory.lock())?;
     // A change between containers and a virtual machine takes other locks than the claim's own.
     for other in plugin.records.all().iter().filter(|it| it.releasing && (it.is_for_vm() || wanted.is_for_vm())) {
         if other.gpus().iter().any(|gpu| wanted.gpus().contains(gpu)) {
-            repair(plugin, other).await.context("an earlier claim's work on this GPU could not be undone yet")?;
+            repair(plugin, other).await.context(NOT_UNDONE)?;
         }
     }
     let (shared, record) = (plugin.clone(), wanted.clone());
-    let work = move |held: &mut Held| match record.is_for_vm() {
-        true => machine::Job::new(&shared, held)?.prepare(record, found),
-        false => for_containers(&shared, held, |mut job| job.prepare(record, found)),
-    };
-    let result = plugin.locks.run(&machine::gpus_to_lock(plugin, &wanted), PREPARE_LIMIT, work).await;
+    let work = move |held: &mut Held| Job::new(&shared, held).prepare(record, found);
+    let result = plugin.locks.run(&gpus_to_lock(plugin, &wanted), PREPARE_LIMIT, work).await;
     match result.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
         Ok(_) => plugin.withdraw_eviction(&wanted.uid),
         Err(Some(refusal)) => plugin.request_eviction(&wanted, &refusal.message, refusal.blocked_by.as_ref()),
@@ -131,16 +109,16 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
     let (shared, uid) = (plugin.clone(), record.uid.clone());
     let work = move |held: &mut Held| {
         let Some(record) = shared.records.get(&uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
-        match (record.is_for_vm(), record.releasing) {
+        if record.releasing {
+            Job::new(&shared, held).release(&record)
+        } else if record.has_unknown_device() {
             // To prepare it as the whole GPU that it counts as would give its containers more than they were allocated.
-            (_, false) if record.has_unknown_device() => Ok(()),
-            (true, true) => machine::Job::new(&shared, held)?.release(&record),
-            (true, false) => machine::Job::new(&shared, held)?.converge(record).map(drop),
-            (false, true) => for_containers(&shared, held, |mut job| job.release(&record)),
-            (false, false) => for_containers(&shared, held, |mut job| job.converge(record, false).map(drop)),
+            Ok(())
+        } else {
+            Job::new(&shared, held).repair(record).map(drop)
         }
     };
-    plugin.locks.run(&machine::gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
+    plugin.locks.run(&gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
 }
 
 /// Lets go of the claim. This needs neither the claim object nor a GPU that answers: what cannot be undone now stays

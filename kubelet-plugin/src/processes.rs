@@ -3,10 +3,15 @@
 //! It belongs to the claims whose marks are mounted in its container, and to the pod whose files the kubelet mounted
 //! there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::fs;
 
-use crate::cdi::CLAIM_MARKS;
+use anyhow::bail;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::cdi::{CLAIM_MARKS, DEVICE_MARKS};
 use crate::nvml;
 use crate::record::ClaimUid;
 use crate::storage::names_in;
@@ -14,6 +19,8 @@ use crate::storage::names_in;
 #[derive(Clone, Debug, Default)]
 pub struct Process {
     pub pid: u32,
+    /// Its program's name. `None` if it has ended, or is outside the plugin's PID namespace.
+    pub name: Option<String>,
     pub bytes: u64,
     /// The ID of the MIG instance that it runs in.
     pub instance: Option<u32>,
@@ -22,10 +29,26 @@ pub struct Process {
     pub pod: Option<String>,
 }
 
+/// Empty for a process that has ended.
+fn mountinfo(pid: impl Display) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default()).into_owned()
+}
+
+fn name_of(pid: impl Display) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim().to_owned())
+}
+
+/// The names of the files that are mounted in a folder.
+fn marks_in<'a>(mountinfo: &'a str, folder: &'a str) -> impl Iterator<Item = &'a str> {
+    mountinfo.lines().filter_map(move |line| line.split(' ').nth(4)?.strip_prefix(folder)?.strip_prefix('/'))
+}
+
 fn claims_in(mountinfo: &str) -> BTreeSet<ClaimUid> {
-    let claim =
-        |line: &str| line.split(' ').nth(4)?.strip_prefix(CLAIM_MARKS)?.strip_prefix('/')?.to_owned().try_into().ok();
-    mountinfo.lines().filter_map(claim).collect()
+    marks_in(mountinfo, CLAIM_MARKS).filter_map(|uid| uid.to_owned().try_into().ok()).collect()
+}
+
+pub fn claims_of(pid: u32) -> BTreeSet<ClaimUid> {
+    claims_in(&mountinfo(pid))
 }
 
 fn pod_in(mountinfo: &str) -> Option<String> {
@@ -38,8 +61,9 @@ fn pod_in(mountinfo: &str) -> Option<String> {
 /// Looks up the claims and the pod of each process.
 pub fn attribute(processes: Vec<nvml::Process>) -> Vec<Process> {
     let look_up = |nvml::Process { pid, bytes, instance }| {
-        let mountinfo = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-        Process { pid, bytes, instance, claims: claims_in(&mountinfo), pod: pod_in(&mountinfo) }
+        let mountinfo = mountinfo(pid);
+        let name = if mountinfo.is_empty() { None } else { name_of(pid) };
+        Process { pid, name, bytes, instance, claims: claims_in(&mountinfo), pod: pod_in(&mountinfo) }
     };
     processes.into_iter().map(look_up).collect()
 }
@@ -57,18 +81,55 @@ fn pids() -> impl Iterator<Item = String> {
 
 /// Whether any process of the node runs in a container that has the claim.
 pub fn any_has(claim: &ClaimUid) -> bool {
-    pids()
-        .any(|pid| claims_in(&fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap_or_default()).contains(claim))
+    pids().any(|pid| claims_in(&mountinfo(pid)).contains(claim))
 }
 
-/// The name and PID of a process that has the device node `path` open, in any container.
-pub fn holder_of(path: &str) -> Option<String> {
+/// Whether the node runs a program whose name starts like this. The kernel keeps 15 characters of it.
+pub fn any_is_named(start: &str) -> bool {
+    pids().any(|pid| name_of(pid).is_some_and(|name| name.starts_with(start)))
+}
+
+/// The UIDs of the pods in whose containers each device is marked, by its claim's UID and its position.
+pub fn device_users() -> BTreeMap<String, BTreeSet<String>> {
+    let mut users: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    let mut namespaces = BTreeSet::new();
+    for pid in pids().filter(|pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|own| namespaces.insert(own)))
+    {
+        let mountinfo = mountinfo(pid);
+        for mark in marks_in(&mountinfo, DEVICE_MARKS) {
+            users.entry(mark.into()).or_default().extend(pod_in(&mountinfo));
+        }
+    }
+    users
+}
+
+/// The name and PID of a process that has one of these device nodes open, in any container.
+pub fn holder_of(paths: &[String]) -> Option<String> {
     pids().find_map(|pid| {
-        let mut files =
-            fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten().filter_map(|it| fs::read_link(it.path()).ok());
-        let name = || fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-        files.any(|file| file.ends_with(path.trim_start_matches('/'))).then(|| format!("{} (PID {pid})", name().trim()))
+        let entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+        let mut files = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
+        let is_holder = files.any(|file| paths.iter().any(|path| file.ends_with(path.trim_start_matches('/'))));
+        is_holder.then(|| format!("{} (PID {pid})", name_of(&pid).unwrap_or_default()))
     })
+}
+
+/// Tries every process, and fails if any is left. One that has ended by itself counts as stopped.
+pub fn kill_with(pids: &[u32], mut kill: impl FnMut(Pid) -> Result<(), Errno>) -> anyhow::Result<()> {
+    let mut failures = Vec::new();
+    for &pid in pids {
+        match Pid::from_raw(pid.try_into().unwrap_or(0)).map_or(Err(Errno::INVAL), &mut kill) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(error) => failures.push(error),
+        }
+    }
+    match failures.first() {
+        Some(error) => bail!("killing {} of {} failed: {error}", failures.len(), pids.len()),
+        None => Ok(()),
+    }
+}
+
+pub fn kill(pids: &[u32]) -> anyhow::Result<()> {
+    kill_with(pids, |pid| kill_process(pid, Signal::KILL))
 }
 
 #[cfg(test)]
@@ -88,7 +149,7 @@ mod tests {
     #[test]
     fn a_process_that_holds_a_file_is_named() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let holder = holder_of(file.path().to_str().unwrap()).unwrap();
+        let holder = holder_of(&["/dev/none".into(), file.path().display().to_string()]).unwrap();
         assert!(holder.ends_with(&format!("(PID {})", std::process::id())), "{holder}");
     }
 }

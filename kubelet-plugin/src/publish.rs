@@ -22,16 +22,17 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
 use tessera_api::gpunode::{Check, GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
-use tessera_api::names::{DRIVER, LABEL_CLIQUE, LABEL_PUBLISHED};
+use tessera_api::names::{ANNOTATION_DRAINED_AT, DRIVER, LABEL_CLIQUE, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::checks::{self, Surroundings};
 use crate::driver::{NoDriver, Root};
-use crate::inventory::{self, Entry, Policy};
+use crate::inventory::{self, Entry, MpsSupport, Policy};
 use crate::nvml::Observed;
 use crate::plugin::Plugin;
 
+const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 const RESYNC_EVERY: Duration = Duration::from_secs(30);
 const PROBE_EVERY: Duration = Duration::from_secs(300);
 /// A burst of changes is published as one.
@@ -110,7 +111,8 @@ impl Publisher {
         for gpu in self.gpu_nodes.state().iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus) {
             let observed = Observed { gpu: gpu.clone(), ..Default::default() };
             let trouble = (!self.plugin.is_passed_through(&gpu.name)).then(|| "the GPU does not answer".into());
-            let entry = Entry { observed, trouble, mig_switch_failed: None };
+            let entry = Entry { observed, trouble, ..Default::default() };
+            inventory.undescribed.remove(&gpu.name);
             inventory.gpus.entry(gpu.name.clone()).or_insert(entry);
         }
     }
@@ -118,8 +120,9 @@ impl Publisher {
     fn status(&self, spec: &GpuNodeSpec, layout: Layout) -> GpuNodeStatus {
         let Plugin { settings, marks, .. } = &*self.plugin;
         let driver = self.plugin.driver.lock().clone();
-        let has_mps = driver.as_ref().is_ok_and(|driver| driver.tools.has_mps());
-        let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, has_mps };
+        let mps = driver.as_ref().map_or(MpsSupport::Absent, |driver| driver.mps);
+        let occupied_mib = self.plugin.options.occupied_mib;
+        let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, mps, occupied_mib };
         let mut checks = self.plugin.checks.lock().clone();
         let blocker = self.plugin.blocker().map(|check| GpuNodeStatus::summary_of(&check));
         let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
@@ -128,6 +131,7 @@ impl Publisher {
             checks.extend(inventory.obstacles(&policy));
             if withdrawn.is_none() {
                 checks.extend(inventory.why_no_slices(&policy));
+                checks.extend(inventory.findings(&policy));
             }
             inventory.report(&policy, |gpu| marks.get(gpu).map(|mark| mark.reason))
         };
@@ -136,7 +140,9 @@ impl Publisher {
         if withdrawn.is_some() {
             gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
         }
-        let summary = withdrawn.or(self.rejected.clone()).unwrap_or_else(|| inventory::summary(&gpus, spec));
+        let summary = withdrawn.or(self.rejected.clone());
+        let summary =
+            summary.unwrap_or_else(|| inventory::summary(&gpus, &self.plugin.inventory.lock().undescribed, spec));
         let driver = driver.map(|driver| driver.info.clone()).unwrap_or_default();
         GpuNodeStatus {
             summary,
@@ -168,13 +174,18 @@ impl Publisher {
             None => {
                 let mut new = GpuNode::new(&node.name_any(), GpuNodeSpec::default());
                 new.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
-                api.create(&PostParams::default(), &new).await.context("creating the GpuNode")?
+                in_time(api.create(&PostParams::default(), &new)).await.context("creating the GpuNode")?
             }
         };
+        plugin.inventory.lock().cordon.clone_from(&gpu_node.spec.cordoned);
+        plugin.inventory.lock().drained_at =
+            gpu_node.annotations().get(ANNOTATION_DRAINED_AT).and_then(|time| time.parse().ok());
         // A failed probe must not hold back the status, which carries health and says what was refused.
         let probed = match self.probed {
             Some((_, when)) if when.elapsed() < PROBE_EVERY => Ok(()),
-            _ => slices::probe(&plugin.client, &node).await.map(|found| self.probed = Some((found, Instant::now()))),
+            _ => in_time(slices::probe(&plugin.client, &node))
+                .await
+                .map(|found| self.probed = Some((found, Instant::now()))),
         };
         if self.probed.is_none() {
             self.rejected = probed.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
@@ -185,6 +196,8 @@ impl Publisher {
         };
 
         let status = self.status(&gpu_node.spec, features.layout);
+        let faulty = status.gpus.iter().filter(|gpu| gpu.fault().is_some());
+        plugin.inventory.lock().reported_faulty = faulty.map(|gpu| gpu.name.clone()).collect();
         let records = plugin.records.all();
         let prepared: BTreeSet<_> =
             records.iter().flat_map(|record| &record.devices).map(|device| device.id.known().clone()).collect();
@@ -200,18 +213,24 @@ impl Publisher {
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);
             // The API server ignores the spec in this write, so a use that was left out in reading stays in it.
-            let written = api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node).await;
+            let written = in_time(api.replace_status(&node.name_any(), &PostParams::default(), &gpu_node)).await;
             written.context("writing the GpuNode's status")?;
         }
         if self.probed.is_none() {
             return probed;
         }
-        let synced = slices::sync(&plugin.client, self.slices.state(), wanted).await;
-        self.rejected = synced.as_ref().err().and_then(refusal);
+        let synced = in_time(slices::sync(&plugin.client, self.slices.state(), wanted)).await;
+        self.rejected = synced.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
         synced.context("publishing the ResourceSlices")?;
-        let marked = node::sync(&plugin.client, &node, labels, carved && plugin.settings.protect_carved_node).await;
+        let marked =
+            in_time(node::sync(&plugin.client, &node, labels, carved && plugin.settings.protect_carved_node)).await;
         marked.context("labelling the node").and(probed)
     }
+}
+
+/// One request that stalls must not freeze the GPUs' health and slices, while the heartbeat says that all is well.
+async fn in_time<T, E: Into<anyhow::Error>>(request: impl Future<Output = Result<T, E>>) -> anyhow::Result<T> {
+    timeout(REQUEST_LIMIT, request).await.context("the API server did not answer in time")?.map_err(Into::into)
 }
 
 /// The summary for slices that the API server will not take, however often they are sent.

@@ -4,9 +4,10 @@
 //! `<claim UID>.json`, with a checksum over the stored bytes. A later version may add fields: this one keeps those
 //! that it does not know, so that a rollback loses nothing.
 
+mod blank;
 mod device_name;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use sha2::{Digest, Sha256};
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::PodRef;
 
+use self::blank::{Blank, is_blank};
 pub use self::device_name::DeviceName;
 use crate::storage;
 
@@ -68,6 +70,12 @@ pub struct Record {
     /// The claim is done with, and what was made for it has yet to be undone.
     #[serde(default)]
     pub releasing: bool,
+    /// Whether its containers get the node's driver before any copy in their image. Version 0.1 did not give them that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub driver_first: bool,
+    /// The annotation or the resource name by which the pod asked for a share, if it wrote no claim.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked_by: Option<String>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -91,6 +99,9 @@ pub struct Device {
     pub mps: Option<Mps>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vm: Option<Vm>,
+    /// Whether its containers see the share as the whole GPU.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub view: bool,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -157,13 +168,46 @@ impl GpuSettings {
     }
 }
 
+impl Device {
+    /// The profile and the start of its MIG instance, if it is in one.
+    pub fn place(&self) -> Option<(u32, u32)> {
+        match self.id.part {
+            Part::Slice { profile, start } | Part::Static { profile, start, .. } => Some((profile, start)),
+            _ => None,
+        }
+    }
+}
+
 impl Record {
+    /// What the claim needs `gpu` to be set to.
+    pub fn settings_of(&self, gpu: &str) -> GpuSettings {
+        self.held_on(gpu).fold(GpuSettings::default(), |all, device| all.or(device.settings))
+    }
+
+    /// The names of its MPS daemons.
+    pub fn daemons(&self) -> BTreeSet<String> {
+        self.devices.iter().filter_map(|device| Some(device.mps.as_ref()?.daemon.clone())).collect()
+    }
+
+    /// Whether a container can have some of its devices and not others.
+    pub fn has_several_requests(&self) -> bool {
+        self.devices.iter().any(|device| device.request != self.devices[0].request)
+    }
+
     /// The names of the GPUs that the claim touches, sorted.
     pub fn gpus(&self) -> Vec<String> {
         let mut names: Vec<String> = self.devices.iter().map(|device| device.id.gpu.clone()).collect();
         names.sort();
         names.dedup();
         names
+    }
+
+    /// The part of the record that is about some of its GPUs.
+    pub fn only_on(&self, is_kept: impl Fn(&str) -> bool) -> Record {
+        let mut part = self.clone();
+        part.devices.retain(|device| is_kept(&device.id.gpu));
+        part.restore.retain(|gpu, _| is_kept(gpu));
+        part
     }
 
     /// The devices that the claim holds on `gpu`. Admin access holds nothing.
@@ -218,6 +262,7 @@ pub struct Store {
     records: Mutex<BTreeMap<ClaimUid, Arc<Record>>>,
     /// A release takes no GPU's lock, so this keeps a repair from writing a released record back.
     changing: Mutex<()>,
+    blank: Mutex<Option<Blank>>,
 }
 
 impl Store {
@@ -233,19 +278,24 @@ impl Store {
             let Some(uid) = name.strip_suffix(".json") else { continue };
             let read = || {
                 ensure!(fs::metadata(&path)?.len() <= MAX_BYTES, "it is larger than 1 MiB");
-                let record = decode(&fs::read(&path)?)?;
+                let content = fs::read(&path)?;
+                if is_blank(&content) {
+                    return Ok(None);
+                }
+                let record = decode(&content)?;
                 ensure!(record.uid.0 == uid, "it is about another claim");
-                Ok(record)
+                Ok(Some(record))
             };
             match read() {
-                Ok(record) => drop(records.insert(record.uid.clone(), Arc::new(record))),
+                Ok(None) => storage::remove(&path)?,
+                Ok(Some(record)) => drop(records.insert(record.uid.clone(), Arc::new(record))),
                 Err(error) => {
                     tracing::warn!("setting the damaged record {name} aside: {error:#}");
                     fs::rename(&path, path.with_extension("damaged"))?;
                 }
             }
         }
-        Ok(Store { folder, records: Mutex::new(records), changing: Mutex::default() })
+        Ok(Store { folder, records: Mutex::new(records), changing: Mutex::default(), blank: Mutex::default() })
     }
 
     fn path(&self, uid: &ClaimUid) -> PathBuf {
@@ -272,11 +322,40 @@ impl Store {
         self.records.lock().values().cloned().collect()
     }
 
+    /// Makes the file for a claim that has no record. There is one such file at a time, and other claims do without.
+    pub fn make_blank(&self, uid: &ClaimUid) -> anyhow::Result<()> {
+        if let Some(mut blank) = self.blank.try_lock()
+            && blank.is_none()
+            && self.get(uid).is_none()
+        {
+            let made = Blank::create(uid.clone(), &self.folder, &self.path(uid));
+            *blank = Some(made.context("making the file for the claim's record")?);
+        }
+        Ok(())
+    }
+
+    fn take_blank(&self, uid: &ClaimUid) -> Option<Blank> {
+        // A record that was written meanwhile has taken its place.
+        self.blank.lock().take_if(|blank| blank.uid == *uid).filter(|blank| self.get(&blank.uid).is_none())
+    }
+
+    /// Removes the claim's file if it got no record.
+    pub fn discard_blank(&self, uid: &ClaimUid) -> anyhow::Result<()> {
+        if self.take_blank(uid).is_some() {
+            storage::remove(&self.path(uid)).context("removing the file for the claim's record")?;
+        }
+        Ok(())
+    }
+
     /// Returns once `record` is on disk.
     pub fn put(&self, record: &Record) -> anyhow::Result<()> {
         if self.get(&record.uid).as_deref() != Some(record) {
-            storage::replace_durably(&self.path(&record.uid), &encode(record)?)
-                .context("writing the claim's record")?;
+            let content = encode(record)?;
+            let written = match self.take_blank(&record.uid) {
+                Some(blank) => blank.fill(&content),
+                None => storage::replace_durably(&self.path(&record.uid), &content),
+            };
+            written.context("writing the claim's record")?;
             self.records.lock().insert(record.uid.clone(), Arc::new(record.clone()));
         }
         Ok(())
@@ -314,6 +393,7 @@ impl Store {
 
     /// Removes the record, and a damaged one of the same claim.
     pub fn remove(&self, uid: &ClaimUid) -> anyhow::Result<()> {
+        self.take_blank(uid);
         for path in [self.path(uid).with_extension("damaged"), self.path(uid)] {
             storage::remove(&path).context("removing the claim's record")?;
         }

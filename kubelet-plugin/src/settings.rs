@@ -6,6 +6,11 @@ use std::path::PathBuf;
 use clap::Args;
 use tessera_api::gpunode::Use;
 
+use crate::driver::Extra;
+
+const OCCUPIED_MIB: u32 = 1024;
+const CONTAINER_FILES: &str = "/usr/lib/tessera";
+
 /// Where things are on the node. Apart from `host_root`, paths are as the node sees them.
 #[derive(Args, Clone, Debug)]
 pub struct Host {
@@ -72,7 +77,45 @@ pub struct Settings {
     pub metrics_port: u16,
 }
 
+/// More of the plugin's flags.
+#[derive(Args, Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Give a share a view unless its GpuShare says otherwise.
+    #[arg(long)]
+    pub(crate) share_view: bool,
+    /// Leave a copy of the driver that an image has in its loader cache before the node's.
+    #[arg(long)]
+    pub(crate) image_driver_first: bool,
+    /// The MiB that processes with no claim must hold of a GPU for it to take no new claims. With 0 it always does.
+    #[arg(long, default_value_t = OCCUPIED_MIB)]
+    pub(crate) occupied_mib: u32,
+    /// Further device nodes for every GPU container.
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    pub(crate) extra_devices: Vec<Extra>,
+    /// The folder that has the share's library and the loader's hook.
+    #[arg(long, default_value = CONTAINER_FILES)]
+    pub(crate) container_files: PathBuf,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            share_view: false,
+            image_driver_first: false,
+            occupied_mib: OCCUPIED_MIB,
+            extra_devices: Vec::new(),
+            container_files: CONTAINER_FILES.into(),
+        }
+    }
+}
+
 impl Settings {
+    /// The folder of the node with Tessera's own files that are mounted into containers.
+    pub(crate) fn container_dir(&self) -> PathBuf {
+        self.state_dir().join("container")
+    }
+
     /// The plugin's own folder, which survives reboots.
     pub fn state_dir(&self) -> PathBuf {
         self.kubelet_dir.join("plugins").join(tessera_api::names::DRIVER)

@@ -5,54 +5,88 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::api::{Api, ListParams};
 use tessera_runtime::listing::list;
 use tracing::Instrument;
 
+use crate::backoff::Backoff;
+use crate::container_files::accounts;
+use crate::devices::Refusal;
 use crate::plugin::Plugin;
-use crate::prepare::{self, Found, Refusal};
+use crate::prepare::{self, Found};
 use crate::record::{ClaimUid, Record};
 use crate::{cdi, mps, processes};
 
 const EVERY: Duration = Duration::from_secs(10);
-const ASK_API_EVERY: Duration = Duration::from_secs(120);
+/// The longest waits between requests that bring no news, each of which jitter makes up to twice as long.
+const READ_OWN_CLAIM_EVERY: Duration = Duration::from_secs(60);
+const READ_SHARED_CLAIM_EVERY: Duration = Duration::from_secs(30);
+const LIST_CLAIMS_EVERY: Duration = Duration::from_secs(300);
+const LIST_LIMIT: Duration = Duration::from_secs(60);
 /// After a forced delete the claim is gone while its containers still stop, so the kubelet gets this long.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
 /// The same while no container has the claim: time for one that has been created to start.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 
+/// Pods can join and leave a claim that is not a pod's own, with no call from the kubelet.
+fn backoff_for(record: &Record) -> Backoff {
+    if record.pods.iter().all(|pod| !record.name.starts_with(&pod.name)) {
+        Backoff::new(READ_SHARED_CLAIM_EVERY)
+    } else {
+        Backoff::steady(READ_OWN_CLAIM_EVERY, Instant::now())
+    }
+}
+
 pub async fn run(plugin: Arc<Plugin>) {
-    let mut asked = Instant::now();
+    let mut recovery = Recovery { lost: BTreeSet::new(), listings: Backoff::new(LIST_CLAIMS_EVERY) };
+    let mut readings: HashMap<ClaimUid, Backoff> = HashMap::new();
     let mut gone_since: HashMap<ClaimUid, Instant> = HashMap::new();
     loop {
         let can_work =
             || plugin.driver().is_ok() || plugin.records.all().iter().any(|it| it.is_for_vm() && it.releasing);
-        while !plugin.inventory.lock().scanned || !can_work() {
+        let is_watching = || {
+            let inventory = plugin.inventory.lock();
+            inventory.scanned && !inventory.is_paused()
+        };
+        while !is_watching() || !can_work() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
-        if let Err(error) = recover_lost_records(&plugin).await {
+        if let Err(error) = recover_lost_records(&plugin, &mut recovery).await {
             tracing::warn!("recovering lost records: {error:#}");
+        }
+        if let Err(error) = tend_container_files(&plugin) {
+            tracing::warn!("{error:#}");
         }
         let records = plugin.records.all();
         plugin.inventory.lock().converged.retain(|uid| records.iter().any(|record| record.uid == *uid));
         futures::future::join_all(records.iter().map(|record| repair(&plugin, record))).await;
-        let ask_for_all = asked.elapsed() >= ASK_API_EVERY;
-        asked = if ask_for_all { Instant::now() } else { asked };
         gone_since.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
-        // Pods can join and leave a claim that is not a pod's own, with no call from the kubelet.
-        let is_shared = |it: &Record| it.pods.iter().all(|pod| !it.name.starts_with(&pod.name));
+        readings.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
         // The kubelet forgets a claim if it unprepares a force-deleted pod while it still prepares it.
         let contested = contested_gpus(&plugin);
-        let in_the_way = |it: &Record| it.gpus().iter().any(|gpu| contested.contains(gpu));
-        for record in records.iter().filter(|it| ask_for_all || is_shared(it) || in_the_way(it)) {
-            follow_claim(&plugin, record, &mut gone_since).await;
+        for record in &records {
+            let backoff = readings.entry(record.uid.clone()).or_insert_with(|| backoff_for(record));
+            if backoff.take_turn(Instant::now()) || record.gpus().iter().any(|gpu| contested.contains(gpu)) {
+                follow_claim(&plugin, record, &mut gone_since).await;
+                if plugin.records.get(&record.uid).is_some_and(|now| now.pods != record.pods) {
+                    readings.remove(&record.uid);
+                }
+            }
         }
         if let Err(error) = plugin.activity.save() {
             tracing::warn!("saving the pods' activity: {error:#}");
         }
         tokio::time::sleep(EVERY).await;
     }
+}
+
+fn tend_container_files(plugin: &Plugin) -> anyhow::Result<()> {
+    // A spec with no record is that of a claim whose record has yet to be rebuilt.
+    let specs = cdi::claims(&plugin.settings.cdi_dir);
+    accounts::remove_unless(&plugin.settings, |uid| plugin.records.get(uid).is_some() || specs.contains(uid))?;
+    plugin.driver().map_or(Ok(()), |driver| driver.restore_container_files(&plugin.container_folders()))
 }
 
 /// The GPUs on which a prepared claim keeps another from being prepared.
@@ -82,18 +116,29 @@ async fn repair(plugin: &Arc<Plugin>, record: &Record) {
     }
 }
 
-/// A damaged record, or a spec with no record, shows that a claim was prepared here. The API says with what.
-async fn recover_lost_records(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
-    let known = cdi::claims(&plugin.settings.cdi_dir).into_iter().chain(plugin.records.damaged());
-    let mut lost: BTreeSet<ClaimUid> = known.filter(|uid| plugin.records.get(uid).is_none()).collect();
-    if lost.is_empty() {
+/// The claims whose records the last sweep found lost, and when all claims may next be listed for them.
+struct Recovery {
+    lost: BTreeSet<ClaimUid>,
+    listings: Backoff,
+}
+
+/// Only the API can say what a claim with a lost record was prepared with.
+async fn recover_lost_records(plugin: &Arc<Plugin>, recovery: &mut Recovery) -> anyhow::Result<()> {
+    let mut lost = plugin.lost_records();
+    if !lost.is_subset(&recovery.lost) {
+        recovery.listings = Backoff::new(LIST_CLAIMS_EVERY);
+    }
+    recovery.lost.clone_from(&lost);
+    if lost.is_empty() || !recovery.listings.take_turn(Instant::now()) {
         return Ok(());
     }
     let is_lost = |claim: ResourceClaim| {
         let uid = ClaimUid::try_from(claim.metadata.uid.clone()?).ok()?;
         (!prepare::pods_of(&claim).is_empty() && lost.remove(&uid)).then_some((uid, claim))
     };
-    for (uid, claim) in list(&Api::all(plugin.client.clone()), ListParams::default(), is_lost).await? {
+    let claims = Api::all(plugin.client.clone());
+    let listed = tokio::time::timeout(LIST_LIMIT, list(&claims, ListParams::default(), is_lost)).await;
+    for (uid, claim) in listed.context("listing the claims")?? {
         // The spec may have gone meanwhile, in an ordinary release.
         if plugin.records.was_damaged(&uid) || cdi::claims(&plugin.settings.cdi_dir).contains(&uid) {
             let message = "The node's record of this pod's GPUs was damaged or lost, and was rebuilt from the claim.";

@@ -52,7 +52,7 @@ impl Handover {
 }
 
 /// Adds what sysfs says of the GPU's fitness for virtual machines. Tessera has made `own_vgpus` on it.
-pub fn observe(sysfs: &Sysfs, observed: &mut Observed, own_vgpus: usize) {
+pub fn observe(sysfs: &Sysfs, observed: &mut Observed, own_vgpus: usize, driver_version: &str) {
     let gpu = &mut observed.gpu;
     (gpu.pci_device_id, gpu.iommufd) = (sysfs.read(Sysfs::device(&gpu.pci_bus_id).join("device")), sysfs.has(IOMMUFD));
     let functions = if gpu.vgpu_types.is_empty() { 0 } else { vgpu::functions(sysfs, &gpu.pci_bus_id).len() as u32 };
@@ -61,7 +61,7 @@ pub fn observe(sysfs: &Sysfs, observed: &mut Observed, own_vgpus: usize) {
         .filter(|_| functions > 0)
         .for_each(|it| it.max_instances = it.max_instances.min(functions));
     let foreign = (!gpu.vgpu_types.is_empty()).then(|| vgpu::foreign(sysfs, &gpu.pci_bus_id, own_vgpus)).flatten();
-    let of_passthrough = passthrough::obstacle(sysfs, &gpu.pci_bus_id).or(foreign.clone());
+    let of_passthrough = passthrough::obstacle(sysfs, &gpu.pci_bus_id, driver_version).or(foreign.clone());
     let of_vgpus = vgpu::obstacle(sysfs, gpu).or(foreign);
     observed.obstacles = [(Use::Vfio, of_passthrough), (Use::Vgpu, of_vgpus)]
         .into_iter()

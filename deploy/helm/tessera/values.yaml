@@ -18,6 +18,10 @@ hardware:
 gpus:
   # What GPUs may be used for. Add VFIO or VGPU for virtual machines. A GpuNode's spec overrides this.
   uses: [Whole, MIG, MPS, TimeSlicing]
+  # A GPU takes no new claims while processes with no claim hold this many MiB of it. With 0 they are only reported.
+  occupiedMiB: 1024
+  # Further device nodes for every GPU container: GDS (GPUDirect Storage), GDRCopy, MOFED.
+  extraDevices: []
 
 deviceClasses:
   # Classes not to create. One that another release owns, such as NVIDIA's driver, is left to it anyway.
@@ -75,6 +79,8 @@ metrics:
 shares:
   # Stop or Report: what happens to a share that uses more than its memory.
   onOverrun: Stop
+  # Whether a GpuShare that does not say has a view, in which its containers see the share as the whole GPU.
+  view: false
 
 health:
   # Which pods are evicted from a GPU that has a fault, if a controller owns them: Off, Crashed or All.
@@ -128,6 +134,8 @@ kubeletPlugin:
   kubeletDir: /var/lib/kubelet
   # Where the container runtime looks for CDI specs.
   cdiDir: /var/run/cdi
+  # Put the node's driver before any copy that an image has, in /usr/local/nvidia/lib64 and in the loader's cache.
+  driverFirst: true
   # The plugin's container.
   resources:
     requests: {cpu: 10m, memory: 32Mi}

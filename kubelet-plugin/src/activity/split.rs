@@ -1,15 +1,16 @@
 //! Divides one reading of a GPU among the pods that hold it. Nothing here does I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tessera_api::MIB;
 use tessera_api::activity::{Activity, IDLE_BELOW};
 use tessera_api::device_id::Part;
+use tessera_api::gpunode::PodRef;
 
 use crate::nvml::Load;
 use crate::processes::Process;
-use crate::record::Record;
+use crate::record::{Device, Record};
 
 /// Where the driver tells no load, a pod whose GPU processes used this much CPU between two readings is busy.
 const BUSY_TICKS: u64 = 15;
@@ -21,6 +22,21 @@ pub struct Reading {
     pub load: Load,
     /// The ID of the MIG instance that starts at each memory slice.
     pub instances: BTreeMap<u32, u32>,
+    /// As [`device_users`](crate::processes::device_users) gives them, if pods share a claim that has several requests.
+    pub device_users: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Reading {
+    /// Each of the record's devices on `gpu`, with each pod that has it. One that no pod is known to have is everyone's.
+    fn pairs<'a>(&'a self, record: &'a Record, gpu: &'a str) -> impl Iterator<Item = (&'a Device, &'a PodRef)> {
+        let held =
+            record.devices.iter().enumerate().filter(move |(_, device)| device.id.gpu == gpu && !device.admin_access);
+        held.flat_map(move |(position, device)| {
+            let users = self.device_users.get(&format!("{}.{position}", record.uid));
+            let pods = record.pods.iter().filter(move |pod| users.is_none_or(|users| users.contains(&pod.uid)));
+            pods.map(move |pod| (device, pod))
+        })
+    }
 }
 
 /// One pod on one device, with no history.
@@ -39,7 +55,7 @@ pub fn users(gpu: &str, records: &[Arc<Record>], reading: &Reading, spent: impl 
     let booked = |it: &Process| by_pid.as_ref().and_then(|loads| loads.get(&it.pid)).copied().unwrap_or(0);
     let (mut users, mut weights) = (Vec::new(), Vec::new());
     for record in records.iter().filter(|record| !record.releasing) {
-        for (device, pod) in record.held_on(gpu).flat_map(|device| record.pods.iter().map(move |pod| (device, pod))) {
+        for (device, pod) in reading.pairs(record, gpu) {
             let instance = match device.id.part {
                 Part::Vfio | Part::Vgpu { .. } => continue,
                 Part::Slice { start, .. } | Part::Static { start, .. } => reading.instances.get(&start).copied(),

@@ -1,7 +1,8 @@
 //! Which of the driver's files a container gets, and where.
 //!
-//! No hook makes links or refreshes the loader's cache. Instead each library is mounted under its soname in the
-//! folders that the loaders of Debian and Red Hat images search by themselves.
+//! Each library is mounted under its soname in the folders that the loaders of Debian and Red Hat images search by
+//! themselves, so it is found with no link and no cache. Those folders are searched last, so the libraries are also in
+//! [`FIRST_FOLDER`].
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,6 +12,9 @@ use elf::ElfStream;
 use elf::endian::AnyEndian;
 
 use super::Root;
+
+/// The folder that most CUDA images have in `LD_LIBRARY_PATH`, and that the hook puts first in the loader's cache.
+pub const FIRST_FOLDER: &str = "/usr/local/nvidia/lib64";
 
 /// Libraries that are versioned on their own.
 const OTHER_LIBRARIES: [&str; 2] = ["libnvidia-nvvm70.so.", "libnvidia-egl-"];
@@ -33,7 +37,7 @@ const FOR_MUSL: [&str; 4] =
 const PROGRAMS: [&str; 4] = ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
 
 /// Data files, each with the folder under which containers expect it.
-const DATA: [(&str, &str); 11] = [
+const DATA: [(&str, &str); 13] = [
     ("/usr/share", "glvnd/egl_vendor.d/10_nvidia.json"),
     ("/usr/share", "egl/egl_external_platform.d/09_nvidia_wayland2.json"),
     ("/usr/share", "egl/egl_external_platform.d/10_nvidia_wayland.json"),
@@ -42,6 +46,8 @@ const DATA: [(&str, &str); 11] = [
     ("/usr/share", "egl/egl_external_platform.d/20_nvidia_xlib.json"),
     ("/usr/share", "nvidia/nvoptix.bin"),
     ("/etc", "vulkan/icd.d/nvidia_icd.json"),
+    ("/etc", "vulkan/icd.d/nvidia_icd.x86_64.json"),
+    ("/etc", "vulkan/icd.d/nvidia_icd.aarch64.json"),
     ("/etc", "vulkan/icd.d/nvidia_layers.json"),
     ("/etc", "vulkan/implicit_layer.d/nvidia_layers.json"),
     ("/etc", "OpenCL/vendors/nvidia.icd"),
@@ -90,11 +96,36 @@ pub fn libraries(root: &Root) -> BTreeMap<String, PathBuf> {
     libraries
 }
 
-/// Everything that a container needs of the driver, apart from device nodes.
+/// The absolute path by which a loader's manifest names its library, if it does not go by the soname.
+fn library_path(manifest: &Path) -> Option<String> {
+    let manifest: serde_json::Value = serde_json::from_slice(&std::fs::read(manifest).ok()?).ok()?;
+    Some(manifest["ICD"]["library_path"].as_str()?.to_owned()).filter(|path| path.starts_with('/'))
+}
+
+/// The daemons' sockets. A daemon deletes its own when it stops, so they are looked up for each spec.
+pub fn sockets(root: &Root) -> impl Iterator<Item = Mount> {
+    SOCKETS
+        .iter()
+        .filter_map(|socket| Some(Mount { host: root.kernel_file(socket)?, container: format!("/{socket}").into() }))
+}
+
+/// The libraries among `mounts` once more, in [`FIRST_FOLDER`]. No image can hide one whose name has the driver's version.
+pub fn first_mounts(mounts: &[Mount], version: &str) -> Vec<Mount> {
+    let moved = |Mount { host, container }: &Mount| {
+        let name = container.strip_prefix("/usr/lib64").ok()?.to_str()?;
+        let can_be_hidden = !name.contains('/') && !name.ends_with(&format!(".so.{version}"));
+        can_be_hidden.then(|| Mount { host: host.clone(), container: Path::new(FIRST_FOLDER).join(name) })
+    };
+    mounts.iter().filter_map(moved).collect()
+}
+
+/// Everything that a container needs of the driver, apart from device nodes and sockets.
 pub fn mounts(root: &Root) -> Vec<Mount> {
     let mut mounts = Vec::new();
     let mut add = |host: Option<PathBuf>, container: String| {
-        mounts.extend(host.map(|host| Mount { host, container: container.into() }));
+        if mounts.iter().all(|mount: &Mount| mount.container != Path::new(&container)) {
+            mounts.extend(host.map(|host| Mount { host, container: container.into() }));
+        }
     };
     let libraries = libraries(root);
     for folder in [container_library_dir(), "/usr/lib64".into()] {
@@ -114,7 +145,13 @@ pub fn mounts(root: &Root) -> Vec<Mount> {
     for (folder, file) in DATA {
         let installed = ["etc", "usr/share", "share", ""].iter().find_map(|dir| root.file(format!("{dir}/{file}")));
         let beside_libraries = || root.node_file(root.library_dir.join(Path::new(file).file_name()?));
-        add(installed.or_else(beside_libraries), format!("{folder}/{file}"));
+        let found = installed.or_else(beside_libraries);
+        if file.ends_with(".json")
+            && let Some(path) = found.as_ref().and_then(|manifest| library_path(&root.visible(manifest)))
+        {
+            add(path.rsplit('/').next().and_then(|soname| libraries.get(soname)).cloned(), path);
+        }
+        add(found, format!("{folder}/{file}"));
     }
     let version = root.version();
     let firmware = ["lib/firmware/updates", "lib/firmware", "usr/lib/firmware", "firmware"];
@@ -123,8 +160,40 @@ pub fn mounts(root: &Root) -> Vec<Mount> {
             add(root.node_file(folder.join(&name)), format!("/lib/firmware/nvidia/{version}/{name}"));
         }
     }
-    for socket in SOCKETS {
-        add(root.kernel_file(socket), format!("/{socket}"));
-    }
     mounts
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::process::Command;
+
+    use super::*;
+    use crate::settings::Host;
+
+    #[test]
+    fn an_rpm_hosts_vulkan_manifest_is_mounted_with_the_library_that_it_names() {
+        let node = tempfile::tempdir().unwrap();
+        let (libraries, manifests) = (node.path().join("usr/lib64"), node.path().join("usr/share/vulkan/icd.d"));
+        [&libraries, &manifests].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        for (name, soname) in [("libnvidia-ml.so", "libnvidia-ml.so.1"), ("libGLX_nvidia.so", "libGLX_nvidia.so.0")] {
+            let mut cc = Command::new("cc");
+            cc.args(["-shared", "-nostdlib", "-x", "c", "/dev/null", &format!("-Wl,-soname,{soname}"), "-o"]);
+            assert!(cc.arg(libraries.join(format!("{name}.580.65.06"))).status().unwrap().success());
+            std::os::unix::fs::symlink(format!("{name}.580.65.06"), libraries.join(soname)).unwrap();
+        }
+        let host = Host { host_root: node.path().into(), driver_root: None, run_dir: node.path().into() };
+        for path in ["/usr/lib64/libGLX_nvidia.so.0", "/opt/nvidia/libGLX_nvidia.so.0"] {
+            let manifest = serde_json::json!({"ICD": {"library_path": path}});
+            fs::write(manifests.join("nvidia_icd.x86_64.json"), manifest.to_string()).unwrap();
+            let mounts = mounts(&Root::find(&host).unwrap());
+            let sources = |at: &str| {
+                let here = mounts.iter().filter(|mount| mount.container == Path::new(at));
+                Vec::from_iter(here.map(|mount| mount.host.to_str().unwrap()))
+            };
+            assert_eq!(sources(path), ["/usr/lib64/libGLX_nvidia.so.580.65.06"]);
+            let manifest = "vulkan/icd.d/nvidia_icd.x86_64.json";
+            assert_eq!(sources(&format!("/etc/{manifest}")), [format!("/usr/share/{manifest}")]);
+        }
+    }
 }

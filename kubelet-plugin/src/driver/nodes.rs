@@ -4,11 +4,14 @@
 //! it. Numbers change when modules reload, so they are read from the kernel each time.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::Path;
 
 use anyhow::{Context, anyhow};
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use super::Root;
+use super::{Extra, Root, Sysfs};
 
 /// A character device for a container.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +32,31 @@ fn major(devices: &str, names: &[&str]) -> Option<u32> {
     let lines =
         || devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|it| it.trim().split_once(' '));
     names.iter().find_map(|name| lines().find(|(_, listed)| listed == name)?.0.parse().ok())
+}
+
+/// Makes the node unless it is there with its numbers, and the link in `/dev/char` that udev does not make for NVIDIA's.
+/// Older runtimes allow a device to systemd by that link, and without it a container loses its GPU when systemd reloads.
+fn make_in(dev: &Path, node: &DeviceNode) -> io::Result<()> {
+    let name = node.path.trim_start_matches("/dev/");
+    let path = dev.join(name);
+    let number = makedev(node.major, node.minor);
+    if !fs::metadata(&path).is_ok_and(|found| found.rdev() == number) {
+        fs::create_dir_all(path.parent().unwrap_or(dev))?;
+        let draft = path.with_extension("tessera");
+        crate::storage::remove(&draft)?;
+        mknodat(CWD, &draft, FileType::CharacterDevice, Mode::empty(), number)?;
+        // These are the modes that NVIDIA's own tools give.
+        fs::set_permissions(
+            &draft,
+            fs::Permissions::from_mode(if name.starts_with("nvidia-caps/") { 0o444 } else { 0o666 }),
+        )?;
+        fs::rename(draft, path)?;
+    }
+    match symlink(Path::new("..").join(name), dev.join(format!("char/{}:{}", node.major, node.minor))) {
+        // A node with no such folder has no systemd.
+        Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound) => Ok(()),
+        other => other,
+    }
 }
 
 impl<'a> Nodes<'a> {
@@ -79,18 +107,23 @@ impl<'a> Nodes<'a> {
 
     /// The DRM nodes of the GPU at a PCI address, if it has any.
     pub fn graphics(&self, address: &str) -> Vec<DeviceNode> {
-        let folder = self.root.kernel_file(format!("sys/bus/pci/devices/{address}/drm"));
-        let names = folder.map(|folder| self.root.names_in(&folder)).unwrap_or_default();
+        let names = Sysfs::of(self.root).names(Sysfs::device(address).join("drm"));
         names.iter().filter_map(|name| self.existing(&format!("dri/{name}"))).collect()
     }
 
-    /// Makes the links in `/dev/char` that udev does not make for NVIDIA's nodes. Older runtimes allow a device to
-    /// systemd by that link, and without it a container loses its GPU when systemd reloads.
-    pub fn link_by_number(&self, nodes: &[DeviceNode]) {
-        let Some(folder) = self.root.node_file("/dev/char").map(|it| self.root.visible(&it)) else { return };
-        for node in nodes.iter().filter(|node| self.root.node_file(&node.path).is_some()) {
-            // It is usually there already.
-            let _ = symlink(node.path.replacen("/dev", "..", 1), folder.join(format!("{}:{}", node.major, node.minor)));
+    /// The nodes of another kernel module, as far as the node has them.
+    pub fn extra(&self, kind: Extra) -> Vec<DeviceNode> {
+        kind.names(self.root).iter().filter_map(|name| self.existing(name)).collect()
+    }
+
+    /// Makes those of `nodes` that the node's own `/dev` lacks. For a pod with a user namespace the runtime cannot make
+    /// a device node, and mounts the node's.
+    pub fn make_on_node<'n>(&self, nodes: impl Iterator<Item = &'n DeviceNode>) {
+        let dev = self.root.visible(Path::new("/dev"));
+        for node in nodes {
+            if let Err(error) = make_in(&dev, node) {
+                tracing::debug!("pods with hostUsers: false will lack {}: {error}", node.path);
+            }
         }
     }
 

@@ -74,6 +74,15 @@ pub fn on_node(host: &Host, path: impl AsRef<Path>) -> Option<PathBuf> {
     resolve(&host.host_root, path.as_ref()).map(|path| under(&host.host_root, &path))
 }
 
+/// The first two numbers of a driver's version, which order its releases. An unknown one counts as the newest.
+pub fn release_of(version: &str) -> [u32; 2] {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    match (numbers.next().flatten(), numbers.next().flatten()) {
+        (Some(major), Some(minor)) => [major, minor],
+        _ => [u32::MAX; 2],
+    }
+}
+
 impl Root {
     /// Looks for NVML in the configured root, or else in the usual ones. The error lists the paths tried.
     pub fn find(host: &Host) -> anyhow::Result<Root> {

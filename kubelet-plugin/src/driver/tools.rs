@@ -6,14 +6,30 @@
 use std::io::{Read, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
-use super::{Root, files};
+use super::{Root, files, release_of};
 
 const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
+const MPS_SERVER: &str = "nvidia-cuda-mps-server";
+/// The exit code of `nvidia-smi` for an operation that the GPU does not support.
+const SMI_UNSUPPORTED: i32 = 3;
+
+/// The GPU does not support what was asked, so asking again is of no use.
+#[derive(Debug, thiserror::Error)]
+#[error("the GPU does not support this")]
+pub struct Unsupported;
+
+/// A program that ended with an error.
+#[derive(Debug, thiserror::Error)]
+#[error("{output} ({status})")]
+struct Failed {
+    output: String,
+    status: ExitStatus,
+}
 
 #[derive(Clone)]
 pub struct Tools {
@@ -35,6 +51,10 @@ impl Tools {
         Ok(Tools { root: root.clone(), libraries })
     }
 
+    pub fn driver_release(&self) -> [u32; 2] {
+        release_of(self.root.version())
+    }
+
     /// Whether the driver comes with MPS.
     pub fn has_mps(&self) -> bool {
         self.root.program(MPS_CONTROL).is_some()
@@ -51,7 +71,10 @@ impl Tools {
     /// The MPS control program, set to the daemon at `pipes`.
     pub fn mps(&self, pipes: &Path) -> anyhow::Result<Command> {
         let mut command = self.command(MPS_CONTROL)?;
-        command.env("CUDA_MPS_PIPE_DIRECTORY", pipes);
+        // The daemon finds its server through PATH, and Debian keeps the two in different folders.
+        let programs = [MPS_SERVER, MPS_CONTROL].into_iter().filter_map(|name| self.root.program(name));
+        let folders = programs.filter_map(|program| Some(self.root.visible(program.parent()?)));
+        command.env("PATH", std::env::join_paths(folders)?).env("CUDA_MPS_PIPE_DIRECTORY", pipes);
         Ok(command)
     }
 
@@ -64,7 +87,16 @@ impl Tools {
     pub fn set_time_slice(&self, uuid: &str, interval: u32) -> anyhow::Result<()> {
         let mut command = self.command("nvidia-smi")?;
         command.args(["compute-policy", "-i", uuid, "--set-timeslice", &interval.to_string()]);
-        run(command, "", Duration::from_secs(20)).map(drop).context("setting the time slice with nvidia-smi")
+        match run(command, "", Duration::from_secs(20)) {
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|failed: &Failed| failed.status.code() == Some(SMI_UNSUPPORTED)) =>
+            {
+                Err(error.context(Unsupported))
+            }
+            other => other.map(drop).context("running nvidia-smi"),
+        }
     }
 }
 
@@ -89,6 +121,6 @@ fn run(mut command: Command, input: &str, limit: Duration) -> anyhow::Result<Str
     };
     let mut text = String::new();
     output.read_to_string(&mut text)?;
-    ensure!(status.success(), "{} ({status})", text.trim());
+    ensure!(status.success(), Failed { output: text.trim().into(), status });
     Ok(text)
 }

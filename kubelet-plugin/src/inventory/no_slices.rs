@@ -41,6 +41,10 @@ impl Entry {
                 "the GPU is under NVIDIA's vGPU manager, so no slices are made",
                 "install NVIDIA's data center driver in its place",
             ),
+            Virtualization::None if self.observed.gpu.usable_mib == 0 => chosen(
+                "the driver reports no memory for the GPU, so it is offered only whole",
+                "see what `nvidia-smi -q -d MEMORY` says on the node",
+            ),
             Virtualization::None if policy.read_only && mig.enabled => chosen(
                 "hardware.readOnly keeps Tessera from making slices, so it offers only those that an administrator made",
                 "set the Helm value hardware.readOnly to false, or make the slices with nvidia-smi",
@@ -123,11 +127,17 @@ mod tests {
             change(&mut entry);
             inventory.gpus.insert(entry.observed.gpu.name.clone(), entry);
         }
-        inventory.why_no_slices(&Policy { spec, fleet: &Use::CONTAINERS, read_only, has_mps: true })
+        inventory.why_no_slices(&crate::inventory::tests::policy(spec, read_only))
     }
 
     fn mig(entry: &mut Entry) -> &mut Mig {
         entry.observed.gpu.mig.as_mut().unwrap()
+    }
+
+    #[test]
+    fn a_gpu_with_no_memory_figure_is_not_said_to_need_a_reset() {
+        let found = checks(&GpuNodeSpec::default(), false, |entry| entry.observed.gpu.usable_mib = 0);
+        assert!(found.len() == 1 && found[0].message.contains("reports no memory"), "{found:?}");
     }
 
     #[test]

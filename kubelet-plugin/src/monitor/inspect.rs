@@ -1,26 +1,42 @@
 //! One look at one GPU, under its lock: its faults, what it is, and what runs on it.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
 use k8s_openapi::jiff::Timestamp;
 use tessera_api::device_id::{Part, gpu_name};
 use tessera_api::mig::StaticInstance;
 
 use crate::activity::Reading;
 use crate::driver::{Driver, Sysfs};
-use crate::health::{Evidence, Mark, verdict};
-use crate::locks::Held;
-use crate::nvml::{self, Instance, Observed};
+use crate::health::{Evidence, Mark, is_programs_fault, verdict};
+use crate::locks::{Handles, Held};
+use crate::nvml::{self, Instance, Observed, Virtualization};
 use crate::plugin::Plugin;
 use crate::processes::{self, Process};
-use crate::{enforce, vm};
+use crate::record::{ClaimUid, Record};
+use crate::{enforce, unclaimed, vm};
 
-/// With `describe` it also reads what changes seldom, and the load. Returns the GPU's processes if it has shares.
+/// To walk the MIG devices can take seconds on a busy GPU. Tessera's own changes have them listed at once.
+const LIST_INSTANCES_EVERY: Duration = Duration::from_secs(9);
+
+/// What one look found.
+#[derive(Default)]
+pub struct Sight {
+    /// They are read if the GPU has shares, or was described.
+    pub processes: Option<Vec<Process>>,
+    pub has_programs_fault: bool,
+}
+
+/// With `describe` it also reads what changes seldom, and the load.
 pub fn inspect(
     plugin: &Plugin,
     driver: &Driver,
     held: &mut Held,
     address: &str,
     describe: bool,
-) -> anyhow::Result<Vec<Process>> {
+) -> anyhow::Result<Sight> {
     let (name, settings) = (gpu_name(address), &plugin.settings);
     let boot_id = || std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
     let known = plugin.inventory.lock().gpus.get(&name).map(|it| (it.observed.gpu.uuid.clone(), it.trouble.is_some()));
@@ -30,25 +46,27 @@ pub fn inspect(
             .marks
             .set(&name, Some(Mark { reason, uuid: uuid.into(), boot_id: boot_id(), at: Timestamp::now().as_second() }))
     };
-    let Some(handles) = held.handles(&name) else { return Ok(Vec::new()) };
-    if plugin.is_passed_through(&name) {
-        return Ok(Vec::new());
+    let Some(handles) = held.handles(&name) else { return Ok(Sight::default()) };
+    let is_paused = plugin.inventory.lock().is_paused();
+    if is_paused || plugin.is_passed_through(&name) {
+        return Ok(Sight::default());
     }
     let faults = handles.events.as_mut().map(|events| events.drain()).unwrap_or_default();
     if let Some(reason) = faults.iter().find_map(|&it| verdict(it, &settings.fatal_xids, &settings.ignored_xids)) {
         mark(reason, &known_uuid)?;
     }
+    let has_programs_fault = faults.iter().any(|fault| is_programs_fault(*fault));
 
     let nvml = driver.nvml()?;
     let gpu = nvml.gpu(address)?;
     // A subscription does not outlive the GPU's reset.
     if handles.events.is_none() || troubled {
-        handles.events = Some(gpu.subscribe()?);
+        *handles = Handles { events: Some(gpu.subscribe()?), ..Default::default() };
     }
     let mut instances = Vec::new();
     if describe || troubled {
         let observed;
-        (observed, instances) = observe(plugin, driver, &gpu)?;
+        (observed, instances) = observe(plugin, driver, &gpu, handles)?;
         let (uuid, needs_recovery) = (&observed.gpu.uuid, gpu.needs_recovery()?);
         let evidence = Evidence { uuid, boot_id: &boot_id(), now: Timestamp::now().as_second(), needs_recovery };
         match plugin.marks.get(&name) {
@@ -59,6 +77,7 @@ pub fn inspect(
             _ => {}
         }
         let mut inventory = plugin.inventory.lock();
+        inventory.undescribed.remove(&name);
         let entry = inventory.gpus.entry(name.clone()).or_default();
         if entry.trouble.take().is_some() || entry.observed != observed {
             entry.observed = observed;
@@ -67,7 +86,7 @@ pub fn inspect(
     }
     let records = plugin.records.all();
     if !describe && enforce::shares(&records, &name).is_empty() {
-        return Ok(Vec::new());
+        return Ok(Sight { processes: None, has_programs_fault });
     }
     let processes =
         processes::attribute(gpu.processes().inspect_err(|error| tracing::debug!("{error:#}")).unwrap_or_default());
@@ -77,18 +96,68 @@ pub fn inspect(
             processes: processes.clone(),
             load,
             instances: instances.iter().map(|it| (it.start, it.id)).collect(),
+            device_users: device_users(&records, &name),
         };
         plugin.activity.note(&name, &records, &reading, processes::cpu_ticks, Timestamp::now().as_second());
+        note_unclaimed(plugin, &name, &gpu, &processes, &instances);
     }
-    Ok(processes)
+    Ok(Sight { processes: Some(processes), has_programs_fault })
+}
+
+/// This reads every process of the node, so it is done only where pods may have different devices of one claim.
+fn device_users(records: &[Arc<Record>], gpu: &str) -> BTreeMap<String, BTreeSet<String>> {
+    let is_divided = |record: &Arc<Record>| {
+        record.pods.len() > 1 && record.has_several_requests() && record.held_on(gpu).next().is_some()
+    };
+    if records.iter().any(is_divided) { processes::device_users() } else { BTreeMap::new() }
+}
+
+fn note_unclaimed(plugin: &Plugin, name: &str, gpu: &nvml::Gpu, processes: &[Process], instances: &[Instance]) {
+    // The GPU's own figure includes what MIG instances and vGPUs set aside.
+    let is_undivided = plugin.inventory.lock().gpus.get(name).is_some_and(|entry| {
+        let Observed { gpu, virtualization, .. } = &entry.observed;
+        *virtualization == Virtualization::None && gpu.mig.as_ref().is_none_or(|mig| !mig.enabled)
+    });
+    let used_bytes = if is_undivided { gpu.used_bytes() } else { None };
+    let start_of = |id| instances.iter().find(|instance| instance.id == id).map(|instance| instance.start);
+    let is_lost = |uid: &ClaimUid| plugin.lost_records().contains(uid);
+    let found = unclaimed::find(name, &plugin.records.all(), processes, used_bytes, start_of, is_lost);
+    let mut inventory = plugin.inventory.lock();
+    let Some(entry) = inventory.gpus.get_mut(name) else { return };
+    let had_unclaimed = std::mem::replace(&mut entry.had_unclaimed, found.is_some());
+    if had_unclaimed && entry.unclaimed != found {
+        entry.unclaimed = found;
+        plugin.changed.send_replace(());
+    }
+}
+
+fn list_instances(gpu: &nvml::Gpu, observed: &Observed, handles: &mut Handles) -> anyhow::Result<Vec<Instance>> {
+    let Some(mig) = observed.gpu.mig.as_ref().filter(|mig| mig.enabled) else {
+        handles.instances = None;
+        return Ok(Vec::new());
+    };
+    if let Some((instances, listed)) = &handles.instances
+        && listed.elapsed() < LIST_INSTANCES_EVERY
+    {
+        return Ok(instances.clone());
+    }
+    Ok(handles.instances.insert((gpu.instances(&mig.profiles)?, Instant::now())).0.clone())
 }
 
 /// The GPU, and all of its MIG instances.
-fn observe(plugin: &Plugin, driver: &Driver, gpu: &nvml::Gpu) -> anyhow::Result<(Observed, Vec<Instance>)> {
-    let (mut observed, sysfs, records) = (gpu.describe()?, Sysfs::of(&driver.root), plugin.records.all());
+fn observe(
+    plugin: &Plugin,
+    driver: &Driver,
+    gpu: &nvml::Gpu,
+    handles: &mut Handles,
+) -> anyhow::Result<(Observed, Vec<Instance>)> {
+    let mut observed = gpu.describe(handles.described.as_ref())?;
+    handles.described = Some(observed.clone());
+    let instances = list_instances(gpu, &observed, handles)?;
+    let sysfs = Sysfs::of(&driver.root);
+    let records = plugin.records.all();
     let it = &mut observed.gpu;
     (it.pcie_root, it.numa_node) = sysfs.position(&it.pci_bus_id);
-    let instances = it.mig.as_ref().map_or(Ok(Vec::new()), |mig| gpu.instances(&mig.profiles))?;
     let held = Vec::from_iter(records.iter().flat_map(|record| record.held_on(&it.name)).map(|device| device.id.part));
     if let Some(mig) = &mut it.mig {
         let foreign =
@@ -97,6 +166,7 @@ fn observe(plugin: &Plugin, driver: &Driver, gpu: &nvml::Gpu) -> anyhow::Result<
             .map(|it| StaticInstance { profile_id: it.profile, start: it.start, devices: it.devices.clone() })
             .collect();
     }
-    vm::observe(&sysfs, &mut observed, held.iter().filter(|part| matches!(part, Part::Vgpu { .. })).count());
+    let own_vgpus = held.iter().filter(|part| matches!(part, Part::Vgpu { .. })).count();
+    vm::observe(&sysfs, &mut observed, own_vgpus, driver.root.version());
     Ok((observed, instances))
 }

@@ -23,9 +23,21 @@ pub struct Observed {
     pub nvlink_peers: Vec<String>,
     /// The GPUs, on any nodes, that reach this one over NVLink, as `<cluster UUID>.<clique ID>`.
     pub clique: Option<String>,
+    pub fabric: Fabric,
     pub virtualization: Virtualization,
     /// What keeps the GPU from virtual machines.
     pub obstacles: Vec<(Use, Check)>,
+}
+
+/// How far the GPU has got in registering with Fabric Manager, without which CUDA does not start on an NVSwitch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Fabric {
+    /// It has no NVSwitch, or is older than Hopper and does not say.
+    #[default]
+    Absent,
+    Waiting,
+    Failed,
+    Ready,
 }
 
 /// The GPU's part in NVIDIA's vGPU software.
@@ -68,10 +80,15 @@ const BRANDS: [&str; 17] = [
 ];
 
 impl Gpu<'_> {
-    /// Everything but the MIG instances.
-    pub fn describe(&self) -> anyhow::Result<Observed> {
+    /// Everything but the MIG instances. What is slow to read and cannot have changed is taken from `earlier`.
+    pub fn describe(&self, earlier: Option<&Observed>) -> anyhow::Result<Observed> {
         let pci_bus_id = pci_address(&self.device.pci_info().context("reading the PCI address")?.bus_id);
-        let memory = self.device.memory_info().context("reading the GPU's memory")?;
+        // A GPU that uses the node's memory has no figures of its own.
+        let memory = optional(self.device.memory_info()).context("reading the GPU's memory")?;
+        let (total, reserved) = memory.map_or((0, 0), |memory| (memory.total, memory.reserved));
+        let uuid = self.uuid()?;
+        let (fabric, clique) = self.fabric();
+        let earlier = earlier.filter(|earlier| earlier.gpu.uuid == uuid && earlier.fabric == fabric);
         let capability = self.device.cuda_compute_capability().context("reading the compute capability")?;
         // The wrapper's enums refuse brands and architectures newer than itself.
         let (mut brand, mut architecture) = (0, 0);
@@ -86,25 +103,38 @@ impl Gpu<'_> {
             _ => Virtualization::None,
         };
         let mig = match self.mig_enabled()?.filter(|_| virtualization == Virtualization::None) {
-            Some(enabled) => Some(Mig { enabled, profiles: self.profiles()?, instances: Vec::new() }),
+            Some(enabled) => {
+                let known = earlier.and_then(|earlier| earlier.gpu.mig.as_ref()).filter(|mig| mig.enabled == enabled);
+                let profiles = known.map_or_else(|| self.profiles(), |mig| Ok(mig.profiles.clone()))?;
+                Some(Mig { enabled, profiles, instances: Vec::new() })
+            }
             None => None,
         };
         let gpu = gpunode::Gpu {
             name: gpu_name(&pci_bus_id),
-            uuid: self.uuid()?,
+            uuid,
             product_name: self.product_name()?,
             brand: name(&BRANDS, brand),
             architecture: name(&ARCHITECTURES, architecture),
             compute_capability: format!("{}.{}", capability.major, capability.minor),
-            memory_mib: (memory.total / MIB) as u32,
-            usable_mib: (memory.total.saturating_sub(memory.reserved) / MIB) as u32,
+            memory_mib: (total / MIB) as u32,
+            usable_mib: (total.saturating_sub(reserved) / MIB) as u32,
             pci_bus_id,
             addressing_mode: self.addressing_mode(),
             mig,
             vgpu_types: if virtualization == Virtualization::Host { self.vgpu_types()? } else { Vec::new() },
             ..Default::default()
         };
-        let (on_nvswitch, nvlink_peers) = self.nvlinks();
+        // Links are down while MIG is on and until they have been trained.
+        let is_mig_on = |gpu: &gpunode::Gpu| gpu.mig.as_ref().is_some_and(|mig| mig.enabled);
+        let (on_nvswitch, nvlink_peers) = match earlier {
+            Some(Observed { gpu: before, on_nvswitch, nvlink_peers, .. })
+                if (*on_nvswitch || !nvlink_peers.is_empty()) && is_mig_on(before) == is_mig_on(&gpu) =>
+            {
+                (*on_nvswitch, nvlink_peers.clone())
+            }
+            _ => self.nvlinks(),
+        };
         let switches_mig_live = capability.major >= 9;
         Ok(Observed {
             gpu,
@@ -112,7 +142,8 @@ impl Gpu<'_> {
             compute_mode: self.compute_mode()?,
             on_nvswitch,
             nvlink_peers,
-            clique: self.clique(),
+            clique,
+            fabric,
             virtualization,
             obstacles: Vec::new(),
         })
@@ -138,21 +169,22 @@ impl Gpu<'_> {
         ["None", "HMM", "ATS"].get(mode.value as usize).map(|&name| name.into())
     }
 
-    /// `None` unless the GPU has joined a fabric that spans nodes. A fabric within one node has no cluster UUID.
-    fn clique(&self) -> Option<String> {
+    /// With the clique, if the GPU has joined a fabric that spans nodes. A fabric within one node has no cluster UUID.
+    fn fabric(&self) -> (Fabric, Option<String>) {
         let mut info = sys::nvmlGpuFabricInfo_t { clusterUuid: [0; 16], status: 0, cliqueId: 0, state: 0 };
         // SAFETY: the handle is valid, and the pointer is to a structure that outlives the call.
-        unsafe { raw!(self.nvml(), nvmlDeviceGetGpuFabricInfo(self.handle(), &mut info)) }.ok()?;
+        let read = unsafe { raw!(self.nvml(), nvmlDeviceGetGpuFabricInfo(self.handle(), &mut info)) };
+        let fabric = match u32::from(info.state) {
+            _ if read.is_err() => Fabric::Absent,
+            sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => Fabric::Waiting,
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED if info.status == 0 => Fabric::Ready,
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED => Fabric::Failed,
+            _ => Fabric::Absent,
+        };
         let cluster = u128::from_be_bytes(info.clusterUuid);
-        if u32::from(info.state) != sys::NVML_GPU_FABRIC_STATE_COMPLETED || info.status != 0 || cluster == 0 {
-            return None;
-        }
         let hex = format!("{cluster:032x}");
-        Some(format!(
-            "{}.{}",
-            [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"),
-            info.cliqueId
-        ))
+        let uuid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
+        (fabric, (fabric == Fabric::Ready && cluster != 0).then(|| format!("{uuid}.{}", info.cliqueId)))
     }
 
     fn nvlinks(&self) -> (bool, Vec<String>) {

@@ -10,9 +10,12 @@ use nvml_wrapper_sys::bindings as sys;
 use tessera_api::mig::{Capacity, MigDevice, Profile};
 
 use super::{Gpu, optional};
+use crate::devices::Slice;
 
 /// More than any GPU has of placements, instances of one profile, or compute instances in an instance.
 const ROOM: usize = 32;
+/// Drivers keep gaining profiles that the bindings do not know, so more indexes are tried than those have.
+const PROFILE_INDEXES: u32 = 2 * sys::NVML_GPU_INSTANCE_PROFILE_COUNT;
 const SHARED_ENGINES: u32 = 0;
 
 /// A GPU instance.
@@ -49,7 +52,7 @@ impl Gpu<'_> {
 
     pub(super) fn profiles(&self) -> anyhow::Result<Vec<Profile>> {
         let mut profiles = Vec::new();
-        for index in 0..sys::NVML_GPU_INSTANCE_PROFILE_COUNT {
+        for index in 0..PROFILE_INDEXES {
             // SAFETY: both types are plain numbers and arrays, for which zero is a value.
             let (mut info, mut placements): (
                 sys::nvmlGpuInstanceProfileInfo_v2_t,
@@ -188,6 +191,33 @@ impl Gpu<'_> {
             }
         }
         Ok(instances)
+    }
+
+    fn compute_id(&self, compute: sys::nvmlComputeInstance_t) -> Result<u32, NvmlError> {
+        // SAFETY: zero is a value of the structure, and the caller's handle is live.
+        unsafe {
+            let mut info: sys::nvmlComputeInstanceInfo_t = zeroed();
+            raw!(self.nvml(), nvmlComputeInstanceGetInfo_v2(compute, &mut info)).map(|()| info.id)
+        }
+    }
+
+    /// Every GPU instance, with the compute instances of those at `places`. Unlike [`Gpu::instances`] this walks no MIG
+    /// devices, which takes seconds on a busy GPU. MIG mode must be on.
+    pub fn slices(&self, profiles: &[Profile], places: &[(u32, u32)]) -> anyhow::Result<Vec<Slice>> {
+        let mut slices = Vec::new();
+        for profile in profiles {
+            for (handle, instance) in self.instances_of(profile.id).context("listing MIG instances")? {
+                let mut slice =
+                    Slice { id: instance.id, profile: profile.id, start: instance.start, compute: Vec::new() };
+                if places.contains(&(profile.id, instance.start)) {
+                    for compute in self.compute_instances(handle).context("listing compute instances")? {
+                        slice.compute.push(self.compute_id(compute).context("reading a compute instance")?);
+                    }
+                }
+                slices.push(slice);
+            }
+        }
+        Ok(slices)
     }
 
     fn instance_at(&self, profile: u32, start: u32) -> Result<Option<sys::nvmlGpuInstance_t>, NvmlError> {

@@ -58,6 +58,11 @@ impl Gpu<'_> {
         Ok(BTreeMap::from_iter(by_pid).into_values().collect())
     }
 
+    /// What all processes hold, also those that are not listed.
+    pub fn used_bytes(&self) -> Option<u64> {
+        self.device.memory_info().ok().map(|memory| memory.used)
+    }
+
     fn load_by_pid(&self, newest: &mut u64) -> Option<BTreeMap<u32, u32>> {
         let samples = match self.device.process_utilization_stats(*newest) {
             Err(NvmlError::NotFound) => Vec::new(),

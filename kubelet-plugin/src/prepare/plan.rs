@@ -1,202 +1,213 @@
-//! Turns an allocated claim into a record, and checks it against the others. Nothing here does I/O.
+//! Turns a record and the node's state into steps. Nothing here does I/O, and a node that matches a record needs none.
 
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use k8s_openapi::api::resource::v1::ResourceClaim;
-use kube::ResourceExt;
-use tessera_api::config::{Configs, Sharing};
-use tessera_api::device_id::{DeviceId, Part, Share, Strategy};
-use tessera_api::devices::device;
-use tessera_api::gpunode::{Gpu, PodRef};
-use tessera_api::names::{ANNOTATION_POD_CLAIM, DRIVER};
-use tessera_api::usage::Usage;
+use anyhow::{Context, bail};
+use tessera_api::device_id::Part;
+use tessera_api::gpunode::Gpu;
 
-use super::Refusal;
-use crate::inventory::Inventory;
-use crate::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
-use crate::record::{ClaimUid, Device, GpuSettings, Mps, Record, VERSION, Vm};
-use crate::settings::Settings;
+use crate::devices::{GpuState, MachineState, NodeState, Refusal, Step};
+use crate::nvml::COMPUTE_DEFAULT;
+use crate::record::{GpuSettings, Record};
 
-/// The pods that have reserved the claim.
-pub fn pods_of(claim: &ResourceClaim) -> Vec<PodRef> {
-    let consumers = claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten());
-    consumers
-        .filter(|it| it.resource == "pods")
-        .map(|it| PodRef { name: it.name.clone(), uid: it.uid.clone() })
-        .collect()
+/// What the driver starts with.
+const DEFAULTS: GpuSettings =
+    GpuSettings { mig: Some(false), compute_mode: Some(COMPUTE_DEFAULT), time_slice: Some(0) };
+
+/// Whether the record's time slices are in force. They cannot be read, so they are set once in each run of the plugin.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TimeSlices {
+    Set,
+    Unknown,
 }
 
-/// What the GPU must be set to for `part` to be used in this way.
-fn settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettings {
-    let (strategy, interval) = match (part, sharing) {
-        (Part::Slice { .. }, _) => return GpuSettings { mig: Some(true), ..Default::default() },
-        (Part::Static { .. } | Part::Vfio | Part::Vgpu { .. }, _) => return GpuSettings::default(),
-        (Part::Share(Share { strategy, .. }), _) => (Some(strategy), 0),
-        (Part::Whole, Some(Sharing::Mps(_))) => (Some(Strategy::Mps), 0),
-        (Part::Whole, Some(Sharing::TimeSlicing(interval))) => (Some(Strategy::TimeSlicing), *interval),
-        (Part::Whole, None) => (None, 0),
-    };
-    // In exclusive mode a process that leaves MPS gets no context at all.
-    let mode = |strategy| if strategy == Strategy::Mps { COMPUTE_EXCLUSIVE } else { COMPUTE_DEFAULT };
-    let compute_mode = strategy.filter(|_| !read_only).map(mode);
-    GpuSettings { mig: Some(false), compute_mode, time_slice: Some(interval).filter(|&interval| interval > 0) }
+fn gpu_of<'a>(state: &'a NodeState, name: &str) -> anyhow::Result<&'a GpuState> {
+    state.gpus.get(name).with_context(|| format!("this node has no GPU {name}"))
 }
 
-/// The UUID by which a config names the device. A slice made on demand has none yet.
-fn uuid_of(gpu: &Gpu, part: Part) -> &str {
-    let Part::Static { start, compute, .. } = part else { return &gpu.uuid };
-    let instances = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| instance.start == start);
-    instances.flat_map(|instance| &instance.devices).find(|device| device.id == compute).map_or("", |it| &it.uuid)
-}
-
-/// What the claim should have on this node.
-pub fn record(claim: &ResourceClaim, plugin: &Settings, inventory: &Inventory) -> anyhow::Result<Record> {
-    let uid = ClaimUid::try_from(claim.metadata.uid.clone().unwrap_or_default())?;
-    let allocation = claim.status.as_ref().and_then(|status| status.allocation.as_ref()?.devices.as_ref());
-    let allocation = allocation.context("the claim is not allocated")?;
-    let configs = Configs::allocated(allocation.config.as_deref().unwrap_or_default())?;
-    let mut devices: Vec<Device> = Vec::new();
-    for result in allocation.results.iter().flatten().filter(|result| result.driver == DRIVER) {
-        ensure!(result.pool == plugin.node, "the claim's device is on node {}, not on this one", result.pool);
-        let id: DeviceId = result.device.parse()?;
-        let entry = inventory.gpus.get(&id.gpu).with_context(|| format!("this node has no GPU {}", id.gpu))?;
-        let gpu = &entry.observed.gpu;
-        let admin_access = result.admin_access == Some(true);
-        let sharing = configs.sharing(&result.request, id.part)?.filter(|_| !admin_access);
-        let mps = match (id.part, &sharing) {
-            (Part::Share(Share { strategy: Strategy::Mps, .. }), _) => {
-                Some(Mps { daemon: id.gpu.clone(), threads: None, memory_mib: None })
-            }
-            (_, Some((group, Sharing::Mps(limits)))) => {
-                let daemon = format!("{uid}-{group}");
-                let index = devices.iter().filter(|it| it.mps.as_ref().is_some_and(|mps| mps.daemon == daemon)).count();
-                let memory_mib = limits.memory_limit(index, uuid_of(gpu, id.part));
-                Some(Mps { daemon, threads: limits.thread_limit(), memory_mib })
-            }
-            _ => None,
+/// Refuses a new claim where an instance or a vGPU stands that someone else made.
+pub fn check_vacant(record: &Record, known: &[Gpu], state: &NodeState) -> Result<(), Refusal> {
+    for (position, device) in record.devices.iter().enumerate() {
+        if let Some(MachineState::Vgpu { exists: true } | MachineState::Taken) = state.machines.get(&position) {
+            return Err(Refusal::new(format!("{} is where a vGPU stands that Tessera did not make", device.id)));
+        }
+        let Part::Slice { profile, start } = device.id.part else { continue };
+        let Some(mig) = known.iter().find(|gpu| gpu.name == device.id.gpu).and_then(|gpu| gpu.mig.as_ref()) else {
+            continue;
         };
-        let mut settings = settings(id.part, sharing.as_ref().map(|(_, sharing)| sharing), plugin.read_only);
-        if admin_access {
-            ensure!(
-                !matches!(id.part, Part::Slice { .. }) && !id.part.is_for_vm(),
-                "admin access is for whole GPUs; use class gpu.nvidia.com"
-            );
-            settings = GpuSettings::default();
+        let footprint = |profile, start| mig.profile(profile).map_or(0, |profile| mig.footprint(profile, start));
+        let mut slices = state.gpus.get(&device.id.gpu).into_iter().flat_map(|gpu| &gpu.slices);
+        if slices.any(|slice| footprint(slice.profile, slice.start) & footprint(profile, start) != 0) {
+            return Err(Refusal::new(format!("{} overlaps a MIG instance that Tessera did not make", device.id)));
         }
-        ensure!(
-            !plugin.read_only || settings.time_slice.is_none(),
-            "sharing.timeSlicingConfig.interval: this node's GPUs are read-only (hardware.readOnly); use Default"
-        );
-        let iommu = configs.iommu(&result.request, id.part)?;
-        let vm = id.part.is_for_vm().then(|| Vm {
-            address: gpu.pci_bus_id.clone(),
-            vgpu_type: gpu.profile_name(id.part).unwrap_or_default().into(),
-            iommufd: iommu.prefer_iommufd && gpu.iommufd,
-            api_device: iommu.api_device,
-            persistent: false,
-            pod_claim: claim.annotations().get(ANNOTATION_POD_CLAIM).cloned(),
-            attributes: device(&Default::default(), gpu, id.part).attributes.unwrap_or_default(),
-        });
-        ensure!(
-            vm.is_none() || !plugin.read_only,
-            "this node's GPUs are read-only (hardware.readOnly), so none goes to a virtual machine"
-        );
-        ensure!(
-            devices.iter().all(|other| other.vm.is_some() == vm.is_some()),
-            "spec.devices.requests: devices for a virtual machine and for containers are mixed; use a claim for each"
-        );
-        devices.push(Device {
-            request: result.request.split('/').next().unwrap_or_default().into(),
-            id: id.into(),
-            gpu_uuid: gpu.uuid.clone(),
-            product_name: gpu.product_name.clone(),
-            admin_access,
-            settings,
-            mps,
-            vm,
-            unknown: Default::default(),
-        });
-    }
-    Ok(Record {
-        version: VERSION,
-        uid,
-        namespace: claim.metadata.namespace.clone().unwrap_or_default(),
-        name: claim.metadata.name.clone().unwrap_or_default(),
-        pods: pods_of(claim),
-        devices,
-        restore: Default::default(),
-        releasing: false,
-        unknown: Default::default(),
-    })
-}
-
-/// Refuses `record` if what it wants of `gpu` does not fit beside the other records.
-pub fn check_overlap(record: &Record, gpu: &Gpu, others: &[Arc<Record>]) -> Result<(), Refusal> {
-    let parts = |record: &Record| record.held_on(&gpu.name).map(|device| device.id.part).collect::<Vec<_>>();
-    let others: Vec<_> = others.iter().filter(|it| it.uid != record.uid && !parts(it).is_empty()).collect();
-    let mut usage = Usage::of(gpu, others.iter().flat_map(|other| parts(other)));
-    for part in parts(record) {
-        if !usage.admits(gpu, part) {
-            let alone = others.iter().find(|other| !Usage::of(gpu, parts(other)).admits(gpu, part));
-            let blocker = alone.or(others.last());
-            let holder = match blocker {
-                Some(it) if it.namespace == record.namespace => format!("claim {}", it.name),
-                Some(it) => format!("a claim of another namespace (UID {})", it.uid),
-                None => "this same claim".into(),
-            };
-            let message = format!("{} overlaps what {holder} has on this node", gpu.device_id(part));
-            return Err(Refusal { message, blocked_by: blocker.map(|it| it.uid.clone()) });
-        }
-        usage = usage.with(gpu, part);
     }
     Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use clap::{Args, FromArgMatches};
-    use serde_json::json;
-    use tessera_api::fixtures;
-
-    use super::*;
-    use crate::inventory::Entry;
-    use crate::nvml::Observed;
-
-    fn planned(digit: char, namespace: &str, part: &str, admin: bool) -> Record {
-        let matches = Settings::augment_args(clap::Command::new("x")).get_matches_from(["x", "--node=n"]);
-        let gpu = fixtures::h100_node("n", 1).gpus.remove(0);
-        let device = format!("{}{part}", gpu.name);
-        let entry =
-            (gpu.name.clone(), Entry { observed: Observed { gpu, ..Default::default() }, ..Default::default() });
-        let result = json!({"request": "a/b", "driver": DRIVER, "pool": "n", "device": device, "adminAccess": admin});
-        let claim = json!({
-            "metadata": {"uid": digit.to_string().repeat(36), "namespace": namespace, "name": "secret-plan"},
-            "status": {"allocation": {"devices": {"results": [result]}}},
-        });
-        let inventory = Inventory { gpus: [entry].into(), ..Default::default() };
-        record(&serde_json::from_value(claim).unwrap(), &Settings::from_arg_matches(&matches).unwrap(), &inventory)
-            .unwrap()
+/// A cloud machine can come back with other cards at the same addresses. One of the same model will do, and the result
+/// has a message about each.
+pub fn adopt_replacements(record: &mut Record, state: &NodeState) -> Result<Vec<String>, Refusal> {
+    let mut messages = Vec::new();
+    for device in &mut record.devices {
+        let name = &device.id.gpu;
+        let Some(gpu) = state.gpus.get(name).filter(|gpu| gpu.uuid != device.gpu_uuid) else { continue };
+        if gpu.product_name != device.product_name {
+            return Err(Refusal::new(format!(
+                "{name} was a {} and is now a {}",
+                device.product_name, gpu.product_name
+            )));
+        }
+        messages.push(format!("{name} was {} and is now {}, a GPU of the same model", device.gpu_uuid, gpu.uuid));
+        device.gpu_uuid = gpu.uuid.clone();
     }
+    messages.dedup();
+    Ok(messages)
+}
 
-    #[test]
-    fn an_overlap_is_refused_without_naming_another_namespaces_claim() {
-        let gpu = &fixtures::h100_node("n", 1).gpus[0];
-        let held = [Arc::new(planned('a', "one", "-mig-3g40gb-9-4", false))];
-        let check = |namespace, part, admin| check_overlap(&planned('b', namespace, part, admin), gpu, &held);
-        assert!(check("two", "-mig-4g40gb-5-0", false).is_ok() && check("two", "", true).is_ok());
-        assert!(check("one", "", false).unwrap_err().message.contains("claim secret-plan"));
-        let refusal = check("two", "-mig-1g10gb-19-6", false).unwrap_err();
-        assert!(!refusal.message.contains("secret-plan") && refusal.blocked_by == Some(held[0].uid.clone()));
+/// When the record with the original settings is lost, the driver's defaults are the best guess.
+pub fn presume_originals(record: &mut Record) {
+    for name in record.gpus() {
+        let original = DEFAULTS.changed_by(record.settings_of(&name));
+        if original != GpuSettings::default() {
+            record.restore.insert(name, original);
+        }
     }
+}
 
-    #[test]
-    fn shares_of_a_gpu_use_one_daemon_in_exclusive_mode() {
-        let device = planned('a', "one", "-mps-1024-0", false).devices.remove(0);
-        assert_eq!((device.request.as_str(), device.mps.unwrap().daemon), ("a", device.id.gpu.clone()));
-        assert_eq!(
-            device.settings,
-            GpuSettings { mig: Some(false), compute_mode: Some(COMPUTE_EXCLUSIVE), time_slice: None }
-        );
+/// Enters what is to be put back after the claim: what it is about to change, and what `others` have changed.
+pub fn note_originals(record: &mut Record, others: &[Arc<Record>], state: &NodeState) {
+    for (name, gpu) in &state.gpus {
+        let recorded = others.iter().filter_map(|other| other.restore.get(name)).chain(record.restore.get(name));
+        let now = GpuSettings { time_slice: DEFAULTS.time_slice, ..gpu.settings };
+        let original = recorded.fold(GpuSettings::default(), |all, settings| all.or(*settings));
+        let original = original.or(now.changed_by(record.settings_of(name)));
+        if original != GpuSettings::default() && record.held_on(name).next().is_some() {
+            record.restore.insert(name.clone(), original);
+        }
     }
+    for (position, machine) in &state.machines {
+        if let (MachineState::OnNvidia { is_persistent: true }, Some(vm)) = (machine, &mut record.devices[*position].vm)
+        {
+            vm.persistent = true;
+        }
+    }
+}
+
+/// The driver refuses every compute mode while MIG is on, so MIG goes off before that is set and on after it.
+fn to_set(gpu: &str, now: GpuSettings, wanted: GpuSettings) -> Vec<Step> {
+    let new_mode = wanted.compute_mode.filter(|mode| now.compute_mode.is_some_and(|current| current != *mode));
+    let wants_mig = now.mig.is_some() && wanted.mig.or(now.mig) == Some(true);
+    let has_mig = now.mig == Some(true);
+    let keeps_mig = has_mig && wants_mig && new_mode.is_none();
+    let mut steps = Vec::new();
+    if has_mig && !keeps_mig {
+        steps.push(Step::SetMig { gpu: gpu.into(), enabled: false });
+    }
+    steps.extend(new_mode.map(|mode| Step::SetComputeMode { gpu: gpu.into(), mode }));
+    steps.extend(wanted.time_slice.map(|interval| Step::SetTimeSlice { gpu: gpu.into(), interval }));
+    if wants_mig && !keeps_mig {
+        steps.push(Step::SetMig { gpu: gpu.into(), enabled: true });
+    }
+    steps
+}
+
+fn to_prepare_machine(record: &Record, state: &NodeState) -> anyhow::Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for (device, own) in record.devices.iter().enumerate() {
+        match state.machines.get(&device).with_context(|| format!("this node has no GPU {}", own.id.gpu))? {
+            MachineState::OnVfio | MachineState::Vgpu { exists: true } => {}
+            MachineState::Vgpu { exists: false } | MachineState::Taken => steps.push(Step::CreateVgpu { device }),
+            MachineState::OnNvidia { is_persistent: true } => {
+                steps.extend([Step::SetPersistence { device, enabled: false }, Step::BindToVfio { device }]);
+            }
+            MachineState::OnNvidia { is_persistent: false } | MachineState::Between => {
+                steps.push(Step::BindToVfio { device });
+            }
+        }
+    }
+    Ok(steps)
+}
+
+/// The steps that make the record true.
+pub fn to_prepare(record: &Record, state: &NodeState, time_slices: TimeSlices) -> anyhow::Result<Vec<Step>> {
+    if record.is_for_vm() {
+        return to_prepare_machine(record, state);
+    }
+    let mut steps = Vec::new();
+    for name in record.gpus() {
+        let mut wanted = record.settings_of(&name);
+        if time_slices == TimeSlices::Set {
+            wanted.time_slice = None;
+        }
+        steps.extend(to_set(&name, gpu_of(state, &name)?.settings, wanted));
+    }
+    for device in &record.devices {
+        let gpu = gpu_of(state, &device.id.gpu)?;
+        let compute_of = |profile, start| gpu.slice_at(profile, start).map_or(&[][..], |slice| &slice.compute);
+        match device.id.part {
+            Part::Slice { profile, start } if compute_of(profile, start).is_empty() => {
+                steps.push(Step::CreateSlice { gpu: device.id.gpu.clone(), profile, start });
+            }
+            Part::Static { profile, start, compute } if !compute_of(profile, start).contains(&compute) => {
+                bail!(Refusal::new(format!("the MIG device {} no longer exists", device.id)));
+            }
+            _ => {}
+        }
+    }
+    steps.extend(record.daemons().difference(&state.daemons).map(|daemon| Step::StartMps { daemon: daemon.clone() }));
+    Ok(steps)
+}
+
+/// The steps of a prepare that `hardware.readOnly` allows. A setting that the claim can do without is left as it is.
+pub fn within_read_only(mut steps: Vec<Step>) -> Result<Vec<Step>, Refusal> {
+    steps.retain(|step| !matches!(step, Step::SetComputeMode { .. } | Step::SetTimeSlice { .. }));
+    match steps.iter().find(|step| step.changes_gpu()) {
+        Some(step) => Err(Refusal::new(format!("the claim needs {step}, and this node's GPUs are read-only"))),
+        None => Ok(steps),
+    }
+}
+
+fn to_release_machine(record: &Record, state: &NodeState) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for (&device, machine) in state.machines.iter().filter(|(device, _)| !record.devices[**device].id.is_unknown()) {
+        match machine {
+            MachineState::Vgpu { exists: true } => steps.push(Step::RemoveVgpu { device }),
+            MachineState::Vgpu { exists: false } | MachineState::Taken => {}
+            // Even with the GPU on NVIDIA's driver, another function of its card may have moved.
+            MachineState::OnVfio | MachineState::Between | MachineState::OnNvidia { .. } => {
+                steps.push(Step::BindToNvidia { device });
+            }
+        }
+        let was_persistent = record.devices[device].vm.as_ref().is_some_and(|vm| vm.persistent);
+        if was_persistent && *machine != (MachineState::OnNvidia { is_persistent: true }) {
+            steps.push(Step::SetPersistence { device, enabled: true });
+        }
+    }
+    steps
+}
+
+/// The steps that undo what was made for the record, as far as none of `others` needs it.
+pub fn to_release(record: &Record, others: &[Arc<Record>], state: &NodeState) -> Vec<Step> {
+    if record.is_for_vm() {
+        return to_release_machine(record, state);
+    }
+    let others = || others.iter().filter(|other| other.uid != record.uid);
+    let is_shared = |daemon: &String| others().any(|other| other.daemons().contains(daemon));
+    let unused = record.daemons().into_iter().filter(|daemon| !is_shared(daemon));
+    let mut steps = Vec::from_iter(unused.map(|daemon| Step::StopMps { daemon }));
+    for (name, gpu) in &state.gpus {
+        for device in record.held_on(name) {
+            if let Part::Slice { profile, start } = device.id.part
+                && gpu.slice_at(profile, start).is_some()
+            {
+                steps.push(Step::DestroySlice { gpu: name.clone(), profile, start });
+            }
+        }
+        if let Some(original) = record.restore.get(name)
+            && others().all(|other| other.held_on(name).next().is_none())
+        {
+            steps.extend(to_set(name, gpu.settings, *original));
+        }
+    }
+    steps
 }

@@ -82,3 +82,27 @@ proptest! {
         prop_assert!(decode(&bytes).is_err());
     }
 }
+
+#[test]
+fn a_blank_file_becomes_its_record_or_leaves_no_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = || Store::open(folder.path().into()).unwrap();
+    let record = decode(V1.as_bytes()).unwrap();
+    let files = || storage::names_in(folder.path());
+
+    let store = open();
+    store.make_blank(&record.uid).unwrap();
+    store.discard_blank(&record.uid).unwrap();
+    assert_eq!(files(), [""; 0]);
+
+    store.make_blank(&record.uid).unwrap();
+    assert_eq!(files().len(), 1);
+    assert!(open().all().is_empty() && files().is_empty(), "a plugin that was killed here has lost nothing");
+
+    let store = open();
+    store.make_blank(&record.uid).unwrap();
+    store.put(&record).unwrap();
+    store.make_blank(&record.uid).unwrap();
+    store.discard_blank(&record.uid).unwrap();
+    assert_eq!(open().get(&record.uid).as_deref(), Some(&record));
+}

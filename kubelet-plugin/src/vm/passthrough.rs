@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use anyhow::ensure;
 use tessera_api::gpunode::Check;
 
-use crate::driver::{Root, Sysfs};
+use crate::driver::{Root, Sysfs, release_of};
 use crate::settings::Host;
 use crate::storage;
 
@@ -15,6 +15,8 @@ const VFIO: &str = "vfio-pci";
 const NVIDIA: &str = "nvidia";
 /// The PCI class of bridges, which stay on their driver.
 const BRIDGE: &str = "0x0604";
+/// The first driver that takes a GPU from nvidia-drm when it is unbound. Earlier ones wait for good.
+const DETACHES_DRM: [u32; 2] = [580, 105];
 
 fn driver(sysfs: &Sysfs, address: &str) -> Option<String> {
     sysfs.target(Sysfs::device(address).join("driver"))
@@ -37,7 +39,7 @@ pub fn is_bound(sysfs: &Sysfs, address: &str) -> bool {
 }
 
 /// What keeps the GPU from being passed through.
-pub fn obstacle(sysfs: &Sysfs, address: &str) -> Option<Check> {
+pub fn obstacle(sysfs: &Sysfs, address: &str, driver_version: &str) -> Option<Check> {
     let warning = |message: String, fix: &str| Some(Check::warning("passthrough", message, fix));
     let card = |it: &str| it.split('.').next().map(String::from);
     let members = members(sysfs, address);
@@ -57,6 +59,13 @@ pub fn obstacle(sysfs: &Sysfs, address: &str) -> Option<Check> {
         warning(
             format!("{address} has virtual functions"),
             "turn them off with `sriov-manage -d`, or use the GPU for vGPUs",
+        )
+    } else if release_of(driver_version) < DETACHES_DRM
+        && sysfs.read("module/nvidia_drm/parameters/modeset").as_deref() == Some("Y")
+    {
+        warning(
+            "nvidia-drm runs with modeset=1, and this driver then never lets go of a GPU".into(),
+            "load nvidia-drm with modeset=0, or upgrade the driver to 580.105 or later",
         )
     } else {
         None

@@ -88,6 +88,15 @@ pub fn foreign(sysfs: &Sysfs, address: &str, own: usize) -> Option<Check> {
     })
 }
 
+/// The mediated device with this UUID, or the virtual function of the slot if that is a vGPU itself.
+pub fn find(sysfs: &Sysfs, address: &str, slot: u32, uuid: &str) -> Option<Handover> {
+    let parent = parent(sysfs, address, slot);
+    match sysfs.read(current_type(&parent)) {
+        Some(id) => (id != "0").then_some(Handover::Function(parent)),
+        None => Some(Handover::Mediated(uuid.into())).filter(|handover| sysfs.has(handover.folder())),
+    }
+}
+
 /// Whether the virtual function of a slot has a vGPU.
 pub fn is_taken(sysfs: &Sysfs, address: &str, slot: u32) -> bool {
     Some(parent(sysfs, address, slot)).filter(|it| it != address).is_some_and(|function| count_on(sysfs, &function) > 0)
@@ -102,7 +111,7 @@ fn creatable(listing: &str, name: &str) -> Option<u32> {
 }
 
 /// Makes the vGPU, unless it exists.
-pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<Handover> {
+pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<()> {
     let (parent, name) = (parent(sysfs, &vm.address, slot), &vm.vgpu_type);
     let no_room = || format!("the GPU can make no {name} now");
     if let Some(current) = sysfs.read(current_type(&parent)) {
@@ -110,10 +119,9 @@ pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<H
             let listing = sysfs.read(Sysfs::device(&parent).join("nvidia/creatable_vgpu_types")).unwrap_or_default();
             sysfs.write(current_type(&parent), &creatable(&listing, name).with_context(no_room)?.to_string())?;
         }
-        return Ok(Handover::Function(parent));
+        return Ok(());
     }
-    let handover = Handover::Mediated(uuid.into());
-    if !sysfs.has(handover.folder()) {
+    if !sysfs.has(Handover::Mediated(uuid.into()).folder()) {
         let mut types = sysfs.names(mdev_types(&parent)).into_iter().map(|it| mdev_types(&parent).join(it));
         let folder = types.find(|it| sysfs.read(it.join("name")).is_some_and(|it| short_name(&it) == name));
         let folder =
@@ -121,7 +129,7 @@ pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<H
         ensure!(sysfs.read(folder.join("available_instances")).as_deref() != Some("0"), no_room());
         sysfs.write(folder.join("create"), uuid)?;
     }
-    Ok(handover)
+    Ok(())
 }
 
 /// Removes the vGPU, if it exists.

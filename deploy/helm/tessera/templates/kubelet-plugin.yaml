@@ -61,6 +61,16 @@ spec:
             {{- if eq .Values.shares.onOverrun "Report" }}
             - --report-overruns-only
             {{- end }}
+            {{- if .Values.shares.view }}
+            - --share-view
+            {{- end }}
+            {{- if not $values.driverFirst }}
+            - --image-driver-first
+            {{- end }}
+            - --occupied-mib={{ int .Values.gpus.occupiedMiB }}
+            {{- with .Values.gpus.extraDevices }}
+            - --extra-devices={{ join "," . }}
+            {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

@@ -1,0 +1,274 @@
+//! Turns an allocated claim into a record, and checks it against the others. Nothing here does I/O.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
+use tessera_api::config::{Configs, Memory, Sharing};
+use tessera_api::device_id::{DeviceId, Part, Share, Strategy};
+use tessera_api::devices::device;
+use tessera_api::gpunode::{Gpu, PodRef};
+use tessera_api::legacy::Kind;
+use tessera_api::names::{ANNOTATION_GPU, ANNOTATION_POD_CLAIM, ANNOTATION_TEMPLATE, DRIVER};
+use tessera_api::template::Template;
+use tessera_api::usage::Usage;
+use tessera_api::{legacy, one_line};
+
+use crate::devices::Refusal;
+use crate::inventory::Inventory;
+use crate::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
+use crate::record::{ClaimUid, Device, GpuSettings, Mps, Record, VERSION, Vm};
+use crate::settings::{Options, Settings};
+
+/// The pods that have reserved the claim.
+pub fn pods_of(claim: &ResourceClaim) -> Vec<PodRef> {
+    let consumers = claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten());
+    consumers
+        .filter(|consumer| consumer.resource == "pods")
+        .map(|pod| PodRef { name: pod.name.clone(), uid: pod.uid.clone() })
+        .collect()
+}
+
+/// What the GPU must be set to for `part` to be used in this way.
+fn settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettings {
+    let (strategy, interval) = match (part, sharing) {
+        (Part::Slice { .. }, _) => return GpuSettings { mig: Some(true), ..Default::default() },
+        (Part::Static { .. } | Part::Vfio | Part::Vgpu { .. }, _) => return GpuSettings::default(),
+        (Part::Share(Share { strategy, .. }), _) => (Some(strategy), 0),
+        (Part::Whole, Some(Sharing::Mps(_))) => (Some(Strategy::Mps), 0),
+        (Part::Whole, Some(Sharing::TimeSlicing(interval))) => (Some(Strategy::TimeSlicing), *interval),
+        (Part::Whole, None) => (None, 0),
+    };
+    // In exclusive mode a process that leaves MPS gets no context at all.
+    let mode = |strategy| if strategy == Strategy::Mps { COMPUTE_EXCLUSIVE } else { COMPUTE_DEFAULT };
+    let compute_mode = strategy.filter(|_| !read_only).map(mode);
+    GpuSettings { mig: Some(false), compute_mode, time_slice: Some(interval).filter(|&interval| interval > 0) }
+}
+
+/// The UUID by which a config names the device. A slice made on demand has none yet.
+fn uuid_of(gpu: &Gpu, part: Part) -> &str {
+    let Part::Static { start, compute, .. } = part else { return &gpu.uuid };
+    let instances = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| instance.start == start);
+    instances
+        .flat_map(|instance| &instance.devices)
+        .find(|device| device.id == compute)
+        .map_or("", |device| &device.uuid)
+}
+
+/// If Tessera made the claim for a share: the name by which its pod asked, and whether that comes with a view.
+///
+/// The device plugin's replicas see the whole GPU, and their programs may be tuned to that.
+fn asked_by(claim: &ResourceClaim) -> Option<(&'static str, Option<bool>)> {
+    let template = Template::of_name(claim.annotations().get(ANNOTATION_TEMPLATE)?)?;
+    let is_one_line = claim.annotations().get(ANNOTATION_POD_CLAIM).is_some_and(|name| name == one_line::CLAIM);
+    match template.ask()?.kind {
+        Kind::Share(..) if is_one_line => Some((ANNOTATION_GPU, Some(true))),
+        Kind::Share(Memory::Mib(_), _) => Some((legacy::MEMORY, Some(true))),
+        Kind::Share(Memory::BasisPoints(_), _) => Some((legacy::PERCENTAGE, Some(true))),
+        Kind::Replica(_) => Some((legacy::REPLICA, None)),
+        Kind::Whole | Kind::Slice(_) => None,
+    }
+}
+
+/// What the claim should have on this node.
+pub fn record(
+    claim: &ResourceClaim,
+    plugin: &Settings,
+    options: &Options,
+    inventory: &Inventory,
+) -> anyhow::Result<Record> {
+    let uid = ClaimUid::try_from(claim.metadata.uid.clone().unwrap_or_default())?;
+    let allocation = claim.status.as_ref().and_then(|status| status.allocation.as_ref()?.devices.as_ref());
+    let allocation = allocation.context("the claim is not allocated")?;
+    let configs = Configs::allocated(allocation.config.as_deref().unwrap_or_default())?;
+    let (asked_by, implied_view) = asked_by(claim).unzip();
+    let mut devices: Vec<Device> = Vec::new();
+    for result in allocation.results.iter().flatten().filter(|result| result.driver == DRIVER) {
+        ensure!(result.pool == plugin.node, "the claim's device is on node {}, not on this one", result.pool);
+        let id: DeviceId = result.device.parse()?;
+        let entry = inventory.gpus.get(&id.gpu).with_context(|| format!("this node has no GPU {}", id.gpu))?;
+        let gpu = &entry.observed.gpu;
+        let admin_access = result.admin_access == Some(true);
+        let sharing = configs.sharing(&result.request, id.part)?.filter(|_| !admin_access);
+        let mps = match (id.part, &sharing) {
+            (Part::Share(Share { strategy: Strategy::Mps, .. }), _) => {
+                Some(Mps { daemon: id.gpu.clone(), threads: None, memory_mib: None })
+            }
+            (_, Some((group, Sharing::Mps(limits)))) => {
+                let daemon = format!("{uid}-{group}");
+                let index = devices
+                    .iter()
+                    .filter(|earlier| earlier.mps.as_ref().is_some_and(|mps| mps.daemon == daemon))
+                    .count();
+                let memory_mib = limits.memory_limit(index, uuid_of(gpu, id.part));
+                Some(Mps { daemon, threads: limits.thread_limit(), memory_mib })
+            }
+            _ => None,
+        };
+        ensure!(
+            mps.is_none() || entry.supports_mps(),
+            Refusal::new(format!(
+                "MPS needs compute capability 7.0, and {} has {}; use TimeSlicing",
+                id.gpu, gpu.compute_capability
+            ))
+        );
+        let view = matches!(id.part, Part::Share(_))
+            && implied_view.flatten().or(configs.view(&result.request)?).unwrap_or(options.share_view);
+        let mut settings = settings(id.part, sharing.as_ref().map(|(_, sharing)| sharing), plugin.read_only);
+        if admin_access {
+            ensure!(
+                !matches!(id.part, Part::Slice { .. }) && !id.part.is_for_vm(),
+                "admin access is for whole GPUs; use class gpu.nvidia.com"
+            );
+            settings = GpuSettings::default();
+        }
+        ensure!(
+            !plugin.read_only || settings.time_slice.is_none(),
+            "sharing.timeSlicingConfig.interval: this node's GPUs are read-only (hardware.readOnly); use Default"
+        );
+        let iommu = configs.iommu(&result.request, id.part)?;
+        let vm = id.part.is_for_vm().then(|| Vm {
+            address: gpu.pci_bus_id.clone(),
+            vgpu_type: gpu.profile_name(id.part).unwrap_or_default().into(),
+            iommufd: iommu.prefer_iommufd && gpu.iommufd,
+            api_device: iommu.api_device,
+            persistent: false,
+            pod_claim: claim.annotations().get(ANNOTATION_POD_CLAIM).cloned(),
+            attributes: device(&Default::default(), gpu, id.part).attributes.unwrap_or_default(),
+        });
+        ensure!(
+            vm.is_none() || !plugin.read_only,
+            "this node's GPUs are read-only (hardware.readOnly), so none goes to a virtual machine"
+        );
+        ensure!(
+            devices.iter().all(|other| other.vm.is_some() == vm.is_some()),
+            "spec.devices.requests: devices for a virtual machine and for containers are mixed; use a claim for each"
+        );
+        devices.push(Device {
+            request: result.request.split('/').next().unwrap_or_default().into(),
+            id: id.into(),
+            gpu_uuid: gpu.uuid.clone(),
+            product_name: gpu.product_name.clone(),
+            admin_access,
+            settings,
+            mps,
+            vm,
+            view,
+            unknown: Default::default(),
+        });
+    }
+    Ok(Record {
+        version: VERSION,
+        uid,
+        namespace: claim.metadata.namespace.clone().unwrap_or_default(),
+        name: claim.metadata.name.clone().unwrap_or_default(),
+        pods: pods_of(claim),
+        devices,
+        restore: Default::default(),
+        releasing: false,
+        driver_first: !options.image_driver_first,
+        asked_by: asked_by.map(String::from),
+        unknown: Default::default(),
+    })
+}
+
+/// Refuses `record` if what it wants of `gpu` does not fit beside the other records.
+pub fn check_overlap(record: &Record, gpu: &Gpu, others: &[Arc<Record>]) -> Result<(), Refusal> {
+    let parts = |record: &Record| record.held_on(&gpu.name).map(|device| device.id.part).collect::<Vec<_>>();
+    let others: Vec<_> = others.iter().filter(|other| other.uid != record.uid && !parts(other).is_empty()).collect();
+    let mut usage = Usage::of(gpu, others.iter().flat_map(|other| parts(other)));
+    for part in parts(record) {
+        if !usage.admits(gpu, part) {
+            let alone = others.iter().find(|other| !Usage::of(gpu, parts(other)).admits(gpu, part));
+            let blocker = alone.or(others.last());
+            let holder = match blocker {
+                Some(other) if other.namespace == record.namespace => format!("claim {}", other.name),
+                Some(other) => format!("a claim of another namespace (UID {})", other.uid),
+                None => "this same claim".into(),
+            };
+            let message = format!("{} overlaps what {holder} has on this node", gpu.device_id(part));
+            return Err(Refusal { message, blocked_by: blocker.map(|other| other.uid.clone()) });
+        }
+        usage = usage.with(gpu, part);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+pub mod tests {
+    use clap::{Args, FromArgMatches};
+    use serde_json::{Value, json};
+    use tessera_api::fixtures;
+
+    use super::*;
+    use crate::inventory::tests::h100;
+
+    fn claim(digit: char, namespace: &str, part: &str, admin: bool) -> Value {
+        let device = format!("gpu-0000-10-00-0{part}");
+        let result = json!({"request": "a/b", "driver": DRIVER, "pool": "n", "device": device, "adminAccess": admin});
+        json!({
+            "metadata": {"uid": digit.to_string().repeat(36), "namespace": namespace, "name": "secret-plan"},
+            "status": {"allocation": {"devices": {"results": [result]}}},
+        })
+    }
+
+    fn record_of(claim: Value, options: &Options, inventory: &Inventory) -> anyhow::Result<Record> {
+        let matches = Settings::augment_args(clap::Command::new("x")).get_matches_from(["x", "--node=n"]);
+        record(&serde_json::from_value(claim)?, &Settings::from_arg_matches(&matches)?, options, inventory)
+    }
+
+    /// The record of a claim for a part of the first GPU of a node of H100s.
+    pub fn planned(digit: char, namespace: &str, part: &str, admin: bool) -> Record {
+        record_of(claim(digit, namespace, part, admin), &Options::default(), &h100()).unwrap()
+    }
+
+    #[test]
+    fn a_view_comes_from_the_request_then_the_claim_then_the_class_then_the_chart() {
+        let has_view = |template: &str, views: &[(&str, Value)], share_view| {
+            let mut claim = claim('a', "one", "-mps-1024-0", false);
+            claim["metadata"]["annotations"] =
+                json!({ANNOTATION_TEMPLATE: format!("tessera-translated.{template}.x1")});
+            let config = |(source, view): &(&str, Value)| {
+                let parameters = json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuShare", "view": view});
+                json!({"source": source, "opaque": {"driver": DRIVER, "parameters": parameters}})
+            };
+            claim["status"]["allocation"]["devices"]["config"] = views.iter().map(config).collect();
+            record_of(claim, &Options { share_view, ..Default::default() }, &h100()).unwrap().devices[0].view
+        };
+        assert_eq!([false, true].map(|chart| has_view("none", &[], chart)), [false, true]);
+        assert_eq!([false, true].map(|chart| has_view("replica-4", &[], chart)), [false, true]);
+        assert!(has_view("share-1024mi-0", &[("FromClass", json!(false))], false));
+        assert!(has_view("none", &[("FromClass", json!(true)), ("FromClaim", Value::Null)], false));
+        assert!(!has_view("none", &[("FromClass", json!(true)), ("FromClaim", json!(false))], true));
+    }
+
+    #[test]
+    fn mps_is_refused_before_volta() {
+        let mut inventory = h100();
+        inventory.gpus.values_mut().for_each(|entry| entry.observed.gpu.compute_capability = "6.1".into());
+        let error = record_of(claim('a', "one", "-mps-1024-0", false), &Options::default(), &inventory).unwrap_err();
+        assert!(error.is::<Refusal>() && error.to_string().contains("has 6.1"), "{error}");
+    }
+
+    #[test]
+    fn an_overlap_is_refused_without_naming_another_namespaces_claim() {
+        let gpu = &fixtures::h100_node("n", 1).gpus[0];
+        let held = [Arc::new(planned('a', "one", "-mig-3g40gb-9-4", false))];
+        let check = |namespace, part, admin| check_overlap(&planned('b', namespace, part, admin), gpu, &held);
+        assert!(check("two", "-mig-4g40gb-5-0", false).is_ok() && check("two", "", true).is_ok());
+        assert!(check("one", "", false).unwrap_err().message.contains("claim secret-plan"));
+        let refusal = check("two", "-mig-1g10gb-19-6", false).unwrap_err();
+        assert!(!refusal.message.contains("secret-plan") && refusal.blocked_by == Some(held[0].uid.clone()));
+    }
+
+    #[test]
+    fn shares_of_a_gpu_use_one_daemon_in_exclusive_mode() {
+        let device = planned('a', "one", "-mps-1024-0", false).devices.remove(0);
+        assert_eq!((device.request.as_str(), device.mps.unwrap().daemon), ("a", device.id.gpu.clone()));
+        assert_eq!(
+            device.settings,
+            GpuSettings { mig: Some(false), compute_mode: Some(COMPUTE_EXCLUSIVE), time_slice: None }
+        );
+    }
+}

@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::Args;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
-use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus};
+use tessera_api::gpunode::{CORDONED, Gpu, GpuNode, GpuNodeStatus};
 
 use crate::cluster::{Cluster, checked, code, said};
 use crate::output::{count, print};
@@ -89,26 +89,32 @@ async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) 
     }
 }
 
-/// Cordons or uncordons, and waits until the node's plugin has taken that up.
-pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::Result<Found> {
-    let (found, start) = (find(cluster, target).await?, Instant::now());
-    let already = if write(cluster, &found, cordoned, target.dry_run).await? { "" } else { "already " };
-    let has_followed =
-        |it: &Gpu| it.name == found.gpu.name && (it.fault().is_some() || it.unhealthy.is_some() == cordoned);
-    while !target.dry_run
-        && !cluster
-            .all::<GpuNode>()
-            .get(&found.node)
-            .await
-            .map_err(said)?
-            .status
-            .is_some_and(|it| it.gpus.iter().any(has_followed))
-    {
+/// Waits a while for the node's status to pass `test`, and returns whether it did.
+pub async fn plugin_reports(
+    cluster: &Cluster,
+    node: &str,
+    test: impl Fn(&GpuNodeStatus) -> bool,
+) -> anyhow::Result<bool> {
+    let start = Instant::now();
+    while !cluster.all::<GpuNode>().get(node).await.map_err(said)?.status.as_ref().is_some_and(&test) {
         if start.elapsed() > PLUGIN_LIMIT {
-            eprintln!("warning: the plugin of {} has not answered; this takes effect when it does", found.node);
-            break;
+            return Ok(false);
         }
         tokio::time::sleep(POLL).await;
+    }
+    Ok(true)
+}
+
+/// Cordons or uncordons, and waits until the node's plugin has taken that up.
+pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::Result<Found> {
+    let found = find(cluster, target).await?;
+    let already = if write(cluster, &found, cordoned, target.dry_run).await? { "" } else { "already " };
+    let has_followed = |gpu: &Gpu| {
+        gpu.name == found.gpu.name
+            && (gpu.fault().is_some() || (gpu.unhealthy.as_deref() == Some(CORDONED)) == cordoned)
+    };
+    if !target.dry_run && !plugin_reports(cluster, &found.node, |status| status.gpus.iter().any(has_followed)).await? {
+        eprintln!("warning: the plugin of {} has not answered; this takes effect when it does", found.node);
     }
     print(&format!(
         "{} {already}{}cordoned{}\n",

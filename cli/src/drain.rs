@@ -5,13 +5,17 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::PostParams;
+use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::json;
+use tessera_api::gpunode::{CHECK_PAUSED, GpuNode, GpuNodeStatus, PAUSE_AFTER_DRAIN};
+use tessera_api::names::ANNOTATION_DRAINED_AT;
 use tessera_api::pods::has_controller;
 
 use crate::Passed;
 use crate::cluster::{Cluster, code, said};
-use crate::cordon::{Found, Target, set};
+use crate::cordon::{Found, Target, plugin_reports, set};
 use crate::evict::evict;
 use crate::output::{duration, plain, print};
 use crate::snapshot::{self, Holding};
@@ -58,13 +62,30 @@ async fn try_to_evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<Str
     }
 }
 
+/// Has the node's plugin close the GPU, which a reset needs, and says how that went.
+async fn make_way_for_reset(cluster: &Cluster, found: &Found) -> anyhow::Result<String> {
+    let patch =
+        Patch::Merge(json!({"metadata": {"annotations": {ANNOTATION_DRAINED_AT: Timestamp::now().to_string()}}}));
+    cluster.all::<GpuNode>().patch(&found.node, &PatchParams::default(), &patch).await.map_err(said)?;
+    let has_let_go = |status: &GpuNodeStatus| status.check(CHECK_PAUSED).is_some() || status.driver.version.is_empty();
+    Ok(if plugin_reports(cluster, &found.node, has_let_go).await? {
+        format!("it can be reset for {} s; drain it again for more time", PAUSE_AFTER_DRAIN.as_secs())
+    } else {
+        format!("the plugin has not closed it; to reset it, cordon and drain the node {}", found.node)
+    })
+}
+
 pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Arguments) -> anyhow::Result<Passed> {
     let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
     let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
     loop {
         let (claims, mut pods) = users(cluster, &found).await?;
         if claims.is_empty() {
-            return say(format!("{} drained", found.title)).map(|()| true);
+            say(format!("{} drained", found.title))?;
+            if !target.dry_run {
+                say(make_way_for_reset(cluster, &found).await?)?;
+            }
+            return Ok(true);
         }
         pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
         let is_bare = |pod: &Pod| !has_controller(&pod.metadata);

@@ -11,7 +11,7 @@ use clap::Args;
 use serde::Serialize;
 use tessera_allocator::Node;
 use tessera_allocator::capacity::Capacity;
-use tessera_api::gpunode::GpuNodeStatus;
+use tessera_api::gpunode::{CHECK_UNCLAIMED, CHECK_UNDESCRIBED, GpuNodeStatus, OCCUPIED};
 use tessera_scheduler::ReservationRecord;
 
 use self::budgets::BudgetView;
@@ -53,7 +53,7 @@ struct GpuView {
     name: String,
     uuid: String,
     model: String,
-    /// `ok`, `saved`, `cordoned`, `tainted`, `excluded`, `offline` or `unhealthy`.
+    /// `ok`, `saved`, `cordoned`, `occupied`, `tainted`, `excluded`, `offline` or `unhealthy`.
     state: &'static str,
     /// The pod that it is reserved for, as `NAMESPACE/POD`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,6 +76,9 @@ struct NodeView {
     offline: Option<String>,
     capacity: Capacity,
     gpus: Vec<GpuView>,
+    /// Memory that no claim accounts for, and GPUs that are not listed because they could not be described.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
     /// The models of the GPUs that `-n` has left out, one entry for each GPU.
     #[serde(skip)]
     left_out: Vec<String>,
@@ -119,6 +122,7 @@ fn gpu_view(
     let reservation = reservations.iter().find(|record| record.node == node.name && record.gpus.contains(&gpu.name));
     let states = [
         (gpu.fault().is_some(), "unhealthy"),
+        (gpu.unhealthy.as_deref() == Some(OCCUPIED), "occupied"),
         (gpu.unhealthy.is_some(), "cordoned"),
         (node.is_tainted(index), "tainted"),
         (node.offline.is_some(), "offline"),
@@ -155,7 +159,10 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
         report.capacity += capacity;
         if namespace.is_none() || !gpus.is_empty() {
             let (driver_version, cuda_version) = (status.driver.version.clone(), status.driver.cuda_version.clone());
+            let noted =
+                status.checks.iter().filter(|check| [CHECK_UNCLAIMED, CHECK_UNDESCRIBED].contains(&&*check.name));
             report.nodes.push(NodeView {
+                notes: noted.map(|check| check.message.clone()).collect(),
                 name: name.clone(),
                 driver_version,
                 cuda_version,

@@ -102,11 +102,14 @@ fn rows(
     let row = |it: &Holding, pod: &String| {
         let (position, gpu) =
             statuses.get(&it.node)?.gpus.iter().enumerate().find(|(_, gpu)| gpu.name == it.device.gpu)?;
-        let is_it = |own: &&Activity| {
-            (&own.namespace, &own.claim, &own.pod, &own.device) == (&it.namespace, &it.claim, pod, &it.device)
-        };
-        let activity =
-            activity.get(&it.node).into_iter().flatten().find(is_it).filter(|_| gpu.fault().is_none()).cloned();
+        let is_of_pod = |own: &&Activity| (&own.namespace, &own.claim, &own.pod) == (&it.namespace, &it.claim, pod);
+        let of_pod = || activity.get(&it.node).into_iter().flatten().filter(is_of_pod);
+        let activity = of_pod().find(|own| own.device == it.device);
+        // The plugin leaves out a device of a shared claim that only the other pods have.
+        if activity.is_none() && it.pods.len() > 1 && gpu.fault().is_none() && of_pod().next().is_some() {
+            return None;
+        }
+        let activity = if gpu.fault().is_none() { activity.cloned() } else { None };
         Some(Row {
             namespace: it.namespace.clone(),
             pod: pod.clone(),
@@ -192,8 +195,8 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
     let by_node = |pod: Pod| Some((pod.spec.as_ref()?.node_name.clone()?, pod));
     let (mut holdings, statuses, plugins) =
         tokio::try_join!(snapshot::holdings(&claims), snapshot::statuses(cluster), list(&pods, of_plugins, by_node))?;
-    holdings.iter_mut().for_each(|it| it.pods.retain(|pod| arguments.pods.is_empty() || arguments.pods.contains(pod)));
-    holdings.retain(|it| !it.admin && !it.pods.is_empty());
+    let is_wanted = |pod: &String| arguments.pods.is_empty() || arguments.pods.contains(pod);
+    holdings.retain(|holding| !holding.admin && holding.pods.iter().any(is_wanted));
     let (plugins, nodes) = (&BTreeMap::from_iter(plugins), BTreeSet::from_iter(holdings.iter().map(|it| &it.node)));
     let asked = futures::stream::iter(nodes).map(|node| async move { (node, ask(cluster, plugins.get(node)).await) });
     let (mut activity, mut failures) = (BTreeMap::new(), Vec::new());
@@ -209,6 +212,7 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
         eprintln!("warning: {}", plain(&message));
     }
     let mut rows = rows(&holdings, &statuses, &activity);
+    rows.retain(|row| is_wanted(&row.pod));
     rows.retain(|row| arguments.idle.is_none_or(|least| row.idle_seconds() >= Some(least.as_secs())));
     arguments.output.format.show(&serde_json::json!({"items": rows}), |wide| match rows.is_empty() {
         true => format!(

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use tessera_api::gpunode::{Check, GpuNodeStatus, Level};
+use tessera_api::gpunode::{CHECK_UNDESCRIBED, CORDONED, Check, GpuNodeStatus, Level, NO_FABRIC, OCCUPIED};
 
 use crate::cluster::{Cluster, list};
 use crate::output::count;
@@ -38,21 +38,31 @@ fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
     checks.extend(status.slices_refusal().map(|refusal| Check::error("slices", refusal.message, refusal.fix)));
     let sound = checks.len();
     for (index, gpu) in status.gpus.iter().enumerate() {
-        checks.extend(gpu.unhealthy.as_ref().map(|why| match gpu.fault() {
-            Some(_) => Check::error(
-                "health",
-                format!("GPU {index}: {why}"),
-                format!("run `kubectl gpu drain {name} {index}`, reset the GPU, and uncordon it"),
-            ),
-            None => Check::warning(
+        checks.extend(match gpu.unhealthy.as_deref() {
+            // The plugin has a check of its own for an occupied GPU.
+            None | Some(OCCUPIED) => None,
+            Some(CORDONED) => Some(Check::warning(
                 "health",
                 format!("GPU {index} is cordoned"),
                 format!("run `kubectl gpu uncordon {name} {index}`"),
-            ),
-        }));
+            )),
+            Some(NO_FABRIC) => Some(Check::error(
+                "health",
+                format!("GPU {index}: {NO_FABRIC}"),
+                "start nvidia-fabricmanager on the node, in the driver's version",
+            )),
+            Some(why) => Some(Check::error(
+                "health",
+                format!("GPU {index}: {why}"),
+                format!("run `kubectl gpu drain {name} {index}`, reset the GPU, and uncordon it"),
+            )),
+        });
     }
     if checks.len() == sound && !status.driver.version.is_empty() {
         checks.push(match status.gpus.len() {
+            0 if status.check(CHECK_UNDESCRIBED).is_some() => {
+                Check::error("health", "no GPU could be described", "see the other findings for this node")
+            }
             0 => {
                 Check::error("health", "the driver finds no GPU", "run nvidia-smi on the node, and see its kernel log")
             }

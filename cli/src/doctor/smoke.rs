@@ -11,12 +11,15 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 use tessera_allocator::requests::whole;
 use tessera_api::gpunode::Check;
+use tessera_api::names::PLUGIN;
 use tessera_api::pods::{only_node, require};
 
 use super::not_tried;
 use crate::cluster::{Cluster, code, said};
 
 const SMOKE: &str = "smoke";
+/// The exit code of a program that does not know its arguments.
+const USAGE_ERROR: i32 = 2;
 const AT_ONCE: usize = 16;
 const PLACE_LIMIT: Duration = Duration::from_secs(15);
 const RUN_LIMIT: Duration = Duration::from_secs(120);
@@ -30,9 +33,9 @@ pub fn pod(name: &str, image: &str) -> Value {
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
     });
-    let amounts = json!({"cpu": "100m", "memory": "128Mi"});
+    let amounts = json!({"cpu": "100m", "memory": "512Mi"});
     let resources = json!({"claims": [{"name": "gpu"}], "requests": amounts, "limits": amounts});
-    let container = json!({"name": "main", "image": image, "command": ["nvidia-smi", "-L"], "securityContext": security, "resources": resources});
+    let container = json!({"name": "main", "image": image, "command": [PLUGIN, "smoke"], "securityContext": security, "resources": resources});
     let claims = json!([{"name": "gpu", "resourceClaimName": name}]);
     let spec = json!({"containers": [container], "resourceClaims": claims, "restartPolicy": "Never", "automountServiceAccountToken": false});
     json!({"metadata": {"name": name}, "spec": spec})
@@ -51,20 +54,26 @@ async fn watch(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Check> {
         let Pod { spec, status, .. } = pods.get(&name).await.map_err(said)?;
         let (bound, status) = (spec.is_some_and(|spec| spec.node_name.is_some()), status.unwrap_or_default());
         let state = status.container_statuses.into_iter().flatten().find_map(|it| it.state).unwrap_or_default();
+        let exit_code = state.terminated.as_ref().map(|end| end.exit_code);
         let why = state
             .terminated
             .and_then(|it| it.message)
             .or(state.waiting.and_then(|it| it.message.or(it.reason)))
             .unwrap_or_default();
         match status.phase.as_deref() {
-            Some("Succeeded") => return Ok(Check::ok(SMOKE, "a pod got a GPU through CDI, and nvidia-smi saw it")),
+            Some("Succeeded") => {
+                return Ok(Check::ok(SMOKE, "a pod got a GPU through CDI, and CUDA made a context on it"));
+            }
+            Some("Failed") if exit_code == Some(USAGE_ERROR) => {
+                let fix = "upgrade Tessera, or use the kubectl-gpu of its version";
+                return Ok(Check::warning(SMOKE, "not tried: the cluster's Tessera is older than this program", fix));
+            }
             Some("Failed") => {
                 let log = pods.logs(&name, &LogParams::default()).await.unwrap_or_default();
-                return Ok(Check::error(
-                    SMOKE,
-                    format!("nvidia-smi failed in a pod: {:.300}", format!("{why} {log}").trim()),
-                    "turn CDI on in the container runtime, and restart it",
-                ));
+                let said = format!("{why} {log}");
+                let (problem, fix) =
+                    said.trim().rsplit_once("; ").unwrap_or((said.trim(), "see the namespace's events"));
+                return Ok(Check::error(SMOKE, format!("CUDA failed in a pod: {problem:.300}"), format!("{fix:.200}")));
             }
             _ if !bound && start.elapsed() > PLACE_LIMIT => {
                 return Ok(Check::warning(SMOKE, "not tried: no whole GPU is free", "try again when one is"));

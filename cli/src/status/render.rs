@@ -89,8 +89,8 @@ fn percent(part: f64) -> String {
 fn in_detail(node: &NodeView, wide: bool) -> String {
     let mut text = paint(BOLD, &node.name);
     if !node.driver_version.is_empty() {
-        text +=
-            &format!(": {}, driver {}, CUDA {}", models(node), plain(&node.driver_version), plain(&node.cuda_version));
+        let models = if node.gpus.is_empty() { "no GPU".into() } else { models(node) };
+        text += &format!(": {models}, driver {}, CUDA {}", plain(&node.driver_version), plain(&node.cuda_version));
     }
     text += &node
         .offline
@@ -130,12 +130,13 @@ fn in_detail(node: &NodeView, wide: bool) -> String {
     }
     let header = ["GPU", "USE", "STATE", "FREE", "STRANDED", "PIECE", "OWNER", "DEVICE"];
     let gpus = if rows.is_empty() { String::new() } else { table(&header[..if wide { 8 } else { 7 }], rows) };
-    text + &gpus + &faults + "\n"
+    let notes = String::from_iter(node.notes.iter().map(|note| format!("Note: {}\n", plain(note))));
+    text + &gpus + &faults + &notes + "\n"
 }
 
 fn needs_attention(node: &NodeView) -> bool {
     let is_held_back = |gpu: &GpuView| gpu.capacity.unavailable > 0.0 || gpu.fault.is_some() || gpu.saved_for.is_some();
-    node.offline.is_some() || node.gpus.iter().any(is_held_back)
+    node.offline.is_some() || !node.notes.is_empty() || node.gpus.iter().any(is_held_back)
 }
 
 fn in_brief(all: &[NodeView]) -> String {

@@ -24,6 +24,14 @@ ip link set node0 up
 mount --bind var/lib /var/lib
 mount --bind var/log /var/log
 mount -t tmpfs tmpfs /run
+# The plugin makes the device nodes that /dev lacks, and those of simulated GPUs must not reach this machine's.
+if [ -d var/lib/gpu-driver ]; then
+  mkdir -p dev
+  mount -t tmpfs -o mode=755 tmpfs dev
+  cp -ax /dev/. dev
+  for folder in pts shm; do mount --rbind "/dev/$folder" "dev/$folder"; done
+  mount --rbind dev /dev
+fi
 shield_sysctls pki
 mount --make-rshared /
 

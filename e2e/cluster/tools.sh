@@ -10,9 +10,11 @@ mkdir -p "$dir/bin" "$dir/cni"
 
 need() { command -v "$1" >/dev/null || { echo "$1 is missing: $2" >&2; exit 1; }; }
 
-conda() {
+conda() { conda_into "$part" "$@"; }
+
+conda_into() {
   need micromamba "it fetches Kubernetes from conda-forge; install it as https://mamba.readthedocs.io describes"
-  micromamba create -qy -p "$dir/conda-$part" -c conda-forge "$@"
+  micromamba create -qy -p "$dir/conda-$1" -c conda-forge "${@:2}"
 }
 
 # Sets `apt` to an apt-get that works in `work`, with the packages of the machine's own release, or of Debian 13 if the
@@ -116,6 +118,9 @@ case $part in
     mkdir -p "$dir/libc/redhat"
     cp -L "$dir"/conda-scenarios/{*/sysroot/lib64/{ld-linux-*.so.?,lib[cm].so.6},lib/libgcc_s.so.1} "$dir/libc/redhat"
     cp -L "$dir"/debian/usr/lib/*-linux-musl/libc.so "$dir/libc/ld-musl"
+    # The oldest C library that NVIDIA's driver runs on.
+    conda_into oldest-libc "sysroot_linux-$(uname -m | sed s/x86_//)=2.17"
+    ln -sfn "$dir"/conda-oldest-libc/*/sysroot "$dir/libc/oldest"
     ;;
   compat)
     # It must know the rustdoc JSON of the toolchain in use. Optimising it would take far longer than it ever runs.

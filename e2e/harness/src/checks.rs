@@ -1,5 +1,7 @@
 //! The part of `./dev test` that needs no cluster.
 
+mod oldest_libc;
+
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -90,6 +92,7 @@ pub fn quick(machine: &Machine) -> anyhow::Result<()> {
     step(machine, &format!("shellcheck {}", files(machine, &["*.sh", "dev", ".ci/run"])?))?;
     step(machine, &format!("mypy --strict --ignore-missing-imports {}", files(machine, &["*.py"])?))?;
     step(machine, "cargo clippy --workspace --all-targets --locked -- -D warnings")?;
+    step(machine, "cargo clippy --profile container -p tessera-shim --locked -- -D warnings")?;
     step(machine, "cargo test --workspace --locked")
 }
 
@@ -102,6 +105,8 @@ pub fn all(machine: &Machine) -> anyhow::Result<()> {
     quick(machine)?;
     machine.fetch("scenarios")?;
     step(machine, "promtool test rules e2e/alerts.test.yaml")?;
+    println!("== a share's libraries on glibc 2.17");
+    oldest_libc::check(machine)?;
     println!("== nvidia-ml-py against the simulator");
     ["h100", "h200"].into_iter().try_for_each(|model| check_abi(machine, model))
 }

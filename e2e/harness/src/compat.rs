@@ -13,6 +13,7 @@ mod records;
 mod rust_items;
 mod schema;
 mod tree;
+mod upgrade;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
@@ -46,6 +47,8 @@ enum Part {
     Rust,
     /// The JSON of `kubectl gpu` and the metrics, in a cluster. This needs root
     Output,
+    /// Pods that run through an upgrade and a rollback. This needs root and builds the release, so `./dev test` leaves it out
+    Upgrade,
 }
 
 impl Part {
@@ -55,6 +58,7 @@ impl Part {
             Part::Helm => "Helm values",
             Part::Records => "stored records",
             Part::Rust => "public Rust items",
+            Part::Upgrade => "running pods",
             Part::Output => "JSON output and metrics",
         }
     }
@@ -65,6 +69,7 @@ impl Part {
             Part::Helm => chart::check(machine, tree),
             Part::Records => records::check(machine, tree),
             Part::Rust => rust_items::check(machine, tree),
+            Part::Upgrade => upgrade::check(machine, tree),
             Part::Output => {
                 let today = observation::make(machine, &recording::folder(machine), tree)?;
                 let mut breaks = output::breaks(&recording.output, &today.output);
@@ -91,7 +96,7 @@ fn check(machine: &Machine, parts: &[Part]) -> Result<()> {
     Ok(())
 }
 
-/// Checks all parts and runs `work`. The Rust items take minutes of building and no cluster, so they go beside it.
+/// Checks the parts that need no build of the release, and runs `work`. The Rust items take minutes of building and no cluster, so they go beside it.
 pub fn check_all_beside(machine: &Machine, work: impl FnOnce() -> Result<()>) -> Result<()> {
     local::check_machine()?;
     check(machine, &[Part::Flags, Part::Helm, Part::Records, Part::Output])?;

@@ -1,7 +1,11 @@
 //! `./dev gpu-check`: Tessera on this machine's first real GPU, with `hardware.readOnly`.
 //!
-//! It needs a `python3` with PyTorch and Triton. The pods' image is made of this machine's files, less the driver.
+//! It needs a `python3` with PyTorch, Triton, JAX and CuPy. The pods' image is made of this machine's files, less the
+//! driver.
 
+mod views;
+
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -17,6 +21,8 @@ use crate::workloads::{collection, pod};
 use crate::{agreement, bench, images};
 
 const IMAGE: &str = "localhost/host-python:dev";
+/// CuPy compiles its kernels with what it finds here, unless pip has brought that.
+const TOOLKIT: &str = "/usr/local/cuda";
 
 struct Check<'a> {
     c: &'a Cluster,
@@ -32,7 +38,8 @@ fn number_after(log: &str, word: &str) -> Result<f64> {
 }
 
 impl Check<'_> {
-    /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`.
+    /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`,
+    /// and `$FRAMEWORKS` runs `frameworks.py`.
     fn confine(&self, pod: &mut Value, script: &str) {
         let ([python, prefix], workload) = (&self.python, self.c.machine.repo.join("e2e/gpu"));
         let mut volumes =
@@ -45,8 +52,16 @@ impl Check<'_> {
             volumes.push(json!({"name": "python", "hostPath": {"path": prefix}}));
             mounts.push(json!({"name": "python", "mountPath": prefix, "readOnly": true}));
         }
-        let env =
-            [("HOME", "/tmp".into()), ("USER", "user".into()), ("WORK", format!("{python} -u /check/workload.py"))];
+        if let Ok(toolkit) = Path::new(TOOLKIT).canonicalize() {
+            volumes.push(json!({"name": "toolkit", "hostPath": {"path": toolkit}}));
+            mounts.push(json!({"name": "toolkit", "mountPath": TOOLKIT, "readOnly": true}));
+        }
+        let env = [
+            ("HOME", "/tmp".into()),
+            ("USER", "user".into()),
+            ("WORK", format!("{python} -u /check/workload.py")),
+            ("FRAMEWORKS", format!("{python} -u /check/frameworks.py")),
+        ];
         let container = &mut pod["spec"]["containers"][0];
         (container["image"], container["command"]) =
             (IMAGE.into(), json!(["sh", "-c", format!("{script}; echo ended with $?")]));
@@ -203,7 +218,8 @@ impl Check<'_> {
 
     fn prepare_time(&self) -> Result<String> {
         let (prepare, floor, memory) = bench::prepare_times(self.c)?;
-        Ok(format!("median prepare {prepare:.2} ms, floor {floor:.2} ms; the plugin's peak memory is {memory:.0} MiB"))
+        let figures = format!("median prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
+        Ok(format!("{figures}; the plugin's peak memory is {memory:.0} MiB"))
     }
 }
 
@@ -218,12 +234,13 @@ fn import_image(c: &Cluster) -> Result<()> {
 pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
     require(&[("nvidia-smi", "nvidia-driver"), ("python3", "python3"), ("gcc", "gcc")])?;
     let found = Command::new("python3")
-        .args(["-c", "import sys, torch, triton; print(sys.executable); print(sys.prefix)"])
+        .args(["-c", "import sys, cupy, jax, torch, triton; print(sys.executable); print(sys.prefix)"])
         .output_of();
-    let found = found.context("python3 needs PyTorch and Triton: pip install torch")?;
+    let found =
+        found.context("python3 needs PyTorch, Triton, JAX and CuPy: pip install torch 'jax[cuda13]' cupy-cuda13x")?;
     let (python, prefix) = found.trim().split_once('\n').context("python3 gave no paths")?;
     type Step = fn(&Check) -> Result<String>;
-    let steps: [(&str, Step); 7] = [
+    let steps: [(&str, Step); 12] = [
         ("geometry", |it| it.geometry()),
         ("prepare", |it| it.prepare_time()),
         ("frameworks", |it| it.frameworks()),
@@ -231,6 +248,11 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         ("claim-limits", |it| it.claim_limits()),
         ("small-kernels", |it| it.small_kernels()),
         ("top", |it| it.top()),
+        ("view-frameworks", |check| check.view_frameworks()),
+        ("view-ways", |check| check.view_ways()),
+        ("view-times", |check| check.view_times()),
+        ("decoy", |check| check.decoy()),
+        ("mps-fault", |check| check.mps_fault()),
     ];
     cluster::with(machine, &Options::of(&["--gpus=real"]), |c| {
         import_image(c)?;

@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::machine::{Machine, Run};
+use crate::machine::{CONTAINER_FILES, Machine, Run};
 
 pub const TESSERA: &str = "localhost/tessera";
 pub const WORKLOAD: &str = "localhost/workload:dev";
@@ -71,7 +71,17 @@ pub fn build(
 /// Writes Tessera's image, laid out as the Dockerfile does it.
 pub fn write_tessera(machine: &Machine, tags: &[&str], archive: &Path) -> anyhow::Result<()> {
     let programs = ["tessera-controller", "tessera-kubelet-plugin"].map(|name| machine.programs.join(name));
-    build(machine, &programs, tags, json!({"Env": ["PATH=/usr/bin"], "User": "65532:65532"}), archive, |_| Ok(()))
+    build(machine, &programs, tags, json!({"Env": ["PATH=/usr/bin"], "User": "65532:65532"}), archive, |root| {
+        // An earlier release's tree has no such files.
+        if machine.repo.join("deploy/container-files.sh").exists() {
+            let folder = root.join("usr/lib/tessera");
+            fs::create_dir_all(&folder)?;
+            for name in CONTAINER_FILES {
+                fs::copy(machine.container_files().join(name), folder.join(name))?;
+            }
+        }
+        Ok(())
+    })
 }
 
 /// Writes Tessera's image and the workload image into `folder`.
@@ -79,23 +89,26 @@ pub fn write_all(machine: &Machine, folder: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(folder)?;
     // The second tag lets a scenario upgrade to another image.
     write_tessera(machine, &[&format!("{TESSERA}:dev"), &format!("{TESSERA}:next")], &folder.join("tessera.tar"))?;
+    write_workload(machine, &[WORKLOAD, EXAMPLES[0], EXAMPLES[1]], &folder.join("workload.tar"), |_| Ok(()))
+}
 
+/// Writes an image with a shell and the stand-ins for CUDA programs, after `finish` has changed its root folder.
+pub fn write_workload(
+    machine: &Machine,
+    tags: &[&str],
+    archive: &Path,
+    finish: impl FnOnce(&Path) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let busybox = machine.tools.join("bin/busybox");
     // CUDA's images ask NVIDIA's runtime for every GPU.
     let config = json!({"Env": ["PATH=/usr/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sh", "-c", IDLE]});
-    build(
-        machine,
-        &[machine.programs.join("gpusim"), busybox.clone()],
-        &[WORKLOAD, EXAMPLES[0], EXAMPLES[1]],
-        config,
-        &folder.join("workload.tar"),
-        |root| {
-            fs::rename(root.join("usr/bin/gpusim"), root.join("usr/bin/gpu-load"))?;
-            let applets = Command::new(&busybox).arg("--list").output_of()?;
-            Ok(applets
-                .lines()
-                .filter(|name| *name != "busybox")
-                .try_for_each(|name| symlink("busybox", root.join("usr/bin").join(name)))?)
-        },
-    )
+    build(machine, &[machine.programs.join("gpusim"), busybox.clone()], tags, config, archive, |root| {
+        let programs = root.join("usr/bin");
+        fs::rename(programs.join("gpusim"), programs.join("gpu-load"))?;
+        symlink("gpu-load", programs.join("cuda-probe"))?;
+        for name in Command::new(&busybox).arg("--list").output_of()?.lines().filter(|name| *name != "busybox") {
+            symlink("busybox", programs.join(name))?;
+        }
+        finish(root)
+    })
 }

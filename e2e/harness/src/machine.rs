@@ -18,6 +18,8 @@ const PROGRAMS: [&str; 6] = [
     "gpusim",
     "libtessera_simulator.so",
 ];
+/// What `deploy/container-files.sh` builds.
+pub const CONTAINER_FILES: [&str; 2] = ["libtessera_shim.so", "tessera-ldconfig"];
 const BUNDLED_TOOLS: [&str; 12] = [
     "kube-apiserver",
     "kube-controller-manager",
@@ -79,6 +81,11 @@ impl Machine {
         Machine { repo, programs, provided: true, ..self.clone() }
     }
 
+    /// The folder that has the [`CONTAINER_FILES`].
+    pub fn container_files(&self) -> PathBuf {
+        self.programs.with_file_name("container")
+    }
+
     /// A command that finds Tessera's programs and the fetched ones first.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let inherited = env::var_os("PATH").unwrap_or_default();
@@ -92,6 +99,7 @@ impl Machine {
         self.fetch("cluster")?;
         for (from, to, names) in [
             (self.programs.clone(), "programs", &PROGRAMS[..]),
+            (self.container_files(), "container", &CONTAINER_FILES),
             (self.tools.join("bin"), "tools/bin", &BUNDLED_TOOLS),
             (self.tools.join("cni"), "tools/cni", &["bridge", "host-local", "loopback"]),
         ] {

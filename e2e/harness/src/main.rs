@@ -13,6 +13,7 @@ mod bench;
 mod checks;
 mod cluster;
 mod compat;
+mod decoy;
 mod demo;
 mod direct;
 mod golden;
@@ -20,6 +21,7 @@ mod gpu_check;
 mod hollow;
 mod images;
 mod machine;
+mod probe;
 mod reference;
 mod release;
 mod scenarios;
@@ -31,6 +33,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 
+use crate::cluster::local::Local;
 use crate::cluster::{Cluster, Options};
 use crate::machine::Machine;
 
@@ -95,6 +98,8 @@ enum Fault {
     RestartKubelet,
     #[command(flatten)]
     Gpu(tessera_simulator::Fault),
+    #[command(flatten)]
+    Condition(tessera_simulator::Condition),
 }
 
 fn fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Result<()> {
@@ -104,6 +109,7 @@ fn fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Resu
         Fault::Reboot => cluster.backend.reboot(node),
         Fault::RestartKubelet => cluster.backend.restart_kubelet(node),
         Fault::Gpu(fault) => cluster.backend.fault(node, fault),
+        Fault::Condition(condition) => Local::find(&cluster.machine)?.impose(condition),
     }
 }
 

@@ -9,6 +9,7 @@ mod cli;
 mod contention;
 mod crashes;
 mod differential;
+mod drivers;
 mod filters;
 mod gangs;
 mod health;
@@ -16,6 +17,7 @@ mod lifecycle;
 mod machines;
 mod metrics;
 mod mig;
+mod mps;
 mod multi_node;
 mod nodes;
 mod old_manifests;
@@ -27,6 +29,7 @@ mod recovery;
 mod runner;
 mod shares;
 mod teams;
+mod views;
 mod whole;
 
 pub use self::runner::run;
@@ -78,6 +81,8 @@ fn all() -> Vec<Scenario> {
         one_line::all,
         mig::all,
         shares::all,
+        views::all,
+        mps::all,
         differential::all,
         recovery::all,
         health::all,
@@ -85,6 +90,7 @@ fn all() -> Vec<Scenario> {
         cli::all,
         metrics::all,
         nodes::all,
+        drivers::all,
         machines::all,
         crashes::all,
         lifecycle::all,

@@ -55,7 +55,7 @@ pub fn whole(machine: &Machine) -> Result<()> {
     println!("Median of {ROUNDS}: prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
     println!("The plugin's peak resident memory on eight GPUs: {memory:.1} MiB");
     targets(&[
-        (prepare <= 2.0 * floor, "a prepare takes at most twice its floor"),
+        (prepare <= 1.3 * floor, "a prepare takes at most 1.3 times its floor"),
         (memory < 25.0, "the plugin stays under 25 MiB"),
     ])
 }

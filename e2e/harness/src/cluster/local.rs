@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tessera_simulator::{Fault, Spec, State};
+use tessera_simulator::{Condition, Fault, Spec, State};
 
 use super::{Backend, DRIVER_DIR, KERNEL_DIR, Options};
 use crate::machine::{Machine, Run, eventually, is_root, require};
@@ -220,6 +220,10 @@ impl Local {
 
     pub fn join_clique(&self, id: u32) -> anyhow::Result<()> {
         tessera_simulator::Machine::open(&self.stored(KERNEL_DIR)).join_clique(id)
+    }
+
+    pub fn impose(&self, condition: &Condition) -> anyhow::Result<()> {
+        tessera_simulator::Machine::open(&self.stored(KERNEL_DIR)).impose(condition)
     }
 
     /// Gives the node's containerd an image archive.

@@ -13,7 +13,7 @@ use crate::machine::eventually;
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 const NAME: &str = "stall";
 
-/// A write in the default namespace. `condition` is in CEL.
+/// A write in the default namespace, or of an object that has none. `condition` is in CEL.
 pub struct Write<'a> {
     pub resource: &'a str,
     pub operation: &'a str,

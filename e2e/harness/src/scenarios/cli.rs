@@ -10,7 +10,7 @@ use tessera_simulator::Fault;
 
 use super::{Scenario, scenario};
 use crate::cluster::local::Local;
-use crate::cluster::{Cluster, NAMESPACE, text};
+use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::golden::{Transcript, output};
 use crate::machine::{Run, eventually};
 use crate::workloads::{collection, is_ready, pod, pod_of, set_script};
@@ -18,6 +18,7 @@ use crate::workloads::{collection, is_ready, pod, pod_of, set_script};
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(status_why_fit_and_top_answer, "h100:4", local_only),
+        scenario!(top_lists_each_pod_of_a_claim_on_its_own_device, "h100:4"),
         scenario!(draining_a_gpu_keeps_to_disruption_budgets, "h100:4", local_only),
         scenario!(lint_and_admission_find_the_same_mistakes, "h100:4"),
         scenario!(doctor_names_each_fault_and_its_fix, "h100:4", local_only),
@@ -132,6 +133,26 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
             && c.command("kubectl-gpu").env("CLICOLOR_FORCE", "1").arg("status").output_of()?.contains('\x1b')
     );
     Ok(())
+}
+
+fn top_lists_each_pod_of_a_claim_on_its_own_device(c: &Cluster) -> Result<()> {
+    let names = ["left", "right"];
+    let requests = names.map(|name| json!({"name": name, "exactly": {"deviceClassName": "mig.nvidia.com"}}));
+    let claim = json!({"metadata": {"name": "common"}, "spec": {"devices": {"requests": requests}}});
+    c.api.create(&collection("resourceclaims", "common"), &claim)?;
+    for name in names {
+        let mut pod = pod(name, json!([{"name": "gpu", "resourceClaimName": "common"}]));
+        set_script(&mut pod, "gpu-load --memory 3Gi &");
+        pod["spec"]["containers"][0]["resources"]["claims"][0]["request"] = name.into();
+        c.api.create(&collection("pods", name), &pod)?;
+    }
+    eventually("one busy row for each pod", || {
+        let table: Value = c.kubectl(&["gpu", "top", "-o", "json"])?.parse()?;
+        let rows = items(&table["items"]);
+        ensure!(rows.iter().map(|row| &row["pod"]).eq(&names.map(Value::from)), "{table}");
+        let is_busy = |row: &Value| row["activity"]["memoryMiB"] == 3072 && row["activity"]["idleSeconds"].is_null();
+        holds!(rows.iter().all(is_busy), "{table}")
+    })
 }
 
 fn draining_a_gpu_keeps_to_disruption_budgets(c: &Cluster) -> Result<()> {

@@ -17,7 +17,15 @@ use crate::cluster::{Cluster, DRIVER_DIR};
 use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
 
-const STEPS: [&str; 5] = ["fsync", "?rename,?renameat,?renameat2", "?unlink,?unlinkat", "connect", "?vfork,?clone3"];
+const STEPS: [&str; 7] = [
+    "fsync",
+    "pwrite64",
+    "fdatasync",
+    "?rename,?renameat,?renameat2",
+    "?unlink,?unlinkat",
+    "connect",
+    "?vfork,?clone3",
+];
 /// Only the writes to sysfs count.
 pub const SYSFS: &str = "write";
 

@@ -17,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(xid_79_takes_one_of_eight_gpus_out_until_it_recovers, "h100:8"),
         scenario!(xid_79_takes_one_of_eight_gpus_out_until_it_recovers, "h100:8", beta),
         scenario!(only_faults_of_the_gpu_mark_it_and_they_reach_every_share, "h100:8"),
+        scenario!(each_xid_that_needs_a_reset_takes_its_gpu_out, "h100:8"),
         scenario!(lost_and_hung_gpus_leave_the_others_in_service, "h100:8"),
         scenario!(a_replica_that_crashes_on_a_lost_gpu_moves_to_a_sound_one, "h100:8"),
     ]
@@ -86,6 +87,17 @@ fn only_faults_of_the_gpu_mark_it_and_they_reach_every_share(c: &Cluster) -> Res
     sick(c, &[0, 4])?;
     [0, 4].into_iter().try_for_each(|gpu| c.fault(Fault::Recover { gpu }))?;
     c.told("a", &["GpuRecovered"])?;
+    sick(c, &[])
+}
+
+fn each_xid_that_needs_a_reset_takes_its_gpu_out(c: &Cluster) -> Result<()> {
+    let codes = [110, 136, 155, 156, 158];
+    codes.into_iter().enumerate().try_for_each(|(gpu, code)| c.fault(Fault::Xid { gpu, code }))?;
+    sick(c, &[0, 1, 2, 3, 4])?;
+    for (gpu, code) in codes.into_iter().enumerate() {
+        c.says("gpu doctor", &[&format!("GPU {gpu}: XID {code}")])?;
+        c.fault(Fault::Recover { gpu })?;
+    }
     sick(c, &[])
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tessera_allocator::requests::{configured, one_of, request, share, whole};
 use tessera_api::names::{CLASS_VFIO, CLASS_VGPU};
-use tessera_simulator::{Fault, Spec, Virtualization};
+use tessera_simulator::{Condition, Fault, Spec, Virtualization};
 
 use super::crashes::{SYSFS, kill_at_every_step};
 use super::{Scenario, scenario};
@@ -19,6 +19,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(a_gpu_goes_from_a_container_to_a_vm_and_back, "a10g:2", local_only),
         scenario!(vgpus_of_each_kind_are_made_and_removed, "t4,a10g,l4", local_only),
+        scenario!(a_gpu_that_nvidia_drm_would_never_let_go_is_not_passed_through, "a10g:2", local_only),
         scenario!(a_guests_vgpu_is_a_whole_gpu, "t4"),
     ]
 }
@@ -91,7 +92,7 @@ fn a_gpu_goes_from_a_container_to_a_vm_and_back(c: &Cluster) -> Result<()> {
     c.clear().and_then(|()| agreement::settle(c))?;
 
     let kinds = [("passthrough", request(CLASS_VFIO, 1, &[]), format!("{}-vfio", direct::gpu_names(c)?[0]))];
-    kill_at_every_step(c, &kinds, &["fsync", SYSFS], 6)?;
+    kill_at_every_step(c, &kinds, &["fsync", "fdatasync", SYSFS], 6)?;
     c.clear()
 }
 
@@ -144,8 +145,25 @@ fn vgpus_of_each_kind_are_made_and_removed(c: &Cluster) -> Result<()> {
             format!("{}-vgpu-{}-{id}-1", text(&gpu["name"]), name.to_lowercase()),
         )
     });
-    kill_at_every_step(c, &kinds, &["fsync", SYSFS], 3)?;
+    kill_at_every_step(c, &kinds, &["fsync", "fdatasync", SYSFS], 3)?;
     c.clear()
+}
+
+fn a_gpu_that_nvidia_drm_would_never_let_go_is_not_passed_through(c: &Cluster) -> Result<()> {
+    for (version, is_offered) in [("580.95.05", false), ("580.105.08", true)] {
+        c.set_gpus(&Spec { driver_version: version.into(), ..Spec::parse(c.node(), "a10g:2")? })?;
+        Local::find(&c.machine)?.impose(&Condition::DrmModeset)?;
+        let _sysfs = allow(c, json!(["Whole", "VFIO"]))?;
+        c.submit("vm", &request(CLASS_VFIO, 1, &[]))?;
+        if is_offered {
+            handed(c, "vm")?;
+        } else {
+            c.says("gpu doctor", &["nvidia-drm runs with modeset=1", "580.105"])?;
+            c.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
+        }
+        c.clear().and_then(|()| agreement::settle(c))?;
+    }
+    Ok(())
 }
 
 fn a_guests_vgpu_is_a_whole_gpu(c: &Cluster) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tessera_allocator::requests::{share, slice, whole};
-use tessera_simulator::Spec;
+use tessera_allocator::requests::{configured, share, slice, whole};
+use tessera_simulator::{Fault, Spec};
 
 use super::{Scenario, scenario};
 use crate::agreement::{self, check_whole};
@@ -21,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_claim_that_the_kubelet_forgot_makes_way, "h100:4", local_only),
         scenario!(the_driver_is_replaced_under_a_running_plugin, "h100:4"),
         scenario!(pods_come_back_after_a_reboot, "h100:4"),
+        scenario!(a_time_slice_comes_back_though_the_first_repair_fails, "h100:4", local_only),
     ]
 }
 
@@ -141,4 +142,18 @@ fn pods_come_back_after_a_reboot(c: &Cluster) -> Result<()> {
     ensure!(c.sees("slice")?[1].contains("2g.20gb"));
     c.logged("share", "(MPS")?;
     c.wait_until_serving()
+}
+
+fn a_time_slice_comes_back_though_the_first_repair_fails(c: &Cluster) -> Result<()> {
+    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
+    let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
+    let is_set = || anyhow::Ok(c.gpus()?.gpus.iter().any(|gpu| gpu.time_slice == 3));
+    c.submit("a", &configured(whole(1), config))?;
+    c.running("a")?;
+    c.without_plugins(|| {
+        c.backend.reboot(c.node())?;
+        ensure!(!is_set()?);
+        c.fault(Fault::Fail { call: "nvmlDeviceGetMinorNumber".into(), times: 1 })
+    })?;
+    eventually("the time slice", || holds!(is_set()?))
 }

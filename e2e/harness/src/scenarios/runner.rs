@@ -42,6 +42,7 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<Fingerprint> {
                 .iter()
                 .map(|gpu| (gpu.mig_enabled, gpu.instances.len(), gpu.busy, gpu.ecc_errors, gpu.virtualization))
                 .collect::<Vec<_>>(),
+            state.has_conditions(),
             state.driver_version,
             state.boots,
             failing

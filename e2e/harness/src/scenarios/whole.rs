@@ -18,7 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(examples_run, "h100:8"),
         scenario!(examples_run, "h100:8", beta),
         scenario!(pods_cannot_open_each_others_gpus, "h100:8"),
-        scenario!(specs_are_valid_and_have_no_hooks, "h100:8", local_only),
+        scenario!(specs_are_valid_and_run_no_hook_on_the_node, "h100:8", local_only),
         scenario!(a_ninth_pod_waits_for_one_to_end, "h100:8"),
         scenario!(several_claims_and_a_request_per_container, "h100:8"),
         scenario!(bad_claims_are_explained_and_others_go_on, "h100:8"),
@@ -66,13 +66,14 @@ fn pods_cannot_open_each_others_gpus(c: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn specs_are_valid_and_have_no_hooks(c: &Cluster) -> Result<()> {
+fn specs_are_valid_and_run_no_hook_on_the_node(c: &Cluster) -> Result<()> {
     c.submit("a", &whole(2))?;
     c.running("a")?;
     let file = Local::find(&c.machine)?
         .file(&format!("/run/cdi/tessera.dev-claim-{}.json", text(&c.claim_of("a")?["metadata"]["uid"])));
     ensure!(container_device_interface::spec::read_spec(&file, 0)?.get_devices().len() == 2);
-    ensure!(!std::fs::read_to_string(file)?.contains("hook"));
+    let spec = std::fs::read_to_string(file)?;
+    ensure!(spec.matches("hookName").count() == 1 && spec.contains(r#""hookName":"startContainer""#), "{spec}");
     let files = c.exec(
         "a",
         "",

@@ -4,6 +4,7 @@ mod affinity;
 mod host;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaim, PodSpec};
@@ -68,6 +69,8 @@ pub struct Pending {
     pub claims_named: bool,
     /// How many of them come from templates.
     pub templated_claims: usize,
+    /// If there are several of those: for each entry, the claim that the pod's status names or has last named.
+    pub named_claims: BTreeMap<String, String>,
     /// Those of the templates that Tessera makes.
     pub templates: Vec<(Key, Template)>,
     pub rules: Arc<NodeRules>,
@@ -160,6 +163,11 @@ fn claims(pod: &Pod, spec: &PodSpec, namespace: &str) -> (Vec<Key>, bool) {
     (keys, all_named)
 }
 
+fn named_claims(pod: &Pod) -> BTreeMap<String, String> {
+    let statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    statuses.filter_map(|status| Some((status.name.clone(), status.resource_claim_name.clone()?))).collect()
+}
+
 fn owner(pod: &Pod, namespace: &str) -> Option<Owner> {
     let reference = pod.owner_references().iter().find(|reference| reference.controller == Some(true))?;
     let revision = |label: &str| pod.labels().get(label).cloned().unwrap_or_default();
@@ -234,6 +242,7 @@ impl Shared {
             is_served: gates.iter().any(|gate| gate.name == GATE) || (settings.serves(spec) && !entries.is_empty()),
             claims_named,
             templated_claims: entries.iter().filter(|entry| entry.resource_claim_template_name.is_some()).count(),
+            named_claims: if entries.len() > 1 { named_claims(pod) } else { BTreeMap::new() },
             templates: templates(spec, pod.metadata.namespace.as_deref().unwrap_or_default()),
             rules: self.rules.intern(NodeRules::of(&pod.metadata, spec)),
             spread: self.spreads.intern(Spread::all_of(spec, pod.labels())),

@@ -74,7 +74,13 @@ impl Observed for Pod {
         let key = version.key.clone();
         let cluster = &mut scheduler.cluster;
         let was_bound = cluster.cache.pods.get(&key).is_some_and(|known| known.node.is_some());
-        let info = cluster.cache.shared.read(self, spec, version, &cluster.settings);
+        let mut info = cluster.cache.shared.read(self, spec, version, &cluster.settings);
+        let before = cluster.cache.pods.get(&key).and_then(|known| known.pending.as_ref());
+        if let Some((pending, before)) = info.pending.as_mut().zip(before) {
+            for (entry, claim) in &before.named_claims {
+                pending.named_claims.entry(entry.clone()).or_insert_with(|| claim.clone());
+            }
+        }
         let has_devices = info.node.is_some() && !info.claims.is_empty();
         if has_devices && !was_bound && !cluster.learned.remove(&key) {
             cluster.unlearned.insert(key.clone());

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::cache::ClusterCache;
 use crate::cache::pod::{Pending, PodInfo};
+use crate::object::Key;
 
 /// How long the list may be partial.
 pub const REPAIR_AFTER: Duration = Duration::from_secs(3);
@@ -21,6 +22,13 @@ pub fn full_list(pod: &PodInfo, pending: &Pending, cache: &ClusterCache) -> Opti
     made.sort();
     let own = made.into_iter().filter(|key| key.namespace() == pod.key().namespace());
     let entries = own.filter_map(|key| Some((cache.claims.get(key)?.made_for.as_ref()?.1.clone(), key.name().into())));
-    let list: BTreeMap<String, String> = entries.collect();
+    // The cache does not keep for which entry a claim was made once that is reserved.
+    let mut list = pending.named_claims.clone();
+    list.retain(|_, name| {
+        cache.claims.get(&Key::new(pod.key().namespace(), name)).is_some_and(|claim| !claim.deleting)
+    });
+    for (entry, name) in entries {
+        list.entry(entry).or_insert(name);
+    }
     (list.len() == pending.templated_claims).then_some(list)
 }

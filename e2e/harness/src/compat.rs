@@ -96,7 +96,8 @@ fn check(machine: &Machine, parts: &[Part]) -> Result<()> {
     Ok(())
 }
 
-/// Checks the parts that need no build of the release, and runs `work`. The Rust items take minutes of building and no cluster, so they go beside it.
+/// Checks the parts that need no build of the release, and runs `work`. The Rust items take minutes of building and no
+/// cluster, so they go beside it.
 pub fn check_all_beside(machine: &Machine, work: impl FnOnce() -> Result<()>) -> Result<()> {
     local::check_machine()?;
     check(machine, &[Part::Flags, Part::Helm, Part::Records, Part::Output])?;

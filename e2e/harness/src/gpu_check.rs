@@ -17,7 +17,7 @@ use tessera_api::names::CLASS_GPU;
 use crate::cluster::local::Local;
 use crate::cluster::{self, Cluster, Options, items, text};
 use crate::machine::{Machine, Run, eventually, require};
-use crate::workloads::{collection, pod};
+use crate::workloads::{collection, gpu_config, pod};
 use crate::{agreement, bench, images};
 
 const IMAGE: &str = "localhost/host-python:dev";
@@ -123,8 +123,7 @@ impl Check<'_> {
 
     fn claim_limits(&self) -> Result<String> {
         let sharing = json!({"strategy": "MPS", "mpsConfig": {"defaultPinnedDeviceMemoryLimit": "2Gi"}});
-        let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
-        self.start("a", &configured(whole(1), config), "touch /tmp/stop; $WORK fill 8192")?;
+        self.start("a", &configured(whole(1), gpu_config(sharing)), "touch /tmp/stop; $WORK fill 8192")?;
         let got = number_after(&self.output("a")?, "got")?;
         ensure!((1024.0..=2048.0).contains(&got), "it got {got} MiB");
         Ok(format!("under a GpuConfig limit of 2Gi a process got {got} MiB"))

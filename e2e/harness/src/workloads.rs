@@ -54,6 +54,15 @@ pub fn set_script(pod: &mut Value, script: &str) {
     pod["spec"]["containers"][0]["command"][2] = format!("{script}\n{IDLE}").into();
 }
 
+/// The parameters of NVIDIA's `GpuConfig` with this `sharing`.
+pub fn gpu_config(sharing: Value) -> Value {
+    json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing})
+}
+
+pub fn long_time_slice() -> Value {
+    gpu_config(json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}))
+}
+
 pub fn is_ready(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_null()
         && items(&pod["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")

@@ -16,6 +16,7 @@ use crate::cluster::local::{Local, NodeProcess};
 use crate::cluster::{Cluster, DRIVER_DIR};
 use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
+use crate::workloads::long_time_slice;
 
 const STEPS: [&str; 7] = [
     "fsync",
@@ -102,11 +103,7 @@ impl<'a> Plugin<'a> {
 
 fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
     let gpus = direct::gpu_names(c)?;
-    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
-    let time_sliced = configured(
-        whole(1),
-        json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing}),
-    );
+    let time_sliced = configured(whole(1), long_time_slice());
     let kinds = [
         ("whole", whole(1), gpus[0].clone()),
         ("time-sliced", time_sliced, gpus[1].clone()),

@@ -12,7 +12,7 @@ use crate::cluster::local::Local;
 use crate::cluster::stall::Write;
 use crate::cluster::{Cluster, DRIVER_DIR, KERNEL_DIR, NAMESPACE, items};
 use crate::machine::eventually;
-use crate::workloads::{collection, pod};
+use crate::workloads::{collection, gpu_config, long_time_slice, pod};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -121,9 +121,7 @@ fn a_drained_gpu_can_be_reset_beside_one_in_use(c: &Cluster) -> Result<()> {
 
 fn a_gpu_that_lacks_a_call_is_used_without_it_or_named(c: &Cluster) -> Result<()> {
     impose(c, Condition::Unsupported { call: "compute-policy".into() })?;
-    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
-    let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
-    c.submit("sliced", &configured(whole(2), config))?;
+    c.submit("sliced", &configured(whole(2), long_time_slice()))?;
     c.told("sliced", &["sharing.timeSlicingConfig.interval", "does not support a time slice"])?;
     c.clear()?;
     c.submit("plain", &whole(2))?;
@@ -154,9 +152,7 @@ fn a_gpu_that_lacks_a_call_is_used_without_it_or_named(c: &Cluster) -> Result<()
 }
 
 fn what_cannot_be_undone_on_one_gpu_blocks_nothing_else(c: &Cluster) -> Result<()> {
-    let sharing = json!({"strategy": "MPS"});
-    let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
-    c.submit("both", &configured(whole(2), config))?;
+    c.submit("both", &configured(whole(2), gpu_config(json!({"strategy": "MPS"}))))?;
     c.running("both")?;
     c.fault(Fault::Lose { gpu: 0 })?;
     c.clear()?;

@@ -10,7 +10,7 @@ use crate::agreement::{self, check_whole};
 use crate::cluster::{Cluster, DRIVER_DIR, text};
 use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
-use crate::workloads::path;
+use crate::workloads::{long_time_slice, path};
 
 const PODS: [&str; 3] = ["whole", "slice", "share"];
 
@@ -145,10 +145,8 @@ fn pods_come_back_after_a_reboot(c: &Cluster) -> Result<()> {
 }
 
 fn a_time_slice_comes_back_though_the_first_repair_fails(c: &Cluster) -> Result<()> {
-    let sharing = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
-    let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing});
     let is_set = || anyhow::Ok(c.gpus()?.gpus.iter().any(|gpu| gpu.time_slice == 3));
-    c.submit("a", &configured(whole(1), config))?;
+    c.submit("a", &configured(whole(1), long_time_slice()))?;
     c.running("a")?;
     c.without_plugins(|| {
         c.backend.reboot(c.node())?;

@@ -11,7 +11,7 @@ use super::{Scenario, scenario};
 use crate::cluster::local::Local;
 use crate::cluster::{Cluster, items, text};
 use crate::demo::run_examples;
-use crate::workloads::{by_controller, collection, container, devices, pod, pod_of};
+use crate::workloads::{by_controller, collection, container, devices, long_time_slice, pod, pod_of};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -183,12 +183,7 @@ fn selectors_pick_on_a_mixed_node(c: &Cluster) -> Result<()> {
         one_of("productName", &["Tesla T4"]),
     ];
     let selectors = selectors.map(|expression| json!({"cel": {"expression": expression}}));
-    let interval = json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}});
-    let config = configured(
-        json!({}),
-        json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": interval}),
-    )["config"]
-        .take();
+    let config = configured(json!({}), long_time_slice())["config"].take();
     c.api.create(
         "/apis/resource.k8s.io/v1/deviceclasses",
         &json!({"metadata": {"name": "t4"}, "spec": {"selectors": selectors, "config": config}}),

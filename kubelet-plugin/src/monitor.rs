@@ -119,7 +119,7 @@ async fn addresses(plugin: &Arc<Plugin>) -> Vec<String> {
         (present.len(), present.iter().filter(|(_, entry)| entry.trouble.is_some()).count())
     };
     let mut failures = Vec::new();
-    // To ask for a GPU opens it, so that is done only while one is unknown.
+    // Addresses are asked for only while a GPU is unknown.
     if count as usize > present {
         let ask = |index| {
             let driver = driver.clone();

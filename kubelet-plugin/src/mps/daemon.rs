@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::Daemon;
@@ -39,8 +40,13 @@ pub struct Running {
 impl Drop for Running {
     /// The daemon's servers are in its process group. It may have ended by itself.
     fn drop(&mut self) {
-        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        let _ = self.child.wait();
+        match kill_process_group(Pid::from_child(&self.child), Signal::KILL) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(error) => tracing::warn!(daemon = self.daemon.name, "killing it: {error}"),
+        }
+        if let Err(error) = self.child.wait() {
+            tracing::warn!(daemon = self.daemon.name, "waiting for it to end: {error}");
+        }
     }
 }
 

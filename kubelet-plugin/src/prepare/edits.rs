@@ -58,7 +58,7 @@ fn for_containers(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow
     let nodes = Nodes::read(&driver.root)?;
     let mut common = Edits::bare(&record.uid, plugin.claim_mark());
     let has_view = record.devices.iter().any(|device| device.view);
-    let view = driver.container_files.view().filter(|_| has_view);
+    let view = if has_view { driver.container_files.view() } else { None };
     driver.add_to(&mut common, view, record.driver_first);
     common.nodes = nodes.common()?;
     common.nodes.extend(plugin.options.extra_devices.iter().flat_map(|kind| nodes.extra(*kind)));

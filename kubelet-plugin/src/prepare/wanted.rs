@@ -42,7 +42,7 @@ fn settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettin
     };
     // In exclusive mode a process that leaves MPS gets no context at all.
     let mode = |strategy| if strategy == Strategy::Mps { COMPUTE_EXCLUSIVE } else { COMPUTE_DEFAULT };
-    let compute_mode = strategy.filter(|_| !read_only).map(mode);
+    let compute_mode = if read_only { None } else { strategy.map(mode) };
     GpuSettings { mig: Some(false), compute_mode, time_slice: Some(interval).filter(|&interval| interval > 0) }
 }
 
@@ -90,7 +90,8 @@ pub fn record(
         let entry = inventory.gpus.get(&id.gpu).with_context(|| format!("this node has no GPU {}", id.gpu))?;
         let gpu = &entry.observed.gpu;
         let admin_access = result.admin_access == Some(true);
-        let sharing = configs.sharing(&result.request, id.part)?.filter(|_| !admin_access);
+        let sharing = configs.sharing(&result.request, id.part)?;
+        let sharing = if admin_access { None } else { sharing };
         let mps = match (id.part, &sharing) {
             (Part::Share(Share { strategy: Strategy::Mps, .. }), _) => {
                 Some(Mps { daemon: id.gpu.clone(), threads: None, memory_mib: None })

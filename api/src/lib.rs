@@ -5,7 +5,7 @@
 //! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims,
 //! [`legacy`] the resource names from before DRA, and [`one_line`] a request in a pod's annotations. The last two
 //! become claims from a [`template::Template`]. [`gang`] reads which pods start together, and [`gpubudget`] has what
-//! teams are promised.
+//! teams are promised. [`lending`] has the terms on which idle GPUs are lent.
 
 pub mod activity;
 pub mod config;
@@ -18,6 +18,7 @@ pub mod gang;
 pub mod gpubudget;
 pub mod gpunode;
 pub mod legacy;
+pub mod lending;
 pub mod mig;
 pub mod models;
 pub mod names;

@@ -3,7 +3,7 @@
 //! The allocator, the ledger's webhook and the plugin all ask [`Usage::admits`], so they cannot disagree.
 
 use crate::device_id::{Part, Share, Strategy};
-use crate::gpunode::Gpu;
+use crate::gpunode::{Gpu, Use};
 use crate::mig::Footprint;
 use crate::vgpu::{MAX_SLOTS, VgpuType};
 
@@ -74,6 +74,12 @@ impl Usage {
                     && (self.vgpus == 0 || gpu.vgpu_type(kind).is_some_and(alike))
             }
         }
+    }
+
+    /// Whether a guest may stand beside what these owners have taken. Only one may, and nothing else fits until it has gone.
+    pub fn admits_guest(&self, gpu: &Gpu) -> bool {
+        let is_time_sliced = self.shares > 0 && self.strategy == Strategy::TimeSlicing;
+        (self.whole || is_time_sliced) && gpu.uses.contains(&Use::TimeSlicing)
     }
 
     /// Whether a slice with this footprint fits.

@@ -6,10 +6,11 @@
 mod allocations;
 mod contexts;
 mod graphs;
+mod lookups;
 mod pools;
 mod virtual_memory;
 
-use core::ffi::{c_char, c_void};
+use core::ffi::c_void;
 
 pub use self::contexts::Context;
 pub use self::graphs::Executable;
@@ -17,12 +18,13 @@ pub use self::pools::trim as trim_pools;
 use crate::driver::{SUCCESS, Status};
 use crate::holdings::{Handle, Holding, Key, Residence, ShareIndex};
 use crate::lock::with_state;
+use crate::share;
 use crate::state::State;
 
 /// A `CUdevice`.
 pub type Device = i32;
 
-const OUT_OF_MEMORY: Status = 2;
+pub const OUT_OF_MEMORY: Status = 2;
 const CAPTURE_MODE_RELAXED: u32 = 2;
 
 /// A `CUmemLocation`.
@@ -129,43 +131,17 @@ pub fn read_pools_and_graphs(state: &mut State) {
     graphs::read_all(state);
 }
 
-/// The CUDA runtime takes every function from `cuGetProcAddress`, which answers with the driver's own.
-///
-/// # Safety
-/// After a success, `function` must point to the answer.
-unsafe fn replace(status: Status, function: *mut *mut c_void) -> Status {
-    if status != SUCCESS {
-        return status;
+/// The function that a program gets for the driver's function at this address.
+pub fn in_place_of(address: *mut c_void) -> *mut c_void {
+    let for_shares =
+        [replacement, allocations::replacement, contexts::replacement, graphs::replacement, pools::replacement, virtual_memory::replacement];
+    match for_shares.into_iter().find_map(|replacement| replacement(address)) {
+        Some(ours) if share::exist() => ours,
+        _ => lookups::replacement(address).unwrap_or(address),
     }
-    let modules = [
-        replacement,
-        allocations::replacement,
-        contexts::replacement,
-        graphs::replacement,
-        pools::replacement,
-        virtual_memory::replacement,
-    ];
-    // SAFETY: the caller vouches for it.
-    let function = unsafe { &mut *function };
-    if let Some(ours) = modules.into_iter().find_map(|replacement| replacement(*function)) {
-        *function = ours;
-    }
-    status
 }
 
 overrides! { CUDA:
-    fn cuGetProcAddress(name: *const c_char, function: *mut *mut c_void, version: i32, flags: u64) = |call| {
-        replace(call(), function)
-    };
-
-    fn cuGetProcAddress_v2(
-        name: *const c_char,
-        function: *mut *mut c_void,
-        version: i32,
-        flags: u64,
-        outcome: *mut u32,
-    ) = |call| replace(call(), function);
-
     fn cuDeviceTotalMem_v2(total: *mut u64, device: Device) = |call| {
         let status = call();
         let size = |state: &mut State| share_on(state, device).map(|share| state.shares[share].size());

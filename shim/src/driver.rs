@@ -54,8 +54,11 @@ impl Library {
         open(&system::beside_this_library(&format!("driver/{}", self.soname))?, 0)
     }
 
-    fn handle(&self) -> Option<*mut c_void> {
-        remembered(&self.handle, || self.find())
+    /// The address of one of its functions.
+    pub fn symbol(&self, name: &CStr) -> Option<*mut c_void> {
+        // SAFETY: the handle is never closed, and the name is a terminated string.
+        let address = unsafe { libc::dlsym(remembered(&self.handle, || self.find())?, name.as_ptr()) };
+        if address.is_null() { None } else { Some(address) }
     }
 }
 
@@ -75,8 +78,7 @@ impl Function {
 
     #[inline]
     pub fn address(&self) -> Option<*mut c_void> {
-        // SAFETY: the handle is never closed, and the name is a terminated string.
-        remembered(&self.address, || Some(unsafe { libc::dlsym(self.library.handle()?, self.name.as_ptr()) }))
+        remembered(&self.address, || self.library.symbol(self.name))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The library that makes a share look like a small GPU.
+//! The library that makes a share look like a small GPU, and that holds a suspended pod's calls.
 //!
 //! A share's container has a `libcuda.so.1` and a `libnvidia-ml.so.1` that the plugin wrote. They hold no code: each has
 //! the loader load this library and then the driver's own. So the few functions that are defined here come first, and
@@ -11,6 +11,7 @@
 //! | `libcuda.so.1`, `libnvidia-ml.so.1` | Those two files once more |
 //! | `driver/` | The driver's two libraries |
 //! | `accounts/` | An empty file for each share, whose name says what the share is. See `share` and `account` |
+//! | `gate` | Only for a pod that lends or borrows a GPU. Its `libcuda.so.1` leads every call through `relay` |
 //!
 //! `cuda` and `nvml` have the overriding functions. They enter what the process holds in `holdings`, and `state` keeps
 //! the accounts in line with that. Nothing runs until one of them is called, and no thread is started.
@@ -29,6 +30,7 @@ mod cuda;
 mod holdings;
 mod lock;
 mod nvml;
+mod relay;
 #[cfg(panic = "abort")]
 mod runtime;
 mod share;

@@ -8,6 +8,7 @@ use core::ffi::{c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use crate::relay::gate;
 use crate::shortcut;
 use crate::state::State;
 
@@ -45,23 +46,31 @@ extern "C" fn start_afresh() {
         SHARED.mutex.get().write(libc::PTHREAD_MUTEX_INITIALIZER);
         SHARED.state.get().write(None);
     }
+    gate::start_afresh();
 }
 
-extern "C" fn watch_forks() {
+extern "C" fn register_handler() {
     // SAFETY: the library is linked so that it is never unloaded.
     if unsafe { __register_atfork(None, None, Some(start_afresh), null_mut()) } != 0 {
         crate::system::complain(format_args!("forks cannot be watched, so a child must not use CUDA or NVML"));
     }
 }
 
+/// Has the child of each later `fork` start afresh.
+#[inline]
+pub fn watch_forks() {
+    if !WATCHES_FORKS.load(Ordering::Acquire) {
+        // SAFETY: the pointer is to a static that is made for threads to share.
+        unsafe { libc::pthread_once(SHARED.once.get(), register_handler) };
+        WATCHES_FORKS.store(true, Ordering::Release);
+    }
+}
+
 /// `work` must not call this again.
 pub fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> T {
+    watch_forks();
     // SAFETY: the mutex makes this the only reference to the state.
     unsafe {
-        if !WATCHES_FORKS.load(Ordering::Acquire) {
-            libc::pthread_once(SHARED.once.get(), watch_forks);
-            WATCHES_FORKS.store(true, Ordering::Release);
-        }
         libc::pthread_mutex_lock(SHARED.mutex.get());
         shortcut::close();
         let result = work((*SHARED.state.get()).get_or_insert_with(State::read));

@@ -46,6 +46,11 @@ fn parse_name(name: &str) -> Option<(u128, u64, Mode)> {
     Some((uuid, u64::from(mib) << 20, mode))
 }
 
+/// Whether the container has any share. A pod that lends or borrows a whole GPU has none.
+pub fn exist() -> bool {
+    system::beside_this_library("accounts").and_then(|folder| system::names_in(&folder)).is_some()
+}
+
 /// The container's shares, one for each GPU.
 pub fn read_all() -> Vec<Share> {
     let mut shares: Vec<Share> = Vec::new();

@@ -15,11 +15,11 @@ use object::elf::*;
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 
 /// The largest page of the processors that NVIDIA's driver runs on.
-const PAGE: u64 = 64 << 10;
-const SYMBOL_SIZE: u64 = 24;
+pub const PAGE: u64 = 64 << 10;
+pub const SYMBOL_SIZE: u64 = 24;
 
 /// The library's processor, and the names of the functions that it exports.
-fn exports(library: &Path) -> anyhow::Result<(u16, Vec<String>)> {
+pub fn exports(library: &Path) -> anyhow::Result<(u16, Vec<String>)> {
     let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(library)?)?;
     let machine = file.ehdr.e_machine;
     let (symbols, strings) = file.dynamic_symbol_table()?.context("it has no symbols")?;

@@ -4,6 +4,7 @@
 
 mod report;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::report::{Participant, Report, Role, Standing, Totals};
 use crate::config::quoted;
 use crate::device_id::{DeviceId, Part, Share, Strategy};
+use crate::names::LABEL_ALLOW_OPPORTUNISTIC;
 
 const LENT: &str = "-lent";
 const LONGEST_IDLE_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -25,8 +27,18 @@ pub fn parse_suspend_after(text: &str) -> Result<Option<Duration>, String> {
     }
     match lower.parse::<SignedDuration>().map(Duration::try_from) {
         Ok(Ok(time)) if (Duration::from_secs(1)..=LONGEST_IDLE_TIME).contains(&time) => Ok(Some(time)),
-        _ => Err(format!("{} is not a time from 1s to 720h; use one such as \"5m\" or \"1h30m\", or \"never\"", quoted(text))),
+        _ => Err(format!(
+            "{} is not a time from 1s to 720h; use one such as \"5m\" or \"1h30m\", or \"never\"",
+            quoted(text)
+        )),
     }
+}
+
+/// Whether a namespace with these labels has an administrator's consent to guests.
+pub fn allows_guests(labels: Option<&BTreeMap<String, String>>) -> bool {
+    labels
+        .and_then(|labels| labels.get(LABEL_ALLOW_OPPORTUNISTIC))
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
 /// How a guest leaves when the owner returns.

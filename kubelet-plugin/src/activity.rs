@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use split::Reading;
 use tessera_api::activity::Activity;
 
-use crate::record::Record;
+use crate::record::{ClaimUid, Record};
 use crate::storage;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -81,6 +81,14 @@ impl Tracker {
 
     pub fn load_of(&self, gpu: &str) -> Option<GpuLoad> {
         self.gpus.lock().get(gpu).map(|it| it.load)
+    }
+
+    /// For how long all of the claim's pods have been idle on `gpu`. `None` if one is busy, or none has been seen yet.
+    pub fn idle_seconds(&self, gpu: &str, claim: &ClaimUid) -> Option<u64> {
+        let claim = claim.to_string();
+        let gpus = self.gpus.lock();
+        let own = gpus.get(gpu)?.users.iter().filter(|(key, _)| key.starts_with(&claim));
+        own.map(|(_, history)| history.activity.idle_seconds).min()?
     }
 
     /// The pods of the claims in `records`. A GPU that no longer answers leaves its last reading behind.

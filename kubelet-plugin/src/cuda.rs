@@ -1,5 +1,8 @@
-//! The CUDA adapter: makes a context as a user's program would, for `kubectl gpu doctor --smoke`.
+//! The CUDA adapter: makes a context as a user's program would, for `kubectl gpu doctor --smoke`, and the calls that
+//! suspend other processes.
 #![allow(unsafe_code)]
+
+pub mod checkpoint;
 
 use std::ffi::c_void;
 use std::ptr::null_mut;

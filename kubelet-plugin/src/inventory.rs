@@ -80,6 +80,8 @@ pub struct Inventory {
     pub monitoring: Monitoring,
     /// The GPUs that have a fault in the last status, for whatever cause.
     pub reported_faulty: BTreeSet<String>,
+    /// The GPUs whose uses in the last status lack time-slicing, and that are therefore never lent.
+    pub never_lent: BTreeSet<String>,
     /// Why each GPU that the driver lists and that is not in `gpus` could not be described.
     pub undescribed: BTreeMap<String, String>,
     pub failed_releases: BTreeMap<ClaimUid, FailedRelease>,

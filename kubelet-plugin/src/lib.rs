@@ -4,7 +4,7 @@
 //! it. `prepare` makes the `devices` and the claim's `cdi` spec match the record, and does so again at start-up and
 //! on a timer. `monitor` follows each GPU, `checks` the node around them, and `publish` tells the cluster. All work
 //! on a GPU happens under that GPU's lock, so one that hangs delays only its own claims. Passthrough is the exception:
-//! it takes the locks of all GPUs.
+//! it takes the locks of all GPUs. `lending` changes no GPU's settings, and takes no lock.
 
 mod activity;
 mod backoff;
@@ -18,6 +18,7 @@ mod enforce;
 mod health;
 mod inventory;
 pub mod kubelet;
+mod lending;
 mod locks;
 mod metrics;
 mod monitor;
@@ -42,7 +43,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[doc(hidden)]
 pub use crate::container_files::front::write as write_front_library;
+#[doc(hidden)]
+pub use crate::container_files::relay_front::write as write_gated_library;
 pub use crate::cuda::make_context;
+#[doc(hidden)]
+pub use crate::lending::answer_checkpoint_calls;
 use crate::plugin::Plugin;
 use crate::settings::{Host, Options, Settings};
 
@@ -69,11 +74,12 @@ pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<
         result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
         result = publish::run(plugin.clone()) => result.context("publishing"),
         result = metrics::serve(plugin.clone()) => result.context("serving the metrics"),
+        result = lending::run(plugin.clone()) => result.context("lending GPUs"),
         () = checks::run(plugin.clone()) => Ok(()),
         () = sweep::run(plugin.clone()) => Ok(()),
         result = terminated() => result,
     };
-    publish::heartbeat::stop(&plugin).await;
+    tokio::join!(publish::heartbeat::stop(&plugin), lending::restore_owners(&plugin));
     outcome
 }
 

@@ -26,6 +26,9 @@ enum Command {
     Mps(Host),
     /// Make a CUDA context on this container's first GPU, and end.
     Smoke,
+    /// Make the driver's checkpoint calls that standard input asks for. The plugin starts this itself.
+    #[command(hide = true)]
+    Checkpoint,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -35,6 +38,7 @@ async fn main() -> anyhow::Result<()> {
     let outcome = match arguments.command {
         Command::Serve { settings, options } => tessera_kubelet_plugin::serve_with(*settings, options).await,
         Command::Mps(host) => tessera_kubelet_plugin::supervise_mps(host).await,
+        Command::Checkpoint => tessera_kubelet_plugin::answer_checkpoint_calls(),
         Command::Smoke => {
             // `kubectl gpu doctor` shows this output, so it is no log line.
             let outcome = tessera_kubelet_plugin::make_context().inspect_err(|error| println!("{error}"));

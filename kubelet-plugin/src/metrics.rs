@@ -7,13 +7,17 @@ use axum::{Json, Router};
 use tessera_api::MIB;
 use tessera_api::activity::{self, Activity};
 use tessera_api::gpunode::{Gpu, Level};
-use tessera_runtime::metrics::{self, Counter, Histograms, Labels, Registry, gauge, seconds};
+use tessera_api::lending::{Role, Standing};
+use tessera_runtime::metrics::{self, Counter, Histogram, Histograms, Labels, Registry, counter, gauge, seconds};
 
 use crate::plugin::Plugin;
 
 pub struct Metrics {
     pub calls: Histograms,
     pub overruns: Counter,
+    /// How long owners have waited for their GPUs.
+    pub returns: Histogram,
+    pub guests_ended: Counter,
 }
 
 impl Default for Metrics {
@@ -23,7 +27,7 @@ impl Default for Metrics {
         for (call, failed) in ["prepare", "unprepare"].into_iter().flat_map(|call| [(call, false), (call, true)]) {
             drop(calls.get_or_create(&call_labels(call, failed)));
         }
-        Metrics { calls, overruns: Counter::default() }
+        Metrics { calls, overruns: Counter::default(), returns: seconds(), guests_ended: Counter::default() }
     }
 }
 
@@ -64,6 +68,33 @@ fn fill(plugin: &Plugin, registry: &mut Registry) {
     by_gpu("gpu_utilization_ratio", "The part of the time in which it works", &|gpu| {
         Some(f64::from(load(gpu)?.utilization?) / 100.0)
     });
+
+    let report = plugin.loans.report();
+    by_gpu("gpu_lendable", "Whether a guest can have the GPU", &|gpu| {
+        Some(f64::from(report.lendable.contains_key(&gpu.name)))
+    });
+    let has = |gpu: &Gpu, role, standing| {
+        report.pods.iter().any(|pod| pod.gpu == gpu.name && pod.role == role && pod.standing == standing)
+    };
+    by_gpu("gpu_lent", "Whether a guest runs on it", &|gpu| Some(f64::from(has(gpu, Role::Guest, Standing::Running))));
+    let suspended = report.pods.iter().filter_map(|pod| {
+        let mut labels = of_gpu(gpus.iter().find(|gpu| gpu.name == pod.gpu)?);
+        labels.extend([("namespace", pod.namespace.clone()), ("pod", pod.pod.clone()), ("role", pod.role.to_string())]);
+        Some((labels, f64::from(pod.standing == Standing::Suspended)))
+    });
+    gauge(registry, "pod_suspended", "Whether an owner or a guest is suspended", suspended);
+    counter(
+        registry,
+        "lending_won_seconds",
+        "GPU time that guests had from suspended owners",
+        report.totals.won_seconds,
+    );
+    registry.register("lending_return_seconds", "An owner's wait for its GPU", plugin.metrics.returns.clone());
+    registry.register(
+        "lending_guests_ended",
+        "Guests that lost their GPU for good",
+        plugin.metrics.guests_ended.clone(),
+    );
 
     let mut pods = plugin.activity.all(&plugin.records.all());
     pods.retain(|it| gpus.iter().any(|gpu| gpu.name == it.device.gpu));

@@ -22,6 +22,7 @@ use crate::container_files::Folders;
 use crate::driver::{Driver, NoDriver};
 use crate::health::Marks;
 use crate::inventory::Inventory;
+use crate::lending::Board;
 use crate::locks::Locks;
 use crate::metrics::Metrics;
 use crate::record::{ClaimUid, Record, Store};
@@ -50,6 +51,7 @@ pub struct Plugin {
     /// The outcome of the checks of the node.
     pub checks: Mutex<Vec<Check>>,
     pub activity: Tracker,
+    pub loans: Board,
     pub metrics: Metrics,
     evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
     runtime: tokio::runtime::Handle,
@@ -78,6 +80,7 @@ impl Plugin {
             surroundings: Mutex::default(),
             checks: Mutex::default(),
             activity: Tracker::open(settings.host.run_dir.join("activity.json")),
+            loans: Board::open(settings.host.run_dir.join("lending.json")),
             metrics: Metrics::default(),
             evictions: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),

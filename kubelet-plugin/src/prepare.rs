@@ -21,7 +21,6 @@ use self::job::Job;
 pub use self::wanted::pods_of;
 #[cfg(test)]
 pub use self::wanted::tests::planned;
-use crate::cdi;
 use crate::checks::forget_nvidias_claim;
 use crate::devices::Refusal;
 use crate::driver::Sysfs;
@@ -29,6 +28,7 @@ use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::record::{ClaimUid, Record, Store, Vm};
 use crate::vm::passthrough;
+use crate::{cdi, lending};
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
@@ -86,7 +86,13 @@ pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &Cl
 /// As [`prepare`], for a claim that has been read.
 pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: Found) -> anyhow::Result<Record> {
     plugin.driver()?;
-    let wanted = wanted::record(claim, &plugin.settings, &plugin.options, &plugin.inventory.lock())?;
+    let mut wanted = wanted::record(claim, &plugin.settings, &plugin.options, &plugin.inventory.lock())?;
+    let is_new = plugin.records.get(&wanted.uid).is_none();
+    if is_new {
+        wanted.lending = lending::for_new_record(plugin, &wanted, found).await;
+    }
+    let _arrival =
+        if is_new && found == Found::Foreign { Some(lending::make_way(plugin, &wanted).await?) } else { None };
     // A change between containers and a virtual machine takes other locks than the claim's own.
     for other in plugin.records.all().iter().filter(|it| it.releasing && (it.is_for_vm() || wanted.is_for_vm())) {
         if other.gpus().iter().any(|gpu| wanted.gpus().contains(gpu)) {
@@ -111,6 +117,8 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
         let Some(record) = shared.records.get(&uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
         if record.releasing {
             Job::new(&shared, held).release(&record)
+        } else if record.ending().is_some() {
+            Ok(())
         } else if record.has_unknown_device() {
             // To prepare it as the whole GPU that it counts as would give its containers more than they were allocated.
             Ok(())
@@ -137,5 +145,6 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
         tracing::warn!("undoing the claim's work will be retried: {error:#}");
     }
     plugin.withdraw_eviction(uid);
+    plugin.loans.wake();
     Ok(())
 }

@@ -30,7 +30,7 @@ pub struct Process {
 }
 
 /// Empty for a process that has ended.
-fn mountinfo(pid: impl Display) -> String {
+pub fn mountinfo(pid: impl Display) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default()).into_owned()
 }
 
@@ -43,7 +43,7 @@ fn marks_in<'a>(mountinfo: &'a str, folder: &'a str) -> impl Iterator<Item = &'a
     mountinfo.lines().filter_map(move |line| line.split(' ').nth(4)?.strip_prefix(folder)?.strip_prefix('/'))
 }
 
-fn claims_in(mountinfo: &str) -> BTreeSet<ClaimUid> {
+pub fn claims_in(mountinfo: &str) -> BTreeSet<ClaimUid> {
     marks_in(mountinfo, CLAIM_MARKS).filter_map(|uid| uid.to_owned().try_into().ok()).collect()
 }
 
@@ -51,10 +51,18 @@ pub fn claims_of(pid: u32) -> BTreeSet<ClaimUid> {
     claims_in(&mountinfo(pid))
 }
 
-fn pod_in(mountinfo: &str) -> Option<String> {
+pub fn pod_in(mountinfo: &str) -> Option<String> {
     mountinfo.lines().find_map(|line| {
         let (uid, file) = line.split(' ').nth(3)?.rsplit_once("/pods/")?.1.split_once('/')?;
         (file == "etc-hosts" || file.starts_with("containers/")).then(|| uid.into())
+    })
+}
+
+/// The container's name in its pod, which is in the path of its termination log.
+pub fn container_in(mountinfo: &str) -> Option<String> {
+    mountinfo.lines().find_map(|line| {
+        let (_, file) = line.split(' ').nth(3)?.rsplit_once("/pods/")?.1.split_once('/')?;
+        Some(file.strip_prefix("containers/")?.split_once('/')?.0.into())
     })
 }
 
@@ -68,20 +76,34 @@ pub fn attribute(processes: Vec<nvml::Process>) -> Vec<Process> {
     processes.into_iter().map(look_up).collect()
 }
 
-/// The CPU time that a process has used, in hundredths of a second.
-pub fn cpu_ticks(pid: u32) -> u64 {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
-    fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
+/// The fields of the process's `stat` that follow its name.
+fn stat(pid: u32) -> String {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    String::from_utf8_lossy(&stat).rsplit(") ").next().unwrap_or_default().into()
 }
 
-fn pids() -> impl Iterator<Item = String> {
+/// The CPU time that a process has used, in hundredths of a second.
+pub fn cpu_ticks(pid: u32) -> u64 {
+    stat(pid).split(' ').skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
+}
+
+/// Whether a signal or a debugger has stopped it.
+pub fn is_stopped(pid: u32) -> bool {
+    stat(pid).starts_with(['T', 't'])
+}
+
+pub fn pids() -> impl Iterator<Item = String> {
     names_in("/proc".as_ref()).into_iter().filter(|name| name.parse::<u32>().is_ok())
 }
 
 /// Whether any process of the node runs in a container that has the claim.
 pub fn any_has(claim: &ClaimUid) -> bool {
     pids().any(|pid| claims_in(&mountinfo(pid)).contains(claim))
+}
+
+/// All processes in the containers that have the claim.
+pub fn all_of(claim: &ClaimUid) -> Vec<u32> {
+    pids().filter(|pid| claims_in(&mountinfo(pid)).contains(claim)).filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// Whether the node runs a program whose name starts like this. The kernel keeps 15 characters of it.

@@ -21,7 +21,7 @@ use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
-use tessera_api::gpunode::{Check, GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED};
+use tessera_api::gpunode::{Check, GpuNode, GpuNodeSpec, GpuNodeStatus, SLICES_REFUSED, Use};
 use tessera_api::names::{ANNOTATION_DRAINED_AT, DRIVER, LABEL_CLIQUE, LABEL_PUBLISHED};
 use tessera_api::slices::{Layout, pool};
 use tokio::time::{Instant, sleep, timeout};
@@ -198,6 +198,8 @@ impl Publisher {
         let status = self.status(&gpu_node.spec, features.layout);
         let faulty = status.gpus.iter().filter(|gpu| gpu.fault().is_some());
         plugin.inventory.lock().reported_faulty = faulty.map(|gpu| gpu.name.clone()).collect();
+        let never_lent = status.gpus.iter().filter(|gpu| !gpu.uses.contains(&Use::TimeSlicing));
+        plugin.inventory.lock().never_lent = never_lent.map(|gpu| gpu.name.clone()).collect();
         let records = plugin.records.all();
         let prepared: BTreeSet<_> =
             records.iter().flat_map(|record| &record.devices).map(|device| device.id.known().clone()).collect();
@@ -209,7 +211,8 @@ impl Publisher {
         };
         let mut labels = node::labels(&status, plugin.settings.label_node);
         labels.extend(plugin.inventory.lock().clique().map(|clique| (LABEL_CLIQUE.into(), clique)));
-        let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable));
+        let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable))
+            || records.iter().any(|record| record.is_guest());
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);
             // The API server ignores the spec in this write, so a use that was left out in reading stays in it.

@@ -6,6 +6,7 @@
 
 mod blank;
 mod device_name;
+mod lending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -24,6 +25,7 @@ use tessera_api::gpunode::PodRef;
 
 use self::blank::{Blank, is_blank};
 pub use self::device_name::DeviceName;
+pub use self::lending::{Allowance, Lending, Terms};
 use crate::storage;
 
 /// The format that this version writes.
@@ -76,6 +78,8 @@ pub struct Record {
     /// The annotation or the resource name by which the pod asked for a share, if it wrote no claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub asked_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lending: Option<Lending>,
     #[serde(flatten)]
     pub unknown: Map<String, Value>,
 }
@@ -366,11 +370,26 @@ impl Store {
         self.get(uid).is_some_and(|record| !record.releasing)
     }
 
-    /// As [`Store::put`], unless the claim has been released since its record was read.
+    /// As [`Store::put`], unless the claim has been released since its record was read. What is stored of its loan stays.
     pub fn amend(&self, record: &Record) -> anyhow::Result<()> {
         let _changing = self.changing.lock();
         ensure!(self.is_live(&record.uid), "the claim was released meanwhile");
-        self.put(record)
+        let lending = self.get(&record.uid).and_then(|stored| stored.lending.clone());
+        self.put(&Record { lending, ..record.clone() })
+    }
+
+    /// Changes what is known of the claim's loan. The change holds in memory even if it cannot be written, since a full disk
+    /// must not keep an owner from its GPU.
+    pub fn change_lending(&self, uid: &ClaimUid, change: impl FnOnce(&mut Lending)) -> anyhow::Result<()> {
+        let _changing = self.changing.lock();
+        let Some(mut record) = self.get(uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
+        if record.releasing {
+            return Ok(());
+        }
+        change(record.lending.get_or_insert_default());
+        let written = self.put(&record);
+        self.records.lock().insert(uid.clone(), Arc::new(record));
+        written
     }
 
     /// Notes which pods use the claim now.

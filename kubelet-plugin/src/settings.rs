@@ -9,6 +9,8 @@ use tessera_api::gpunode::Use;
 use crate::driver::Extra;
 
 const OCCUPIED_MIB: u32 = 1024;
+const MAX_RETURN_SECONDS: u64 = 15;
+const MAX_SUSPEND_SECONDS: u64 = 1800;
 const CONTAINER_FILES: &str = "/usr/lib/tessera";
 
 /// Where things are on the node. Apart from `host_root`, paths are as the node sees them.
@@ -96,6 +98,15 @@ pub struct Options {
     /// The folder that has the share's library and the loader's hook.
     #[arg(long, default_value = CONTAINER_FILES)]
     pub(crate) container_files: PathBuf,
+    /// Lend the idle GPUs of pods that agree to it. For this the plugin reads its node's pods, and namespaces.
+    #[arg(long)]
+    pub(crate) lend: bool,
+    /// A guest is ended if to suspend it would keep the GPU's owner waiting for more seconds than this.
+    #[arg(long, default_value_t = MAX_RETURN_SECONDS)]
+    pub(crate) max_return_seconds: u64,
+    /// A guest is evicted once it has been without its GPU for this many seconds.
+    #[arg(long, default_value_t = MAX_SUSPEND_SECONDS)]
+    pub(crate) max_suspend_seconds: u64,
 }
 
 impl Default for Options {
@@ -106,6 +117,9 @@ impl Default for Options {
             occupied_mib: OCCUPIED_MIB,
             extra_devices: Vec::new(),
             container_files: CONTAINER_FILES.into(),
+            lend: false,
+            max_return_seconds: MAX_RETURN_SECONDS,
+            max_suspend_seconds: MAX_SUSPEND_SECONDS,
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::devices::Refusal;
 use crate::plugin::Plugin;
 use crate::prepare::{self, Found};
 use crate::record::{ClaimUid, Record};
-use crate::{cdi, mps, processes};
+use crate::{cdi, lending, mps, processes};
 
 const EVERY: Duration = Duration::from_secs(10);
 /// The longest waits between requests that bring no news, each of which jitter makes up to twice as long.
@@ -78,6 +78,9 @@ pub async fn run(plugin: Arc<Plugin>) {
         if let Err(error) = plugin.activity.save() {
             tracing::warn!("saving the pods' activity: {error:#}");
         }
+        if let Err(error) = plugin.loans.save() {
+            tracing::warn!("saving the totals of loans: {error:#}");
+        }
         tokio::time::sleep(EVERY).await;
     }
 }
@@ -85,7 +88,9 @@ pub async fn run(plugin: Arc<Plugin>) {
 fn tend_container_files(plugin: &Plugin) -> anyhow::Result<()> {
     // A spec with no record is that of a claim whose record has yet to be rebuilt.
     let specs = cdi::claims(&plugin.settings.cdi_dir);
-    accounts::remove_unless(&plugin.settings, |uid| plugin.records.get(uid).is_some() || specs.contains(uid))?;
+    let is_prepared = |uid: &ClaimUid| plugin.records.get(uid).is_some() || specs.contains(uid);
+    accounts::remove_unless(&plugin.settings, is_prepared)?;
+    lending::remove_gates_unless(&plugin.settings, |uid| is_prepared(uid) || plugin.records.was_damaged(uid))?;
     plugin.driver().map_or(Ok(()), |driver| driver.restore_container_files(&plugin.container_folders()))
 }
 

@@ -23,8 +23,13 @@ pub enum Ending {
     SuspendedTooLong,
     /// One of its processes does not pass the gate.
     Stray,
-    /// The driver has lost its state.
+    /// The driver has lost its state, or refuses to move it.
     Failed,
+    /// An ordinary claim has been allocated on the GPU.
+    Displaced,
+    /// Its namespace or the node takes no guests any more.
+    Barred,
+    Rebooted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +112,9 @@ impl Situation {
     }
 
     fn ending(&self, guest: &Side) -> Option<Ending> {
+        if self.verdict.is_some() {
+            return self.verdict;
+        }
         if guest.first_in(State::Failed).is_some() {
             return Some(Ending::Failed);
         }
@@ -123,6 +131,11 @@ impl Situation {
         let is_moving_in = self.is_about(Role::Guest, &[Call::Restore]);
         let has_nothing_there = guest.all_in(&[State::Checkpointed]) && !is_moving_in;
         if has_nothing_there && (guest.intent == Intent::Away || !guest.is_in_call) {
+            let is_too_late = !self.may_suspend_guest && guest.processes.is_empty() && self.wish == Wish::Stay;
+            return is_too_late.then_some(Ending::Evicted);
+        }
+        // What is free says nothing while a restore takes its part.
+        if self.is_about(Role::Owner, &[Call::Restore]) {
             return None;
         }
         // Then the guest need only stand still until the owner is back.
@@ -142,9 +155,13 @@ impl Situation {
         let is_asking = owner.waited.is_some() || owner.has_strays;
         let has_failed = owner.first_in(State::Failed).is_some();
         match owner.intent {
-            Intent::Present if is_due && !is_asking && !owner.is_in_call && self.guest_is_off_gpu() => Some(Intent::Leaving),
+            Intent::Present if is_due && !is_asking && !owner.is_in_call && self.guest_is_off_gpu() => {
+                Some(Intent::Leaving)
+            }
             Intent::Leaving if owner.is_in_call => Some(Intent::Returning),
             Intent::Leaving | Intent::Away if is_asking || has_failed || !may_stay_away => Some(Intent::Returning),
+            // The gate has been made anew after a reboot, or a return could not be recorded.
+            Intent::Away if !owner.is_closed() => Some(Intent::Returning),
             Intent::Ended => Some(Intent::Returning),
             _ => None,
         }
@@ -166,7 +183,8 @@ impl Situation {
         if side.to_restore().next().is_some() {
             // A process that was never locked must not take the room either.
             let is_quiet = side.first_in(State::Running).is_none() || !side.is_in_call;
-            let restore = if may_restore && is_quiet { call(role, side, State::Checkpointed, Call::Restore) } else { None };
+            let restore =
+                if may_restore && is_quiet { call(role, side, State::Checkpointed, Call::Restore) } else { None };
             return call(role, side, State::Unknown, Call::GetState).or(restore);
         }
         call(role, side, State::Locked, Call::Unlock)
@@ -200,8 +218,13 @@ impl Situation {
     fn stop_guest(&self, guest: &Side) -> Option<Step> {
         if guest.intent != Intent::Ended {
             let intent = || self.guests_intent(guest).filter(|intent| *intent == Intent::Leaving);
-            let close = || if guest.intent == Intent::Leaving { set_gate(Role::Guest, guest, Gate::Closed) } else { None };
-            return self.ending(guest).map(Step::End).or_else(|| Some(Step::Record(Role::Guest, intent()?))).or_else(close);
+            let close =
+                || if guest.intent == Intent::Leaving { set_gate(Role::Guest, guest, Gate::Closed) } else { None };
+            return self
+                .ending(guest)
+                .map(Step::End)
+                .or_else(|| Some(Step::Record(Role::Guest, intent()?)))
+                .or_else(close);
         }
         let is_there = !guest.processes.is_empty() || guest.has_strays || guest.is_in_call;
         set_gate(Role::Guest, guest, Gate::Closed).or(is_there.then_some(Step::KillGuest))
@@ -209,7 +232,8 @@ impl Situation {
 }
 
 fn leave(role: Role, side: &Side) -> Option<Step> {
-    if let Some(step) = set_gate(role, side, Gate::Closed).or_else(|| call(role, side, State::Unknown, Call::GetState)) {
+    if let Some(step) = set_gate(role, side, Gate::Closed).or_else(|| call(role, side, State::Unknown, Call::GetState))
+    {
         return Some(step);
     }
     if side.intent == Intent::Leaving {
@@ -237,9 +261,8 @@ pub fn next(situation: &Situation) -> Option<Step> {
     match situation.underway {
         None => steps.next(),
         // A guest's move can take a minute, and the owner may need nothing but its gate.
-        Some(underway) if underway.role == Role::Guest => steps.find(|step| {
-            matches!(step, Step::SetGate(Role::Owner, _) | Step::Record(Role::Owner, Intent::Present))
-        }),
+        Some(underway) if underway.role == Role::Guest => steps
+            .find(|step| matches!(step, Step::SetGate(Role::Owner, _) | Step::Record(Role::Owner, Intent::Present))),
         Some(_) => None,
     }
 }

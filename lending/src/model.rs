@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
-use crate::{Call, Ending, Gate, Intent, Limits, Pace, Process, Role, Side, Situation, State, Step, Underway, Wish, next};
+use crate::{
+    Call, Ending, Gate, Intent, Limits, Pace, Process, Role, Side, Situation, State, Step, Underway, Wish, next,
+};
 
 /// How often the plugin looks while a loan is under way, what a step costs it, and how long a killed process lasts.
 pub const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -177,7 +179,8 @@ impl Model {
         let pid = self.pids;
         let Some(pod) = self.pod(role) else { return };
         let gate = pod.gate;
-        let passes = |request: &mut Request| gate == Gate::Open || (gate == Gate::Crowded && request.new_bytes.is_none());
+        let passes =
+            |request: &mut Request| gate == Gate::Open || (gate == Gate::Crowded && request.new_bytes.is_none());
         let Some(request) = pod.request.take_if(passes) else { return };
         if now > request.since {
             pod.waits.push(now - request.since);
@@ -233,6 +236,7 @@ impl Model {
             guest: self.guest.as_ref().map(|guest| guest.side(self.now)),
             wish: self.wish,
             may_suspend_guest: self.may_suspend_guest,
+            verdict: None,
             unwanted_for: self.now - self.wanted_at,
             free_bytes: self.free_bytes(),
             has_strangers: self.strangers_bytes > 0,
@@ -309,6 +313,8 @@ impl Model {
     /// Whether nothing happens until a pod does something, or a long timer runs out.
     pub fn is_at_rest(&self) -> bool {
         let is_settled = |pod: &Pod| matches!(pod.intent, Intent::Present | Intent::Away | Intent::Ended);
-        self.moving.is_empty() && self.owner.iter().chain(&self.guest).all(is_settled) && next(&self.situation()).is_none()
+        self.moving.is_empty()
+            && self.owner.iter().chain(&self.guest).all(is_settled)
+            && next(&self.situation()).is_none()
     }
 }

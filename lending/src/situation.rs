@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Pace;
+use crate::{Ending, Pace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -38,7 +38,7 @@ pub enum Gate {
 }
 
 /// A process's state in the driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     Unknown,
     Running,
@@ -49,7 +49,7 @@ pub enum State {
 }
 
 /// One of the driver's checkpoint calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Call {
     GetState,
     Lock,
@@ -121,6 +121,8 @@ pub struct Situation {
     pub wish: Wish,
     /// Whether the guest has agreed to be suspended, and can be.
     pub may_suspend_guest: bool,
+    /// A cause to end the guest that does not show in the two sides.
+    pub verdict: Option<Ending>,
     /// For how long no guest has wanted the GPU.
     pub unwanted_for: Duration,
     pub free_bytes: u64,
@@ -152,7 +154,7 @@ impl Side {
         self.processes.iter().all(|process| states.contains(&process.state))
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.gates.iter().all(|gate| *gate == Gate::Closed)
     }
 

@@ -12,6 +12,7 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::ConstCounter;
 pub use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -38,6 +39,11 @@ pub fn gauge(registry: &mut Registry, name: &str, help: &str, series: impl IntoI
     let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
     series.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
     registry.register(name, help, family);
+}
+
+/// Adds a counter whose total is kept elsewhere.
+pub fn counter(registry: &mut Registry, name: &str, help: &str, total: f64) {
+    registry.register(name, help, ConstCounter::new(total));
 }
 
 /// What `fill` registers, as a scrape gets it.

@@ -133,8 +133,14 @@ pub fn read_pools_and_graphs(state: &mut State) {
 
 /// The function that a program gets for the driver's function at this address.
 pub fn in_place_of(address: *mut c_void) -> *mut c_void {
-    let for_shares =
-        [replacement, allocations::replacement, contexts::replacement, graphs::replacement, pools::replacement, virtual_memory::replacement];
+    let for_shares = [
+        replacement,
+        allocations::replacement,
+        contexts::replacement,
+        graphs::replacement,
+        pools::replacement,
+        virtual_memory::replacement,
+    ];
     match for_shares.into_iter().find_map(|replacement| replacement(address)) {
         Some(ours) if share::exist() => ours,
         _ => lookups::replacement(address).unwrap_or(address),

@@ -198,7 +198,19 @@ mod tests {
     type Wide = unsafe extern "C" fn(u32, f32, u64, u64, f32, u64, u64, u64, Handle, u64, u32) -> Status;
 
     #[allow(clippy::too_many_arguments)]
-    extern "C" fn check(a: u32, x: f32, b: u64, c: u64, y: f32, d: u64, e: u64, f: u64, handle: Handle, g: u64, h: u32) -> Status {
+    extern "C" fn check(
+        a: u32,
+        x: f32,
+        b: u64,
+        c: u64,
+        y: f32,
+        d: u64,
+        e: u64,
+        f: u64,
+        handle: Handle,
+        g: u64,
+        h: u32,
+    ) -> Status {
         let is_intact = (a, b, c, d, e, f, g, h) == (1, 2, 3, 4, 5, 6, 7, 8) && (x, y) == (0.5, -2.0);
         if is_intact && handle.0 == [9; 64] { 77 } else { 1 }
     }
@@ -214,8 +226,9 @@ mod tests {
         assert_ne!(stub, before);
         assert_eq!(stub, stub_for(c"cuCheck", check as *mut c_void));
         // SAFETY: the stub stands for a function of this type.
-        let status =
-            unsafe { core::mem::transmute::<*mut c_void, Wide>(stub)(1, 0.5, 2, 3, -2.0, 4, 5, 6, Handle([9; 64]), 7, 8) };
+        let status = unsafe {
+            core::mem::transmute::<*mut c_void, Wide>(stub)(1, 0.5, 2, 3, -2.0, 4, 5, 6, Handle([9; 64]), 7, 8)
+        };
         assert_eq!(status, 77);
     }
 

@@ -116,7 +116,8 @@ impl std::ops::AddAssign for Totals {
 impl Participant {
     /// Whether it is an owner that does not have its GPU now.
     pub fn is_away(&self) -> bool {
-        self.role == Role::Owner && matches!(self.standing, Standing::Suspending | Standing::Suspended | Standing::Restoring)
+        self.role == Role::Owner
+            && matches!(self.standing, Standing::Suspending | Standing::Suspended | Standing::Restoring)
     }
 }
 

@@ -82,6 +82,14 @@ shares:
   # Whether a GpuShare that does not say has a view, in which its containers see the share as the whole GPU.
   view: false
 
+lending:
+  # Lend the idle GPUs of pods that agree to it. For this each plugin may read pods and namespaces.
+  enabled: true
+  # A guest is evicted if to suspend it would keep the GPU's owner waiting for longer than this.
+  maxReturnSeconds: 15
+  # A suspended guest is evicted after this long, so that it can run elsewhere.
+  maxSuspendSeconds: 1800
+
 health:
   # Which pods are evicted from a GPU that has a fault, if a controller owns them: Off, Crashed or All.
   evict: Crashed

@@ -110,7 +110,7 @@ pub(crate) fn hidden(registration: &Path, kind: &str) -> PathBuf {
 }
 
 /// What the names of this process's registrations end with. Its start tells it from an earlier one with its PID.
-fn own_suffix() -> String {
+pub(crate) fn own_suffix() -> String {
     let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |metadata| metadata.ino());
     let stat = fs::read_to_string("/proc/self/stat").unwrap_or_default();
     let start = stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(19)).unwrap_or_default();

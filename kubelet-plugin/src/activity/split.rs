@@ -7,6 +7,7 @@ use tessera_api::MIB;
 use tessera_api::activity::{Activity, IDLE_BELOW};
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::PodRef;
+use tessera_lending::Intent;
 
 use crate::nvml::Load;
 use crate::processes::Process;
@@ -76,7 +77,8 @@ pub fn users(gpu: &str, records: &[Arc<Record>], reading: &Reading, spent: impl 
             let alone = device.id.part == Part::Whole && record.pods.len() == 1;
             let takes_rest =
                 instance.is_none() && (device.mps.is_some() || by_pid.is_none() || device.id.part == Part::Whole);
-            weights.push((ticks, if alone { 1 } else { ticks * u64::from(takes_rest) }));
+            let weight = if alone { 1 } else { ticks * u64::from(takes_rest) };
+            weights.push((ticks, if record.intent() == Intent::Present { weight } else { 0 }));
             let memory_mib = (own.iter().map(|it| it.bytes).sum::<u64>() / MIB) as u32;
             let activity = Activity {
                 namespace: record.namespace.clone(),

@@ -148,7 +148,8 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     }
     writer.write_dynstr();
     writer.write_align_relocation();
-    writer.write_relocation(true, &Rel { r_offset: data as u64, r_sym: relay.0, r_type: R_X86_64_GLOB_DAT, r_addend: 0 });
+    writer
+        .write_relocation(true, &Rel { r_offset: data as u64, r_sym: relay.0, r_type: R_X86_64_GLOB_DAT, r_addend: 0 });
     writer.write_align_dynamic();
     names.into_iter().try_for_each(|(tag, name)| writer.write_dynamic_string(tag, name))?;
     numbers.into_iter().try_for_each(|(tag, number)| writer.write_dynamic(tag, number))?;

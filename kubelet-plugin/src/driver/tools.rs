@@ -68,6 +68,13 @@ impl Tools {
         Ok(command)
     }
 
+    /// The plugin's own program, where it finds CUDA and sees only the GPU with this UUID.
+    pub fn own_program(&self, uuid: &str) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        command.env_clear().env("LD_LIBRARY_PATH", &self.libraries).env("CUDA_VISIBLE_DEVICES", uuid);
+        command
+    }
+
     /// The MPS control program, set to the daemon at `pipes`.
     pub fn mps(&self, pipes: &Path) -> anyhow::Result<Command> {
         let mut command = self.command(MPS_CONTROL)?;

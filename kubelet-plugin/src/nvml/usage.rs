@@ -63,6 +63,10 @@ impl Gpu<'_> {
         self.device.memory_info().ok().map(|memory| memory.used)
     }
 
+    pub fn free_bytes(&self) -> anyhow::Result<u64> {
+        Ok(self.device.memory_info().context("reading the GPU's free memory")?.free)
+    }
+
     fn load_by_pid(&self, newest: &mut u64) -> Option<BTreeMap<u32, u32>> {
         let samples = match self.device.process_utilization_stats(*newest) {
             Err(NvmlError::NotFound) => Vec::new(),

@@ -7,10 +7,10 @@ use crate::cdi::{self, Edits};
 use crate::container_files::accounts;
 use crate::devices::NodeState;
 use crate::driver::{Mount, Nodes, Root, Sysfs};
-use crate::mps;
 use crate::plugin::Plugin;
 use crate::record::{Device, Record};
 use crate::vm::{Handover, metadata, vgpu};
+use crate::{lending, mps};
 
 /// Has the size of a container's share.
 pub const SIZE_VARIABLE: &str = "TESSERA_GPU_MEMORY_MIB";
@@ -58,7 +58,14 @@ fn for_containers(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow
     let nodes = Nodes::read(&driver.root)?;
     let mut common = Edits::bare(&record.uid, plugin.claim_mark());
     let has_view = record.devices.iter().any(|device| device.view);
-    let view = if has_view { driver.container_files.view() } else { None };
+    let view = if record.has_gate() {
+        common.mounts.push(lending::gate_mount(plugin, record)?);
+        Some(driver.container_files.gated_view(has_view)?)
+    } else if has_view {
+        driver.container_files.view()
+    } else {
+        None
+    };
     driver.add_to(&mut common, view, record.driver_first);
     common.nodes = nodes.common()?;
     common.nodes.extend(plugin.options.extra_devices.iter().flat_map(|kind| nodes.extra(*kind)));
@@ -100,11 +107,12 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
     Ok((Edits::bare(&record.uid, plugin.claim_mark()), devices))
 }
 
-/// Takes the spec away again if the claim was released meanwhile.
+/// Takes the spec away again if the claim was released meanwhile, or is a guest that has been ended.
 pub fn write_spec(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<()> {
     let (common, devices) =
         if record.is_for_vm() { for_machine(plugin, record) } else { for_containers(plugin, record, state) }?;
     let (folder, uid) = (&plugin.settings.cdi_dir, &record.uid);
     cdi::write(folder, uid, &cdi::spec(uid, &common, &devices)?)?;
-    if plugin.records.is_live(uid) { Ok(()) } else { cdi::remove(folder, uid) }
+    let is_usable = plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none());
+    if is_usable { Ok(()) } else { cdi::remove(folder, uid) }
 }

@@ -9,13 +9,13 @@ use tessera_api::gpunode::Gpu;
 use super::apply::{Applier, FailedStep, Origin, Patience};
 use super::plan::TimeSlices;
 use super::{Found, edits, wanted};
-use crate::cdi;
 use crate::devices::{Node, Refusal};
 use crate::inventory::FailedRelease;
 use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::record::Record;
 use crate::vm::metadata;
+use crate::{cdi, lending};
 
 pub struct Job<'a> {
     plugin: &'a Plugin,
@@ -43,7 +43,7 @@ impl<'a> Job<'a> {
     }
 
     /// Prepares a claim. If it is new here and a step fails, the earlier steps are undone.
-    pub fn prepare(&mut self, record: Record, found: Found) -> anyhow::Result<Record> {
+    pub fn prepare(&mut self, mut record: Record, found: Found) -> anyhow::Result<Record> {
         let gpus = record.gpus();
         for other in self.plugin.records.all().iter().filter(|other| other.releasing && !other.is_for_vm()) {
             if other.gpus().iter().all(|gpu| gpus.contains(gpu))
@@ -59,10 +59,14 @@ impl<'a> Job<'a> {
                 same && !stored.releasing,
                 "the claim's earlier devices are not released yet; this will be retried"
             );
+            if let Some(ending) = stored.ending() {
+                bail!(Refusal::new(ending.into()));
+            }
             return self.repair(Record { pods: record.pods, ..Record::clone(&stored) });
         }
         let known = gpus.iter().map(|name| self.plugin.known_gpu(name)).collect::<anyhow::Result<Vec<_>>>()?;
         known.iter().try_for_each(|gpu| admit(self.plugin, &record, gpu, found))?;
+        lending::enter(self.plugin, &mut record)?;
         if found == Found::Ours {
             return self.converge(record, Origin::Rebuilt);
         }

@@ -10,6 +10,7 @@ use tessera_api::device_id::{DeviceId, Part, Share, Strategy};
 use tessera_api::devices::device;
 use tessera_api::gpunode::{Gpu, PodRef};
 use tessera_api::legacy::Kind;
+use tessera_api::lending::lent_device;
 use tessera_api::names::{ANNOTATION_GPU, ANNOTATION_POD_CLAIM, ANNOTATION_TEMPLATE, DRIVER};
 use tessera_api::template::Template;
 use tessera_api::usage::Usage;
@@ -86,7 +87,7 @@ pub fn record(
     let mut devices: Vec<Device> = Vec::new();
     for result in allocation.results.iter().flatten().filter(|result| result.driver == DRIVER) {
         ensure!(result.pool == plugin.node, "the claim's device is on node {}, not on this one", result.pool);
-        let id: DeviceId = result.device.parse()?;
+        let id: DeviceId = lent_device(&result.device).map_or_else(|| result.device.parse(), Ok)?;
         let entry = inventory.gpus.get(&id.gpu).with_context(|| format!("this node has no GPU {}", id.gpu))?;
         let gpu = &entry.observed.gpu;
         let admin_access = result.admin_access == Some(true);
@@ -148,7 +149,7 @@ pub fn record(
         );
         devices.push(Device {
             request: result.request.split('/').next().unwrap_or_default().into(),
-            id: id.into(),
+            id: result.device.clone().try_into()?,
             gpu_uuid: gpu.uuid.clone(),
             product_name: gpu.product_name.clone(),
             admin_access,
@@ -170,26 +171,40 @@ pub fn record(
         releasing: false,
         driver_first: !options.image_driver_first,
         asked_by: asked_by.map(String::from),
+        lending: None,
         unknown: Default::default(),
     })
 }
 
+fn overlap(record: &Record, device: DeviceId, blocker: Option<&Arc<Record>>) -> Refusal {
+    let holder = match blocker {
+        Some(other) if other.namespace == record.namespace => format!("claim {}", other.name),
+        Some(other) => format!("a claim of another namespace (UID {})", other.uid),
+        None => "this same claim".into(),
+    };
+    let message = format!("{device} overlaps what {holder} has on this node");
+    Refusal { message, blocked_by: blocker.map(|other| other.uid.clone()) }
+}
+
 /// Refuses `record` if what it wants of `gpu` does not fit beside the other records.
+///
+/// A guest stands only beside owners that can be suspended. An ordinary claim stands beside a guest only once that has
+/// been ended.
 pub fn check_overlap(record: &Record, gpu: &Gpu, others: &[Arc<Record>]) -> Result<(), Refusal> {
     let parts = |record: &Record| record.held_on(&gpu.name).map(|device| device.id.part).collect::<Vec<_>>();
-    let others: Vec<_> = others.iter().filter(|other| other.uid != record.uid && !parts(other).is_empty()).collect();
+    let mut others: Vec<_> =
+        others.iter().filter(|other| other.uid != record.uid && !parts(other).is_empty()).collect();
+    if record.is_guest() {
+        let blocker = others.into_iter().find(|other| other.is_guest() || !other.has_gate());
+        return blocker.map_or(Ok(()), |blocker| Err(overlap(record, gpu.device_id(Part::Whole), Some(blocker))));
+    }
+    // The claim ends the guest before it gets here, or as soon as it has a record.
+    others.retain(|other| !other.is_guest());
     let mut usage = Usage::of(gpu, others.iter().flat_map(|other| parts(other)));
     for part in parts(record) {
         if !usage.admits(gpu, part) {
             let alone = others.iter().find(|other| !Usage::of(gpu, parts(other)).admits(gpu, part));
-            let blocker = alone.or(others.last());
-            let holder = match blocker {
-                Some(other) if other.namespace == record.namespace => format!("claim {}", other.name),
-                Some(other) => format!("a claim of another namespace (UID {})", other.uid),
-                None => "this same claim".into(),
-            };
-            let message = format!("{} overlaps what {holder} has on this node", gpu.device_id(part));
-            return Err(Refusal { message, blocked_by: blocker.map(|other| other.uid.clone()) });
+            return Err(overlap(record, gpu.device_id(part), alone.or(others.last()).copied()));
         }
         usage = usage.with(gpu, part);
     }
@@ -261,6 +276,18 @@ pub mod tests {
         assert!(check("one", "", false).unwrap_err().message.contains("claim secret-plan"));
         let refusal = check("two", "-mig-1g10gb-19-6", false).unwrap_err();
         assert!(!refusal.message.contains("secret-plan") && refusal.blocked_by == Some(held[0].uid.clone()));
+    }
+
+    #[test]
+    fn a_guest_stands_only_beside_owners_that_have_a_gate() {
+        let gpu = &fixtures::h100_node("n", 1).gpus[0];
+        let guest = planned('a', "one", "-timeslice-1024-0-lent", false);
+        assert!(guest.is_guest() && !guest.has_unknown_device() && guest.devices[0].id.part != Part::Whole);
+        let beside = |part, has_gate| {
+            let lending = Some(crate::record::Lending { has_gate, ..Default::default() });
+            check_overlap(&guest, gpu, &[Arc::new(Record { lending, ..planned('b', "two", part, false) })]).is_ok()
+        };
+        assert_eq!([beside("", true), beside("", false), beside("-lent", true)], [true, false, false]);
     }
 
     #[test]

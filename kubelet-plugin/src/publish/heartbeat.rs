@@ -1,7 +1,7 @@
 //! A Lease by which the controller knows that a claim sent here will be prepared.
 //!
 //! The kubelet retries a failed prepare only after a minute or more. So the Lease is renewed only while the kubelet
-//! knows the plugin, and a plugin that stops takes its `renewTime` away.
+//! knows the plugin, and a plugin that stops takes its `renewTime` away. It also carries the report on loans.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +10,14 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, ObjectMeta, Patch, PatchParams};
-use tessera_api::names::{LABEL_HEARTBEAT, PLUGIN, object_name};
+use tessera_api::lending::Report;
+use tessera_api::names::{ANNOTATION_LENDING, LABEL_HEARTBEAT, PLUGIN, object_name};
 use tokio::time::{sleep, timeout};
 
 use crate::plugin::Plugin;
 
 const EVERY: Duration = Duration::from_secs(8);
+const SHORTEST_GAP: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(1);
 
 fn lease(plugin: &Plugin) -> (Api<Lease>, String) {
@@ -25,12 +27,17 @@ fn lease(plugin: &Plugin) -> (Api<Lease>, String) {
 /// Renews the Lease for as long as `node` gives its owner.
 pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>) {
     let (api, name) = lease(&plugin);
+    let mut news = plugin.loans.subscribe();
     loop {
         let Some(owner) = node() else {
             sleep(RETRY / 10).await;
             continue;
         };
+        news.mark_unchanged();
+        let report = plugin.loans.report();
+        let annotation = [(ANNOTATION_LENDING.into(), serde_json::json!(report).to_string())];
         let metadata = ObjectMeta {
+            annotations: (report != Report::default()).then(|| annotation.into()),
             name: Some(name.clone()),
             labels: Some([(LABEL_HEARTBEAT.into(), "true".into())].into()),
             owner_references: Some(vec![owner]),
@@ -42,7 +49,13 @@ pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>
             spec: Some(LeaseSpec { holder_identity, renew_time, ..Default::default() }),
         });
         match timeout(EVERY, api.patch(&name, &PatchParams::apply(PLUGIN).force(), &lease)).await {
-            Ok(Ok(_)) => sleep(EVERY).await,
+            Ok(Ok(_)) => {
+                sleep(SHORTEST_GAP).await;
+                tokio::select! {
+                    () = sleep(EVERY - SHORTEST_GAP) => {}
+                    Ok(()) = news.changed() => {}
+                }
+            }
             failed => {
                 tracing::warn!("renewing the heartbeat: {failed:?}");
                 sleep(RETRY).await;

@@ -5,6 +5,7 @@ use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 use tessera_api::device_id::{BadDeviceName, DeviceId};
+use tessera_api::lending::lent_device;
 
 /// A name of an unknown kind of device counts as the whole GPU, and is written back as it was read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +22,12 @@ impl DeviceName {
     }
 
     pub fn is_unknown(&self) -> bool {
-        self.id.to_string() != self.name
+        self.id.to_string() != self.name && !self.is_lent()
+    }
+
+    /// Whether it is a guest's.
+    pub fn is_lent(&self) -> bool {
+        lent_device(&self.name).is_some()
     }
 }
 
@@ -49,7 +55,7 @@ impl TryFrom<String> for DeviceName {
     type Error = BadDeviceName;
 
     fn try_from(name: String) -> Result<DeviceName, BadDeviceName> {
-        match DeviceId::of_allocation(&name) {
+        match lent_device(&name).or_else(|| DeviceId::of_allocation(&name)) {
             Some(id) => Ok(DeviceName { name, id }),
             None => Err(BadDeviceName(format!("{name:.80}"))),
         }

@@ -31,6 +31,8 @@ spec:
   template:
     {{- include "tessera.nodePod" (list . "tessera-kubelet-plugin") | nindent 4 }}
       serviceAccountName: tessera-kubelet-plugin
+      # A plugin that stops restores the pods that it has suspended first.
+      terminationGracePeriodSeconds: 180
       containers:
         - name: plugin
           {{- include "tessera.image" . | nindent 10 }}
@@ -67,6 +69,11 @@ spec:
             {{- if not $values.driverFirst }}
             - --image-driver-first
             {{- end }}
+            {{- if dig "lending" "enabled" true .Values.AsMap }}
+            - --lend
+            {{- end }}
+            - --max-return-seconds={{ dig "lending" "maxReturnSeconds" 15 .Values.AsMap | int }}
+            - --max-suspend-seconds={{ dig "lending" "maxSuspendSeconds" 1800 .Values.AsMap | int }}
             - --occupied-mib={{ int .Values.gpus.occupiedMiB }}
             {{- with .Values.gpus.extraDevices }}
             - --extra-devices={{ join "," . }}
@@ -126,6 +133,9 @@ spec:
 {{- define "tessera.plugin.cluster" -}}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if dig "lending" "enabled" true .Values.AsMap }}
+- {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
+{{- end }}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
 - {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [list, watch, create]}

@@ -1,7 +1,7 @@
 //! Devices, contexts, modules and kernels.
 //!
 //! A kernel named `stray` makes an illegal access. One named `busy` keeps the device busy for as many percent of the time
-//! as its grid is wide, less one. Any other does nothing.
+//! as its grid is wide, less one. One named `endless` never ends. Any other does nothing.
 
 use std::ffi::c_char;
 
@@ -17,7 +17,7 @@ use crate::state::Event;
 
 const MODULE_BYTES: u64 = 24 << 20;
 const XID_PAGE_FAULT: u64 = 31;
-const KERNELS: [&str; 2] = ["stray", "busy"];
+const KERNELS: [&str; 3] = ["stray", "busy", "endless"];
 
 fn create(driver: &mut Driver, device: usize, kind: Kind) -> Result<Handle> {
     let (sheet, memory) = driver.describe(device)?;
@@ -181,9 +181,14 @@ export!(driver;
         let (_, device) = driver.current()?;
         match KERNELS.get(kernel.wrapping_sub(1)) {
             Some(&"stray") => stray(driver, device),
+            Some(&"endless") => {
+                driver.has_endless_kernel = true;
+                Ok(())
+            }
             Some(_) => {
+                driver.utilization = grid_width.saturating_sub(1).min(100);
                 let registration = &mut driver.presences.get_mut(&device).context(Failure::InvalidContext)?.registration;
-                registration.change(&driver.machine, registration.context().memory, grid_width.saturating_sub(1).min(100))
+                registration.change(&driver.machine, registration.context().memory, driver.utilization)
             }
             None => Ok(()),
         }

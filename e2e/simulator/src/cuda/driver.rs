@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use super::checkpoint;
 use super::failure::{self, Failure};
 use crate::condition::Fabric;
 use crate::model::Sheet;
@@ -93,6 +94,10 @@ pub struct Driver {
     /// The graph that is being captured, for each stream.
     pub captures: BTreeMap<Handle, Handle>,
     pub is_capture_spoiled: bool,
+    /// The percentage of the time for which its kernels keep a device busy, unless it is locked.
+    pub utilization: u32,
+    pub has_endless_kernel: bool,
+    pub has_managed_memory: bool,
     next: Handle,
 }
 
@@ -112,7 +117,9 @@ pub fn start() -> Result<()> {
     let is_on_switch =
         |uuid: &String| processes::locate(&state, uuid).is_some_and(|(gpu, _)| gpu.slot.nvlink == Some(Peer::Switch));
     ensure!(state.conditions.fabric == Fabric::Up || !devices.iter().any(is_on_switch), Failure::SystemNotReady);
-    OWNER.store(std::process::id(), Ordering::SeqCst);
+    if OWNER.swap(std::process::id(), Ordering::SeqCst) == 0 {
+        checkpoint::listen(machine.kernel())?;
+    }
     DRIVER.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(Driver {
         machine,
         devices,
@@ -120,17 +127,25 @@ pub fn start() -> Result<()> {
         objects: BTreeMap::new(),
         captures: BTreeMap::new(),
         is_capture_spoiled: false,
+        utilization: 0,
+        has_endless_kernel: false,
+        has_managed_memory: false,
         next: 0x7f00_0000_0000,
     });
     Ok(())
 }
 
-pub fn enter(call: impl FnOnce(&mut Driver) -> Result<()>) -> u32 {
+pub fn with<T>(work: impl FnOnce(&mut Driver) -> Result<T>) -> Result<T> {
+    DRIVER.lock().unwrap_or_else(PoisonError::into_inner).as_mut().context(Failure::NotInitialized).and_then(work)
+}
+
+/// Makes the program's call of the function with this name.
+pub fn enter(name: &str, call: impl FnOnce(&mut Driver) -> Result<()>) -> u32 {
     if OWNER.load(Ordering::SeqCst) != std::process::id() {
         return Failure::NotInitialized as u32;
     }
-    let mut driver = DRIVER.lock().unwrap_or_else(PoisonError::into_inner);
-    failure::code(driver.as_mut().context(Failure::NotInitialized).and_then(call))
+    let _running = checkpoint::wait_until_running(name);
+    failure::code(with(call))
 }
 
 pub fn in_blocks(bytes: u64) -> Result<u64> {
@@ -190,7 +205,7 @@ impl Driver {
     }
 
     /// Makes the process hold so much on the device, if it may.
-    fn hold(&mut self, device: usize, bytes: u64) -> Result<()> {
+    pub fn hold(&mut self, device: usize, bytes: u64) -> Result<()> {
         if bytes == 0 {
             self.presences.remove(&device);
             return Ok(());

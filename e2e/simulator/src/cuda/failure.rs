@@ -13,10 +13,14 @@ pub(crate) enum Failure {
     Busy = 46,
     NoDevice = 100,
     InvalidContext = 201,
+    OperatingSystem = 304,
+    IllegalState = 401,
     NotFound = 500,
+    NotReady = 600,
     IllegalAddress = 700,
     ContextDestroyed = 709,
     LaunchFailed = 719,
+    NotSupported = 801,
     SystemNotReady = 802,
     MpsConnection = 805,
     MpsServerGone = 806,
@@ -34,9 +38,22 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+/// The `CUresult` that another process has answered with.
+#[derive(Debug)]
+pub(super) struct Relayed(pub u32);
+
+impl fmt::Display for Relayed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CUDA error {}", self.0)
+    }
+}
+
 /// The `CUresult` of an outcome. The cause of a failure in the simulator itself goes to standard error.
 pub(super) fn code(outcome: anyhow::Result<()>) -> u32 {
     let Err(error) = outcome else { return 0 };
+    if let Some(Relayed(status)) = error.downcast_ref() {
+        return *status;
+    }
     match (error.downcast_ref::<Failure>(), error.downcast_ref()) {
         (Some(failure), _) => *failure as u32,
         (_, Some(Error::InvalidArgument)) => Failure::InvalidValue as u32,

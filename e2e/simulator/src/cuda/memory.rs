@@ -119,6 +119,7 @@ export!(driver;
     }
 
     fn cuMemAllocManaged(out: Out<Handle>, bytes: u64, _flags: u32) {
+        driver.has_managed_memory = true;
         Ok(out.put(make_plain(driver, 0, in_blocks(bytes)?)?)?)
     }
 

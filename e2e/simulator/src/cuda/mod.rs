@@ -1,4 +1,4 @@
-//! CUDA's driver API, as far as it is about contexts and memory. No kernel computes anything.
+//! CUDA's driver API, as far as it is about contexts, memory and checkpoints. No kernel computes anything.
 //!
 //! Like the real driver it rounds allocations up, charges for contexts and modules, keeps memory in pools and for graphs
 //! after it is freed, leaves managed memory out of what NVML reports, and refuses the child of a `fork`.
@@ -18,12 +18,13 @@ macro_rules! export {
         $(
             #[unsafe(no_mangle)]
             extern "C" fn $name($($argument: $type),*) -> u32 {
-                super::driver::enter(|#[allow(unused_variables)] $driver| $body)
+                super::driver::enter(stringify!($name), |#[allow(unused_variables)] $driver| $body)
             }
         )*
     };
 }
 
+mod checkpoint;
 mod contexts;
 mod driver;
 mod failure;

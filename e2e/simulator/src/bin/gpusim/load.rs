@@ -3,6 +3,7 @@
 //! It runs only on the simulator. Where no driver is mounted it loads the node's, as a program on the host would.
 
 use std::ffi::CStr;
+use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -29,10 +30,31 @@ struct Options {
     /// Stay alive when work on the device starts to fail, as a program that checks no return codes does
     #[arg(long)]
     ignore_errors: bool,
+    /// Call CUDA only when this file appears, as a notebook does, and then remove the file
+    #[arg(long, value_name = "FILE")]
+    on_demand: Option<PathBuf>,
+    /// Use some managed memory too
+    #[arg(long)]
+    managed: bool,
+    /// Launch a kernel that never ends
+    #[arg(long)]
+    endless: bool,
+}
+
+fn answer_demands(cuda: &Cuda, file: &Path, held: impl Fn() -> anyhow::Result<u64>) -> anyhow::Result<()> {
+    for round in 1.. {
+        while !file.exists() {
+            sleep(STEP / 5);
+        }
+        std::fs::remove_file(file)?;
+        cuda.call("cuCtxSynchronize", &[])?;
+        println!("round {round} with {} MiB", held()? >> 20);
+    }
+    Ok(())
 }
 
 pub fn run() -> anyhow::Result<()> {
-    let Options { memory, utilization, seconds, ignore_errors } = Options::parse();
+    let Options { memory, utilization, seconds, ignore_errors, on_demand, managed, endless } = Options::parse();
     let cuda = Cuda::load(cuda::LIBRARY).or_else(|_| Cuda::load(Machine::from_env().kernel().join(cuda::LIBRARY)))?;
     cuda.start(0)?;
     let kernel = cuda.kernel("busy")?;
@@ -42,9 +64,22 @@ pub fn run() -> anyhow::Result<()> {
     if memory > held {
         cuda.get("cuMemAlloc_v2", &[memory - held])?;
     }
+    if managed {
+        cuda.get("cuMemAllocManaged", &[1 << 20, 1])?;
+    }
+    if endless {
+        cuda.call("cuLaunchKernel", &cuda::launch(cuda.kernel("endless")?, 1))?;
+    }
+    let utilization = if on_demand.is_some() { 0 } else { utilization };
     cuda.call("cuLaunchKernel", &cuda::launch(kernel, u64::from(utilization) + 1))?;
     println!("holding {} MiB on {}", memory.max(held) >> 20, CStr::from_bytes_until_nul(&place)?.to_string_lossy());
 
+    if let Some(file) = on_demand {
+        return answer_demands(&cuda, &file, || {
+            let mut held = 0u64;
+            cuda.call("gpusimDescribeContext", &[at(&mut [0u8; 128]), 128, at(&mut held)]).map(|()| held)
+        });
+    }
     let start = Instant::now();
     let mut failed = false;
     while seconds.is_none_or(|seconds| start.elapsed().as_secs() < seconds) {

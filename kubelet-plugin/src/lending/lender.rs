@@ -1,0 +1,188 @@
+//! The thread that sees to one GPU's loans. It takes a `sight` of the GPU, `assess`es that into a situation, `act`s on
+//! the next step, and `tell`s what has come of it.
+
+mod act;
+mod assess;
+mod sight;
+mod tell;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tessera_api::lending::Standing;
+use tessera_lending::{Call, Intent, Pace, Role, State, Step, next};
+
+use self::assess::Assessment;
+use self::sight::Sight;
+pub use self::tell::REBOOTED;
+use super::gate;
+use super::helper::Helper;
+use crate::plugin::Plugin;
+use crate::record::ClaimUid;
+
+/// How often a suspended owner's gate is looked at, and everything else while a side moves or at rest.
+const WATCH_GATE_EVERY: Duration = Duration::from_millis(20);
+const LOOK_EVERY: Duration = tessera_lending::model::LOOK_EVERY;
+const LOOK_AT_REST_EVERY: Duration = Duration::from_secs(1);
+
+/// What is remembered of one claim for as long as the plugin runs.
+struct Memo {
+    /// Each process's count of calls, and when one last changed.
+    calls: Vec<(u32, u32)>,
+    called_at: Instant,
+    /// Why the last attempt to suspend it failed, and until when there is no other.
+    refusal: Option<(String, Instant)>,
+    /// What its pod has been told.
+    standing: Option<Standing>,
+    hindrance: Option<String>,
+    last_return: Option<Duration>,
+    eviction_asked_at: Option<Instant>,
+}
+
+/// A call that the helper has yet to answer.
+struct Pending {
+    role: Role,
+    claim: ClaimUid,
+    pid: u32,
+    call: Call,
+    bytes: u64,
+    since: Instant,
+    /// Whether the process had been stopped by a signal, and runs only for this call.
+    was_stopped: bool,
+}
+
+pub struct Lender {
+    plugin: Arc<Plugin>,
+    gpu: String,
+    memos: BTreeMap<ClaimUid, Memo>,
+    /// What the driver has said of the processes of a side that is not present.
+    states: BTreeMap<u32, State>,
+    helper: Option<Helper>,
+    pending: Option<Pending>,
+    /// After a failure, no call is made before this.
+    retry_at: Instant,
+    pace: Pace,
+    looked_at: Instant,
+    /// When there was last a guest, and a change of the owners' gates.
+    wanted_at: Instant,
+    gate_set_at: Instant,
+    /// Since when a thread of an owner has waited at its gate.
+    waiting_since: Option<Instant>,
+}
+
+impl Memo {
+    fn new() -> Memo {
+        Memo {
+            calls: Vec::new(),
+            called_at: Instant::now(),
+            refusal: None,
+            standing: None,
+            hindrance: None,
+            last_return: None,
+            eviction_asked_at: None,
+        }
+    }
+}
+
+impl Lender {
+    pub fn new(plugin: Arc<Plugin>, gpu: String) -> Lender {
+        let now = Instant::now();
+        Lender {
+            plugin,
+            gpu,
+            memos: BTreeMap::new(),
+            states: BTreeMap::new(),
+            helper: None,
+            pending: None,
+            retry_at: now,
+            pace: Pace::default(),
+            looked_at: now,
+            wanted_at: now,
+            gate_set_at: now,
+            waiting_since: None,
+        }
+    }
+
+    fn memo(&mut self, claim: &ClaimUid) -> &mut Memo {
+        self.memos.entry(claim.clone()).or_insert_with(Memo::new)
+    }
+
+    /// Ends when no claim on the GPU takes part any more.
+    pub fn run(mut self) {
+        let _span = tracing::info_span!("lending", gpu = self.gpu).entered();
+        let mut last_error = String::new();
+        while super::gpus_with(&self.plugin, |record| record.lending.is_some()).contains(&self.gpu) {
+            let error = self.turn().err().map(|error| format!("{error:#}")).unwrap_or_default();
+            if !error.is_empty() {
+                if error != last_error {
+                    tracing::warn!("{error}");
+                }
+                std::thread::sleep(LOOK_EVERY * 4);
+            }
+            last_error = error;
+        }
+        self.plugin.loans.post(&self.gpu, None);
+    }
+
+    fn turn(&mut self) -> anyhow::Result<()> {
+        let requests = self.plugin.loans.requests_for(&self.gpu);
+        self.take_up_commands()?;
+        let sight = Sight::take(&self.plugin, &self.gpu)?;
+        self.note_calls(&sight);
+        let assessment = self.assess(&sight, &requests);
+        if self.drop_futile_commands(&sight, &assessment)? {
+            return Ok(());
+        }
+        self.tell(&sight, &assessment, &requests);
+        match next(&assessment.situation) {
+            Some(Step::Call(..)) if Instant::now() < self.retry_at => {}
+            Some(step) => {
+                self.perform(step, &sight, &assessment)?;
+                if step != Step::KillGuest {
+                    return Ok(());
+                }
+            }
+            None => {}
+        }
+        self.wait(&sight, &assessment, requests.version);
+        Ok(())
+    }
+
+    /// Returns when something may have changed.
+    fn wait(&mut self, sight: &Sight, assessment: &Assessment, version: u64) {
+        if self.pending.is_some() {
+            return self.take_answer(LOOK_EVERY);
+        }
+        let situation = &assessment.situation;
+        let is_owner_away = situation.owner.as_ref().is_some_and(|owner| owner.intent == Intent::Away);
+        if sight.members().all(|member| member.record.intent() == Intent::Present) {
+            // It keeps the GPU open, which would be in the way of a reset.
+            self.helper = None;
+        } else if self.helper.is_none() && Instant::now() >= self.retry_at && is_owner_away {
+            self.warm_up_helper();
+        }
+        let is_settled = |side: &tessera_lending::Side| match side.intent {
+            Intent::Present => true,
+            Intent::Away | Intent::Ended => side.is_off_gpu(),
+            Intent::Leaving | Intent::Returning => false,
+        };
+        let is_at_rest = situation.owner.iter().chain(&situation.guest).all(is_settled) && self.waiting_since.is_none();
+        let period = if is_at_rest { LOOK_AT_REST_EVERY } else { LOOK_EVERY };
+        let start = Instant::now();
+        while start.elapsed() < period {
+            let slice = if is_owner_away { WATCH_GATE_EVERY } else { period };
+            if self.plugin.loans.wait_for_request(version, slice) || (is_owner_away && self.is_owner_asking(sight)) {
+                return;
+            }
+        }
+    }
+
+    fn is_owner_asking(&self, sight: &Sight) -> bool {
+        sight.owners.iter().any(|owner| match gate::read(&gate::path(&self.plugin.settings, &owner.record.uid)) {
+            Ok(gate) => gate.is_some_and(|(_, meters)| meters.iter().any(|meter| meter.is_waiting)),
+            // The next look reports it.
+            Err(_) => true,
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! Carries out a step, and takes in the driver's answers and the users' commands.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use k8s_openapi::jiff::Timestamp;
+use rustix::process::{Signal, kill_process};
+use tessera_api::lending::Command;
+use tessera_lending::{Call, Ending, Intent, Role, Side, State, Step, Wish};
+
+use super::assess::Assessment;
+use super::sight::{Member, Sight};
+use super::{Lender, Pending, tell};
+use crate::cuda::checkpoint::{NOT_READY, OUT_OF_MEMORY};
+use crate::lending::helper::{Answer, Helper};
+use crate::lending::{gate, hindrance};
+use crate::record::{ClaimUid, Lending};
+use crate::{cdi, processes};
+
+const MOST_SPARE_BYTES: u64 = 256 << 20;
+/// A call may take this long, and four times what its move should.
+const LEAST_PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// How long an owner is left alone after the driver has refused to suspend it, or has found it at work.
+const REST_AFTER_REFUSAL: Duration = Duration::from_secs(600);
+const REST_AFTER_WORK: Duration = Duration::from_secs(60);
+
+fn signal(pid: u32, signal: Signal) {
+    if let Err(error) = processes::kill_with(&[pid], |pid| kill_process(pid, signal)) {
+        tracing::warn!("sending {signal:?} to process {pid}: {error:#}");
+    }
+}
+
+fn enter(lending: &mut Lending, intent: Intent, member: &Member, side: &Side, free_bytes: u64) {
+    if lending.intent == Intent::Present {
+        lending.left_at = Timestamp::now().as_second();
+    }
+    lending.intent = intent;
+    match intent {
+        Intent::Present => lending.bytes.clear(),
+        Intent::Away => {
+            let own = side.processes.iter().filter(|process| member.pids().any(|pid| pid == process.pid));
+            lending.bytes = own.map(|process| (process.pid, process.bytes)).collect();
+            // A program that has filled the GPU to the brim must fit again.
+            lending.spare_bytes = MOST_SPARE_BYTES.min(free_bytes / 2);
+        }
+        Intent::Returning => lending.is_told_to_suspend = false,
+        Intent::Leaving | Intent::Ended => {}
+    }
+}
+
+impl Lender {
+    pub(super) fn perform(&mut self, step: Step, sight: &Sight, assessment: &Assessment) -> anyhow::Result<()> {
+        if step != Step::KillGuest {
+            tracing::info!("{step:?}");
+        }
+        let side = |role| {
+            let situation = &assessment.situation;
+            if role == Role::Owner { &situation.owner } else { &situation.guest }.as_ref().context("the side has gone")
+        };
+        match step {
+            Step::Record(role, intent) => self.record(role, intent, side(role)?, sight),
+            Step::End(ending) => sight.guest.iter().for_each(|guest| self.end(guest, ending, assessment)),
+            Step::SetGate(role, state) => {
+                for member in sight.side(role).iter().filter(|member| member.gate.is_some()) {
+                    gate::set(&gate::path(&self.plugin.settings, &member.record.uid), state)?;
+                }
+                if role == Role::Owner {
+                    self.gate_set_at = Instant::now();
+                }
+            }
+            Step::Call(role, call, pid) => {
+                let member = sight.side(role).iter().find(|member| member.pids().any(|own| own == pid));
+                let bytes =
+                    side(role)?.processes.iter().find(|process| process.pid == pid).map_or(0, |process| process.bytes);
+                let claim = member.context("the process has no claim")?.record.uid.clone();
+                let was_stopped = processes::is_stopped(pid);
+                self.call(Pending { role, claim, pid, call, bytes, since: Instant::now(), was_stopped });
+            }
+            Step::KillGuest => sight.guest.iter().try_for_each(|guest| self.kill(guest))?,
+            Step::KillFailed(pid) => {
+                for member in sight.members().filter(|member| member.pids().any(|own| own == pid)) {
+                    self.plugin.warn_pods(&member.record, "GpuStateLost", tell::STATE_LOST);
+                }
+                processes::kill(&[pid])?;
+                std::thread::sleep(RETRY_AFTER);
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, claim: &ClaimUid, reason: String, rest: Duration) {
+        self.memo(claim).refusal = Some((reason, Instant::now() + rest));
+    }
+
+    fn record(&mut self, role: Role, intent: Intent, side: &Side, sight: &Sight) {
+        if side.intent == Intent::Present {
+            self.states.extend(side.processes.iter().map(|process| (process.pid, State::Running)));
+        }
+        for member in sight.side(role).iter().filter(|member| member.lending.has_gate) {
+            let change = |lending: &mut Lending| enter(lending, intent, member, side, sight.free_bytes);
+            let Err(error) = self.plugin.records.change_lending(&member.record.uid, change) else { continue };
+            tracing::warn!("{error:#}");
+            // Nothing may be suspended that a later plugin would not know of.
+            if matches!(intent, Intent::Leaving | Intent::Away) {
+                self.refuse(&member.record.uid, format!("{error:#}"), REST_AFTER_REFUSAL);
+            }
+        }
+        if intent == Intent::Present || (role == Role::Owner && intent == Intent::Leaving) {
+            self.plugin.loans.forget_census();
+        }
+    }
+
+    /// Without its spec, none of its containers can start again.
+    fn end(&mut self, guest: &Member, ending: Ending, assessment: &Assessment) {
+        let uid = &guest.record.uid;
+        let message = tell::why_ended(ending, assessment.hindrances.get(uid), &assessment.situation.limits);
+        self.plugin.warn_pods(&guest.record, "GpuLoanEnded", &format!("The pod is evicted: {message}."));
+        self.plugin.metrics.guests_ended.inc();
+        let recorded = self.plugin.records.change_lending(uid, |lending| {
+            lending.intent = Intent::Ended;
+            lending.ending = Some(message);
+        });
+        if let Err(error) = recorded.and(cdi::remove(&self.plugin.settings.cdi_dir, uid)) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    fn kill(&mut self, guest: &Member) -> anyhow::Result<()> {
+        if self.pending.take_if(|pending| pending.role == Role::Guest).is_some() {
+            self.helper = None;
+        }
+        // Whatever has started a process that passes no gate could start another.
+        let pids = if guest.strays.is_empty() {
+            guest.meters.iter().map(|meter| meter.pid).collect()
+        } else {
+            processes::all_of(&guest.record.uid)
+        };
+        processes::kill(&pids).context("ending the guest")
+    }
+
+    fn helper(&mut self) -> anyhow::Result<&mut Helper> {
+        let helper = match self.helper.take() {
+            Some(helper) => helper,
+            None => Helper::start(self.plugin.driver()?.tools.own_program(&self.plugin.known_gpu(&self.gpu)?.uuid))?,
+        };
+        Ok(self.helper.insert(helper))
+    }
+
+    /// So that an owner that returns need not wait for CUDA to start in it.
+    pub(super) fn warm_up_helper(&mut self) {
+        if let Err(error) = self.helper() {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    fn call(&mut self, pending: Pending) {
+        // The driver's thread in a stopped process would never answer.
+        if pending.was_stopped {
+            signal(pending.pid, Signal::CONT);
+        }
+        match self.helper().and_then(|helper| helper.ask(pending.call, pending.pid)) {
+            Ok(()) => self.pending = Some(pending),
+            Err(error) => self.conclude(&pending, Answer::NotMade(format!("{error:#}"))),
+        }
+    }
+
+    pub(super) fn take_answer(&mut self, limit: Duration) {
+        let Some(pending) = self.pending.take() else { return };
+        let patience = LEAST_PATIENCE + self.pace.time_for(pending.call, pending.bytes) * 4;
+        match self.helper.as_ref().map_or(Some(Answer::Lost), |helper| helper.answer(limit)) {
+            Some(answer) => self.conclude(&pending, answer),
+            None if pending.since.elapsed() > patience => self.conclude(&pending, Answer::Lost),
+            None => self.pending = Some(pending),
+        }
+    }
+
+    fn conclude(&mut self, pending: &Pending, answer: Answer) {
+        let Pending { role, pid, call, .. } = *pending;
+        tracing::info!(took = ?pending.since.elapsed(), bytes = pending.bytes, "{call:?} of {pid}: {answer:?}");
+        if pending.was_stopped {
+            signal(pid, Signal::STOP);
+        }
+        let (state, reason, rest) = match answer {
+            Answer::Done(state) => {
+                self.pace.learn(call, pending.bytes, pending.since.elapsed());
+                self.states.insert(pid, state);
+                return;
+            }
+            // Its kernels may end before the owner's patience does.
+            Answer::Refused(NOT_READY) if role == Role::Guest && call == Call::Lock => return,
+            Answer::Refused(status) => {
+                let state = match (call, status) {
+                    (Call::Lock, _) => State::Running,
+                    (Call::Restore, OUT_OF_MEMORY) => State::Failed,
+                    _ => State::Unknown,
+                };
+                let rest = if status == NOT_READY { REST_AFTER_WORK } else { REST_AFTER_REFUSAL };
+                (Some(state), hindrance::of_refusal(call, status), rest)
+            }
+            Answer::NotMade(why) => {
+                self.helper = None;
+                (None, format!("CUDA's checkpoint calls cannot be made: {why}"), REST_AFTER_WORK)
+            }
+            Answer::Lost => {
+                self.helper = None;
+                (Some(State::Unknown), format!("cuCheckpointProcess{call:?} gave no answer"), REST_AFTER_REFUSAL)
+            }
+        };
+        self.states.extend(state.map(|state| (pid, state)));
+        // A process that has ended says nothing about its pod.
+        if !processes::claims_of(pid).is_empty() {
+            self.retry_at = Instant::now() + if role == Role::Owner { RETRY_AFTER } else { Duration::ZERO };
+            self.refuse(&pending.claim, reason, rest);
+        }
+    }
+
+    pub(super) fn take_up_commands(&mut self) -> anyhow::Result<()> {
+        for record in self.plugin.records.all() {
+            let Some(lending) = &record.lending else { continue };
+            if lending.command == lending.terms.command || record.held_on(&self.gpu).next().is_none() {
+                continue;
+            }
+            let text = lending.terms.command.clone();
+            let command = if record.is_guest() { None } else { text.as_deref().map(Command::parse) };
+            match &command {
+                Some(Ok(Command::Resume)) => self.memo(&record.uid).called_at = Instant::now(),
+                Some(Err(error)) => self.plugin.warn_pods(&record, "GpuNotSuspended", error),
+                _ => {}
+            }
+            self.plugin.records.change_lending(&record.uid, |lending| {
+                lending.command = text;
+                match command {
+                    Some(Ok(Command::Suspend)) => lending.is_told_to_suspend = true,
+                    Some(Ok(Command::Resume)) if lending.intent != Intent::Present => {
+                        lending.is_told_to_suspend = false;
+                        lending.intent = Intent::Returning;
+                    }
+                    _ => {}
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A command to suspend that cannot be carried out now must not take effect hours later. Says whether there was one.
+    pub(super) fn drop_futile_commands(&mut self, sight: &Sight, assessment: &Assessment) -> anyhow::Result<bool> {
+        let is_futile = |owner: &&Member| {
+            owner.lending.is_told_to_suspend
+                && owner.lending.intent == Intent::Present
+                && assessment.situation.wish != Wish::Suspend
+        };
+        let Some(owner) = sight.owners.iter().find(is_futile) else { return Ok(false) };
+        let reason = assessment.hindrances.get(&owner.record.uid).map_or(tell::BUSY, String::as_str);
+        self.plugin.warn_pods(&owner.record, "GpuNotSuspended", &format!("The pod was not suspended: {reason}."));
+        self.plugin.records.change_lending(&owner.record.uid, |lending| lending.is_told_to_suspend = false)?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,179 @@
+//! Whether a pod's RAM can take what it has on the GPU. A suspended process keeps that as memory of its own, and would be
+//! killed for going over its limit.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use crate::processes;
+use crate::record::Allowance;
+
+const GIB: u64 = 1 << 30;
+const TMPFS: rustix::fs::FsWord = 0x0102_1994;
+
+/// One container of the node.
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    /// Its pod's UID.
+    pub pod: String,
+    pub name: Option<String>,
+    pub pids: Vec<u32>,
+    /// The RAM that the kernel cannot take back from it.
+    pub held_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    pub containers: Vec<Container>,
+    pub available_bytes: u64,
+}
+
+/// Reads a line such as `RssAnon: 12 kB` in a file of `/proc`.
+fn bytes_in(file: &str, fields: [&str; 2]) -> [u64; 2] {
+    let text = fs::read(file).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    fields.map(|field| {
+        let kib =
+            text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
+        kib.unwrap_or(0) * 1024
+    })
+}
+
+fn container_of(pids: Vec<u32>) -> Option<Container> {
+    let mountinfo = processes::mountinfo(pids.first()?);
+    let pod = processes::pod_in(&mountinfo)?;
+    let sizes =
+        Vec::from_iter(pids.iter().map(|pid| bytes_in(&format!("/proc/{pid}/status"), ["RssAnon:", "RssShmem:"])));
+    let private: u64 = sizes.iter().map(|[private, _]| private).sum();
+    let mapped = sizes.iter().map(|[_, shared]| *shared).max().unwrap_or(0);
+    // Files in /dev/shm count whether or not they are mapped.
+    let shm = rustix::fs::statfs(format!("/proc/{}/root/dev/shm", pids[0])).ok();
+    let in_files = match shm {
+        Some(shm) if shm.f_type == TMPFS => (shm.f_blocks - shm.f_bfree) * shm.f_bsize.unsigned_abs(),
+        _ => 0,
+    };
+    Some(Container { pod, name: processes::container_in(&mountinfo), pids, held_bytes: private + mapped.max(in_files) })
+}
+
+impl Census {
+    pub fn take() -> Census {
+        let mut by_namespace: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+        for pid in processes::pids().filter_map(|pid| pid.parse().ok()) {
+            if let Ok(namespace) = fs::read_link(format!("/proc/{pid}/ns/mnt")) {
+                by_namespace.entry(namespace).or_default().push(pid);
+            }
+        }
+        let [available_bytes, _] = bytes_in("/proc/meminfo", ["MemAvailable:", "MemTotal:"]);
+        Census { containers: by_namespace.into_values().filter_map(container_of).collect(), available_bytes }
+    }
+}
+
+/// The RAM that so much GPU memory takes, with room for what the driver needs to move it and the program does meanwhile.
+pub fn with_margin(gpu_bytes: u64) -> u64 {
+    if gpu_bytes == 0 { 0 } else { gpu_bytes + gpu_bytes / 16 + GIB / 4 }
+}
+
+fn shortfall(allowance: &Allowance, held_bytes: u64, gpu_bytes: u64) -> Option<String> {
+    let needed = held_bytes + with_margin(gpu_bytes);
+    let is_short = |amount: Option<u64>| gpu_bytes > 0 && amount.is_some_and(|bytes| bytes < needed);
+    let fields = match (is_short(allowance.request), is_short(allowance.limit)) {
+        (true, true) => "resources.requests.memory and resources.limits.memory",
+        (true, false) => "resources.requests.memory",
+        (false, true) => "resources.limits.memory",
+        (false, false) => return None,
+    };
+    let whose = allowance.container.as_ref().map_or("the pod".into(), |name| format!("container {name}"));
+    Some(format!(
+        "its RAM could not hold its {}Gi of GPU memory; raise {fields} of {whose} to {}Gi",
+        gpu_bytes.div_ceil(GIB),
+        needed.div_ceil(GIB)
+    ))
+}
+
+/// `on_gpu` has what each of the pod's processes would move. `others_bytes` is what other pods are about to.
+pub fn hindrance(
+    pod: &str,
+    allowances: &[Allowance],
+    on_gpu: &BTreeMap<u32, u64>,
+    others_bytes: u64,
+    census: &Census,
+) -> Option<String> {
+    let containers = Vec::from_iter(census.containers.iter().filter(|container| container.pod == pod));
+    let total: u64 = on_gpu.values().sum();
+    // A process whose container is not known may be in any of them.
+    let is_elsewhere = |pid: &u32, name: &String| {
+        containers.iter().any(|other| other.pids.contains(pid) && other.name.as_ref().is_some_and(|own| own != name))
+    };
+    for allowance in allowances {
+        let name = allowance.container.as_ref();
+        let covered = containers
+            .iter()
+            .filter(|container| name.is_none() || container.name.is_none() || container.name.as_ref() == name);
+        let held: Vec<u64> = covered.map(|container| container.held_bytes).collect();
+        let moved = on_gpu.iter().filter(|(pid, _)| name.is_none_or(|name| !is_elsewhere(pid, name)));
+        if let Some(advice) = shortfall(allowance, held.iter().sum(), moved.map(|(_, bytes)| bytes).sum()) {
+            return Some(advice);
+        }
+    }
+    (total > 0 && with_margin(total) + others_bytes > census.available_bytes).then(|| {
+        let held: u64 = containers.iter().map(|container| container.held_bytes).sum();
+        format!(
+            "the node has too little free RAM for its {}Gi of GPU memory; set resources.requests.memory to {}Gi, and free RAM on the node",
+            total.div_ceil(GIB),
+            (held + with_margin(total)).div_ceil(GIB)
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For a process with 16Gi on the GPU, in a container that holds 2Gi, beside one that holds 1Gi.
+    fn advice(stated: &[(Option<&str>, Option<u64>, Option<u64>)], available: u64, others: u64) -> Option<String> {
+        let container = |name: &str, pid, gib| Container {
+            pod: "p".into(),
+            name: Some(name.into()),
+            pids: vec![pid],
+            held_bytes: gib * GIB,
+        };
+        let census = Census {
+            containers: vec![container("main", 1, 2), container("side", 2, 1)],
+            available_bytes: available * GIB,
+        };
+        let allowances = Vec::from_iter(stated.iter().map(|(container, request, limit)| Allowance {
+            container: container.map(String::from),
+            request: request.map(|gib| gib * GIB),
+            limit: limit.map(|gib| gib * GIB),
+        }));
+        hindrance("p", &allowances, &[(1, 16 * GIB)].into(), others * GIB, &census)
+    }
+
+    #[test]
+    fn the_advice_names_what_to_raise_and_is_enough() {
+        let ends_with = |stated, words: &str| advice(&[stated], 100, 0).is_some_and(|advice| advice.ends_with(words));
+        assert!(ends_with(
+            (Some("main"), Some(19), Some(19)),
+            "memory and resources.limits.memory of container main to 20Gi"
+        ));
+        assert!(ends_with(
+            (Some("main"), Some(4), Some(64)),
+            "raise resources.requests.memory of container main to 20Gi"
+        ));
+        assert!(ends_with((None, None, Some(20)), "raise resources.limits.memory of the pod to 21Gi"));
+        assert_eq!(
+            advice(
+                &[(Some("main"), Some(20), Some(20)), (Some("side"), Some(1), Some(1)), (None, None, Some(21))],
+                100,
+                0
+            ),
+            None
+        );
+    }
+
+    #[test]
+    fn the_node_must_have_room_beside_the_others_that_are_being_suspended() {
+        assert_eq!(advice(&[], 18, 0), None);
+        assert!(advice(&[], 17, 0).is_some() && advice(&[], 18, 1).is_some());
+        assert!(advice(&[(Some("main"), Some(20), None)], 17, 0).is_some());
+    }
+}

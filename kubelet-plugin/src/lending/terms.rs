@@ -1,0 +1,146 @@
+//! Reads what a pod and its namespace say about lending. Nothing here does I/O.
+
+use k8s_openapi::api::core::v1::{Container, Pod, Probe, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use tessera_api::lending::{Departure, allows_guests, parse_suspend_after};
+use tessera_api::names::{ANNOTATION_COMMAND, ANNOTATION_OPPORTUNISTIC, ANNOTATION_SUSPEND_AFTER};
+use tessera_api::quantity::Quantity;
+
+use crate::record::{Allowance, Terms};
+
+const LONGEST_COMMAND: usize = 80;
+
+/// The names of the pod's ResourceClaims, as far as they have been made.
+pub fn claims_of(pod: &Pod) -> impl Iterator<Item = &str> {
+    let named = pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten());
+    let generated = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    let extended = pod.status.iter().flat_map(|status| &status.extended_resource_claim_status);
+    let named = named.filter_map(|claim| claim.resource_claim_name.as_deref());
+    let generated = generated.filter_map(|claim| claim.resource_claim_name.as_deref());
+    named.chain(generated).chain(extended.map(|claim| claim.resource_claim_name.as_str()))
+}
+
+fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
+    pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))
+}
+
+/// The time from the start of the first probe that fails to the end of the last.
+fn tolerance(probe: &Probe) -> u64 {
+    let number = |field: Option<i32>, default| field.map_or(default, |value| u64::from(value.unsigned_abs()));
+    number(probe.failure_threshold, 3).saturating_sub(1) * number(probe.period_seconds, 10)
+        + number(probe.timeout_seconds, 1)
+}
+
+/// While a pod is being resized, what it has and what it is to have differ, and the smaller counts.
+fn allowance(container: Option<&str>, versions: [Option<&ResourceRequirements>; 2]) -> Option<Allowance> {
+    let least = |of_limits: bool| {
+        let amounts = versions.into_iter().flatten().filter_map(|resources| {
+            let list = if of_limits { &resources.limits } else { &resources.requests };
+            list.as_ref()?.get("memory")?.0.parse::<Quantity>().ok()
+        });
+        amounts.map(|amount| amount.units().unsigned_abs()).filter(|bytes| *bytes > 0).min()
+    };
+    let allowance = Allowance { container: container.map(String::from), request: least(false), limit: least(true) };
+    allowance.request.or(allowance.limit).and(Some(allowance))
+}
+
+fn allowances(pod: &Pod) -> Vec<Allowance> {
+    let statuses = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    let statuses = Vec::from_iter(statuses.flatten().flatten());
+    let of_container = |container: &Container| {
+        let status = statuses.iter().find(|status| status.name == container.name);
+        let actual = status.and_then(|status| status.resources.as_ref());
+        allowance(Some(&container.name), [container.resources.as_ref(), actual])
+    };
+    let of_pod = allowance(None, [pod.spec.as_ref().and_then(|spec| spec.resources.as_ref()), None]);
+    containers(pod).filter_map(of_container).chain(of_pod).collect()
+}
+
+fn of_pod(pod: &Pod, namespace: &ObjectMeta) -> Terms {
+    let own = |key| pod.annotations().get(key);
+    let (source, text) = match own(ANNOTATION_SUSPEND_AFTER) {
+        Some(text) => ("its", Some(text)),
+        None => ("its namespace's", namespace.annotations.as_ref().and_then(|all| all.get(ANNOTATION_SUSPEND_AFTER))),
+    };
+    let (after, objection) = match text.map_or(Ok(None), |text| parse_suspend_after(text)) {
+        Ok(Some(after)) if claims_of(pod).count() > 1 => {
+            (Some(after), Some("it has several claims; only a pod with one claim can be suspended".into()))
+        }
+        Ok(after) => (after, None),
+        Err(error) => (None, Some(format!("{source} annotation {ANNOTATION_SUSPEND_AFTER}: {error}"))),
+    };
+    Terms {
+        suspend_after_seconds: after.map(|after| after.as_secs()),
+        may_be_suspended: own(ANNOTATION_OPPORTUNISTIC)
+            .is_some_and(|text| Departure::parse(text) == Ok(Departure::Suspend)),
+        is_barred: !allows_guests(namespace.labels.as_ref()),
+        objection,
+        liveness_seconds: containers(pod)
+            .filter_map(|container| container.liveness_probe.as_ref())
+            .map(tolerance)
+            .min(),
+        memory: allowances(pod),
+        command: own(ANNOTATION_COMMAND).map(|text| format!("{text:.LONGEST_COMMAND$}")),
+    }
+}
+
+/// The terms of a claim that these pods use. `None` if there are none.
+pub fn of_claim(pods: &[&Pod], namespace: &ObjectMeta) -> Option<Terms> {
+    let all = pods.iter().map(|pod| of_pod(pod, namespace));
+    let mut terms = all.max_by_key(Terms::offers_gpu)?;
+    if pods.len() > 1 && terms.offers_gpu() {
+        terms.objection = Some("several pods use its claim; give each a claim of its own".into());
+    }
+    Some(terms)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn pod(annotations: Value, spec: Value) -> Pod {
+        from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap()
+    }
+
+    #[test]
+    fn a_pods_word_beats_its_namespaces() {
+        let read = |own: Option<&str>, of_namespace: Option<&str>| {
+            let annotations = |text: Option<&str>| json!(text.map(|text| json!({ANNOTATION_SUSPEND_AFTER: text})));
+            let namespace = from_value(json!({"annotations": annotations(of_namespace)})).unwrap();
+            let terms = of_pod(&pod(annotations(own), json!({"containers": []})), &namespace);
+            (terms.suspend_after_seconds, terms.objection.is_some())
+        };
+        assert_eq!(read(None, None), (None, false));
+        assert_eq!(read(None, Some("5m")), (Some(300), false));
+        assert_eq!(read(Some("1h"), Some("5m")), (Some(3600), false));
+        assert_eq!(read(Some("Never"), Some("5m")), (None, false));
+        assert_eq!(read(Some("soon"), Some("5m")), (None, true));
+    }
+
+    #[test]
+    fn several_claims_or_several_pods_are_an_objection() {
+        let agreeing = |claims: &[&str]| {
+            let claims = Value::from_iter(claims.iter().map(|name| json!({"name": name, "resourceClaimName": name})));
+            pod(json!({ANNOTATION_SUSPEND_AFTER: "5m"}), json!({"containers": [], "resourceClaims": claims}))
+        };
+        let objects = |pods: &[&Pod]| of_claim(pods, &ObjectMeta::default()).unwrap().objection.is_some();
+        assert!(!objects(&[&agreeing(&["a"])]) && objects(&[&agreeing(&["a", "b"])]));
+        assert!(objects(&[&agreeing(&["a"]), &Pod::default()]) && !objects(&[&Pod::default(), &Pod::default()]));
+    }
+
+    #[test]
+    fn a_resize_counts_once_it_has_been_made_and_the_least_patient_probe_counts() {
+        let main = json!({"name": "main", "resources": {"limits": {"memory": "8Gi"}}, "livenessProbe": {}});
+        let side = json!({"name": "side", "livenessProbe": {"periodSeconds": 5, "failureThreshold": 2}});
+        let mut pod = pod(json!({}), json!({"containers": [main, side], "resources": {"requests": {"memory": "9Gi"}}}));
+        let status = json!({"name": "main", "resources": {"limits": {"memory": "1Gi"}}});
+        pod.status = from_value(json!({"containerStatuses": [status]})).unwrap();
+        let terms = of_pod(&pod, &ObjectMeta::default());
+        let of_main = Allowance { container: Some("main".into()), request: None, limit: Some(1 << 30) };
+        assert_eq!(terms.memory, [of_main, Allowance { container: None, request: Some(9 << 30), limit: None }]);
+        assert_eq!(terms.liveness_seconds, Some(6));
+    }
+}

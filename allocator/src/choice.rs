@@ -1,6 +1,8 @@
 //! Chooses among the nodes that have room for a demand, under the caller's own filters and preferences.
 
 use itertools::Itertools;
+use tessera_api::device_id::{Part, Share, Strategy};
+use tessera_api::lending::can_be_suspended;
 
 use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::GpuSet;
@@ -185,6 +187,27 @@ impl Allocator {
             Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
             _ => None,
         })
+    }
+
+    /// A placement for a guest on one of these GPUs of a node, as if they were empty. It leaves the rest to the caller.
+    ///
+    /// A guest has the GPU to itself, so a share needs neither MPS nor a limit of its compute.
+    pub fn choose_lent(
+        &mut self,
+        node: &str,
+        demand: &Demand,
+        gpus: GpuSet,
+        budget: &mut Budget,
+    ) -> Result<Option<Placement>, Unfinished> {
+        let Some(node) = self.fleet.node(node).filter(|node| node.offline.is_none()) else { return Ok(None) };
+        let room = Room { blocked: node.saved | !gpus, ..Room::emptied(node) };
+        let Outcome::Found(_, mut picks) = self.finder.any(node, demand, room, budget)? else { return Ok(None) };
+        for pick in &mut picks {
+            if let Part::Share(share) = &mut pick.part {
+                *share = Share { strategy: Strategy::TimeSlicing, compute: 0, ..*share };
+            }
+        }
+        Ok(picks.iter().all(|pick| can_be_suspended(pick.part)).then(|| Placement::new(node, picks)))
     }
 
     /// The names of the nodes that have room for `demand`, best first.

@@ -10,9 +10,9 @@ use k8s_openapi::api::resource::v1::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use tessera_api::config::{ConfigError, Configs, ShareRequest};
-use tessera_api::device_id::Strategy;
+use tessera_api::device_id::{Part, Strategy};
 use tessera_api::devices::IDENTITY_ATTRIBUTES;
-use tessera_api::names::{ANNOTATION_MODEL, ANNOTATION_PLACEMENT, CLASSES, DRIVER};
+use tessera_api::names::{ANNOTATION_MODEL, ANNOTATION_PLACEMENT, CLASS_MIG, CLASS_VFIO, CLASS_VGPU, CLASSES, DRIVER};
 
 use crate::budget::{Budget, Unfinished, unlimited};
 use crate::selector::{Selector, SelectorError};
@@ -126,6 +126,17 @@ impl Need {
     /// Whether the claim has a `GpuShare`, which has no effect on a device that is no share.
     pub fn asks_for_share(&self) -> bool {
         self.requests.iter().flatten().any(|alternative| alternative.configs.asks_for_share())
+    }
+
+    /// Whether it asks for one device that a guest can have: a whole GPU as it is, or a share.
+    pub fn can_be_lent(&self) -> bool {
+        let suits = |alternative: &Alternative| {
+            alternative.count == Some(1)
+                && !alternative.admin
+                && ![CLASS_MIG, CLASS_VFIO, CLASS_VGPU].contains(&alternative.class_name.as_str())
+                && alternative.configs.sharing(&alternative.name, Part::Whole).is_ok_and(|sharing| sharing.is_none())
+        };
+        matches!(self.requests.as_slice(), [alternatives] if alternatives.iter().all(suits))
     }
 
     /// The fewest devices that can satisfy the claim.

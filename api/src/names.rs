@@ -88,6 +88,11 @@ pub const ANNOTATION_NEXT_STEP: &str = "tessera.dev/next";
 /// Kubernetes' annotation on a claim that was made from a template: the claim's name in its pod.
 pub const ANNOTATION_POD_CLAIM: &str = "resource.kubernetes.io/pod-claim-name";
 
+/// The reasons of the events with which a plugin answers [`ANNOTATION_COMMAND`].
+pub const EVENT_SUSPENDED: &str = "GpuSuspended";
+pub const EVENT_RESTORED: &str = "GpuRestored";
+pub const EVENT_REFUSED: &str = "GpuCommandRefused";
+
 /// The name of both webhook configurations.
 pub const WEBHOOKS: &str = "tessera";
 /// The controller's name as a field manager and source of events.

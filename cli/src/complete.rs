@@ -54,7 +54,9 @@ async fn names(what: &str, before: &[String]) -> anyhow::Result<Vec<String>> {
             .await?;
     match what {
         "namespace" => list(&cluster.all(), ListParams::default(), |it: Namespace| Some(it.name_any())).await,
-        "why" | "top" => list(&cluster.scoped(), ListParams::default(), |it: Pod| Some(it.name_any())).await,
+        "why" | "top" | "suspend" | "resume" => {
+            list(&cluster.scoped(), ListParams::default(), |it: Pod| Some(it.name_any())).await
+        }
         _ => list(&cluster.all(), ListParams::default(), |it: GpuNode| Some(it.name_any())).await,
     }
 }
@@ -84,9 +86,13 @@ pub async fn candidates(words: &[String]) -> anyhow::Result<()> {
         (Some(flag), _) => values(flag),
         _ if last.starts_with('-') => flags().filter_map(|flag| Some(format!("--{}", flag.get_long()?))).collect(),
         (_, None) => root.get_subcommands().filter(|it| !it.is_hide_set()).map(|it| it.get_name().into()).collect(),
-        (_, Some(name @ ("why" | "top" | "status" | "doctor" | "cordon" | "uncordon" | "drain" | "release"))) => {
-            ask(name).await
-        }
+        (
+            _,
+            Some(
+                name @ ("why" | "top" | "suspend" | "resume" | "status" | "doctor" | "cordon" | "uncordon" | "drain"
+                | "release"),
+            ),
+        ) => ask(name).await,
         _ => flags().filter(|flag| flag.is_positional()).flat_map(values).collect(),
     };
     let matching = all.iter().map(String::as_str).filter(|it| it.starts_with(last));

@@ -1,4 +1,4 @@
-//! `kubectl gpu drain`: cordons one GPU and evicts its pods.
+//! `kubectl gpu drain`: cordons one GPU, restores its suspended owners, and evicts its pods.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -13,13 +13,15 @@ use tessera_api::gpunode::{CHECK_PAUSED, GpuNode, GpuNodeStatus, PAUSE_AFTER_DRA
 use tessera_api::names::ANNOTATION_DRAINED_AT;
 use tessera_api::pods::has_controller;
 
-use crate::Passed;
 use crate::cluster::{Cluster, code, said};
 use crate::cordon::{Found, Target, plugin_reports, set};
 use crate::evict::evict;
+use crate::loans::Loans;
 use crate::output::{duration, plain, print};
 use crate::snapshot::{self, Holding};
+use crate::{Passed, suspend};
 
+const RESTORE_LIMIT: Duration = Duration::from_secs(120);
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
@@ -78,6 +80,7 @@ async fn make_way_for_reset(cluster: &Cluster, found: &Found) -> anyhow::Result<
 pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Arguments) -> anyhow::Result<Passed> {
     let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
     let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
+    let mut has_restored_owners = false;
     loop {
         let (claims, mut pods) = users(cluster, &found).await?;
         if claims.is_empty() {
@@ -94,6 +97,14 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
             say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
             return say(format!("{} {state}", found.title)).map(|()| false);
+        }
+        if !target.dry_run && !has_restored_owners {
+            has_restored_owners = true;
+            // They may want to save their work as they end. A GPU that cannot take them back is drained all the same.
+            let loans = Loans::of_node(cluster, &found.node).await?.unwrap_or_default();
+            suspend::restore(cluster, loans.participants().filter(|pod| pod.gpu == found.gpu.name), RESTORE_LIMIT)
+                .await?;
+            continue;
         }
         for (name, pod) in &pods {
             match if target.dry_run { None } else { try_to_evict(cluster, pod).await? } {

@@ -11,6 +11,7 @@ mod evict;
 mod files;
 mod fit;
 mod lint;
+mod loans;
 mod manifests;
 mod output;
 mod release;
@@ -18,6 +19,7 @@ mod reservations;
 mod simulate;
 mod snapshot;
 mod status;
+mod suspend;
 mod taint_rules;
 mod top;
 mod why;
@@ -30,7 +32,7 @@ use clap::{Parser, Subcommand};
 /// Shows who has which GPUs, what is free, why a pod waits and what is wasted.
 #[derive(Parser)]
 #[command(name = "kubectl-gpu", bin_name = "kubectl gpu", version)]
-#[command(after_help = "Exit status: 0 on success, 1 if a check failed or a drain did not finish, 2 on any error.")]
+#[command(after_help = "Exit status: 0 on success, 1 if a check failed or a command did not finish, 2 on any error.")]
 struct Arguments {
     #[command(flatten)]
     connection: cluster::Connection,
@@ -50,6 +52,10 @@ enum Command {
     Defrag(defrag::Arguments),
     /// Show each pod's use against its allocation, and what idle pods could do with
     Top(top::Arguments),
+    /// Move an idle pod's GPU memory to its RAM, until it calls CUDA again
+    Suspend(suspend::Suspend),
+    /// Give a suspended pod its GPU back, or end every loan
+    Resume(suspend::Resume),
     /// Keep new work off one GPU
     Cordon(cordon::Target),
     /// Cordon one GPU and evict its pods, within their disruption budgets
@@ -84,6 +90,8 @@ async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Pas
         Command::Fit(it) => return fit::run(&cluster().await?, &it).await,
         Command::Defrag(arguments) => return defrag::run(&cluster().await?, &arguments).await,
         Command::Top(it) => top::run(&cluster().await?, &it).await?,
+        Command::Suspend(arguments) => return suspend::suspend(&cluster().await?, &arguments).await,
+        Command::Resume(arguments) => return suspend::resume(&cluster().await?, &arguments).await,
         Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
         Command::Drain(it) => return drain::run(&cluster().await?, &it).await,
         Command::Uncordon(it) => cordon::set(&cluster().await?, &it, false).await.map(drop)?,

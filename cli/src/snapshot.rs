@@ -13,10 +13,12 @@ use tessera_allocator::policy::Policy;
 use tessera_allocator::{Allocator, Catalog};
 use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::gpunode::{Gpu, GpuNode, GpuNodeStatus, why_offline};
+use tessera_api::lending::{lent_device, lent_name};
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_HOLDER};
 use tessera_scheduler::{ReservationRecord, taints_on};
 
 use crate::cluster::{Cluster, list, list_if_allowed};
+use crate::loans::Loans;
 use crate::{output, reservations, taint_rules};
 
 /// Well over the controller's own limit, since this machine's clock may be off.
@@ -33,6 +35,20 @@ pub struct Holding {
     /// Whether the claim is a holder of Tessera's own.
     pub is_holder: bool,
     pub admin: bool,
+    /// Whether the claim is a guest's.
+    pub is_lent: bool,
+}
+
+impl Holding {
+    /// As the allocation has it.
+    pub fn device_name(&self) -> String {
+        if self.is_lent { lent_name(&self.device) } else { self.device.to_string() }
+    }
+
+    /// A guest keeps all others off its GPU, whatever it has asked for.
+    fn part_taken(&self) -> Part {
+        if self.is_lent { Part::Whole } else { self.device.part }
+    }
 }
 
 pub struct Snapshot {
@@ -41,6 +57,7 @@ pub struct Snapshot {
     pub holdings: HashMap<String, Vec<Holding>>,
     pub allocator: Allocator,
     pub reservations: Vec<ReservationRecord>,
+    pub loans: Loans,
 }
 
 /// Tessera's devices in a claim.
@@ -51,8 +68,10 @@ pub fn held(claim: &ResourceClaim) -> Vec<Holding> {
     let results =
         status.allocation.and_then(|it| it.devices?.results).into_iter().flatten().filter(|it| it.driver == DRIVER);
     let holding = |result: k8s_openapi::api::resource::v1::DeviceRequestAllocationResult| {
+        let lent = lent_device(&result.device);
         Some(Holding {
-            device: result.device.parse().ok()?,
+            is_lent: lent.is_some(),
+            device: lent.or_else(|| result.device.parse().ok())?,
             node: result.pool,
             namespace: claim.namespace()?,
             claim: claim.name_any(),
@@ -132,6 +151,7 @@ impl Snapshot {
         let silent = silent.unwrap_or_default();
         let mut snapshot = Snapshot::of(statuses, all, facts.into_iter().collect(), &silent);
         snapshot.reservations = reservations.unwrap_or_default();
+        snapshot.loans = Loans::read(cluster).await?.unwrap_or_default();
         for (node, resources) in charges {
             snapshot.allocator.fleet.update(&node, |node| node.requested += resources);
         }
@@ -169,7 +189,7 @@ impl Snapshot {
             allocator.fleet.set_gpus(name, status);
             allocator.fleet.update(name, |node| {
                 here.iter()
-                    .for_each(|it| node.gpu_of(&it.device).into_iter().for_each(|gpu| node.take(gpu, it.device.part)));
+                    .for_each(|it| node.gpu_of(&it.device).into_iter().for_each(|gpu| node.take(gpu, it.part_taken())));
                 // A holder on a GPU with no piece keeps it for a waiting pod.
                 node.saved = holders
                     .iter()
@@ -181,6 +201,6 @@ impl Snapshot {
                 node.offline = why_offline(in_cluster, withdrawn, silent.contains(name), !status.slices_were_refused());
             });
         }
-        Snapshot { statuses, holdings, allocator, reservations: Vec::new() }
+        Snapshot { statuses, holdings, allocator, reservations: Vec::new(), loans: Loans::default() }
     }
 }

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod layout;
+mod lending;
 mod render;
 
 use std::collections::BTreeMap;
@@ -12,11 +13,14 @@ use serde::Serialize;
 use tessera_allocator::Node;
 use tessera_allocator::capacity::Capacity;
 use tessera_api::gpunode::{CHECK_UNCLAIMED, CHECK_UNDESCRIBED, GpuNodeStatus, OCCUPIED};
+use tessera_api::lending::Participant;
 use tessera_scheduler::ReservationRecord;
 
 use self::budgets::BudgetView;
 use self::layout::Column;
+use self::lending::LendingView;
 use crate::cluster::Cluster;
+use crate::loans::Loans;
 use crate::output::Output;
 use crate::snapshot::{Holding, Snapshot, size};
 
@@ -44,6 +48,11 @@ struct Piece {
     namespace: String,
     claim: String,
     pods: Vec<String>,
+    /// Whether it is a guest's. That counts only for what the owners leave of the GPU.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    lent: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lending: Option<Participant>,
 }
 
 #[derive(Serialize)]
@@ -98,6 +107,8 @@ struct Report {
     nodes: Vec<NodeView>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     budgets: Vec<BudgetView>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lending: Option<LendingView>,
 }
 
 fn gpu_view(
@@ -106,18 +117,23 @@ fn gpu_view(
     index: usize,
     holdings: &[Holding],
     reservations: &[ReservationRecord],
+    loans: &Loans,
 ) -> GpuView {
     let (gpu, capacity) = (&status.gpus[index], node.capacity_of(index));
     let mut here = Vec::from_iter(holdings.iter().filter(|it| it.device.gpu == gpu.name));
-    here.sort_by_key(|it| (&it.namespace, &it.pods, &it.claim, it.device.part));
+    here.sort_by_key(|it| (it.is_lent, &it.namespace, &it.pods, &it.claim, it.device.part));
+    let owners = here.iter().filter(|holding| !holding.is_lent);
+    let owned: f64 = owners.map(|holding| node.size_of(index, holding.device.part)).sum();
     let piece = |it: &Holding| Piece {
-        device: it.device.to_string(),
+        device: it.device_name(),
         r#type: it.device.part.kind(),
         size: size(gpu, it.device.part),
-        gpus: node.size_of(index, it.device.part),
+        gpus: if it.is_lent { (1.0 - owned).max(0.0) } else { node.size_of(index, it.device.part) },
         namespace: it.namespace.clone(),
         claim: it.claim.clone(),
         pods: it.pods.clone(),
+        lent: it.is_lent,
+        lending: loans.of(it).cloned(),
     };
     let reservation = reservations.iter().find(|record| record.node == node.name && record.gpus.contains(&gpu.name));
     let states = [
@@ -148,7 +164,8 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
     for (name, status) in snapshot.statuses.iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
         let Some(node) = snapshot.allocator.fleet.node(name) else { continue };
         let holdings = snapshot.holdings.get(name).map_or(&[][..], Vec::as_slice);
-        let views = (0..node.gpus().len()).map(|index| gpu_view(node, status, index, holdings, &snapshot.reservations));
+        let views = (0..node.gpus().len())
+            .map(|index| gpu_view(node, status, index, holdings, &snapshot.reservations, &snapshot.loans));
         let (gpus, left_out): (Vec<_>, Vec<_>) =
             views.partition(|gpu| namespace.is_none_or(|namespace| gpu.concerns(namespace)));
         let mut capacity = Capacity::default();
@@ -173,6 +190,9 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
             });
         }
     }
+    let is_shown = |name: &String| report.nodes.iter().any(|node| node.name == *name);
+    report.lending =
+        LendingView::of(snapshot.loans.0.iter().filter(|(name, _)| is_shown(name)).map(|(_, loans)| loans));
     report
 }
 
@@ -191,7 +211,7 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
         } else {
             "No node reports GPUs. Run `kubectl gpu doctor`.\n".into()
         };
-        gpus + &budgets::text(&report.budgets)
+        gpus + &report.lending.as_ref().map(LendingView::text).unwrap_or_default() + &budgets::text(&report.budgets)
     })
 }
 
@@ -208,6 +228,7 @@ mod tests {
     fn with_parts(parts: &[Part]) -> Snapshot {
         let status = h100_node("n", 8);
         let holding = |part: &Part| Holding {
+            is_lent: false,
             node: "n".into(),
             device: status.gpus[0].device_id(*part),
             namespace: "a".into(),

@@ -1,5 +1,6 @@
 //! `kubectl gpu top`: each pod's use against its allocation, as the nodes' plugins measure it.
 
+mod lending;
 mod smaller;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,10 +15,12 @@ use kube::api::ListParams;
 use serde::Serialize;
 use tessera_api::activity::{self, Activity};
 use tessera_api::gpunode::GpuNodeStatus;
+use tessera_api::lending::{Participant, Role, Standing};
 use tessera_api::names::PLUGIN;
 
 use self::smaller::Smaller;
 use crate::cluster::{Cluster, list, said};
+use crate::loans::Loans;
 use crate::output::{GREEN, Output, RED, YELLOW, age, count, duration, memory, paint, plain, table};
 use crate::snapshot::{self, Holding, size};
 
@@ -54,6 +57,12 @@ struct Row {
     activity: Option<Activity>,
     /// For an idle pod, what would have covered its peak.
     smaller: Option<Smaller>,
+    /// For an owner that has agreed to lend its GPU, and for a guest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lending: Option<Participant>,
+    /// For any other pod, whether it could lend its GPU.
+    #[serde(skip)]
+    prospect: Option<String>,
 }
 
 impl Row {
@@ -66,7 +75,13 @@ impl Row {
             |cell: &dyn Fn(&Activity) -> Option<String>| self.activity.as_ref().and_then(cell).unwrap_or("-".into());
         let percent = |it: Option<u32>| it.map(|it| format!("{it}%"));
         let state = |it: &Activity| {
-            Some(it.idle_seconds.map_or(paint(GREEN, "busy"), |idle| paint(YELLOW, format!("idle {}", age(idle)))))
+            let own = it.idle_seconds.map_or(paint(GREEN, "busy"), |idle| paint(YELLOW, format!("idle {}", age(idle))));
+            Some(match self.lending.as_ref().map(|pod| (pod.role, pod.standing)) {
+                None | Some((Role::Owner, Standing::Running)) => own,
+                Some((Role::Owner, standing)) => format!("{own}, {standing}"),
+                Some((_, Standing::Running)) => format!("guest, {own}"),
+                Some((_, standing)) => format!("guest, {standing}"),
+            })
         };
         let mut cells = vec![
             self.namespace.clone(),
@@ -98,7 +113,12 @@ fn rows(
     holdings: &[Holding],
     statuses: &BTreeMap<String, GpuNodeStatus>,
     activity: &BTreeMap<String, Vec<Activity>>,
+    loans: Option<&Loans>,
 ) -> Vec<Row> {
+    let mut devices: BTreeMap<(&String, &String), usize> = BTreeMap::new();
+    for pod in holdings.iter().flat_map(|holding| holding.pods.iter().map(|pod| (&holding.namespace, pod))) {
+        *devices.entry(pod).or_default() += 1;
+    }
     let row = |it: &Holding, pod: &String| {
         let (position, gpu) =
             statuses.get(&it.node)?.gpus.iter().enumerate().find(|(_, gpu)| gpu.name == it.device.gpu)?;
@@ -115,7 +135,10 @@ fn rows(
             pod: pod.clone(),
             node: it.node.clone(),
             gpu: position,
-            device: it.device.to_string(),
+            device: it.device_name(),
+            lending: loans.and_then(|loans| loans.of(it)).cloned(),
+            prospect: (loans.is_some() && !it.is_lent)
+                .then(|| lending::prospect(it.device.part, devices[&(&it.namespace, pod)])),
             size: size(gpu, it.device.part),
             allocated_mib: gpu.memory_of(it.device.part),
             fault: gpu.fault().map(String::from),
@@ -186,6 +209,7 @@ fn text(cluster: &Cluster, rows: &[Row], wide: bool) -> String {
     );
     table(&header[first..if wide { 12 } else { 9 }], rows.iter().map(|row| row.cells(wide).split_off(first)))
         + if devices.is_empty() { "" } else { &sum }
+        + &lending::text(rows, cluster.all_namespaces)
 }
 
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()> {
@@ -211,7 +235,11 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
         anyhow::ensure!(!activity.is_empty(), message);
         eprintln!("warning: {}", plain(&message));
     }
-    let mut rows = rows(&holdings, &statuses, &activity);
+    let loans = Loans::read(cluster).await?;
+    if loans.is_none() {
+        eprintln!("warning: you may not list Leases in {}, so this shows no loans", cluster.own_namespace);
+    }
+    let mut rows = rows(&holdings, &statuses, &activity, loans.as_ref());
     rows.retain(|row| is_wanted(&row.pod));
     rows.retain(|row| arguments.idle.is_none_or(|least| row.idle_seconds() >= Some(least.as_secs())));
     arguments.output.format.show(&serde_json::json!({"items": rows}), |wide| match rows.is_empty() {

@@ -24,6 +24,7 @@ use self::answer::{Answer, Facts, State, old_names};
 use self::target::{Target, Workload};
 use self::verdict::Verdict;
 use crate::cluster::{Cluster, code, list, said};
+use crate::loans::Loans;
 use crate::output::{BOLD, Format, Output, count, paint, plain};
 use crate::world::{Purpose, Sight, World};
 
@@ -74,7 +75,11 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
     let has_label = |it: PartialObjectMeta<Namespace>| it.labels().get(LABEL_TRANSLATE).is_some_and(|it| it == "true");
     let translates = pod.spec.as_ref().is_some_and(|spec| !old_names(spec).is_empty())
         && cluster.all().get_metadata(&namespace).await.is_ok_and(has_label);
-    Ok(Facts { pod, claims, events, idle_templates, translates })
+    let loans = match pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) {
+        Some(node) => Loans::of_node(cluster, node).await?,
+        None => None,
+    };
+    Ok(Facts { pod, claims, events, idle_templates, translates, loans })
 }
 
 /// The cluster as the controller sees it. That takes the rights of `fit`.

@@ -36,7 +36,7 @@ fn consumers(claim: &ResourceClaim) -> Vec<String> {
     let Some(status) = &claim.status else { return Vec::new() };
     let devices = status.allocation.iter().flat_map(|allocation| &allocation.devices);
     let mut results = devices.flat_map(|devices| devices.results.iter().flatten());
-    if !results.any(|result| result.driver == DRIVER && result.device.parse::<DeviceId>().is_ok()) {
+    if !results.any(|result| result.driver == DRIVER && DeviceId::of_allocation(&result.device).is_some()) {
         return Vec::new();
     }
     status.reserved_for.iter().flatten().map(|consumer| consumer.uid.clone()).collect()

@@ -38,6 +38,7 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         .route("/gang", post(pods::mutate))
         .route("/translate", post(pods::translate))
         .route("/check", post(checks::validate))
+        .route("/lending", post(checks::validate_lending))
         .with_state(controller.clone())
         .merge(ledger::routes(controller.clone()))
         .layer(DefaultBodyLimit::max(MAX_BODY));

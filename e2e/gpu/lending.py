@@ -1,7 +1,8 @@
 """Training runs for the checks of lending. Usage: lending.py pytorch|jax GB ROUNDS on-demand|at-once|baseline
 
 Each round trains a little, changes all the memory that the run holds, and prints a digest of both. On demand, every
-round but the first waits for /tmp/work. A baseline runs at once, and then times the driver's bare restore of itself.
+round but the first waits for /tmp/work. A baseline runs at once. When its input has ended, it times the driver's bare
+restore of itself.
 """
 
 import ctypes
@@ -96,6 +97,7 @@ def main(framework: str, gigabytes: int, rounds: int, mode: str) -> None:
         waited = time.monotonic() - start
         print(f"round {number} gave {hashlib.sha256(run.train()).hexdigest()[:16]} and waited {waited:.2f} s")
     if mode == "baseline":
+        sys.stdin.read()
         subprocess.run([sys.executable, __file__, str(os.getpid())], check=True)
 
 

@@ -14,6 +14,7 @@ mod pods;
 mod ram;
 mod terms;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -60,9 +61,9 @@ async fn keep_lenders(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
             ensure!(thread.join().is_ok(), "the lender of {gpu} has panicked");
         }
         for gpu in gpus_with(plugin, |record| record.lending.is_some()) {
-            if !lenders.contains_key(&gpu) {
-                let lender = Lender::new(plugin.clone(), gpu.clone());
-                lenders.insert(gpu, std::thread::Builder::new().name("lender".into()).spawn(|| lender.run())?);
+            if let Entry::Vacant(slot) = lenders.entry(gpu.clone()) {
+                let lender = Lender::new(plugin.clone(), gpu);
+                slot.insert(std::thread::Builder::new().name("lender".into()).spawn(|| lender.run())?);
             }
         }
         sleep(LOOK_FOR_GPUS_EVERY).await;

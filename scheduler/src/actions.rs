@@ -1,6 +1,7 @@
 //! Decides what is to become of one pod. A decision changes nothing but caches; `commit` applies it.
 
 pub mod allocate;
+pub mod borrow;
 pub mod explain;
 pub mod gang;
 pub mod preempt;
@@ -16,6 +17,7 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Allocator, Placement};
 
 use self::allocate::Found;
+use self::borrow::Borrowing;
 use self::preempt::Plan;
 use self::wait::Wait;
 use crate::cache::ClusterCache;
@@ -167,7 +169,7 @@ fn find_place(
         }
         return preempt::follow(plan, cluster, workload, subject, inputs, budget);
     }
-    let found = if is_out_of_budget {
+    let mut found = if is_out_of_budget {
         allocate::best_so_far(cluster, subject)
     } else {
         allocate::find(cluster, subject, &leader.reservations.open_to(pod, request.precedence, cluster), budget)?
@@ -185,6 +187,13 @@ fn find_place(
             }
             _ => Decision::Allocate(request.clone(), placement),
         });
+    }
+    if !is_out_of_budget && let Some(decision) = borrow::find(cluster, subject, budget)? {
+        return Ok(decision);
+    }
+    // The filters may have kept it off a lendable GPU that another pod with its demand can have.
+    if request.borrowing == Borrowing::Allowed && !cluster.snapshot.loans.lendable.is_empty() {
+        found = Found::Filtered;
     }
     if let Some(why) = &request.delegated
         && !matches!(subject.filters(&cluster.cache, &mut cluster.snapshot).0, Err(Block::OverBudget(_)))
@@ -204,6 +213,9 @@ fn find_place(
         if let Found::Placed(_) =
             allocate::find(cluster, anywhere, &leader.reservations.open_to(pod, request.precedence, cluster), budget)?
         {
+            return Ok(Decision::StartOver);
+        }
+        if borrow::find(cluster, anywhere, budget)?.is_some() {
             return Ok(Decision::StartOver);
         }
     }

@@ -12,7 +12,7 @@ use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim};
 use kube::ResourceExt;
 use kube::core::ObjectMeta;
 use parking_lot::{Mutex, MutexGuard};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::Catalog;
 use tessera_api::config::Configs;
 use tessera_api::device_id::DeviceId;
@@ -21,7 +21,7 @@ use tessera_api::names::{CLASSES, DRIVER, LABEL_PLACEHOLDER};
 use tessera_api::pods::is_gated;
 
 use crate::cache::budgets::amount;
-use crate::cache::claims::Held;
+use crate::cache::claims::{Held, Tenure};
 use crate::cache::gangs::Member;
 use crate::cache::pod::Order;
 use crate::effect::ClaimWrite;
@@ -93,6 +93,8 @@ pub(crate) struct State {
     pub accounts: Accounts,
     /// The classes of the claims and templates that use none of the chart's.
     unusual: FxHashMap<(Source, Key), Vec<String>>,
+    /// The namespaces whose pods may be guests.
+    consenting: FxHashSet<String>,
 }
 
 /// A handle for the webhooks. Its clones share one state.
@@ -127,9 +129,14 @@ impl State {
         }
     }
 
+    /// Notes whether a namespace's pods may be guests, and returns whether that is new.
+    pub fn set_consent(&mut self, namespace: &str, has_consent: bool) -> bool {
+        if has_consent { self.consenting.insert(namespace.into()) } else { self.consenting.remove(namespace) }
+    }
+
     /// Whether the budgets let a claim have these devices. If so, and if that is binding, they are counted.
     pub fn charge(&mut self, claim: &Key, held: &Held, force: Force) -> Result<(), String> {
-        let Some(view) = self.ledger.nodes.get(&held.node) else { return Ok(()) };
+        let (Some(view), Tenure::Own) = (self.ledger.nodes.get(&held.node), held.tenure) else { return Ok(()) };
         let charges = Vec::from_iter(held.devices.iter().filter_map(|device| {
             let position = view.gpus.iter().position(|gpu| gpu.name == device.gpu)?;
             let size = amount(view.gpus.size_of(position, device.part));
@@ -224,6 +231,11 @@ impl Admission {
             && Member::of(metadata, self.settings.gang_keys).is_some()
     }
 
+    /// Whether an administrator has let this namespace's pods run on lent GPUs.
+    pub fn allows_guests(&self, namespace: &str) -> bool {
+        self.lock().consenting.contains(namespace)
+    }
+
     /// Whether the cluster has a GpuBudget that selects a namespace.
     pub fn has_budgets(&self) -> bool {
         self.lock().accounts.are_kept()
@@ -260,6 +272,9 @@ impl Admission {
             }
             ledger.note_passed(version);
             return Ok(());
+        }
+        if held.tenure == Tenure::Lent {
+            return Err("only Tessera's controller lends GPUs".into());
         }
         check_config(allocation)?;
 

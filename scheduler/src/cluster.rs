@@ -255,23 +255,31 @@ impl Cluster {
     fn sync_node(&mut self, name: &Arc<str>) {
         let record = self.cache.nodes.record(name);
         let mut state = self.admission.lock();
-        let held = Vec::from_iter(state.ledger.on(name).filter_map(|(claim, device)| {
-            Some(Hold { claim: claim.clone(), key: state.ledger.key_of(claim)?.clone(), device: device.clone() })
+        let held = Vec::from_iter(state.ledger.on(name).filter_map(|(claim, device, tenure)| {
+            Some(Hold {
+                claim: claim.clone(),
+                key: state.ledger.key_of(claim)?.clone(),
+                device: device.clone(),
+                tenure,
+            })
         }));
         let reservations = state.turns.reserved.get(name).map_or(&[][..], Vec::as_slice);
         let reserved = Vec::from_iter(reservations.iter().flat_map(|reserved| &reserved.gpus));
         self.news.changes |= self.snapshot.sync_node(name, record, &held, &reserved);
 
         let node = self.snapshot.allocator.fleet.node(name);
-        let needed = holders::needed(node, held.iter().map(|hold| &hold.device), reservations);
+        let needed = holders::needed(node, &held, reservations);
         self.holders.set_needed(name, needed, record);
+        let lendable = record.map(|record| record.lendable.clone()).unwrap_or_default();
         match node {
-            Some(node) => state
-                .ledger
-                .nodes
-                .insert(name.clone(), NodeView { gpus: node.shared_gpus(), offline: node.offline.clone() }),
+            Some(node) => {
+                let view = NodeView { gpus: node.shared_gpus(), offline: node.offline.clone(), lendable };
+                state.ledger.nodes.insert(name.clone(), view)
+            }
             None => state.ledger.nodes.remove(name),
         };
+        let can_be_lent = |gpu: &str| state.ledger.admits_guest(name, gpu, None);
+        self.news.changes |= self.snapshot.loans.sync_node(name, node, &self.snapshot.pods.on(name).held, can_be_lent);
     }
 
     /// Starts the accounts anew if the teams have changed. Returns whether they have.

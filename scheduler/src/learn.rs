@@ -3,6 +3,7 @@
 use tessera_allocator::pod::ZONE_LABEL;
 use tessera_api::device_id::Part;
 
+use crate::cache::claims::Tenure;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::{Pending, PodInfo};
 use crate::cache::storage::{Binding, Storage, VolumeAffinity};
@@ -54,7 +55,8 @@ impl Cluster {
             let Some(Placed { pod, node }) = self.snapshot.pods.get(&key).cloned() else { continue };
             let uids = pod.claims.iter().filter_map(|claim| Some(&self.cache.claims.get(claim)?.version.uid));
             let held = &self.snapshot.pods.on(&node).held;
-            let own = uids.flat_map(|uid| held.iter().filter(move |held| held.claim == *uid));
+            let own =
+                uids.flat_map(|uid| held.iter().filter(move |held| held.claim == *uid && held.tenure == Tenure::Own));
             let parts = Vec::from_iter(own.map(|held| (held.gpu, held.part)));
             if !parts.is_empty() {
                 self.learn(&pod, &node, &parts);

@@ -1,4 +1,5 @@
-//! Which devices are taken, by which claims, and on what grounds. It never grants overlapping holds.
+//! Which devices are taken, by which claims, and on what grounds. It never grants overlapping holds, but for one
+//! guest beside owners that their plugin has found idle.
 //!
 //! Admission comes before the API server's commit, so an approval holds its devices until the watch shows a later
 //! version of the claim. If none comes, the controller makes one (a fence), which also dooms the approved write.
@@ -12,7 +13,8 @@ use tessera_allocator::SharedGpus;
 use tessera_api::device_id::DeviceId;
 use tessera_api::usage::Usage;
 
-use crate::cache::claims::Held;
+use crate::cache::claims::{Held, Tenure};
+use crate::cache::nodes::Lendable;
 use crate::effect::Ticket;
 use crate::object::{Key, Version};
 
@@ -32,12 +34,14 @@ struct Hold {
     claim: Arc<str>,
     state: HoldState,
     device: DeviceId,
+    tenure: Tenure,
 }
 
 /// What the ledger must know of a node to judge an allocation on it.
 pub struct NodeView {
     pub gpus: SharedGpus,
     pub offline: Option<String>,
+    pub lendable: Lendable,
 }
 
 struct Entry {
@@ -72,14 +76,14 @@ impl Ledger {
     }
 
     /// The devices that are held on a node, each with its claim. A claim that holds one in two states has it once.
-    pub fn on(&self, node: &str) -> impl Iterator<Item = (&Arc<str>, &DeviceId)> {
+    pub fn on(&self, node: &str) -> impl Iterator<Item = (&Arc<str>, &DeviceId, Tenure)> {
         let holds = self.holds_on(node);
         let firsts = holds.iter().enumerate().filter(move |(position, hold)| {
             let is_twin =
                 |other: &Hold| other.state != hold.state && other.claim == hold.claim && other.device == hold.device;
             !holds[..*position].iter().any(is_twin)
         });
-        firsts.map(|(_, hold)| (&hold.claim, &hold.device))
+        firsts.map(|(_, hold)| (&hold.claim, &hold.device, hold.tenure))
     }
 
     /// The namespace and name of a claim that holds something.
@@ -100,7 +104,7 @@ impl Ledger {
     /// Whether the claim holds exactly these devices in a state that passes `test`.
     pub fn holds_exactly(&self, claim: &str, held: &Held, test: impl Fn(HoldState) -> bool) -> bool {
         let holds = self.holds_on(&held.node).iter().filter(|hold| &*hold.claim == claim && test(hold.state));
-        holds.map(|hold| &hold.device).eq(&held.devices)
+        holds.map(|hold| (&hold.device, hold.tenure)).eq(held.devices.iter().map(|device| (device, held.tenure)))
     }
 
     /// Drops the claim's holds whose state passes `test`. Returns whether there were any.
@@ -146,7 +150,8 @@ impl Ledger {
             && holds.iter().all(|(state, _)| *state != HoldState::Approved(version.number))
         {
             let own = self.holds_on(&node).iter().filter(|hold| &*hold.claim == claim && hold.state == assumed);
-            let held = Held { devices: own.map(|hold| hold.device.clone()).collect(), node };
+            let tenure = own.clone().next().map_or(Tenure::Own, |hold| hold.tenure);
+            let held = Held { devices: own.map(|hold| hold.device.clone()).collect(), node, tenure };
             self.enter(&version, HoldState::Approved(version.number), held, now);
         }
         self.release(claim, |state| state == assumed);
@@ -161,10 +166,10 @@ impl Ledger {
 
     /// Enters a hold without a check. The caller has made one, or the API server has the allocation anyway.
     pub fn enter(&mut self, claim: &Version, state: HoldState, held: Held, now: Instant) {
-        let Held { node, devices } = held;
+        let Held { node, devices, tenure } = held;
         let on_node = self.by_node.entry(node.clone()).or_default();
         on_node.reserve_exact(devices.len());
-        on_node.extend(devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device }));
+        on_node.extend(devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device, tenure }));
         if let HoldState::Approved(number) = state {
             let latest = self.approvals.get(&claim.uid).map_or(number, |(earlier, _)| earlier.number.max(number));
             self.approvals.insert(claim.uid.clone(), (claim.at(latest), now + FENCE_AFTER));
@@ -177,6 +182,18 @@ impl Ledger {
         self.changed.claims.insert(claim.key.clone());
     }
 
+    /// Whether a GPU can take this claim as a guest: all that is on it are the very claims that its plugin has found idle.
+    pub fn admits_guest(&self, node: &str, gpu: &str, claim: Option<&str>) -> bool {
+        let Some(view) = self.nodes.get(node) else { return false };
+        let (Some(idle), Some(gpu)) = (view.lendable.get(gpu), view.gpus.iter().find(|known| known.name == gpu)) else {
+            return false;
+        };
+        let others = || self.on(node).filter(|(holder, device, _)| device.gpu == gpu.name && Some(&***holder) != claim);
+        gpu.unhealthy.is_none()
+            && others().all(|(holder, _, tenure)| tenure == Tenure::Own && idle.iter().any(|uid| **uid == **holder))
+            && Usage::of(gpu, others().map(|(_, device, _)| device.part)).admits_guest(gpu)
+    }
+
     /// Why the devices cannot be given to the claim, if they cannot.
     pub fn check(&self, claim: &str, held: &Held) -> Result<(), String> {
         let name = &held.node;
@@ -184,8 +201,14 @@ impl Ledger {
         if let Some(why) = node.and_then(|node| node.offline.as_ref()) {
             return Err(format!("node {name} {why}"));
         }
+        if held.tenure == Tenure::Lent {
+            return match held.devices.as_slice() {
+                [device] if self.admits_guest(name, &device.gpu, Some(claim)) => Ok(()),
+                _ => Err(format!("the GPU on {name} cannot be lent now")),
+            };
+        }
         for (position, device) in held.devices.iter().enumerate() {
-            let others = self.on(name).filter(|(holder, _)| &***holder != claim).map(|(_, device)| device);
+            let others = self.on(name).filter(|(holder, ..)| &***holder != claim).map(|(_, device, _)| device);
             let beside = others.chain(&held.devices[..position]).filter(|other| other.gpu == device.gpu);
             let mut beside = beside.map(|other| other.part);
             let fits = match node.and_then(|node| node.gpus.iter().find(|gpu| gpu.name == device.gpu)) {

@@ -11,6 +11,7 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
+use tessera_api::lending::allows_guests;
 use tessera_api::names::LABEL_TRANSLATE;
 
 use crate::Scheduler;
@@ -31,6 +32,9 @@ impl Observed for Namespace {
         let translates = self.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true");
         scheduler.reconcilers.untranslated.set_namespace(&name, translates, now);
         let cluster = &mut scheduler.cluster;
+        if cluster.admission.lock().set_consent(&name, allows_guests(Some(self.labels()))) {
+            cluster.news.changes |= Changes::ROOM;
+        }
         if cluster.cache.namespaces.insert(name, Labels::new(self.labels())) != Some(Labels::new(self.labels())) {
             cluster.news.changes |= Changes::PODS;
             cluster.has_stale_teams |= !cluster.cache.budgets.is_empty();
@@ -41,6 +45,7 @@ impl Observed for Namespace {
         scheduler.reconcilers.untranslated.set_namespace(key.name(), false, now);
         let cluster = &mut scheduler.cluster;
         cluster.cache.namespaces.remove(key.name());
+        cluster.admission.lock().set_consent(key.name(), false);
         cluster.has_stale_teams |= !cluster.cache.budgets.is_empty();
     }
 }

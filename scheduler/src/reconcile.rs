@@ -4,6 +4,7 @@ pub mod budgets;
 pub mod evictions;
 pub mod faults;
 mod gangs;
+mod guests;
 pub mod holders;
 pub mod placeholders;
 mod reservations;
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 
 use self::evictions::Evictions;
 use self::faults::Faults;
+use self::guests::Guests;
 use self::untranslated::Untranslated;
 use crate::cluster::{Cluster, News};
 use crate::effect::Effect;
@@ -67,6 +69,7 @@ pub struct Reconcilers {
     pub evictions: Evictions,
     pub faults: Faults,
     pub untranslated: Untranslated,
+    guests: Guests,
     last_run: Option<Instant>,
 }
 
@@ -97,6 +100,7 @@ impl Reconcilers {
             self.untranslated.repair(leader, now);
             self.evictions.evict(cluster, leader, now);
             self.faults.evict(cluster, leader, now);
+            self.guests.evict(self.untranslated.pods(), cluster, leader, now);
             reservations::review(cluster, leader, now);
             gangs::review(cluster, leader, now);
             budgets::write_statuses(cluster, leader, now);

@@ -6,8 +6,9 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Catalog, ClaimText, Demand, Footprint, Problem, Reason};
 use tessera_api::names::CLASSES;
 
+use crate::actions::borrow::Borrowing;
 use crate::cache::budgets::amount;
-use crate::cache::claims::{Claim, Reach, Spec};
+use crate::cache::claims::{Claim, Reach, Spec, Tenure};
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle};
@@ -31,6 +32,9 @@ pub struct PodRequest {
     /// What the demand takes of each model. It is worked out only for budgets and gangs.
     pub footprints: Arc<[Footprint]>,
     pub precedence: Precedence,
+    pub borrowing: Borrowing,
+    /// The terms on which it is being allocated.
+    pub tenure: Tenure,
 }
 
 /// Whose claim on reserved GPUs is stronger. Fields are compared in order: between teams, a guarantee beats priority.
@@ -113,6 +117,7 @@ impl PodRequest {
                 Err(problem) => return Ok(Err(invalid(key, &problem))),
             }
         }
+        request.borrowing = Borrowing::of(pod, pending, &request, cluster);
         Ok(Ok(request))
     }
 

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod domains;
+mod loans;
 mod placements;
 
 use std::sync::Arc;
@@ -17,8 +18,10 @@ use tessera_api::usage::Usage;
 
 pub use self::accounts::{Account, Accounts, Charge, Excess, Standing};
 pub use self::domains::{Domains, Zones};
+use self::loans::Loans;
 pub use self::placements::{HeldPart, Placed, Placements};
 use crate::cache::budgets::{Amount, ONE_GPU, amount};
+use crate::cache::claims::Tenure;
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::PodInfo;
 use crate::filters::other_devices::Matcher;
@@ -41,6 +44,7 @@ pub struct Hold {
     pub claim: Arc<str>,
     pub key: Key,
     pub device: DeviceId,
+    pub tenure: Tenure,
 }
 
 /// A point in the undo log.
@@ -51,6 +55,8 @@ pub struct Snapshot {
     /// The nodes that have GPUs.
     pub allocator: Allocator,
     pub pods: Placements,
+    /// No trial changes these.
+    pub loans: Loans,
     /// These two only remember answers.
     pub domains: Domains,
     pub other_devices: Matcher,
@@ -90,6 +96,7 @@ impl Snapshot {
         Snapshot {
             allocator: Allocator::new(policy),
             pods: Placements::default(),
+            loans: Loans::default(),
             domains: Domains::default(),
             other_devices: Matcher::default(),
             undo: Vec::new(),
@@ -134,10 +141,19 @@ impl Snapshot {
             let models = models_of(node, offline.is_none(), &mut self.pods.accounts);
             self.pods.set_models(name, models);
         }
-        let parts = held.iter().filter_map(|Hold { claim, key, device }| {
+        let parts = held.iter().filter_map(|Hold { claim, key, device, tenure }| {
             let gpu = node.gpu_of(device)?;
-            let charge = charge_on(node, gpu, device.part, key.namespace(), &self.pods.accounts);
-            Some(HeldPart { claim: claim.clone(), gpu, part: device.part, charge: charge.map(Box::new) })
+            let charge = match tenure {
+                Tenure::Own => charge_on(node, gpu, device.part, key.namespace(), &self.pods.accounts),
+                Tenure::Lent => None,
+            };
+            Some(HeldPart {
+                claim: claim.clone(),
+                gpu,
+                part: device.part,
+                tenure: *tenure,
+                charge: charge.map(Box::new),
+            })
         });
         let mut parts = Vec::from_iter(parts);
         parts.shrink_to_fit();
@@ -204,8 +220,13 @@ impl Snapshot {
         let mut charges = self.charges(pod.key().namespace(), placement).into_iter();
         let claim = &pod.version.uid;
         let parts = placement.held().into_iter();
-        let parts =
-            parts.map(|(gpu, part)| HeldPart { claim: claim.clone(), gpu, part, charge: charges.next().map(Box::new) });
+        let parts = parts.map(|(gpu, part)| HeldPart {
+            claim: claim.clone(),
+            gpu,
+            part,
+            tenure: Tenure::Own,
+            charge: charges.next().map(Box::new),
+        });
         self.place_with(pod.clone(), &placement.node.as_str().into(), parts);
     }
 

@@ -84,9 +84,6 @@ pub struct Participant {
     /// How long it waited for its GPU the last time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_return_seconds: Option<f64>,
-    /// The last command that the plugin has taken up.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub command: Option<String>,
 }
 
 impl Report {

@@ -2,6 +2,7 @@
 
 use anstyle::{AnsiColor, Style};
 use tessera_allocator::capacity::Capacity;
+use tessera_api::lending::Standing;
 
 use super::layout::Column;
 use super::{GpuView, NodeView, Piece, Report};
@@ -57,6 +58,16 @@ fn owner(piece: &Piece) -> String {
         [] => format!("{}/{} (claim, no pod yet)", piece.namespace, piece.claim),
         [pods @ .., _, _, _, _] => format!("{}/{} and {} more", piece.namespace, piece.pods[0], pods.len() + 3),
         pods => format!("{}/{}", piece.namespace, pods.join(",")),
+    }
+}
+
+/// Such as ` (suspended)`.
+fn loan(piece: &Piece) -> String {
+    match (piece.lent, piece.lending.as_ref().map(|pod| pod.standing)) {
+        (false, None | Some(Standing::Running)) => String::new(),
+        (true, None | Some(Standing::Running)) => " (guest)".into(),
+        (false, Some(standing)) => format!(" ({standing})"),
+        (true, Some(standing)) => format!(" (guest, {standing})"),
     }
 }
 
@@ -117,7 +128,7 @@ fn in_detail(node: &NodeView, wide: bool) -> String {
         for (at, piece) in gpu.allocations.iter().enumerate().take(shown) {
             row([
                 format!("{} {}", paint(PIECES[at % PIECES.len()], letter(at)), piece.size),
-                owner(piece),
+                owner(piece) + &loan(piece),
                 piece.device.clone(),
             ]);
         }

@@ -8,17 +8,21 @@ use tessera_allocator::Reason;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::gang::Membership;
 use tessera_api::legacy;
-use tessera_api::names::{GATE, LABEL_TRANSLATE};
+use tessera_api::names::{EVENT_RESTORED, EVENT_SUSPENDED, GATE, LABEL_TRANSLATE};
 use tessera_api::pods::{has_controller, is_gated};
 use tessera_scheduler::Obstacle;
 
 use super::verdict::{Hindrance, Verdict};
+use crate::loans::{self, Loans};
 use crate::output::count;
 use crate::snapshot::{Holding, held};
 
 /// The reasons of the events about the health of a pod's GPUs.
 const HEALTH: [&str; 2] = ["GpuUnhealthy", "GpuRecovered"];
-const EVICTIONS: [&str; 5] = ["GpuEvicted", "GpuPreempted", "GpuMoved", "GpuReclaiming", "GpuEvictionRefused"];
+const LENDING: [&str; 7] =
+    ["GpuLendable", "GpuNotLendable", "GpuLent", "GpuNotSuspendable", EVENT_SUSPENDED, EVENT_RESTORED, "GpuReturned"];
+const EVICTIONS: [&str; 6] =
+    ["GpuLoanEnded", "GpuEvicted", "GpuPreempted", "GpuMoved", "GpuReclaiming", "GpuEvictionRefused"];
 
 pub struct Facts {
     pub pod: Pod,
@@ -30,6 +34,8 @@ pub struct Facts {
     pub idle_templates: Vec<String>,
     /// Whether its namespace is known to ask for translation.
     pub translates: bool,
+    /// Those of its node, if they may be read.
+    pub loans: Option<Loans>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -140,10 +146,18 @@ impl Facts {
         Some(format!("{step}; `kubectl gpu drain` takes all pods off the faulty one."))
     }
 
+    /// Events expire, so the plugin's report comes first.
+    fn loan(&self) -> Vec<String> {
+        let Some(loans) = &self.loans else { return self.said(&LENDING) };
+        let holdings = self.claims.iter().flat_map(|(_, claim)| claim).flat_map(held);
+        let own = holdings.filter_map(|holding| loans.of(&holding)).take(1);
+        own.map(|pod| format!("It {}.", loans::describe(pod))).collect()
+    }
+
     fn on_node(&self, node: &str, answer: Answer) -> Answer {
-        let topics: [&[&str]; 3] = [&HEALTH, &["GpuMemoryExceeded"], &EVICTIONS];
+        let topics: [&[&str]; 3] = [&HEALTH, &["GpuMemoryExceeded", "GpuStateLost"], &EVICTIONS];
         let warnings = topics.map(|reasons| self.said(reasons)).concat();
-        let answer = Answer { explanation: [self.got(), warnings].concat(), ..answer };
+        let answer = Answer { explanation: [self.got(), self.loan(), warnings].concat(), ..answer };
         let containers = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
         let down =
             containers.filter(|it| it.restart_count > 0 && it.state.as_ref().is_some_and(|it| it.running.is_none()));

@@ -31,7 +31,7 @@ async fn delete(controller: &Controller, pod: &Version) -> request::Result<()> {
         "type": "DisruptionTarget",
         "status": "True",
         "reason": "PreemptionByScheduler",
-        "message": "Tessera: another team needs back the GPUs that this pod's team has borrowed",
+        "message": "Tessera: the GPUs that this pod or its team has borrowed are needed back",
         "lastTransitionTime": Timestamp::now().strftime("%FT%TZ").to_string(),
     });
     let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}));

@@ -12,7 +12,7 @@ use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tessera_allocator::lint;
-use tessera_api::names::GATE;
+use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, GATE, LABEL_ALLOW_OPPORTUNISTIC};
 use tessera_api::pods::push;
 use tessera_api::template::Template;
 
@@ -43,11 +43,18 @@ fn needs_gate(controller: &Controller, namespace: &str, pod: &Value) -> bool {
 fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -> Json<Value> {
     let rules = &controller.settings.rules;
     let mut pod = request.object.clone();
-    let warnings =
+    let mut warnings =
         match lint::admit(&mut pod, &lint::Admission::new(translates, rules.shared_replicas, &rules.schedulers)) {
             Ok(warnings) => warnings,
             Err(error) => return request.verdict(Err(error.to_string()), &[]),
         };
+    if pod["metadata"]["annotations"].get(ANNOTATION_OPPORTUNISTIC).is_some()
+        && !controller.admission.allows_guests(&request.namespace)
+    {
+        warnings.push(format!(
+            "{ANNOTATION_OPPORTUNISTIC} has no effect until an administrator labels the namespace {LABEL_ALLOW_OPPORTUNISTIC}=true"
+        ));
+    }
     if needs_gate(controller, &request.namespace, &pod) {
         push(&mut pod["spec"]["schedulingGates"], json!({"name": GATE}));
     }

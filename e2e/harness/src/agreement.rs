@@ -103,7 +103,10 @@ pub fn check_claims(cluster: &Cluster, node: &str, claims: &[Value]) -> anyhow::
         let listed =
             items(&status["gpus"]).iter().find(|it| it["uuid"] == gpu.uuid).context("a GPU is not in the GpuNode")?;
         let here = || held().filter(|device| text(&device["id"]).starts_with(text(&listed["name"])));
-        let in_use: Vec<Device> = here().map(|device| Device::named(text(&device["id"]))).collect();
+        let (guests, owners): (Vec<&str>, _) =
+            here().map(|device| text(&device["id"])).partition(|name| name.ends_with("-lent"));
+        ensure!(guests.len() <= 1, "a GPU has the guests {guests:?}");
+        let in_use: Vec<Device> = owners.into_iter().map(Device::named).collect();
         ensure!(
             clash(&in_use, listed["usableMiB"].as_u64().unwrap_or(0) as u32).is_none(),
             "these overlap: {in_use:?}"

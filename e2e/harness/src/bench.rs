@@ -5,6 +5,7 @@ mod burst;
 pub mod chaos;
 mod churn;
 mod gang;
+mod idle;
 mod mix;
 mod prepare;
 mod rig;
@@ -47,6 +48,11 @@ pub enum Bench {
         /// A CSV file with the columns team, arrival_s, duration_s and gpus.
         trace: PathBuf,
     },
+    /// The GPU time that guests get from idle model servers, against all idle time, and what the servers pay
+    Idle {
+        /// The folder with genai_pods.csv and genai_busy.csv.
+        folder: PathBuf,
+    },
     /// Packing of Alibaba's GPU trace and of mixes made from it, against FGD, best fit and first fit
     Trace {
         /// The folder with openb_node_list_gpu_node.csv and openb_pod_list_default.csv.
@@ -67,6 +73,7 @@ pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
         Bench::Chaos { claims, seed } => chaos::run(machine, *claims, *seed),
         Bench::Gang => gang::run(),
         Bench::Teams { trace } => teams::run(trace),
+        Bench::Idle { folder } => idle::run(folder),
         Bench::Trace { folder, chart } => trace::run(machine, folder, chart.as_deref()),
     }
 }

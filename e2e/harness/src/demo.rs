@@ -1,5 +1,6 @@
 //! `./dev demo`.
 
+mod lending;
 pub mod one_line;
 
 use std::path::Path;
@@ -38,7 +39,8 @@ fn show(cluster: &Cluster) -> anyhow::Result<()> {
         );
     }
     println!("\nWho got what, by `kubectl gpu status`:\n");
-    cluster.command("kubectl").args(["gpu", "status"]).shown()
+    cluster.command("kubectl").args(["gpu", "status"]).shown()?;
+    lending::show(cluster)
 }
 
 pub fn run(machine: &Machine) -> anyhow::Result<()> {

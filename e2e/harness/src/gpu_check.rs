@@ -3,6 +3,7 @@
 //! It needs a `python3` with PyTorch, Triton, JAX and CuPy. The pods' image is made of this machine's files, less the
 //! driver.
 
+mod lending;
 mod views;
 
 use std::path::Path;
@@ -39,7 +40,7 @@ fn number_after(log: &str, word: &str) -> Result<f64> {
 
 impl Check<'_> {
     /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`,
-    /// and `$FRAMEWORKS` runs `frameworks.py`.
+    /// `$FRAMEWORKS` runs `frameworks.py`, and `$TRAIN` runs `lending.py`.
     fn confine(&self, pod: &mut Value, script: &str) {
         let ([python, prefix], workload) = (&self.python, self.c.machine.repo.join("e2e/gpu"));
         let mut volumes =
@@ -60,6 +61,7 @@ impl Check<'_> {
             ("HOME", "/tmp".into()),
             ("USER", "user".into()),
             ("WORK", format!("{python} -u /check/workload.py")),
+            ("TRAIN", format!("{python} -u /check/lending.py")),
             ("FRAMEWORKS", format!("{python} -u /check/frameworks.py")),
         ];
         let container = &mut pod["spec"]["containers"][0];
@@ -239,7 +241,7 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         found.context("python3 needs PyTorch, Triton, JAX and CuPy: pip install torch 'jax[cuda13]' cupy-cuda13x")?;
     let (python, prefix) = found.trim().split_once('\n').context("python3 gave no paths")?;
     type Step = fn(&Check) -> Result<String>;
-    let steps: [(&str, Step); 12] = [
+    let steps: [(&str, Step); 14] = [
         ("geometry", |it| it.geometry()),
         ("prepare", |it| it.prepare_time()),
         ("frameworks", |it| it.frameworks()),
@@ -250,6 +252,8 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         ("view-frameworks", |check| check.view_frameworks()),
         ("view-ways", |check| check.view_ways()),
         ("view-times", |check| check.view_times()),
+        ("lending-pytorch", |check| check.lending_pytorch()),
+        ("lending-jax", |check| check.lending_jax()),
         ("decoy", |check| check.decoy()),
         ("mps-fault", |check| check.mps_fault()),
     ];

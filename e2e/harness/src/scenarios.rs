@@ -13,6 +13,7 @@ mod drivers;
 mod filters;
 mod gangs;
 mod health;
+mod lending;
 mod lifecycle;
 mod machines;
 mod metrics;
@@ -82,6 +83,7 @@ fn all() -> Vec<Scenario> {
         mig::all,
         shares::all,
         views::all,
+        lending::all,
         mps::all,
         differential::all,
         recovery::all,

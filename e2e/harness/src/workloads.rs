@@ -1,6 +1,7 @@
 //! Pods and claims for scenarios and benchmarks. A name is `namespace/name`, or a name in the default namespace.
 
 pub mod history;
+pub mod loans;
 pub mod nics;
 pub mod owners;
 pub mod volumes;
@@ -297,6 +298,7 @@ impl Cluster {
                 eventually("a service account", || self.api.get(&path("serviceaccounts", &format!("{name}default"))))?;
             }
             self.translate(namespace, false)?;
+            self.allow_guests(namespace, false)?;
             for (group, kind) in [
                 ("apis/apps", "deployments"),
                 ("apis/batch", "jobs"),

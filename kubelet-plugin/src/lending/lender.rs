@@ -3,6 +3,7 @@
 
 mod act;
 mod assess;
+mod commands;
 mod sight;
 mod tell;
 

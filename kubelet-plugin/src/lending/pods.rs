@@ -89,7 +89,8 @@ pub async fn terms_of_new(plugin: &Plugin, record: &Record) -> Terms {
 fn update_records(plugin: &Plugin, caches: &Caches) {
     for record in plugin.records.all() {
         let Some(terms) = caches.terms_of(&record) else { continue };
-        let is_news = record.lending.as_ref().map_or(terms.offers_gpu(), |lending| lending.terms != terms);
+        let takes_part = terms.offers_gpu() || terms.command.is_some();
+        let is_news = record.lending.as_ref().map_or(takes_part, |lending| lending.terms != terms);
         if is_news && let Err(error) = plugin.records.change_lending(&record.uid, |lending| lending.terms = terms) {
             tracing::warn!(claim = record.name, namespace = record.namespace, "{error:#}");
         }

@@ -1,6 +1,6 @@
 //! Makes room for a pod by evicting others, which kube-scheduler does not do for devices.
 //!
-//! The [`Grounds`] say which pods may go: those that fit elsewhere, those on borrowed GPUs, or those of a lower priority.
+//! The [`Grounds`] say which pods may go: guests, those that fit elsewhere, those on borrowed GPUs, or those of a lower priority.
 //! A pod that has found its victims has a [`Plan`], which is a part of its reservation. Each of its turns tries the plan
 //! again, until it is allocated. A new leader needs no record of a plan: it sees the victims ending, and so makes the same
 //! one with no further victim.

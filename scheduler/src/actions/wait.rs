@@ -61,7 +61,7 @@ fn hash(value: impl Hash) -> u64 {
 /// open to them.
 fn demand_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let teams = cluster.snapshot.pods.accounts.teams.selecting(subject.pod.key().namespace());
-    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt, teams))
+    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt, subject.request.borrowing, teams))
 }
 
 /// Equal for pods that the filters cannot tell apart either.
@@ -227,11 +227,12 @@ fn explain_for_preemption(
             Grounds::Priority => {
                 !matches!(by_kube_scheduler::find(cluster, subject, Devices::Any, budget)?, Found::Placed(_))
             }
-            Grounds::Reclaim(..) | Grounds::Starving => true,
+            Grounds::Guests | Grounds::Reclaim(..) | Grounds::Starving => true,
         };
         useful.extend(can_help.then_some(grounds));
     }
-    let report = explain::explain(cluster, subject, progress, budget)?;
+    let mut report = explain::explain(cluster, subject, progress, budget)?;
+    subject.request.borrowing.explain(&mut report);
     Ok((report, Hunt::new(useful, progress.take_usable())))
 }
 

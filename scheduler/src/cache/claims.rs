@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use rustc_hash::FxHashMap;
 use tessera_allocator::Catalog;
 use tessera_api::device_id::DeviceId;
+use tessera_api::lending::lent_device;
 use tessera_api::names::{ANNOTATION_PLACEMENT, ANNOTATION_POD_CLAIM, CLAIM_FINALIZER, CONTROLLER, DRIVER};
 
 use super::interner::Interner;
@@ -110,20 +111,32 @@ fn exclusive_results(allocation: &AllocationResult) -> impl Iterator<Item = &Dev
     results.filter(|result| result.admin_access != Some(true))
 }
 
+/// On what terms a claim has its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Tenure {
+    #[default]
+    Own,
+    /// As a guest. That counts as the whole GPU beside whatever the owners have, and against no budget.
+    Lent,
+}
+
 /// Devices of Tessera's on one node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Held {
     pub node: Arc<str>,
     pub devices: Vec<DeviceId>,
+    pub tenure: Tenure,
 }
 
 impl Held {
     /// What an allocation takes. NVIDIA's driver, on other nodes, names its devices differently.
     pub fn of(allocation: &AllocationResult) -> Option<Held> {
-        let ours = exclusive_results(allocation).filter(|result| result.driver == DRIVER);
+        let ours = || exclusive_results(allocation).filter(|result| result.driver == DRIVER);
+        let is_lent = ours().any(|result| lent_device(&result.device).is_some());
+        let tenure = if is_lent { Tenure::Lent } else { Tenure::Own };
         let (pools, devices): (Vec<_>, Vec<_>) =
-            ours.filter_map(|result| Some((&result.pool, DeviceId::of_allocation(&result.device)?))).unzip();
-        Some(Held { node: pools.first()?.as_str().into(), devices })
+            ours().filter_map(|result| Some((&result.pool, DeviceId::of_allocation(&result.device)?))).unzip();
+        Some(Held { node: pools.first()?.as_str().into(), devices, tenure })
     }
 }
 

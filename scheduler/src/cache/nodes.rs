@@ -73,7 +73,11 @@ pub struct NodeRecord {
     heartbeat: Option<Heartbeat>,
     /// By GPU, the holders that exist.
     pub holders: BTreeMap<String, Holder>,
+    pub lendable: Lendable,
 }
+
+/// By GPU, the UIDs of the claims that its plugin has found idle and can suspend.
+pub type Lendable = BTreeMap<String, Vec<String>>;
 
 impl NodeRecord {
     /// Why the node takes no new claims.
@@ -96,6 +100,7 @@ impl NodeRecord {
     /// A node that has no heartbeat is not held to one.
     pub fn forget_heartbeat(&mut self) {
         self.heartbeat = None;
+        self.lendable.clear();
     }
 
     fn is_empty(&self) -> bool {

@@ -9,10 +9,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use rustc_hash::FxBuildHasher;
 use tessera_allocator::Placement;
 use tessera_api::device_id::Part;
+use tessera_api::lending::lent_name;
 
 use super::Commit;
 use crate::admission::Force;
-use crate::cache::claims::Held;
+use crate::cache::claims::{Held, Tenure};
 use crate::cache::nodes::Holder;
 use crate::cache::pod::Gate;
 use crate::cache::storage::Binding;
@@ -35,6 +36,9 @@ fn describe(request: &PodRequest, placement: &Placement) -> String {
         let is_ignored = need.asks_for_share() && !got_share;
         let note = if is_ignored { "; its GpuShare applies only to class shared.tessera.dev" } else { "" };
         message += &format!(" Claim {} got {}{note}.", key.name(), placement.describe(position));
+    }
+    if request.tenure == Tenure::Lent {
+        message += " The GPU is lent by a pod that is idle, until that returns.";
     }
     message
 }
@@ -69,11 +73,18 @@ impl Commit<'_> {
         let writes = claims.filter_map(|(position, (key, need))| {
             let claim = self.cluster.cache.claims.get(key)?;
             let is_its_own = claim.made_for.as_ref().is_some_and(|made_for| made_for.0 == self.pod.version.uid);
+            let mut allocation = placement.allocation(position, need, Time(Default::default()));
+            if request.tenure == Tenure::Lent {
+                let results = allocation.devices.iter_mut().flat_map(|devices| devices.results.iter_mut().flatten());
+                results
+                    .zip(&placement.picks)
+                    .for_each(|(result, pick)| result.device = lent_name(&placement.device_id(pick)));
+            }
             Some(ClaimWrite {
                 ticket,
                 claim: claim.version.clone(),
                 has_finalizer: claim.has_finalizer,
-                allocation: placement.allocation(position, need, Time(Default::default())),
+                allocation,
                 reserve_for: (may_reserve && is_its_own).then(|| self.pod.version.clone()),
             })
         });
@@ -136,7 +147,7 @@ impl Commit<'_> {
         let gpus = gpus_of(placement);
         self.displace_reservations(&placement.node, &gpus, request.precedence);
         self.cluster.sync();
-        if self.cluster.learned.insert(self.pod.key().clone()) {
+        if self.cluster.learned.insert(self.pod.key().clone()) && request.tenure == Tenure::Own {
             self.cluster.learn(self.pod, &placement.node, &placement.held());
         }
 

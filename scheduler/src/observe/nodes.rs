@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::{Resource, ResourceExt};
 use tessera_api::gpunode::GpuNode;
+use tessera_api::lending::Report;
 use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_PUBLISHED, LABEL_RESERVATION};
 
 use super::Observed;
@@ -111,7 +112,11 @@ impl Observed for Lease {
             && let Some(node) = &spec.holder_identity
         {
             cluster.cache.nodes.owners.insert(Key::of(&self.metadata), node.clone());
-            cluster.change_node(node, |record| record.beat(spec.renew_time.as_ref().map(|time| time.0), now));
+            let report = Report::of(self).inspect_err(|error| tracing::warn!("reading the loans of {node}: {error}"));
+            cluster.change_node(node, |record| {
+                record.beat(spec.renew_time.as_ref().map(|time| time.0), now);
+                record.lendable = report.unwrap_or_default().lendable;
+            });
         }
     }
 

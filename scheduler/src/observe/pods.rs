@@ -85,6 +85,10 @@ impl Observed for Pod {
         if has_devices && !was_bound && !cluster.learned.remove(&key) {
             cluster.unlearned.insert(key.clone());
         }
+        // A guest can be evicted only once it is bound.
+        if !was_bound && info.node.as_ref().is_some_and(|node| cluster.snapshot.loans.exposed.contains_key(node)) {
+            cluster.news.changes |= Changes::ROOM;
+        }
         if info.deleting {
             cluster.cache.departures.note_ending(&key, self.metadata.deletion_grace_period_seconds.unwrap_or(0), now);
         }

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use tessera_api::gpunode::Eviction;
 
+use crate::actions::borrow::is_guest;
 use crate::cache::claims::Reach;
 use crate::cluster::Cluster;
-use crate::effect::{Effect, Mismatch};
+use crate::effect::{self, Effect, Mismatch};
 use crate::events::PodEvent;
 use crate::leader::LeaderState;
 use crate::ledger::HoldState;
@@ -55,6 +56,16 @@ pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
     if leader.evictions.start(&pod.uid, now) {
         leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         leader.effects.push(Effect::Evict(pod));
+    }
+}
+
+/// A guest has agreed to go at any time, so no disruption budget keeps it.
+pub fn evict_guest(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
+    if leader.evictions.start(&pod.uid, now) {
+        leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
+        let victims = vec![pod];
+        let evictions = effect::Evictions { preemptor: None, overridden: victims.clone(), victims, marks: Vec::new() };
+        leader.effects.push(Effect::EvictTogether(evictions));
     }
 }
 
@@ -108,7 +119,11 @@ impl Evictions {
 
     pub fn evict(&self, cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
         for (pod, why) in self.requested(cluster, now) {
-            evict(pod, &why, leader, now);
+            if cluster.cache.pod_at(&pod).is_some_and(|pod| is_guest(pod, cluster)) {
+                evict_guest(pod, &why, leader, now);
+            } else {
+                evict(pod, &why, leader, now);
+            }
         }
         let late = self.starting.iter().filter(|(_, since)| now - **since >= EVICT_AFTER);
         for (mismatch, _) in late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster)) {

@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tessera_allocator::Node;
-use tessera_api::device_id::{DeviceId, Part};
+use tessera_api::device_id::Part;
 use tessera_api::devices::is_published;
 
 use crate::admission::Reserved;
+use crate::cache::claims::Tenure;
 use crate::cache::nodes::{Holder, NodeRecord, Nodes};
 use crate::cluster::Cluster;
 use crate::object::GpuKey;
+use crate::snapshot::Hold;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(16);
@@ -40,18 +42,18 @@ pub struct Holders {
 }
 
 /// The GPUs of a node that need a holder: those with a part that kube-scheduler cannot see, and those that are reserved.
-pub fn needed<'a>(
-    node: Option<&Node>,
-    held: impl Iterator<Item = &'a DeviceId> + Clone,
-    reservations: &'a [Reserved],
-) -> BTreeSet<String> {
+pub fn needed(node: Option<&Node>, held: &[Hold], reservations: &[Reserved]) -> BTreeSet<String> {
     let is_partitionable = node.is_some_and(Node::partitionable);
-    let carved = held.clone().filter(|device| !is_published(device.part, is_partitionable)).map(|device| &device.gpu);
+    let devices = |tenure| held.iter().filter(move |hold| hold.tenure == tenure).map(|hold| &hold.device);
+    let carved =
+        devices(Tenure::Own).filter(|device| !is_published(device.part, is_partitionable)).map(|device| &device.gpu);
     // kube-scheduler keeps a set of allocated devices, not a count. If a holder and a claim named the same GPU, the end
     // of either would make it look free.
-    let is_taken_whole = |gpu: &String| held.clone().any(|device| device.part == Part::Whole && device.gpu == *gpu);
+    let is_taken_whole =
+        |gpu: &String| devices(Tenure::Own).any(|device| device.part == Part::Whole && device.gpu == *gpu);
+    let lent = devices(Tenure::Lent).map(|device| &device.gpu);
     let reserved = reservations.iter().filter(|reserved| !reserved.is_delegated).flat_map(|reserved| &reserved.gpus);
-    carved.chain(reserved.filter(|gpu| !is_taken_whole(gpu))).cloned().collect()
+    carved.chain(reserved.chain(lent).filter(|gpu| !is_taken_whole(gpu))).cloned().collect()
 }
 
 fn is_in_sync(is_needed: bool, holder: Holder) -> bool {

@@ -46,6 +46,11 @@ impl Untranslated {
         self.pods.entry(version.key.clone()).or_insert(stuck);
     }
 
+    /// In any namespace. kube-scheduler may serve such a name from a DeviceClass.
+    pub fn pods(&self) -> impl Iterator<Item = &Key> {
+        self.pods.keys()
+    }
+
     pub fn forget(&mut self, pod: &Key) {
         self.pods.remove(pod);
     }

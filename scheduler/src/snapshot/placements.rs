@@ -12,6 +12,7 @@ use tessera_api::device_id::Part;
 
 use super::accounts::{Accounts, Charge};
 use crate::cache::budgets::Amount;
+use crate::cache::claims::Tenure;
 use crate::cache::pod::{PodInfo, Term};
 use crate::cache::selector::Selector;
 use crate::index::Index;
@@ -31,6 +32,7 @@ pub struct HeldPart {
     /// The GPU's position on its node.
     pub gpu: usize,
     pub part: Part,
+    pub tenure: Tenure,
     /// `None` while no accounts are kept. Boxed, since then it takes less memory.
     pub charge: Option<Box<Charge>>,
 }

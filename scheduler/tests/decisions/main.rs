@@ -13,6 +13,7 @@ mod fit;
 mod gang_victims;
 mod gangs;
 mod harness;
+mod loans;
 mod moves;
 mod node_filters;
 mod objects;

@@ -296,6 +296,9 @@ impl Task {
             Effect::EvictTogether(evictions) => {
                 match &evictions.preemptor {
                     Some(pod) => self.world.checker.preemptions.check(&self.world, pod, &evictions.victims),
+                    None if !evictions.overridden.is_empty() => {
+                        self.world.checker.loans.check_end(&self.world, &evictions.victims)
+                    }
                     None => self.world.checker.gangs.check_end(&self.world, &evictions.victims),
                 }
                 self.evict_together(evictions).await?;

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod gangs;
+mod loans;
 mod preemptions;
 pub mod rest;
 
@@ -20,10 +21,11 @@ use tessera_scheduler::{PodEvent, Writer};
 
 use self::budgets::Budgets;
 use self::gangs::Gangs;
+use self::loans::Loans;
 use self::preemptions::Preemptions;
 use crate::fleet::{Machine, can_coexist, candidates};
 use crate::kubelet::prepared_claims;
-use crate::objects::{allocated_on, claims_of, device_ids, is_holder, is_running};
+use crate::objects::{allocated_on, claims_of, device_ids, is_holder, is_lent, is_running};
 use crate::world::World;
 
 /// Longer than the slowest write and the longest stall of a watch together.
@@ -58,6 +60,9 @@ pub struct Tally {
     pub members_started: u64,
     /// How often the rest of a gang was evicted.
     pub gangs_ended: u64,
+    pub loans: u64,
+    /// Guests that were evicted for an ordinary pod.
+    pub guests_displaced: u64,
 }
 
 impl AddAssign for Tally {
@@ -80,6 +85,8 @@ impl AddAssign for Tally {
         self.deleted_after_grace += other.deleted_after_grace;
         self.members_started += other.members_started;
         self.gangs_ended += other.gangs_ended;
+        self.loans += other.loans;
+        self.guests_displaced += other.guests_displaced;
     }
 }
 
@@ -96,6 +103,7 @@ pub struct Checker {
     pub preemptions: Preemptions,
     pub gangs: Gangs,
     pub budgets: Budgets,
+    pub loans: Loans,
     /// By claim UID.
     admitted: RefCell<BTreeMap<String, Admitted>>,
     /// The UIDs of the pods that have had an event.
@@ -114,8 +122,13 @@ fn claims_on(world: &World, node: &str) -> Vec<Rc<ResourceClaim>> {
     claims
 }
 
+pub fn is_guest(world: &World, pod: &Pod) -> bool {
+    claims_of(pod).unwrap_or_default().iter().filter_map(|key| world.api.claims.get(key)).any(|claim| is_lent(&claim))
+}
+
+/// Without those of guests.
 fn parts_of<'a>(gpu: &Gpu, claims: impl IntoIterator<Item = &'a Rc<ResourceClaim>>) -> Vec<Part> {
-    let devices = claims.into_iter().flat_map(|claim| device_ids(claim));
+    let devices = claims.into_iter().filter(|claim| !is_lent(claim)).flat_map(|claim| device_ids(claim));
     devices.filter(|device| device.gpu == gpu.name).map(|device| device.part).collect()
 }
 
@@ -154,6 +167,17 @@ impl Checker {
             let other = &admitted[&uid(&***other)];
             term.is_some() && (other.term == term || now - other.at > BLIND_FOR)
         };
+        self.loans.check_allocation(world, claim, machine, writer, &Vec::from_iter(others.iter().filter(is_known)));
+        let gpus = Vec::from_iter(device_ids(claim).into_iter().map(|device| device.gpu));
+        let neighbours =
+            others.iter().filter(|other| device_ids(other).iter().any(|device| gpus.contains(&device.gpu)));
+        for other in neighbours.filter(|other| is_lent(other) || (is_lent(claim) && !is_known(other))) {
+            self.overlapped.borrow_mut().extend([uid(&**other), uid(claim)]);
+        }
+        if is_lent(claim) {
+            admitted.insert(uid(claim), Admitted { at: now, term });
+            return;
+        }
         if term.is_some() && world.team(claim).is_some() && !world.api.gpu_budgets.all().is_empty() {
             let all = world.api.claims.all();
             let allocated = all.iter().filter(|other| allocated_on(other).is_some() && !is_holder(other));
@@ -179,6 +203,10 @@ impl Checker {
         self.count(|tally| tally.pods_started += 1);
         self.gangs.check_start(world, pod);
         assert_eq!(overlap(machine, &prepared_claims(world, &machine.name)), None, "double use");
+        self.loans.check_neighbours(world, machine);
+        if is_guest(world, pod) {
+            return;
+        }
         for (key, ask) in claims_of(pod).unwrap_or_default().iter().zip(&world.apps.of(pod).asks) {
             let devices = device_ids(&world.api.claims.get(key).expect("a running pod has its claims"));
             let count = ask.devices_asked() as usize;
@@ -186,6 +214,15 @@ impl Checker {
             let is_right = devices.len() == count && devices.iter().all(|device| suitable.contains(&device.part));
             assert!(is_right, "{key} asked for {ask:?} and got {devices:?}");
         }
+    }
+
+    /// A plugin finds an ordinary claim on a guest's GPU only if no single leader had checked the two together.
+    pub fn check_surprise(&self, guest: &ResourceClaim) {
+        assert!(
+            self.overlapped.borrow().contains(&uid(guest)),
+            "an ordinary pod comes to the guest {}",
+            guest.name_any()
+        );
     }
 
     /// Only a pod that could not start is evicted.

@@ -7,6 +7,7 @@ use serde_json::json;
 use tessera_scheduler::{Key, Version};
 
 use crate::api::{Error, same_pod};
+use crate::checker::is_guest;
 use crate::objects::is_running;
 use crate::workload::App;
 use crate::world::{World, trace};
@@ -47,7 +48,9 @@ pub fn evict(world: &Rc<World>, version: &Version, mode: Mode) -> Result<(), Err
     let allowed = world.api.budgets.get(&budget).and_then(|budget| budget.status.as_ref()?.disruptions_allowed);
     let mut counts = allowed.is_some() && is_running(&pod);
     if counts && allowed == Some(0) && mode == Mode::Forced {
-        world.checker.budgets.check_grace(world, &pod);
+        if !is_guest(world, &pod) {
+            world.checker.budgets.check_grace(world, &pod);
+        }
         world.checker.count(|tally| tally.deleted_after_grace += 1);
         counts = false;
     }

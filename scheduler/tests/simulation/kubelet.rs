@@ -11,7 +11,8 @@ use tessera_api::usage::Usage;
 use tessera_scheduler::Key;
 
 use crate::fleet::Machine;
-use crate::objects::{allocated_on, claims_of, device_ids, is_reserved_for, is_running, node_of};
+use crate::lending::can_lend;
+use crate::objects::{allocated_on, claims_of, device_ids, is_lent, is_reserved_for, is_running, node_of};
 use crate::world::{World, trace};
 
 enum Start {
@@ -40,10 +41,19 @@ fn try_start(world: &World, pod: &Pod, machine: &Machine) -> Start {
         for device in device_ids(&claim) {
             let gpu = machine.gpus.gpus.iter().find(|gpu| gpu.name == device.gpu).expect("a GPU of the node");
             let mut usage = Usage::default();
-            for other in &prepared {
-                let parts = device_ids(other).into_iter().filter(|other| other.gpu == gpu.name);
-                usage = parts.fold(usage, |usage, other| usage.with(gpu, other.part));
-                if !usage.admits(gpu, device.part) {
+            for other in prepared.iter().filter(|other| device_ids(other).iter().any(|other| other.gpu == gpu.name)) {
+                let fits = if is_lent(&claim) {
+                    can_lend(world, other)
+                } else if is_lent(other) {
+                    world.checker.check_surprise(other);
+                    world.plugins.end(world, other);
+                    true
+                } else {
+                    let parts = device_ids(other).into_iter().filter(|other| other.gpu == gpu.name);
+                    usage = parts.fold(usage, |usage, other| usage.with(gpu, other.part));
+                    usage.admits(gpu, device.part)
+                };
+                if !fits {
                     return Start::Refused(Eviction {
                         namespace: key.namespace().into(),
                         claim_uid: claim.uid().unwrap_or_default(),
@@ -72,6 +82,15 @@ fn set_eviction(world: &World, machine: &Machine, pod: &Pod, wanted: Option<Evic
     }
 }
 
+async fn ask_for_eviction_once_ended(world: Rc<World>, pod: Rc<Pod>) {
+    let machine = world.machine(node_of(&pod).expect("the pod is bound"));
+    while world.api.pods.get(&Key::of(&pod.metadata)).is_some_and(|stored| stored.metadata.uid == pod.metadata.uid) {
+        set_eviction(&world, machine, &pod, world.plugins.eviction_of(&world, &pod));
+        world.pause(500..=1_500).await;
+    }
+    set_eviction(&world, machine, &pod, None);
+}
+
 async fn run_pod(world: Rc<World>, pod: Rc<Pod>) {
     let key = Key::of(&pod.metadata);
     let machine = world.machine(node_of(&pod).expect("the pod is bound"));
@@ -81,7 +100,10 @@ async fn run_pod(world: Rc<World>, pod: Rc<Pod>) {
         match try_start(&world, &pod, machine) {
             Start::Possible => break,
             Start::NotAllocated => set_eviction(&world, machine, &pod, None),
-            Start::Refused(eviction) => set_eviction(&world, machine, &pod, Some(eviction)),
+            Start::Refused(eviction) => {
+                world.checker.loans.note_refusal(&pod);
+                set_eviction(&world, machine, &pod, Some(eviction));
+            }
         }
         world.pause(1_000..=5_000).await;
     }
@@ -92,6 +114,9 @@ async fn run_pod(world: Rc<World>, pod: Rc<Pod>) {
     trace!(world, "{key} runs");
     world.api.pods.edit(&world, &key, |pod| pod.status.get_or_insert_default().phase = Some("Running".into()));
     world.checker.check_start(&world, &pod, machine);
+    if world.apps.of(&pod).is_opportunistic {
+        world.clock.spawn(ask_for_eviction_once_ended(world.clone(), pod.clone()));
+    }
     loop {
         world.pause(if world.chance(world.long_runs) { 20_000..=120_000 } else { 500..=10_000 }).await;
         if !exists() || !world.pods_finish.get() || world.owners.finish(&world, &world.apps.of(&pod), &key) {

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `api`, `store`, `disruption` | The API server, its watches and its evictions |
 //! | `replica`, `act` | The controller around the scheduler |
-//! | `kube_scheduler`, `controller_manager`, `kubelet` | The rest of Kubernetes, and Tessera's plugin |
+//! | `kube_scheduler`, `controller_manager`, `kubelet`, `lending` | The rest of Kubernetes, and Tessera's plugin |
 //! | `fleet`, `teams`, `workload`, `owners` | The nodes, the budgets, the users and their workloads' controllers |
 //! | `world`, `clock`, `run` | The network, time, and the course of a run |
 
@@ -20,6 +20,7 @@ mod disruption;
 mod fleet;
 mod kube_scheduler;
 mod kubelet;
+mod lending;
 mod objects;
 mod owners;
 mod replica;
@@ -69,6 +70,8 @@ fn invariants_hold_under_faults() {
         tally.victims,
         tally.members_started,
         tally.reclaimed,
+        tally.loans,
+        tally.guests_displaced,
     ];
     assert!(!met.contains(&0), "the runs were too tame: {tally:?}");
 }

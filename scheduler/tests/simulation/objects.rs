@@ -14,6 +14,8 @@ pub const OUTSIDE: &str = "outside";
 /// Tessera's own.
 pub const SYSTEM: &str = "tessera-system";
 
+const LENT: &str = "-lent";
+
 pub fn spec(pod: &Pod) -> &PodSpec {
     pod.spec.as_ref().expect("a pod has a spec")
 }
@@ -76,5 +78,12 @@ pub fn allocated_on(claim: &ResourceClaim) -> Option<&str> {
 }
 
 pub fn device_ids(claim: &ResourceClaim) -> Vec<DeviceId> {
-    devices_of(claim).iter().map(|(_, name)| name.parse().expect("a device's name can be read")).collect()
+    devices_of(claim)
+        .iter()
+        .map(|(_, name)| name.trim_end_matches(LENT).parse().expect("a device's name can be read"))
+        .collect()
+}
+
+pub fn is_lent(claim: &ResourceClaim) -> bool {
+    devices_of(claim).iter().any(|(_, name)| name.ends_with(LENT))
 }

@@ -139,8 +139,8 @@ impl Replica {
         for slice in world.machines.iter().flat_map(|machine| &machine.slices) {
             scheduler.observe(slice, world.clock.now());
         }
-        for team in &world.teams {
-            scheduler.observe(&team.namespace(), world.clock.now());
+        for namespace in crate::lending::namespaces(world) {
+            scheduler.observe(&namespace, world.clock.now());
         }
         let (wake_planner, wakes) = unbounded();
         let scheduler = RefCell::new(scheduler);

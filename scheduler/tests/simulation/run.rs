@@ -15,7 +15,7 @@ use crate::fleet::Machine;
 use crate::objects::{is_holder, is_running, node_of};
 use crate::workload::{self, App};
 use crate::world::{World, trace};
-use crate::{controller_manager, disruption, kube_scheduler, kubelet, owners};
+use crate::{controller_manager, disruption, kube_scheduler, kubelet, lending, owners};
 
 const PODS: u32 = 400;
 /// Past this many, users delete a waiting pod for each one that they submit.
@@ -162,6 +162,7 @@ async fn play(world: Rc<World>) {
     controller_manager::start(&world);
     kube_scheduler::start(&world);
     kubelet::start(&world);
+    lending::start(&world);
     world.replicas.start(&world).await;
 
     world.fault_rate.set(*world.one_of(&[5, 20, 60, 120]));

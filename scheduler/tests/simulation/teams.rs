@@ -10,7 +10,7 @@ use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::Gpu;
 
 use crate::fleet::{Machine, candidates};
-use crate::objects::{device_ids, is_holder};
+use crate::objects::{device_ids, is_holder, is_lent};
 use crate::workload::App;
 use crate::world::World;
 
@@ -67,6 +67,9 @@ fn any_gpu(world: &World) -> &Gpu {
 }
 
 pub fn size_of_claim(world: &World, claim: &ResourceClaim) -> f64 {
+    if is_lent(claim) {
+        return 0.0;
+    }
     device_ids(claim).iter().map(|device| size_of(any_gpu(world), device.part)).sum()
 }
 

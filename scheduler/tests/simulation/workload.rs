@@ -9,7 +9,9 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tessera_allocator::requests;
-use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_MOVABLE, ANNOTATION_SAME, GATE, LABEL_GANG};
+use tessera_api::names::{
+    ANNOTATION_GANG_SIZE, ANNOTATION_MOVABLE, ANNOTATION_OPPORTUNISTIC, ANNOTATION_SAME, GATE, LABEL_GANG,
+};
 use tessera_scheduler::Key;
 
 use crate::api;
@@ -53,6 +55,7 @@ pub struct App {
     /// Whether its pods are made again.
     pub is_owned: bool,
     pub is_movable: bool,
+    pub is_opportunistic: bool,
     pub asks: Vec<Ask>,
     pub cpus: u32,
     pub priority: i32,
@@ -112,6 +115,12 @@ impl App {
         }
         app.is_owned = app.gang.is_some() || (world.has_owners && world.chance(50));
         app.is_movable = app.is_owned && app.gang.is_none() && world.chance(40);
+        // So that there are owners and guests enough.
+        if world.has_loans && app.gang.is_none() && world.chance(60) {
+            app.is_opportunistic = world.chance(50);
+            app.names_its_claims &= !app.is_opportunistic;
+            app.asks = vec![if app.is_opportunistic && world.chance(30) { Ask::Share(10) } else { Ask::Whole(1) }];
+        }
         app
     }
 
@@ -124,6 +133,7 @@ impl App {
             gang: None,
             is_owned: false,
             is_movable: false,
+            is_opportunistic: false,
             may_preempt: false,
             most_disrupted: world.chance(25).then(|| world.number(0..=2)),
             asks: (0..*world.one_of(&[1, 1, 1, 1, 2])).map(|_| Ask::random(world)).collect(),
@@ -148,6 +158,7 @@ impl App {
             gang: None,
             is_owned: false,
             is_movable: false,
+            is_opportunistic: false,
             asks: vec![Ask::Whole(machine.gpus.gpus.len() as u32)],
             cpus: machine.cpus,
             // The largest go first, so that each finds a node of its own size.
@@ -191,6 +202,9 @@ impl App {
         if self.is_movable {
             metadata["annotations"][ANNOTATION_MOVABLE] = "true".into();
         }
+        if self.is_opportunistic {
+            metadata["annotations"][ANNOTATION_OPPORTUNISTIC] = "suspend".into();
+        }
         if let Some(gang) = self.gang {
             metadata["annotations"][ANNOTATION_GANG_SIZE] = gang.size.to_string().into();
             if gang.in_one_zone {
@@ -198,6 +212,10 @@ impl App {
             }
         }
         serde_json::from_value(json!({"metadata": metadata, "spec": spec})).expect("a pod")
+    }
+
+    pub fn may_borrow(&self, world: &World) -> bool {
+        self.is_opportunistic && crate::lending::has_consent(world, &self.namespace)
     }
 
     /// kube-scheduler's filters, given the app and the node of each bound pod.

@@ -16,6 +16,7 @@ use crate::api::{Api, Error};
 use crate::checker::Checker;
 use crate::clock::Clock;
 use crate::fleet::{self, Machine};
+use crate::lending::Plugins;
 use crate::owners::Owners;
 use crate::replica::Replicas;
 use crate::teams::{self, Team};
@@ -40,6 +41,9 @@ pub struct World {
     pub teams: Vec<Team>,
     /// Whether there are gangs, and pods that are made again.
     pub has_owners: bool,
+    /// Whether idle GPUs are lent.
+    pub has_loans: bool,
+    pub plugins: Plugins,
     /// How many pods in a hundred run for long, which makes others wait and preempt.
     pub long_runs: u32,
     pub apps: Apps,
@@ -75,6 +79,8 @@ impl World {
             machines,
             has_owners: random.random_bool(0.7),
             long_runs: [10, 30, 60][random.random_range(0..3)],
+            has_loans: random.random_bool(0.5),
+            plugins: Plugins::default(),
             owners: Owners::default(),
             apps: Apps::default(),
             api: Api::default(),

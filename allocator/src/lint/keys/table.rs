@@ -5,7 +5,7 @@ use tessera_api::cuda::Cuda;
 use tessera_api::models::Models;
 use tessera_api::placement::Placement;
 use tessera_api::size::Size;
-use tessera_api::{gang, names};
+use tessera_api::{gang, lending, names};
 
 use crate::lint::{Finding, tiny};
 
@@ -15,6 +15,7 @@ pub const POD: &str = "Pod";
 pub const CLAIM: &str = "ResourceClaim";
 pub const TEMPLATE: &str = "ResourceClaimTemplate";
 const CLASS: &str = "DeviceClass";
+const NAMESPACE: &str = "Namespace";
 
 pub const LABELS: &str = "labels";
 pub const ANNOTATIONS: &str = "annotations";
@@ -47,11 +48,16 @@ pub const KEYS: &[Key] = &[
     for_users(names::LABEL_GANG, &[LABELS], &[POD]),
     for_users(names::ANNOTATION_SAME, &[ANNOTATIONS], &[POD]),
     for_users(names::ANNOTATION_MOVABLE, &[ANNOTATIONS], &[POD]),
-    for_users(names::LABEL_TRANSLATE, &[LABELS], &["Namespace"]),
+    for_users(names::ANNOTATION_SUSPEND_AFTER, &[ANNOTATIONS], &[POD, NAMESPACE]),
+    for_users(names::ANNOTATION_OPPORTUNISTIC, &[ANNOTATIONS], &[POD]),
+    for_users(names::LABEL_ALLOW_OPPORTUNISTIC, &[LABELS], &[NAMESPACE]),
+    for_users(names::LABEL_TRANSLATE, &[LABELS], &[NAMESPACE]),
     for_users(names::LABEL_CHECK, &[LABELS], &[CLAIM, TEMPLATE, CLASS]),
     own(names::LABEL_HOLDER, &[LABELS, ANNOTATIONS], &[CLAIM]),
     own(names::ANNOTATION_GANG_STARTED, &[ANNOTATIONS], &[POD]),
     own(names::ANNOTATION_GANG_EVICTED, &[ANNOTATIONS], &[POD]),
+    own(names::ANNOTATION_COMMAND, &[ANNOTATIONS], &[POD]),
+    own(names::ANNOTATION_LENDING, &[ANNOTATIONS], &["Lease"]),
     own(names::ANNOTATION_FENCE, &[ANNOTATIONS], &[CLAIM]),
     own(names::ANNOTATION_TEMPLATE, &[ANNOTATIONS], &[CLAIM]),
     own(names::LABEL_PLACEHOLDER, &[LABELS], &[POD, CLAIM, TEMPLATE]),
@@ -83,7 +89,11 @@ impl Key {
             names::ANNOTATION_PLACEMENT => Placement::parse(text).err()?,
             names::ANNOTATION_GANG_SIZE => gang::parse_size(text).err()?,
             names::ANNOTATION_SAME => gang::parse_label_key(text).err()?,
-            names::ANNOTATION_MOVABLE if !["true", "false"].contains(&&*text.trim().to_ascii_lowercase()) => {
+            names::ANNOTATION_SUSPEND_AFTER => lending::parse_suspend_after(text).err()?,
+            names::ANNOTATION_OPPORTUNISTIC => lending::Departure::parse(text).err()?,
+            names::ANNOTATION_MOVABLE | names::LABEL_ALLOW_OPPORTUNISTIC
+                if !["true", "false"].contains(&&*text.trim().to_ascii_lowercase()) =>
+            {
                 format!("{} has no effect; use \"true\" or \"false\"", quoted(text))
             }
             names::ANNOTATION_CUDA if Cuda::parse(text).is_none() => {

@@ -46,6 +46,28 @@ fn keys_in_their_place_pass() {
 }
 
 #[test]
+fn the_keys_of_lending_are_checked() {
+    let with_gpu = |name, value| {
+        let mut pod = pod(ANNOTATIONS, name, value);
+        pod["metadata"][ANNOTATIONS][ANNOTATION_GPU] = "1".into();
+        pod
+    };
+    for object in [
+        with_gpu(ANNOTATION_SUSPEND_AFTER, "5m"),
+        with_gpu(ANNOTATION_OPPORTUNISTIC, "Suspend"),
+        of_kind("Namespace", ANNOTATIONS, ANNOTATION_SUSPEND_AFTER, "never"),
+        of_kind("Namespace", LABELS, "tessera.dev/allow-opportunistic", "true"),
+    ] {
+        assert_eq!(found(&object), [""; 0]);
+    }
+    assert_one(&with_gpu(ANNOTATION_SUSPEND_AFTER, "300"), "Error", "\"5m\"");
+    assert_one(&with_gpu(ANNOTATION_OPPORTUNISTIC, "true"), "Error", "\"suspend\" or \"evict\"");
+    assert_one(&pod(ANNOTATIONS, ANNOTATION_SUSPEND_AFTER, "5m"), "Warning", "asks for no GPU");
+    assert_one(&of_kind("Namespace", LABELS, "tessera.dev/allow-opportunistic", "yes"), "Error", "\"true\"");
+    assert_one(&of_kind("Namespace", ANNOTATIONS, "tessera.dev/allow-opportunistic", "true"), "Warning", "labels");
+}
+
+#[test]
 fn the_keys_of_gangs_are_checked_against_their_pod() {
     for (map, name, value, start, words) in [
         (ANNOTATIONS, "tessera.dev/gang-size", "4", "Error", "the same label tessera.dev/gang"),

@@ -12,6 +12,7 @@ fn facts(name: &str, reason: &str, message: &str, annotations: Value) -> Facts {
     let event =
         json!({"metadata": {"annotations": annotations}, "involvedObject": {}, "reason": reason, "message": message});
     Facts {
+        loans: None,
         pod: serde_json::from_value(pod).unwrap(),
         claims: vec![(serde_json::from_value(entry).unwrap(), serde_json::from_value(claim).unwrap())],
         events: vec![serde_json::from_value(event).unwrap()],

@@ -30,3 +30,4 @@ metadata: {{- include "tessera.metadata" (list . "tessera-top") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}

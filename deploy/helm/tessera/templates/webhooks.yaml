@@ -125,4 +125,21 @@ webhooks:
       # A pod's own claim is a copy of its template, or kube-scheduler's work.
       - name: is-no-pods-own
         expression: "!object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Pod')"
+  - name: lending.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /lending}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [CREATE, UPDATE]}
+    matchConditions:
+      - name: changes-a-key-of-lending
+        expression: >-
+          ['tessera.dev/suspend-after', 'tessera.dev/opportunistic', 'tessera.dev/allow-opportunistic'].exists(key,
+            ['annotations', 'labels'].exists(part,
+              object.metadata[?part][?key].hasValue()
+              && (oldObject == null || oldObject.metadata[?part][?key] != object.metadata[?part][?key])))
 {{- end }}

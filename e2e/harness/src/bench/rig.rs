@@ -66,15 +66,15 @@ impl Rig {
         standard_classes().iter().for_each(|class| rig.observe(class));
         storage::classes().into_iter().try_for_each(|class| rig.show::<StorageClass>(class))?;
         storage::drivers().into_iter().try_for_each(|driver| rig.show::<CSIDriver>(driver))?;
-        (0..nodes).try_for_each(|number| rig.add_node(number))?;
+        (0..nodes).try_for_each(|number| rig.add_node(number, 8))?;
         rig.scheduler.lead(rig.now);
         Ok(rig)
     }
 
-    fn add_node(&mut self, number: u32) -> Result<()> {
+    fn add_node(&mut self, number: u32, gpus: u32) -> Result<()> {
         let name = node_name(number);
         let node: Node = self.stamp(objects::node(&name, zone_of(number)))?;
-        let status = h100_node(&name, 8);
+        let status = h100_node(&name, gpus);
         pool(&node, &status, Layout::Plain, false, &BTreeSet::new()).iter().for_each(|slice| self.observe(slice));
         self.observe(&node);
         self.observe(&GpuNode { status: Some(status), ..GpuNode::new(&name, Default::default()) });

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use tessera_kubelet_plugin::write_front_library;
+use tessera_kubelet_plugin::{write_front_library, write_gated_library};
 
 use crate::machine::{CONTAINER_FILES, Machine, Run};
 
@@ -40,6 +40,16 @@ pub fn check(machine: &Machine) -> Result<()> {
     program.args(["-Wl,--no-as-needed", "-o"]).arg(view.join("program")).output_of()?;
 
     run(&sysroot, view, &[view], "")?;
+
+    if cfg!(target_arch = "x86_64") {
+        let (front, driver) = (view.join("libcuda.so.1"), view.join("driver/libcuda.so.1"));
+        let needed = [shim.display().to_string(), driver.display().to_string()];
+        let plain = fs::read(&front)?;
+        fs::write(&front, write_gated_library(&driver, "libcuda.so.1", &[&needed[0], &needed[1]])?)?;
+        fs::write(view.join("gate"), "o")?;
+        run(&sysroot, view, &[view], "")?;
+        fs::write(&front, plain)?;
+    }
 
     // With an image's own libcuda, a program can still reach the share's library through NVML's front.
     let own = view.join("image");

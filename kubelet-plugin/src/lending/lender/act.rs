@@ -1,12 +1,11 @@
-//! Carries out a step, and takes in the driver's answers and the users' commands.
+//! Carries out a step, and takes in the driver's answers.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 use rustix::process::{Signal, kill_process};
-use tessera_api::lending::Command;
-use tessera_lending::{Call, Ending, Intent, Role, Side, State, Step, Wish};
+use tessera_lending::{Call, Ending, Intent, Role, Side, State, Step};
 
 use super::assess::Assessment;
 use super::sight::{Member, Sight};
@@ -52,7 +51,7 @@ fn enter(lending: &mut Lending, intent: Intent, member: &Member, side: &Side, fr
 impl Lender {
     pub(super) fn perform(&mut self, step: Step, sight: &Sight, assessment: &Assessment) -> anyhow::Result<()> {
         if step != Step::KillGuest {
-            tracing::info!("{step:?}");
+            tracing::info!("step: {step:?}");
         }
         let side = |role| {
             let situation = &assessment.situation;
@@ -213,47 +212,5 @@ impl Lender {
             self.retry_at = Instant::now() + if role == Role::Owner { RETRY_AFTER } else { Duration::ZERO };
             self.refuse(&pending.claim, reason, rest);
         }
-    }
-
-    pub(super) fn take_up_commands(&mut self) -> anyhow::Result<()> {
-        for record in self.plugin.records.all() {
-            let Some(lending) = &record.lending else { continue };
-            if lending.command == lending.terms.command || record.held_on(&self.gpu).next().is_none() {
-                continue;
-            }
-            let text = lending.terms.command.clone();
-            let command = if record.is_guest() { None } else { text.as_deref().map(Command::parse) };
-            match &command {
-                Some(Ok(Command::Resume)) => self.memo(&record.uid).called_at = Instant::now(),
-                Some(Err(error)) => self.plugin.warn_pods(&record, "GpuNotSuspended", error),
-                _ => {}
-            }
-            self.plugin.records.change_lending(&record.uid, |lending| {
-                lending.command = text;
-                match command {
-                    Some(Ok(Command::Suspend)) => lending.is_told_to_suspend = true,
-                    Some(Ok(Command::Resume)) if lending.intent != Intent::Present => {
-                        lending.is_told_to_suspend = false;
-                        lending.intent = Intent::Returning;
-                    }
-                    _ => {}
-                }
-            })?;
-        }
-        Ok(())
-    }
-
-    /// A command to suspend that cannot be carried out now must not take effect hours later. Says whether there was one.
-    pub(super) fn drop_futile_commands(&mut self, sight: &Sight, assessment: &Assessment) -> anyhow::Result<bool> {
-        let is_futile = |owner: &&Member| {
-            owner.lending.is_told_to_suspend
-                && owner.lending.intent == Intent::Present
-                && assessment.situation.wish != Wish::Suspend
-        };
-        let Some(owner) = sight.owners.iter().find(is_futile) else { return Ok(false) };
-        let reason = assessment.hindrances.get(&owner.record.uid).map_or(tell::BUSY, String::as_str);
-        self.plugin.warn_pods(&owner.record, "GpuNotSuspended", &format!("The pod was not suspended: {reason}."));
-        self.plugin.records.change_lending(&owner.record.uid, |lending| lending.is_told_to_suspend = false)?;
-        Ok(true)
     }
 }

@@ -120,7 +120,7 @@ impl Bench<'_, '_> {
                 seats.iter().for_each(|seat| seat.take(self.cluster));
                 Ok(moves::replace(victims, self.cluster, &mut Budget::new(TURN * victims.len() as u64))?.is_some())
             }
-            Grounds::Priority | Grounds::Starving => Ok(true),
+            Grounds::Guests | Grounds::Priority | Grounds::Starving => Ok(true),
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::victims::Protection;
+use crate::actions::borrow::{Borrowing, is_guest};
 use crate::actions::explain::Report;
 use crate::actions::reserve::RECONSIDER;
 use crate::actions::{Inputs, Subject};
@@ -14,6 +15,8 @@ use crate::settings::Preemption;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Grounds {
+    /// The victims run on lent GPUs. Such pods also go on all other grounds but a move.
+    Guests,
     /// The victims agree to it, and fit elsewhere.
     Move,
     /// The pod is within its team's guarantee, and the victims' teams have borrowed.
@@ -67,6 +70,7 @@ impl Grounds {
     /// Such as `2 pods of a lower priority`.
     pub fn describe(self, victims: usize) -> String {
         let which = match self {
+            Grounds::Guests => " on lent GPUs",
             Grounds::Move => " that can run elsewhere",
             Grounds::Reclaim(..) => " on borrowed GPUs",
             Grounds::Priority => " of a lower priority",
@@ -82,6 +86,9 @@ impl Grounds {
             return all;
         }
         let pods = &cluster.snapshot.pods;
+        if subject.request.borrowing != Borrowing::Allowed && !cluster.snapshot.loans.exposed.is_empty() {
+            all.push(Grounds::Guests);
+        }
         // Two moves at once might count on the same room.
         if pods.has_movable_pods() && inputs.leader.reservations.plans().all(|plan| plan.grounds != Grounds::Move) {
             all.push(Grounds::Move);
@@ -124,6 +131,7 @@ fn add_protection(report: &mut Report, protection: Protection, grounds: Grounds,
             " Pods of a lower priority are in the way, but "
         }
         Grounds::Reclaim(..) => " Pods on borrowed GPUs are in the way, but ",
+        Grounds::Guests => " Pods on lent GPUs are in the way, but ",
         Grounds::Priority | Grounds::Move | Grounds::Starving => return,
     };
     let why = match protection {
@@ -139,7 +147,8 @@ fn has_had_grace(victims: &[Arc<PodInfo>], report: &mut Report, cluster: &Cluste
     let Inputs { leader, now, .. } = inputs;
     let grace = cluster.settings.reclaim_grace;
     let is_protected = |pod: &&Arc<PodInfo>| !matches!(cluster.cache.disruption_budgets.guard_of(pod), Guard::None);
-    let protected = Vec::from_iter(victims.iter().filter(is_protected).map(|pod| pod.version.clone()));
+    let protected = victims.iter().filter(is_protected).filter(|pod| !is_guest(pod, cluster));
+    let protected = Vec::from_iter(protected.map(|pod| pod.version.clone()));
     let warned = protected.iter().map(|pod| leader.warnings.since(&pod.uid, now).unwrap_or(now));
     let Some(end) = warned.max().map(|warned| warned + grace).filter(|end| now < *end) else { return true };
     report.say_of_victims(&format!(
@@ -187,7 +196,7 @@ impl Course {
                 }
             }
             // Room is coming by itself, which gives this pod no claim on it.
-            Finding::Victims(victims) if grounds == Grounds::Move && victims.is_empty() => {}
+            Finding::Victims(victims) if matches!(grounds, Grounds::Move | Grounds::Guests) && victims.is_empty() => {}
             Finding::Victims(victims)
                 if grounds == Grounds::Priority && cluster.settings.preemption != Preemption::On =>
             {

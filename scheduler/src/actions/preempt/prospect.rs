@@ -10,7 +10,7 @@ use super::grounds::Grounds;
 use super::moves;
 use super::terms::is_leaving;
 use crate::actions::{Inputs, Subject, TURN, shared_claims};
-use crate::cache::claims::{Claim, Reach, ReservedFor};
+use crate::cache::claims::{Claim, Reach, ReservedFor, Tenure};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::snapshot::{HeldPart, Standing};
@@ -76,7 +76,13 @@ impl Prospect {
                 let devices = if is_allocated { &[] } else { &plan.devices[..] };
                 promised.extend(devices.iter().filter_map(|device| {
                     let gpu = node.gpu_of(device)?;
-                    Some(HeldPart { claim: plan.pod.uid.clone(), gpu, part: device.part, charge: None })
+                    Some(HeldPart {
+                        claim: plan.pod.uid.clone(),
+                        gpu,
+                        part: device.part,
+                        tenure: Tenure::Own,
+                        charge: None,
+                    })
                 }));
             }
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::grounds::{Extent, Grounds};
+use crate::actions::borrow::{Borrowing, is_exposed_guest, is_guest};
 use crate::actions::{Inputs, Subject};
 use crate::cache::budgets::{Amount, ONE_GPU};
 use crate::cache::pod::PodInfo;
@@ -128,7 +129,7 @@ impl Terms {
     /// How much of the team's work may be taken. `None` if the work itself has been chosen, and all of that may.
     pub fn allowance(&self, team: u32) -> Option<Amount> {
         match self.grounds {
-            Grounds::Move | Grounds::Starving | Grounds::Reclaim(Extent::BorrowedWork, _) => None,
+            Grounds::Guests | Grounds::Move | Grounds::Starving | Grounds::Reclaim(Extent::BorrowedWork, _) => None,
             _ if self.own.contains(&Account::Team(team)) => None,
             _ => Some(self.surplus.get(team as usize).map_or(0, |surplus| surplus + SLACK)),
         }
@@ -142,7 +143,12 @@ impl Terms {
             (Account::Team(_), Grounds::Reclaim(Extent::BorrowedWork, _)) => self.borrowed_work.contains(other.key()),
             (Account::Team(team), _) => self.allowance(team).is_some_and(|allowance| charge.amount <= allowance),
         };
+        if self.grounds != Grounds::Move && subject.request.borrowing != Borrowing::Allowed && is_guest(other, cluster)
+        {
+            return true;
+        }
         match self.grounds {
+            Grounds::Guests => false,
             Grounds::Move => other.movable.is_some() && other.priority <= subject.pod.priority,
             Grounds::Reclaim(..) => charges_of(other, cluster).all(is_borrowed),
             Grounds::Priority => other.priority < subject.pod.priority,
@@ -158,7 +164,8 @@ impl Terms {
         subject: Subject<'a>,
     ) -> impl Iterator<Item = &'a Arc<PodInfo>> + use<'a> {
         let is_worth_evicting = |other: &PodInfo| match self.grounds {
-            Grounds::Reclaim(..) => charges_of(other, cluster).next().is_some(),
+            Grounds::Guests => is_exposed_guest(other, cluster),
+            Grounds::Reclaim(..) => charges_of(other, cluster).next().is_some() || is_guest(other, cluster),
             _ => self.covers_pods_without_claims || !other.claims.is_empty(),
         };
         let others = dispensable(subject.pod, node, cluster);

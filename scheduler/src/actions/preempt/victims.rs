@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::cheapest::{Candidate, Candidates, MAX_CANDIDATES};
 use super::grounds::Grounds;
 use super::terms::{Terms, charges_of, is_leaving, parts_of};
+use crate::actions::borrow::is_guest;
 use crate::actions::gang::members_of;
 use crate::actions::{Inputs, Subject};
 use crate::cache::disruption_budgets::Guard;
@@ -75,7 +76,8 @@ impl Protection {
 impl Judge<'_> {
     fn candidate(&self, unit: &Unit, node: &str) -> Candidate {
         let snapshot = &self.cluster.snapshot;
-        let highest = unit.iter().map(|pod| pod.priority).max().unwrap_or(0);
+        let priority_of = |pod: &Arc<PodInfo>| if is_guest(pod, self.cluster) { i32::MIN } else { pod.priority };
+        let highest = unit.iter().map(priority_of).max().unwrap_or(0);
         let mut candidate = Candidate {
             priority: if matches!(self.terms.grounds, Grounds::Move | Grounds::Starving) { 0 } else { highest },
             bound_at: unit.iter().map(|pod| pod.bound_at).min().unwrap_or(0),
@@ -159,6 +161,17 @@ impl Victims {
     fn protection_of(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> Option<Protection> {
         if judge.terms.grounds == Grounds::Starving {
             return None;
+        }
+        // A guest has agreed to go at any time.
+        if let [pod] = unit.as_slice()
+            && is_guest(pod, judge.cluster)
+        {
+            return judge
+                .inputs
+                .leader
+                .refused_evictions
+                .until(&pod.version.uid, judge.inputs.now)
+                .map(Protection::Refusal);
         }
         let lets_go = |pod: &Arc<PodInfo>| match judge.cluster.cache.disruption_budgets.guard_of(pod) {
             Guard::None => true,

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tessera_scheduler::Version;
 
-use super::{UNSEEN_FOR, gangs, uid};
+use super::{UNSEEN_FOR, gangs, is_guest, uid};
 use crate::api::same_pod;
 use crate::objects::{bound_at, node_of};
 use crate::replica::MINIMUM_RUN_SECONDS;
@@ -57,11 +57,16 @@ pub fn rank(world: &World, app: &App) -> i32 {
 fn check_victim(world: &World, preemptor: &Pod, victim: &Pod) {
     let name = victim.name_any();
     let (app, victims_app) = (world.apps.of(preemptor), world.apps.of(victim));
+    if is_guest(world, victim) && !app.may_borrow(world) {
+        return world.checker.count(|tally| tally.guests_displaced += 1);
+    }
     let is_of_other_team = victims_app.namespace != app.namespace && world.team(victim).is_some();
     let has_borrowed = world.team(victim).is_some_and(|team| world.checker.budgets.may_have_borrowed(world, team));
     let is_moved = victims_app.is_movable && victims_app.priority <= app.priority;
     let is_reclaimed = is_of_other_team && has_borrowed && world.team(preemptor).is_some();
-    let is_outranked = app.may_preempt && victims_app.priority < app.priority && (has_borrowed || !is_of_other_team);
+    let is_outranked = app.may_preempt
+        && victims_app.priority < app.priority
+        && (has_borrowed || !is_of_other_team || is_guest(world, victim));
     assert!(is_moved || is_reclaimed || is_outranked, "{name} is evicted for {} on no grounds", preemptor.name_any());
     world.checker.count(|tally| tally.reclaimed += u64::from(is_reclaimed && !is_moved && !is_outranked));
     match bound_at(victim) {
@@ -69,7 +74,7 @@ fn check_victim(world: &World, preemptor: &Pod, victim: &Pod) {
             let ran_for = world.clock.elapsed().as_secs() - bound_at.as_secs();
             // A member may have been bound since the leader's view of its gang.
             assert!(
-                ran_for >= MINIMUM_RUN_SECONDS.into() || victims_app.gang.is_some(),
+                ran_for >= MINIMUM_RUN_SECONDS.into() || victims_app.gang.is_some() || is_guest(world, victim),
                 "{name} is evicted after {ran_for} s"
             );
         }

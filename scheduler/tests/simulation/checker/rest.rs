@@ -17,8 +17,9 @@ use tessera_scheduler::{GpuKey, Key, ReservationRecord};
 use super::{claims_on, gangs, overlap, parts_of};
 use crate::act::holder_key;
 use crate::fleet::{Machine, ZONES, can_coexist, candidates, has_room};
+use crate::lending::gpu_of;
 use crate::objects::{
-    OUTSIDE, allocation_of, claims_of, gang_of, is_holder, is_reserved_for, is_running, node_of, spec,
+    OUTSIDE, allocation_of, claims_of, gang_of, is_holder, is_lent, is_reserved_for, is_running, node_of, spec,
 };
 use crate::teams::{ROUNDING, size_of_pod, used_by};
 use crate::workload::{App, Gang, Rule, bound_pods};
@@ -102,6 +103,10 @@ fn borrowers<'a>(world: &World, app: &App, pods: &[&'a Rc<Pod>]) -> Vec<&'a Rc<P
     chosen
 }
 
+fn has_guest(gpu: &Gpu, claims: &[Rc<ResourceClaim>]) -> bool {
+    claims.iter().any(|claim| is_lent(claim) && gpu_of(claim) == gpu.name)
+}
+
 struct Look<'a> {
     world: &'a World,
     reservations: Vec<ReservationRecord>,
@@ -120,6 +125,9 @@ impl Look<'_> {
         let name = pod.name_any();
         let is_open =
             |gpu: &&Gpu| self.reservation_of(machine, gpu).is_none_or(|record| gang_of(&record.pod) == gang_of(&name));
+        // A guest goes for any pod but another that may be one.
+        let may_borrow = self.world.apps.of(pod).may_borrow(self.world);
+        let is_open = |gpu: &&Gpu| is_open(gpu) && !(may_borrow && has_guest(gpu, &claims));
         healthy_gpus(self.world, machine).into_iter().filter(is_open).map(|gpu| (gpu, parts_of(gpu, &claims))).collect()
     }
 
@@ -150,6 +158,9 @@ impl Look<'_> {
         if let Some(gang) = app.gang {
             return self.at_waiting_gang(pod, gang);
         }
+        if app.may_borrow(world) {
+            self.at_waiting_guest(pod, &app);
+        }
         if !budgets_allow(world, &app, 1) {
             return;
         }
@@ -170,6 +181,16 @@ impl Look<'_> {
             } else if is_guaranteed(world, pod) && self.fits_without(pod, machine, &borrowers(world, &app, &neighbours))
             {
                 self.findings.insert(format!("{name} is denied its guarantee on {}", machine.name));
+            }
+        }
+    }
+
+    fn at_waiting_guest(&mut self, pod: &Pod, app: &App) {
+        let world = self.world;
+        for machine in world.machines.iter().filter(|machine| app.may_run_on(world, machine, &bound_pods(world))) {
+            let lendable = world.plugins.lendable(world, machine);
+            if self.gpus_for(pod, machine, &[]).iter().any(|(gpu, _)| lendable.contains_key(&gpu.name)) {
+                self.findings.insert(format!("{} waits beside an idle GPU on {}", pod.name_any(), machine.name));
             }
         }
     }
@@ -216,11 +237,11 @@ impl Look<'_> {
         }
     }
 
-    /// A GPU has a holder if it is carved up, or free and reserved, and otherwise none.
+    /// A GPU has a holder if it is carved up, has only a guest, or is free and reserved, and otherwise none.
     fn at_holders(&mut self, machine: &Machine, claims: &[Rc<ResourceClaim>]) {
         for gpu in &machine.gpus.gpus {
             let is_needed = match parts_of(gpu, claims)[..] {
-                [] => self.reservation_of(machine, gpu).is_some(),
+                [] => self.reservation_of(machine, gpu).is_some() || has_guest(gpu, claims),
                 [Part::Whole] => false,
                 _ => true,
             };
@@ -254,6 +275,9 @@ impl Look<'_> {
                 let version = claim.resource_version().unwrap_or_default();
                 self.findings.insert(format!("leak: no pod runs with version {version} of {}", claim.name_any()));
             }
+        }
+        for claim in api.claims.all().iter().filter(|claim| self.world.plugins.has_ended(claim)) {
+            self.findings.insert(format!("the ended guest {} stays", claim.name_any()));
         }
         for machine in &self.world.machines {
             let claims = claims_on(self.world, &machine.name);

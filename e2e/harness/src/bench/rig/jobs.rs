@@ -1,5 +1,7 @@
 //! The rig for jobs of whole GPUs, which may be gangs, belong to teams and be evicted.
 
+mod loans;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -56,6 +58,8 @@ impl JobRig {
         let began = Instant::now();
         let mut settings = Settings::new(OWN_NAMESPACE);
         settings.gang_placeholders = false;
+        // A node reports only when it has news.
+        settings.heartbeat_limit = Duration::MAX;
         settings.minimum_run = Some(MinimumRun::new(MINIMUM_RUN_SECONDS, began, Timestamp::UNIX_EPOCH));
         let mut rig = Rig::new(nodes, settings)?;
         for number in 0..nodes {
@@ -92,6 +96,10 @@ impl JobRig {
 
     /// A job of more GPUs than a node has is a gang.
     pub fn submit(&mut self, job: usize, namespace: &str, gpus: u32) -> Result<()> {
+        self.submit_with(job, namespace, gpus, |_| ())
+    }
+
+    fn submit_with(&mut self, job: usize, namespace: &str, gpus: u32, adjust: impl Fn(&mut Value)) -> Result<()> {
         let sizes = sizes_of_pods(gpus);
         let mut keys = Vec::new();
         for (position, size) in sizes.iter().enumerate() {
@@ -109,6 +117,7 @@ impl JobRig {
                 pod["metadata"]["labels"] = json!({LABEL_GANG: format!("job-{job}")});
                 pod["metadata"]["annotations"] = json!({ANNOTATION_GANG_SIZE: sizes.len().to_string()});
             }
+            adjust(&mut pod);
             self.rig.show::<ResourceClaim>(claim.clone())?;
             self.rig.show::<Pod>(pod.clone())?;
             keys.push(Key::new(namespace, &name));
@@ -156,7 +165,8 @@ impl JobRig {
         rig.show::<ResourceClaim>(member.claim.clone())?;
         member.pod["spec"]["nodeName"] = node;
         let scheduled = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": time});
-        member.pod["status"] = json!({"phase": "Running", "conditions": [scheduled]});
+        member.pod["status"]["phase"] = "Running".into();
+        member.pod["status"]["conditions"] = json!([scheduled]);
         rig.show::<Pod>(member.pod.clone())?;
         let (_, unbound) = jobs.get_mut(&member.job).context("a pod has no job")?;
         *unbound -= 1;

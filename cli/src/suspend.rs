@@ -1,0 +1,166 @@
+//! `kubectl gpu suspend` and `resume`. A command is an annotation on the pod, which the node's plugin answers with an event.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use serde_json::json;
+use tessera_api::lending::{Command, Participant};
+use tessera_api::names::{ANNOTATION_COMMAND, EVENT_REFUSED, EVENT_RESTORED, EVENT_SUSPENDED};
+
+use crate::Passed;
+use crate::cluster::{Cluster, checked, code, list, said};
+use crate::evict::evict;
+use crate::loans::Loans;
+use crate::output::{count, duration, plain, print};
+use crate::snapshot;
+
+const POLL: Duration = Duration::from_millis(300);
+
+#[derive(Args)]
+pub struct Patience {
+    /// Stop waiting after this long; 0 never does
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "3m")]
+    timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct Suspend {
+    /// A pod that has agreed to lend its GPU, and is not using it
+    #[arg(value_name = "POD")]
+    pod: String,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+#[derive(Args)]
+pub struct Resume {
+    /// A pod that is suspended
+    #[arg(value_name = "POD", required_unless_present = "all", conflicts_with = "all")]
+    pod: Option<String>,
+    /// End every loan in the cluster: evict all guests, and restore all owners
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+/// The pod's events that could answer the command.
+async fn answers(cluster: &Cluster, pod: &Pod, command: Command) -> anyhow::Result<Vec<Event>> {
+    let done = if command == Command::Suspend { EVENT_SUSPENDED } else { EVENT_RESTORED };
+    let about = ListParams::default().fields(&format!("involvedObject.uid={}", pod.uid().unwrap_or_default()));
+    let is_answer =
+        |event: Event| [Some(done), Some(EVENT_REFUSED)].contains(&event.reason.as_deref()).then_some(event);
+    list(&cluster.within(&pod.namespace().unwrap_or_default()), about, is_answer).await
+}
+
+/// Says how it went.
+async fn give(cluster: &Cluster, pod: &Pod, command: Command, timeout: Duration) -> anyhow::Result<Passed> {
+    let namespace = pod.namespace().unwrap_or_default();
+    let title = format!("pod {namespace}/{}", pod.name_any());
+    let earlier = BTreeSet::from_iter(answers(cluster, pod, command).await?.iter().map(Event::resource_version));
+    let annotations = json!({ANNOTATION_COMMAND: format!("{command} {}", Timestamp::now())});
+    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid(), "annotations": annotations}}));
+    cluster.within::<Pod>(&namespace).patch(&pod.name_any(), &PatchParams::default(), &patch).await.map_err(said)?;
+    let start = Instant::now();
+    while timeout.is_zero() || start.elapsed() < timeout {
+        tokio::time::sleep(POLL).await;
+        let all = answers(cluster, pod, command).await?;
+        let Some(answer) = all.iter().find(|event| !earlier.contains(&event.resource_version())) else { continue };
+        let is_done = answer.reason.as_deref() != Some(EVENT_REFUSED);
+        let outcome = match command {
+            _ if !is_done => format!(": {}", plain(answer.message.as_deref().unwrap_or_default())),
+            Command::Suspend => " suspended".into(),
+            _ => " resumed".into(),
+        };
+        return print(&format!("{title}{outcome}\n")).map(|()| is_done);
+    }
+    let advice = "see `kubectl gpu why`, and whether the Helm value lending.enabled is set";
+    print(&format!("{title}: its node has not answered yet, and the command stands; {advice}\n")).map(|()| false)
+}
+
+async fn command_pod(cluster: &Cluster, name: &str, command: Command, timeout: Duration) -> anyhow::Result<Passed> {
+    ensure!(!cluster.all_namespaces, "a pod is looked for in one namespace; pass -n instead of -A");
+    let name = checked("POD", name.strip_prefix("pod/").unwrap_or(name))?;
+    let pod = cluster.scoped::<Pod>().get_opt(name).await.map_err(said)?;
+    let pod =
+        pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?;
+    let holdings = snapshot::holdings(&cluster.scoped()).await?;
+    let has_gpu = holdings.iter().any(|holding| !holding.admin && holding.pods.iter().any(|user| user == name));
+    let is_running = pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
+    ensure!(has_gpu && is_running, "pod {name} is not running on a GPU; see `kubectl gpu why {name}`");
+    give(cluster, &pod, command, timeout).await
+}
+
+/// Restores those of the pods that are owners and do not have their GPU, all at once.
+pub async fn restore<'a>(
+    cluster: &Cluster,
+    pods: impl Iterator<Item = &'a Participant>,
+    timeout: Duration,
+) -> anyhow::Result<Passed> {
+    let restore_one = async |owner: &Participant| {
+        let pods = cluster.within::<Pod>(checked("a plugin's report", &owner.namespace)?);
+        match pods.get_opt(checked("a plugin's report", &owner.pod)?).await.map_err(said)? {
+            Some(pod) => give(cluster, &pod, Command::Resume, timeout).await,
+            None => Ok(true),
+        }
+    };
+    let outcomes = futures::future::join_all(pods.filter(|pod| pod.is_away()).map(restore_one)).await;
+    outcomes.into_iter().try_fold(true, |all, outcome| Ok(outcome? && all))
+}
+
+/// A guest has agreed to go at any time, so no disruption budget keeps it.
+async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> anyhow::Result<()> {
+    let pods = cluster.within::<Pod>(namespace);
+    let Some(uid) = pods.get_metadata_opt(name).await.map_err(said)?.and_then(|pod| pod.uid()) else { return Ok(()) };
+    match evict(&pods, name, &uid, &PostParams::default()).await {
+        Err(error) if code(&error) == Some(429) => {
+            let this_one =
+                DeleteParams::default().preconditions(Preconditions { uid: Some(uid), resource_version: None });
+            pods.delete(name, &this_one).await.map(drop)
+        }
+        other => other,
+    }
+    .map_err(said)?;
+    print(&format!("evicting guest {namespace}/{name}\n"))
+}
+
+/// The owners come first, so that no waiting pod takes a guest's place.
+async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<Passed> {
+    ensure!(!cluster.named_namespace, "--all ends the loans of every namespace; leave out -n");
+    let loans = Loans::read(cluster).await?;
+    let loans = loans.context("you may not list Tessera's Leases; the ClusterRole tessera-viewer has the right")?;
+    let mut passed = restore(cluster, loans.participants(), timeout).await?;
+    let mut guests = snapshot::holdings(&cluster.all()).await?;
+    guests.retain(|holding| holding.is_lent);
+    for (namespace, name) in guests.iter().flat_map(|guest| guest.pods.iter().map(|pod| (&guest.namespace, pod))) {
+        if let Err(error) = remove_guest(cluster, namespace, name).await {
+            eprintln!("warning: guest {namespace}/{name} stays: {}", plain(&format!("{error:#}")));
+            passed = false;
+        }
+    }
+    let owners = loans.participants().filter(|pod| pod.is_away()).count();
+    let outcome = if passed { "Every loan has ended" } else { "Not every loan has ended" };
+    print(&format!(
+        "{outcome}: there were {} and {}.\n",
+        count(owners, "suspended owner"),
+        count(guests.len(), "guest")
+    ))?;
+    Ok(passed)
+}
+
+pub async fn suspend(cluster: &Cluster, Suspend { pod, patience }: &Suspend) -> anyhow::Result<Passed> {
+    command_pod(cluster, pod, Command::Suspend, patience.timeout).await
+}
+
+pub async fn resume(cluster: &Cluster, Resume { pod, patience, .. }: &Resume) -> anyhow::Result<Passed> {
+    match pod {
+        Some(pod) => command_pod(cluster, pod, Command::Resume, patience.timeout).await,
+        None => end_all_loans(cluster, patience.timeout).await,
+    }
+}

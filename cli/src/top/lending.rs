@@ -1,0 +1,42 @@
+//! Says which of the idle pods could lend their GPUs, and what keeps the others from it.
+
+use std::collections::BTreeMap;
+
+use tessera_api::device_id::Part;
+use tessera_api::lending::can_be_suspended;
+use tessera_api::names::ANNOTATION_SUSPEND_AFTER;
+
+use super::Row;
+use crate::loans::describe;
+
+const MOST_NAMES: usize = 5;
+
+/// For a pod that has not agreed, as far as its devices tell. `devices` is how many it has.
+pub fn prospect(part: Part, devices: usize) -> String {
+    let why = match part {
+        _ if devices > 1 => "only a pod with one device can be suspended",
+        _ if can_be_suspended(part) => {
+            return format!("could lend its GPU if it had the annotation {ANNOTATION_SUSPEND_AFTER}");
+        }
+        Part::Share(_) => "CUDA cannot suspend an MPS client",
+        _ => "CUDA cannot suspend a process on a MIG slice",
+    };
+    format!("cannot lend its GPU: {why}")
+}
+
+/// One line for each group of pods of which the same is to be said.
+pub fn text(rows: &[Row], with_namespaces: bool) -> String {
+    let mut groups: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for row in rows.iter().filter(|row| row.idle_seconds().is_some()) {
+        let Some(words) = row.lending.as_ref().map(describe).or(row.prospect.clone()) else { continue };
+        let name = if with_namespaces { format!("{}/{}", row.namespace, row.pod) } else { row.pod.clone() };
+        groups.entry(words).or_default().push(name);
+    }
+    let line = |(words, mut pods): (String, Vec<String>)| {
+        pods.dedup();
+        let more = pods.split_off(pods.len().min(MOST_NAMES)).len();
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        format!("  {}{more}: {words}.\n", pods.join(", "))
+    };
+    groups.into_iter().map(line).collect()
+}

@@ -200,7 +200,7 @@ impl Allocator {
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
         let Some(node) = self.fleet.node(node).filter(|node| node.offline.is_none()) else { return Ok(None) };
-        let room = Room { blocked: node.saved | !gpus, ..Room::emptied(node) };
+        let room = Room { blocked: !gpus, ..Room::emptied(node) };
         let Outcome::Found(_, mut picks) = self.finder.any(node, demand, room, budget)? else { return Ok(None) };
         for pick in &mut picks {
             if let Part::Share(share) = &mut pick.part {

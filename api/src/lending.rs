@@ -16,6 +16,8 @@ use crate::config::quoted;
 use crate::device_id::{DeviceId, Part, Share, Strategy};
 use crate::names::LABEL_ALLOW_OPPORTUNISTIC;
 
+/// The first release of NVIDIA's driver with which a pod is suspended.
+pub const FIRST_DRIVER: u32 = 580;
 const LENT: &str = "-lent";
 const LONGEST_IDLE_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
 

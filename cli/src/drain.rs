@@ -77,10 +77,23 @@ async fn make_way_for_reset(cluster: &Cluster, found: &Found) -> anyhow::Result<
     })
 }
 
+/// An owner may want to save its work as it ends. A GPU that cannot take it back is drained all the same.
+async fn end_loan(cluster: &Cluster, found: &Found, claims: &[Holding], timeout: Duration) -> anyhow::Result<()> {
+    let loans = Loans::of_node(cluster, &found.node).await?.unwrap_or_default();
+    let owners = loans.participants().filter(|pod| pod.gpu == found.gpu.name && pod.is_away());
+    suspend::restore(cluster, owners, if timeout.is_zero() { RESTORE_LIMIT } else { timeout.min(RESTORE_LIMIT) }).await;
+    for guest in claims.iter().filter(|holding| holding.is_lent) {
+        for pod in &guest.pods {
+            suspend::remove_guest(cluster, &guest.namespace, pod).await?;
+        }
+    }
+    Ok(())
+}
+
 pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Arguments) -> anyhow::Result<Passed> {
     let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
     let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
-    let mut has_restored_owners = false;
+    let mut has_ended_loan = false;
     loop {
         let (claims, mut pods) = users(cluster, &found).await?;
         if claims.is_empty() {
@@ -90,6 +103,11 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             }
             return Ok(true);
         }
+        if !target.dry_run && !has_ended_loan {
+            has_ended_loan = true;
+            end_loan(cluster, &found, &claims, *timeout).await?;
+            continue;
+        }
         pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
         let is_bare = |pod: &Pod| !has_controller(&pod.metadata);
         let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
@@ -97,14 +115,6 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
             say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
             return say(format!("{} {state}", found.title)).map(|()| false);
-        }
-        if !target.dry_run && !has_restored_owners {
-            has_restored_owners = true;
-            // They may want to save their work as they end. A GPU that cannot take them back is drained all the same.
-            let loans = Loans::of_node(cluster, &found.node).await?.unwrap_or_default();
-            suspend::restore(cluster, loans.participants().filter(|pod| pod.gpu == found.gpu.name), RESTORE_LIMIT)
-                .await?;
-            continue;
         }
         for (name, pod) in &pods {
             match if target.dry_run { None } else { try_to_evict(cluster, pod).await? } {

@@ -13,13 +13,15 @@ use kube::ResourceExt;
 use serde::Serialize;
 use tessera_allocator::{Problem, Reason};
 use tessera_api::gang::parse_size;
-use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_SAME};
+use tessera_api::lending::Role;
+use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_OPPORTUNISTIC, ANNOTATION_SAME};
 use tessera_scheduler::{Examination, Obstacle};
 
 pub use self::candidate::Candidate;
 pub use self::request::Request;
 use crate::Passed;
 use crate::cluster::Cluster;
+use crate::loans::Loans;
 use crate::output::{Output, count, plain, table};
 use crate::world::{Purpose, Sight, World, has_pod_affinity};
 
@@ -98,6 +100,17 @@ fn gang_note(candidate: &Candidate) -> Option<String> {
     Some(format!("The count is of single pods. The gang starts only where {size} of them fit{same}."))
 }
 
+/// What the count leaves out while GPUs are lent, or can be.
+fn loans_note(candidate: &Candidate, loans: &Loans) -> Option<String> {
+    if candidate.pod.annotations().contains_key(ANNOTATION_OPPORTUNISTIC) {
+        let lendable: usize = loans.0.values().map(|report| report.lendable.len()).sum();
+        (lendable > 0).then(|| format!("The count leaves out {} that idle owners can lend.", count(lendable, "GPU")))
+    } else {
+        let has_guests = loans.participants().any(|pod| pod.role == Role::Guest);
+        has_guests.then(|| "The count leaves out the room that guests on lent GPUs would give up to this pod.".into())
+    }
+}
+
 /// Places copies of the pod until one does not fit.
 fn judge(mut candidate: Candidate, mut world: World, at_least: usize) -> anyhow::Result<Report> {
     prepare(&mut candidate, &mut world)?;
@@ -148,7 +161,8 @@ fn text(report: &Report, wide: bool) -> String {
 }
 
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Passed> {
-    let candidate = arguments.request.candidate(cluster).await?;
+    let mut candidate = arguments.request.candidate(cluster).await?;
+    candidate.notes.extend(Loans::read(cluster).await?.and_then(|loans| loans_note(&candidate, &loans)));
     let world = World::read(cluster, &[&candidate.pod], &Vec::from_iter(&candidate.claims), Purpose::Placing).await?;
     let report = judge(candidate, world, arguments.at_least)?;
     arguments.output.format.show(&report, |wide| text(&report, wide))?;

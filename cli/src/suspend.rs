@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use serde_json::json;
-use tessera_api::lending::{Command, Participant};
+use tessera_api::lending::{Command, Participant, Standing};
 use tessera_api::names::{ANNOTATION_COMMAND, EVENT_REFUSED, EVENT_RESTORED, EVENT_SUSPENDED};
 
 use crate::Passed;
@@ -97,12 +97,8 @@ async fn command_pod(cluster: &Cluster, name: &str, command: Command, timeout: D
     give(cluster, &pod, command, timeout).await
 }
 
-/// Restores those of the pods that are owners and do not have their GPU, all at once.
-pub async fn restore<'a>(
-    cluster: &Cluster,
-    pods: impl Iterator<Item = &'a Participant>,
-    timeout: Duration,
-) -> anyhow::Result<Passed> {
+/// Tells these owners to resume, all at once.
+pub async fn restore<'a>(cluster: &Cluster, pods: impl Iterator<Item = &'a Participant>, timeout: Duration) -> Passed {
     let restore_one = async |owner: &Participant| {
         let pods = cluster.within::<Pod>(checked("a plugin's report", &owner.namespace)?);
         match pods.get_opt(checked("a plugin's report", &owner.pod)?).await.map_err(said)? {
@@ -110,12 +106,20 @@ pub async fn restore<'a>(
             None => Ok(true),
         }
     };
-    let outcomes = futures::future::join_all(pods.filter(|pod| pod.is_away()).map(restore_one)).await;
-    outcomes.into_iter().try_fold(true, |all, outcome| Ok(outcome? && all))
+    let tell_failure = async |owner: &Participant| {
+        restore_one(owner).await.unwrap_or_else(|error| {
+            eprintln!(
+                "warning: {}",
+                plain(&format!("pod {}/{} is not resumed: {error:#}", owner.namespace, owner.pod))
+            );
+            false
+        })
+    };
+    !futures::future::join_all(pods.map(tell_failure)).await.contains(&false)
 }
 
 /// A guest has agreed to go at any time, so no disruption budget keeps it.
-async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> anyhow::Result<()> {
+pub async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> anyhow::Result<()> {
     let pods = cluster.within::<Pod>(namespace);
     let Some(uid) = pods.get_metadata_opt(name).await.map_err(said)?.and_then(|pod| pod.uid()) else { return Ok(()) };
     match evict(&pods, name, &uid, &PostParams::default()).await {
@@ -130,12 +134,19 @@ async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> anyhow:
     print(&format!("evicting guest {namespace}/{name}\n"))
 }
 
-/// The owners come first, so that no waiting pod takes a guest's place.
+/// The owners come first, those that could lend their GPU too, so that no waiting pod starts a new loan.
 async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<Passed> {
     ensure!(!cluster.named_namespace, "--all ends the loans of every namespace; leave out -n");
     let loans = Loans::read(cluster).await?;
     let loans = loans.context("you may not list Tessera's Leases; the ClusterRole tessera-viewer has the right")?;
-    let mut passed = restore(cluster, loans.participants(), timeout).await?;
+    let idle = loans.participants().filter(|pod| pod.is_away() || pod.standing == Standing::Lendable);
+    let mut passed = restore(cluster, idle, timeout).await;
+    for (node, _) in
+        loans.0.iter().filter(|(_, report)| report.pods.iter().any(|pod| pod.standing == Standing::Unknown))
+    {
+        eprintln!("warning: the plugin of node {} does not report; see `kubectl gpu doctor`", plain(node));
+        passed = false;
+    }
     let mut guests = snapshot::holdings(&cluster.all()).await?;
     guests.retain(|holding| holding.is_lent);
     for (namespace, name) in guests.iter().flat_map(|guest| guest.pods.iter().map(|pod| (&guest.namespace, pod))) {

@@ -15,7 +15,7 @@ use kube::api::ListParams;
 use serde::Serialize;
 use tessera_api::activity::{self, Activity};
 use tessera_api::gpunode::GpuNodeStatus;
-use tessera_api::lending::{Participant, Role, Standing};
+use tessera_api::lending::{Participant, Role, Standing, lent_device};
 use tessera_api::names::PLUGIN;
 
 use self::smaller::Smaller;
@@ -137,8 +137,9 @@ fn rows(
             gpu: position,
             device: it.device_name(),
             lending: loans.and_then(|loans| loans.of(it)).cloned(),
-            prospect: (loans.is_some() && !it.is_lent)
-                .then(|| lending::prospect(it.device.part, devices[&(&it.namespace, pod)])),
+            prospect: (loans.is_some() && !it.is_lent).then(|| {
+                lending::prospect(it.device.part, devices[&(&it.namespace, pod)], gpu, &statuses[&it.node].driver)
+            }),
             size: size(gpu, it.device.part),
             allocated_mib: gpu.memory_of(it.device.part),
             fault: gpu.fault().map(String::from),
@@ -196,8 +197,9 @@ fn text(cluster: &Cluster, rows: &[Row], wide: bool) -> String {
         "WATCHED",
         "DEVICE",
     ];
-    let (first, idle) =
-        (usize::from(!cluster.all_namespaces), || rows.iter().filter(|row| row.idle_seconds().is_some()));
+    let (first, idle) = (usize::from(!cluster.all_namespaces), || {
+        rows.iter().filter(|row| row.idle_seconds().is_some() && lent_device(&row.device).is_none())
+    });
     let devices = BTreeMap::from_iter(
         idle()
             .filter_map(|row| Some(((&row.namespace, &row.activity.as_ref()?.claim, &row.device), row.allocated_mib))),

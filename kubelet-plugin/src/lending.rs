@@ -78,16 +78,16 @@ pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
 /// What a claim that has no record starts with. `None` if its pod takes no part.
 pub async fn for_new_record(plugin: &Plugin, record: &Record, found: Found) -> Option<Lending> {
     let terms = pods::terms_of_new(plugin, record).await;
-    let had_gate = found == Found::Ours && gate::exists(&plugin.settings, &record.uid);
+    let had_gate = gate::exists(&plugin.settings, &record.uid);
     if !record.is_guest() && !terms.offers_gpu() && !had_gate {
         return None;
     }
     let can_have_gate = record.is_guest() || terms.objection.is_none();
     let (has_gate, intent) = match found {
         Found::Foreign if record.is_guest() => (true, Intent::Away),
+        // Its record was lost, and its processes may be in any state.
+        _ if had_gate => (true, Intent::Returning),
         Found::Foreign => (can_have_gate && hindrance::of_claim(plugin, record).is_none(), Intent::Present),
-        // Its processes may be in any state.
-        Found::Ours if had_gate => (true, Intent::Returning),
         Found::Ours => (record.is_guest(), Intent::Present),
     };
     let left_at = Timestamp::now().as_second();
@@ -151,7 +151,9 @@ pub async fn make_way<'a>(plugin: &'a Plugin, record: &Record) -> anyhow::Result
 pub async fn restore_owners(plugin: &Plugin) {
     plugin.loans.begin_stopping();
     let start = Instant::now();
-    while !plugin.loans.are_all_returned() && start.elapsed() < STOP_LIMIT {
+    let has_absent_owner =
+        || !gpus_with(plugin, |record| !record.is_guest() && record.intent() != Intent::Present).is_empty();
+    while (has_absent_owner() || !plugin.loans.are_all_returned()) && start.elapsed() < STOP_LIMIT {
         sleep(POLL).await;
     }
     if let Err(error) = plugin.loans.save() {

@@ -69,18 +69,26 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
 pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context("connecting to the API server")?;
     let plugin = Arc::new(Plugin::open(settings, options, client)?);
-    let outcome = tokio::select! {
-        result = kubelet::serve(plugin.clone()) => result.context("serving the kubelet"),
-        result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
-        result = publish::run(plugin.clone()) => result.context("publishing"),
-        result = metrics::serve(plugin.clone()) => result.context("serving the metrics"),
-        result = lending::run(plugin.clone()) => result.context("lending GPUs"),
-        () = checks::run(plugin.clone()) => Ok(()),
-        () = sweep::run(plugin.clone()) => Ok(()),
-        result = terminated() => result,
+    let serving = async {
+        let outcome = tokio::select! {
+            result = kubelet::serve(plugin.clone()) => result.context("serving the kubelet"),
+            result = publish::run(plugin.clone()) => result.context("publishing"),
+            result = metrics::serve(plugin.clone()) => result.context("serving the metrics"),
+            () = checks::run(plugin.clone()) => Ok(()),
+            () = sweep::run(plugin.clone()) => Ok(()),
+            result = terminated() => result,
+        };
+        tokio::join!(publish::heartbeat::stop(&plugin), lending::restore_owners(&plugin));
+        outcome
     };
-    tokio::join!(publish::heartbeat::stop(&plugin), lending::restore_owners(&plugin));
-    outcome
+    // These two go on until the owners are restored.
+    let failure = tokio::select! {
+        outcome = serving => return outcome,
+        result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
+        result = lending::run(plugin.clone()) => result.context("lending GPUs"),
+    };
+    publish::heartbeat::stop(&plugin).await;
+    failure
 }
 
 /// Runs the MPS supervisor until it is told to stop.

@@ -153,7 +153,11 @@ impl Plugin {
 
     /// Leaves an event on each of the claim's pods, in the background.
     pub fn tell_pods(&self, record: &Record, warning: bool, reason: &'static str, message: &str) {
-        tracing::warn!(claim = record.name, namespace = record.namespace, reason, "{message}");
+        if warning {
+            tracing::warn!(claim = record.name, namespace = record.namespace, reason, "{message}");
+        } else {
+            tracing::info!(claim = record.name, namespace = record.namespace, reason, "{message}");
+        }
         for pod in &record.pods {
             let namespace = record.namespace.clone();
             let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);

@@ -87,9 +87,19 @@ pub fn cpu_ticks(pid: u32) -> u64 {
     stat(pid).split(' ').skip(11).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
 }
 
-/// Whether a signal or a debugger has stopped it.
+/// Whether a signal has stopped it.
 pub fn is_stopped(pid: u32) -> bool {
-    stat(pid).starts_with(['T', 't'])
+    stat(pid).starts_with('T')
+}
+
+/// Whether a debugger has.
+pub fn is_traced(pid: u32) -> bool {
+    stat(pid).starts_with('t')
+}
+
+/// A process that is ending lets go of its memory first, and of its GPU last.
+pub fn is_alive(pid: u32) -> bool {
+    stat(pid).split(' ').nth(20).is_some_and(|size| size != "0")
 }
 
 pub fn pids() -> impl Iterator<Item = String> {

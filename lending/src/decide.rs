@@ -56,7 +56,8 @@ fn call(role: Role, side: &Side, state: State, call: Call) -> Option<Step> {
 
 impl Situation {
     fn guest_is_off_gpu(&self) -> bool {
-        self.guest.as_ref().is_none_or(Side::is_off_gpu)
+        let is_moving_in = self.is_about(Role::Guest, &[Call::Restore]);
+        self.guest.as_ref().is_none_or(Side::is_off_gpu) && !is_moving_in && !self.has_guests_remains
     }
 
     /// Whether all that a side has yet to restore fits in what is free now.
@@ -71,7 +72,12 @@ impl Situation {
 
     /// Whether the guest is to be on the GPU.
     fn is_guests_turn(&self) -> bool {
-        self.owner.as_ref().is_none_or(|owner| owner.intent == Intent::Away && owner.is_off_gpu())
+        let has_gpu = self.guest.as_ref().is_some_and(|guest| guest.intent == Intent::Present);
+        // A plugin that has just started has yet to ask about an owner that an earlier one has suspended.
+        let was_off_gpu = |owner: &Side| has_gpu && owner.all_in(&[State::Checkpointed, State::Unknown]);
+        self.owner
+            .as_ref()
+            .is_none_or(|owner| owner.intent == Intent::Away && (owner.is_off_gpu() || was_off_gpu(owner)))
     }
 
     fn is_wanted(&self) -> bool {

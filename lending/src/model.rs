@@ -30,7 +30,7 @@ struct Task {
 #[derive(Clone, Copy, Debug)]
 struct Request {
     since: Duration,
-    /// With some, it starts a process that takes so much.
+    /// With some, it waits until the pod has the whole GPU, and starts a process that takes so much unless that is nothing.
     new_bytes: Option<u64>,
     lasts: Duration,
 }
@@ -185,7 +185,7 @@ impl Model {
         if now > request.since {
             pod.waits.push(now - request.since);
         }
-        if let Some(bytes) = request.new_bytes.filter(|bytes| bytes + 2 * SPARE_BYTES <= free) {
+        if let Some(bytes) = request.new_bytes.filter(|bytes| *bytes > 0 && bytes + 2 * SPARE_BYTES <= free) {
             let state = State::Running;
             pod.tasks.push(Task { pid, bytes, state, known: state, in_call_until: now, dies_at: None });
         }
@@ -240,6 +240,7 @@ impl Model {
             unwanted_for: self.now - self.wanted_at,
             free_bytes: self.free_bytes(),
             has_strangers: self.strangers_bytes > 0,
+            has_guests_remains: false,
             underway: underway.map(|&Moving { role, pid, call, since, .. }| Underway {
                 role,
                 pid,

@@ -181,6 +181,13 @@ fn the_plugin_can_be_killed_and_either_pod_deleted_at_every_step() {
     at_every_step(|model| model.owner = None);
 }
 
+#[test]
+fn a_plugin_that_starts_again_leaves_a_loan_as_it_is() {
+    let mut model = lent(20, 70, false);
+    model.kill_plugin();
+    assert!(run(&mut model, seconds(60)).iter().all(|step| matches!(step, Step::Call(Role::Owner, Call::GetState, _))));
+}
+
 #[derive(Clone, Debug)]
 enum Event {
     Ask(Role, Option<u64>, u64),

@@ -175,6 +175,11 @@ fn find_place(
         allocate::find(cluster, subject, &leader.reservations.open_to(pod, request.precedence, cluster), budget)?
     };
     if let Found::Placed(placement) = found {
+        if request.borrowing == Borrowing::Allowed
+            && let Some(until) = leader.cleared_nodes.until(&placement.node.as_str().into(), inputs.now)
+        {
+            return Ok(Decision::Wait(wait::yielding(&placement.node, until, inputs)));
+        }
         let is_published = placement.is_published();
         return Ok(match (&request.delegated, &request.foreign_unjudged) {
             (Some(why), _) if !is_published => Decision::Delegate(wait::delegated(why, subject, inputs), None),
@@ -188,7 +193,7 @@ fn find_place(
             _ => Decision::Allocate(request.clone(), placement),
         });
     }
-    if !is_out_of_budget && let Some(decision) = borrow::find(cluster, subject, budget)? {
+    if !is_out_of_budget && let Some(decision) = borrow::find(cluster, subject, inputs, budget)? {
         return Ok(decision);
     }
     // The filters may have kept it off a lendable GPU that another pod with its demand can have.
@@ -215,7 +220,7 @@ fn find_place(
         {
             return Ok(Decision::StartOver);
         }
-        if borrow::find(cluster, anywhere, budget)?.is_some() {
+        if borrow::find(cluster, anywhere, inputs, budget)?.is_some() {
             return Ok(Decision::StartOver);
         }
     }

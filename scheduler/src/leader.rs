@@ -20,6 +20,7 @@ use crate::explanation::Explanation;
 use crate::object::{Key, Version};
 use crate::queue::{Attempt, Changes, Lanes, LastEvent, Queue, Refused, ReserveTiming, State, Workload};
 use crate::reconcile::Cooldown;
+use crate::reconcile::guests::CLEARED_FOR;
 use crate::reconcile::templates::Templates;
 use crate::reservations::Reservations;
 
@@ -75,6 +76,8 @@ pub struct LeaderState {
     /// By name: placeholders and reservation records.
     pub own_objects: Cooldown<String>,
     pub record_deletions: Cooldown<String>,
+    /// The nodes whose guests were evicted for a pod that kube-scheduler allocates.
+    pub cleared_nodes: Cooldown<Arc<str>>,
     /// The last refusal that was worked out, which the next pod of the same kind shares.
     pub last_refusal: Option<Refused>,
 }
@@ -136,6 +139,7 @@ impl LeaderState {
             status_writes: Cooldown::new(WRITE_AGAIN_AFTER),
             own_objects: Cooldown::new(WRITE_AGAIN_AFTER),
             record_deletions: Cooldown::new(WRITE_AGAIN_AFTER),
+            cleared_nodes: Cooldown::new(CLEARED_FOR),
             last_refusal: None,
         };
         leader.catch_up(cluster, now);
@@ -153,6 +157,7 @@ impl LeaderState {
         self.status_writes.prune(now);
         self.own_objects.prune(now);
         self.record_deletions.prune(now);
+        self.cleared_nodes.prune(now);
     }
 
     /// Ends another pod's reservation. It gets no new one before `again_from`.

@@ -4,7 +4,7 @@ pub mod budgets;
 pub mod evictions;
 pub mod faults;
 mod gangs;
-mod guests;
+pub mod guests;
 pub mod holders;
 pub mod placeholders;
 mod reservations;

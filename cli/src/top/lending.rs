@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use tessera_api::device_id::Part;
-use tessera_api::lending::can_be_suspended;
+use tessera_api::gpunode::{Driver, Gpu, Use};
+use tessera_api::lending::{FIRST_DRIVER, can_be_suspended};
 use tessera_api::names::ANNOTATION_SUSPEND_AFTER;
 
 use super::Row;
@@ -12,14 +13,15 @@ use crate::loans::describe;
 const MOST_NAMES: usize = 5;
 
 /// For a pod that has not agreed, as far as its devices tell. `devices` is how many it has.
-pub fn prospect(part: Part, devices: usize) -> String {
+pub fn prospect(part: Part, devices: usize, gpu: &Gpu, driver: &Driver) -> String {
+    let release = driver.version.split('.').next().and_then(|release| release.parse().ok());
     let why = match part {
-        _ if devices > 1 => "only a pod with one device can be suspended",
-        _ if can_be_suspended(part) => {
-            return format!("could lend its GPU if it had the annotation {ANNOTATION_SUSPEND_AFTER}");
-        }
-        Part::Share(_) => "CUDA cannot suspend an MPS client",
-        _ => "CUDA cannot suspend a process on a MIG slice",
+        Part::Share(_) if !can_be_suspended(part) => "CUDA cannot suspend an MPS client".into(),
+        _ if !can_be_suspended(part) => "CUDA cannot suspend a process on a MIG slice".into(),
+        _ if devices > 1 => "only a pod with one device can be suspended".into(),
+        _ if release < Some(FIRST_DRIVER) => format!("that takes driver {FIRST_DRIVER} or later"),
+        _ if !gpu.uses.contains(&Use::TimeSlicing) => "the GPU's uses lack TimeSlicing".into(),
+        _ => return format!("could lend its GPU if it were created with a time in {ANNOTATION_SUSPEND_AFTER}"),
     };
     format!("cannot lend its GPU: {why}")
 }

@@ -9,6 +9,8 @@ use tessera_lending::{Call, State};
 use super::check;
 
 pub const OUT_OF_MEMORY: u32 = 2;
+/// The process has not started CUDA.
+pub const NOT_INITIALIZED: u32 = 3;
 /// A lock has waited for kernels that are still running.
 pub const NOT_READY: u32 = 600;
 pub const NOT_SUPPORTED: u32 = 801;

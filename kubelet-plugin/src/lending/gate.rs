@@ -44,6 +44,11 @@ pub struct Meter {
 }
 
 impl Meter {
+    /// For a process whose own cannot be read. It is taken to ask for its GPU, and to be unfit to suspend.
+    pub fn presumed(pid: u32) -> Meter {
+        Meter { pid, is_waiting: true, marks: STARTED | UNGUARDED, ..Default::default() }
+    }
+
     /// Whether it has started CUDA.
     pub fn has_started(&self) -> bool {
         self.marks & STARTED != 0
@@ -90,7 +95,7 @@ pub fn set(path: &Path, state: Gate) -> anyhow::Result<()> {
     File::options().write(true).open(path)?.write_all_at(&[byte_of(state)], 0).context("setting a gate")
 }
 
-/// `None` if the process has ended. One that cannot be read is taken to ask for its GPU, and to be unfit to suspend.
+/// `None` if the process has ended.
 fn read_meter(pid: u32, address: u64) -> Option<Meter> {
     let mut words = [[0; 4]; 4];
     let read = File::open(format!("/proc/{pid}/mem"))
@@ -100,7 +105,7 @@ fn read_meter(pid: u32, address: u64) -> Option<Meter> {
         Ok(()) => Some(Meter { pid, is_in_call: inside > 0, is_waiting: waiting > 0, calls, marks }),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => None,
         Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => None,
-        Err(_) => Some(Meter { pid, is_waiting: true, marks: STARTED | UNGUARDED, ..Default::default() }),
+        Err(_) => Some(Meter::presumed(pid)),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tessera_api::device_id::Part;
+use tessera_api::lending::FIRST_DRIVER;
 use tessera_lending::{Call, Pace};
 
 use super::gate::{MANAGED, Meter, SHARED, UNGUARDED};
@@ -11,8 +12,6 @@ use crate::inventory::Inventory;
 use crate::nvml::{COMPUTE_DEFAULT, Virtualization};
 use crate::plugin::Plugin;
 use crate::record::Record;
-
-const FIRST_DRIVER: u32 = 580;
 
 fn of_devices(record: &Record, driver_release: u32) -> Option<String> {
     let reason = match record.devices.as_slice() {
@@ -60,12 +59,16 @@ pub fn of_gpu(inventory: &Inventory, gpu: &str) -> Option<String> {
         "the GPU's uses lack TimeSlicing; add it to the Helm value gpus.uses or to the GpuNode"
     } else if inventory.cordoned_gpus().contains(gpu) {
         "the GPU is cordoned"
-    } else if entry.unclaimed.is_some() {
-        "a process with no claim is on the GPU, and could take the room for its return; stop that process"
     } else {
-        return None;
+        return of_strangers(inventory, gpu);
     };
     Some(reason.into())
+}
+
+pub fn of_strangers(inventory: &Inventory, gpu: &str) -> Option<String> {
+    let reason =
+        "a process with no claim is on the GPU, and could take the room for its return; `kubectl gpu status` names it";
+    inventory.gpus.get(gpu)?.unclaimed.is_some().then(|| reason.into())
 }
 
 /// What its processes have done.

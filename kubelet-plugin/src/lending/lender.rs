@@ -7,7 +7,7 @@ mod commands;
 mod sight;
 mod tell;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,9 +29,11 @@ const LOOK_AT_REST_EVERY: Duration = Duration::from_secs(1);
 
 /// What is remembered of one claim for as long as the plugin runs.
 struct Memo {
-    /// Each process's count of calls, and when one last changed.
-    calls: Vec<(u32, u32)>,
-    called_at: Instant,
+    /// Each process's count of calls, once they have been read, and when one was last seen to change.
+    calls: Option<Vec<(u32, u32)>>,
+    called_at: Option<Instant>,
+    /// Its idle time counts from here at the earliest: from when it was first seen, or was last told to resume.
+    watched_from: Instant,
     /// Why the last attempt to suspend it failed, and until when there is no other.
     refusal: Option<(String, Instant)>,
     /// What its pod has been told.
@@ -59,6 +61,8 @@ pub struct Lender {
     memos: BTreeMap<ClaimUid, Memo>,
     /// What the driver has said of the processes of a side that is not present.
     states: BTreeMap<u32, State>,
+    /// The processes of guests that were on the GPU at the last look, those that are ending included.
+    guests_pids: BTreeSet<u32>,
     helper: Option<Helper>,
     pending: Option<Pending>,
     /// After a failure, no call is made before this.
@@ -70,13 +74,15 @@ pub struct Lender {
     gate_set_at: Instant,
     /// Since when a thread of an owner has waited at its gate.
     waiting_since: Option<Instant>,
+    has_told_of_delay: bool,
 }
 
 impl Memo {
     fn new() -> Memo {
         Memo {
-            calls: Vec::new(),
-            called_at: Instant::now(),
+            calls: None,
+            called_at: None,
+            watched_from: Instant::now(),
             refusal: None,
             standing: None,
             hindrance: None,
@@ -94,6 +100,7 @@ impl Lender {
             gpu,
             memos: BTreeMap::new(),
             states: BTreeMap::new(),
+            guests_pids: BTreeSet::new(),
             helper: None,
             pending: None,
             retry_at: now,
@@ -102,6 +109,7 @@ impl Lender {
             wanted_at: now,
             gate_set_at: now,
             waiting_since: None,
+            has_told_of_delay: false,
         }
     }
 
@@ -168,7 +176,9 @@ impl Lender {
             Intent::Away | Intent::Ended => side.is_off_gpu(),
             Intent::Leaving | Intent::Returning => false,
         };
-        let is_at_rest = situation.owner.iter().chain(&situation.guest).all(is_settled) && self.waiting_since.is_none();
+        let is_at_rest = situation.owner.iter().chain(&situation.guest).all(is_settled)
+            && self.waiting_since.is_none()
+            && !situation.has_guests_remains;
         let period = if is_at_rest { LOOK_AT_REST_EVERY } else { LOOK_EVERY };
         let start = Instant::now();
         while start.elapsed() < period {

@@ -8,7 +8,6 @@ use crate::processes;
 use crate::record::Allowance;
 
 const GIB: u64 = 1 << 30;
-const TMPFS: rustix::fs::FsWord = 0x0102_1994;
 
 /// One container of the node.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +37,19 @@ fn bytes_in(file: &str, fields: [&str; 2]) -> [u64; 2] {
     })
 }
 
+/// What is stored in `/dev/shm` and in volumes with `medium: Memory` counts whether or not it is mapped.
+fn bytes_in_memory_volumes(pid: u32, mountinfo: &str) -> u64 {
+    let writable = mountinfo.lines().filter(|line| line.contains(" - tmpfs ")).filter_map(|line| {
+        let fields = Vec::from_iter(line.split(' '));
+        fields.get(5)?.starts_with("rw").then(|| (fields[2], fields[4]))
+    });
+    let used = |path: &str| {
+        let status = rustix::fs::statvfs(format!("/proc/{pid}/root{path}")).ok()?;
+        Some(status.f_blocks.saturating_sub(status.f_bfree) * status.f_frsize)
+    };
+    BTreeMap::from_iter(writable).into_values().filter_map(used).sum()
+}
+
 fn container_of(pids: Vec<u32>) -> Option<Container> {
     let mountinfo = processes::mountinfo(pids.first()?);
     let pod = processes::pod_in(&mountinfo)?;
@@ -45,12 +57,7 @@ fn container_of(pids: Vec<u32>) -> Option<Container> {
         Vec::from_iter(pids.iter().map(|pid| bytes_in(&format!("/proc/{pid}/status"), ["RssAnon:", "RssShmem:"])));
     let private: u64 = sizes.iter().map(|[private, _]| private).sum();
     let mapped = sizes.iter().map(|[_, shared]| *shared).max().unwrap_or(0);
-    // Files in /dev/shm count whether or not they are mapped.
-    let shm = rustix::fs::statfs(format!("/proc/{}/root/dev/shm", pids[0])).ok();
-    let in_files = match shm {
-        Some(shm) if shm.f_type == TMPFS => (shm.f_blocks - shm.f_bfree) * shm.f_bsize.unsigned_abs(),
-        _ => 0,
-    };
+    let in_files = bytes_in_memory_volumes(pids[0], &mountinfo);
     Some(Container { pod, name: processes::container_in(&mountinfo), pids, held_bytes: private + mapped.max(in_files) })
 }
 
@@ -72,7 +79,23 @@ pub fn with_margin(gpu_bytes: u64) -> u64 {
     if gpu_bytes == 0 { 0 } else { gpu_bytes + gpu_bytes / 16 + GIB / 4 }
 }
 
-fn shortfall(allowance: &Allowance, held_bytes: u64, gpu_bytes: u64) -> Option<String> {
+fn whose(allowance: &Allowance) -> String {
+    allowance.container.as_ref().map_or("the pod".into(), |name| format!("container {name}"))
+}
+
+/// What the containers under an allowance hold, and what their processes have among `sizes`.
+fn usage(allowance: &Allowance, pod: &str, sizes: &BTreeMap<u32, u64>, census: &Census) -> (u64, u64) {
+    // A container whose name is not known may be any of them.
+    let is_covered = |container: &&Container| {
+        allowance.container.is_none() || container.name.is_none() || container.name == allowance.container
+    };
+    let (covered, others): (Vec<_>, Vec<_>) =
+        census.containers.iter().filter(|container| container.pod == pod).partition(is_covered);
+    let own = sizes.iter().filter(|(pid, _)| !others.iter().any(|other| other.pids.contains(pid)));
+    (covered.iter().map(|container| container.held_bytes).sum(), own.map(|(_, bytes)| bytes).sum())
+}
+
+fn shortfall(allowance: &Allowance, (held_bytes, gpu_bytes): (u64, u64)) -> Option<String> {
     let needed = held_bytes + with_margin(gpu_bytes);
     let is_short = |amount: Option<u64>| gpu_bytes > 0 && amount.is_some_and(|bytes| bytes < needed);
     let fields = match (is_short(allowance.request), is_short(allowance.limit)) {
@@ -81,10 +104,10 @@ fn shortfall(allowance: &Allowance, held_bytes: u64, gpu_bytes: u64) -> Option<S
         (false, true) => "resources.limits.memory",
         (false, false) => return None,
     };
-    let whose = allowance.container.as_ref().map_or("the pod".into(), |name| format!("container {name}"));
     Some(format!(
-        "its RAM could not hold its {}Gi of GPU memory; raise {fields} of {whose} to {}Gi",
+        "its RAM could not hold its {}Gi of GPU memory; raise {fields} of {} to {}Gi",
         gpu_bytes.div_ceil(GIB),
+        whose(allowance),
         needed.div_ceil(GIB)
     ))
 }
@@ -97,31 +120,39 @@ pub fn hindrance(
     others_bytes: u64,
     census: &Census,
 ) -> Option<String> {
-    let containers = Vec::from_iter(census.containers.iter().filter(|container| container.pod == pod));
-    let total: u64 = on_gpu.values().sum();
-    // A process whose container is not known may be in any of them.
-    let is_elsewhere = |pid: &u32, name: &String| {
-        containers.iter().any(|other| other.pids.contains(pid) && other.name.as_ref().is_some_and(|own| own != name))
+    let of_node = || {
+        let (held, total) = usage(&Allowance::default(), pod, on_gpu, census);
+        (total > 0 && with_margin(total) + others_bytes > census.available_bytes).then(|| {
+            format!(
+                "the node has too little free RAM for its {}Gi of GPU memory; set resources.requests.memory to {}Gi, and free RAM on the node",
+                total.div_ceil(GIB),
+                (held + with_margin(total)).div_ceil(GIB)
+            )
+        })
     };
-    for allowance in allowances {
-        let name = allowance.container.as_ref();
-        let covered = containers
-            .iter()
-            .filter(|container| name.is_none() || container.name.is_none() || container.name.as_ref() == name);
-        let held: Vec<u64> = covered.map(|container| container.held_bytes).collect();
-        let moved = on_gpu.iter().filter(|(pid, _)| name.is_none_or(|name| !is_elsewhere(pid, name)));
-        if let Some(advice) = shortfall(allowance, held.iter().sum(), moved.map(|(_, bytes)| bytes).sum()) {
-            return Some(advice);
-        }
+    allowances.iter().find_map(|allowance| shortfall(allowance, usage(allowance, pod, on_gpu, census))).or_else(of_node)
+}
+
+/// A suspended program can go on filling its RAM. Once half of the margin is used up, its GPU memory has to go back.
+pub fn pressure(
+    pod: &str,
+    allowances: &[Allowance],
+    suspended: &BTreeMap<u32, u64>,
+    census: &Census,
+) -> Option<String> {
+    let half_margin = |gpu_bytes| (with_margin(gpu_bytes) - gpu_bytes) / 2;
+    let is_tight = |allowance: &&Allowance| {
+        let (held, gpu_bytes) = usage(allowance, pod, suspended, census);
+        gpu_bytes > 0 && allowance.limit.is_some_and(|limit| held + half_margin(gpu_bytes) > limit)
+    };
+    if let Some(tight) = allowances.iter().find(is_tight) {
+        return Some(format!(
+            "its RAM ran short while it was suspended; raise resources.limits.memory of {}",
+            whose(tight)
+        ));
     }
-    (total > 0 && with_margin(total) + others_bytes > census.available_bytes).then(|| {
-        let held: u64 = containers.iter().map(|container| container.held_bytes).sum();
-        format!(
-            "the node has too little free RAM for its {}Gi of GPU memory; set resources.requests.memory to {}Gi, and free RAM on the node",
-            total.div_ceil(GIB),
-            (held + with_margin(total)).div_ceil(GIB)
-        )
-    })
+    (census.available_bytes < half_margin(suspended.values().sum()))
+        .then(|| "the node's RAM ran short while it was suspended".into())
 }
 
 #[cfg(test)]
@@ -168,6 +199,17 @@ mod tests {
             ),
             None
         );
+    }
+
+    #[test]
+    fn a_suspended_pod_whose_ram_fills_up_is_called_back() {
+        let limit = [Allowance { container: None, request: None, limit: Some(20 * GIB) }];
+        let with = |held_mib: u64, available_bytes| {
+            let container = Container { pod: "p".into(), held_bytes: held_mib << 20, ..Default::default() };
+            pressure("p", &limit, &[(1, 16 * GIB)].into(), &Census { containers: vec![container], available_bytes })
+                .is_some()
+        };
+        assert_eq!([with(19_000, 9 * GIB), with(20_000, 9 * GIB), with(19_000, GIB / 2)], [false, true, true]);
     }
 
     #[test]

@@ -25,6 +25,13 @@ fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))
 }
 
+fn is_privileged(pod: &Pod) -> bool {
+    let has_claim =
+        |container: &&Container| container.resources.as_ref().is_some_and(|resources| resources.claims.is_some());
+    let mut contexts = containers(pod).filter(has_claim).filter_map(|container| container.security_context.as_ref());
+    contexts.any(|context| context.privileged == Some(true))
+}
+
 /// The time from the start of the first probe that fails to the end of the last.
 fn tolerance(probe: &Probe) -> u64 {
     let number = |field: Option<i32>, default| field.map_or(default, |value| u64::from(value.unsigned_abs()));
@@ -67,13 +74,18 @@ fn of_pod(pod: &Pod, namespace: &ObjectMeta) -> Terms {
         Ok(Some(after)) if claims_of(pod).count() > 1 => {
             (Some(after), Some("it has several claims; only a pod with one claim can be suspended".into()))
         }
+        Ok(Some(after)) if is_privileged(pod) => (
+            Some(after),
+            Some("it is privileged, so it may be using the node's other GPUs too; make it unprivileged".into()),
+        ),
         Ok(after) => (after, None),
         Err(error) => (None, Some(format!("{source} annotation {ANNOTATION_SUSPEND_AFTER}: {error}"))),
     };
     Terms {
         suspend_after_seconds: after.map(|after| after.as_secs()),
         may_be_suspended: own(ANNOTATION_OPPORTUNISTIC)
-            .is_some_and(|text| Departure::parse(text) == Ok(Departure::Suspend)),
+            .is_some_and(|text| Departure::parse(text) == Ok(Departure::Suspend))
+            && !is_privileged(pod),
         is_barred: !allows_guests(namespace.labels.as_ref()),
         objection,
         liveness_seconds: containers(pod)
@@ -121,7 +133,10 @@ mod tests {
     }
 
     #[test]
-    fn several_claims_or_several_pods_are_an_objection() {
+    fn privilege_several_claims_or_several_pods_are_an_objection() {
+        let container = json!({"name": "main", "resources": {"claims": []}, "securityContext": {"privileged": true}});
+        let privileged = pod(json!({ANNOTATION_SUSPEND_AFTER: "5m"}), json!({"containers": [container]}));
+        assert!(of_pod(&privileged, &ObjectMeta::default()).objection.is_some());
         let agreeing = |claims: &[&str]| {
             let claims = Value::from_iter(claims.iter().map(|name| json!({"name": name, "resourceClaimName": name})));
             pod(json!({ANNOTATION_SUSPEND_AFTER: "5m"}), json!({"containers": [], "resourceClaims": claims}))

@@ -58,6 +58,11 @@ impl Gpu<'_> {
         Ok(BTreeMap::from_iter(by_pid).into_values().collect())
     }
 
+    /// Those of the processes that draw, with or without CUDA beside it.
+    pub fn graphics_pids(&self) -> Vec<u32> {
+        self.device.running_graphics_processes().iter().flatten().map(|process| process.pid).collect()
+    }
+
     /// What all processes hold, also those that are not listed.
     pub fn used_bytes(&self) -> Option<u64> {
         self.device.memory_info().ok().map(|memory| memory.used)

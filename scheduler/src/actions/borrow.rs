@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{NodeFilter, Placement};
+use tessera_allocator::{GpuSet, NodeFilter, Placement};
 use tessera_api::names::LABEL_ALLOW_OPPORTUNISTIC;
 
 use super::explain::Report;
 use super::preempt::terms::parts_of;
-use super::{Decision, Subject};
+use super::{Decision, Inputs, Subject};
 use crate::cache::claims::Tenure;
 use crate::cache::pod::{Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::request::PodRequest;
+use crate::reservations::Reservations;
 
 const WORK_FOR_A_NODE: u64 = 5;
 
@@ -65,7 +66,7 @@ impl Borrowing {
 }
 
 pub fn is_guest(pod: &PodInfo, cluster: &Cluster) -> bool {
-    parts_of(pod, cluster).any(|held| held.tenure == Tenure::Lent)
+    !cluster.snapshot.loans.lent.is_empty() && parts_of(pod, cluster).any(|held| held.tenure == Tenure::Lent)
 }
 
 /// Whether it is a guest without which an ordinary pod could have some of its GPU.
@@ -74,8 +75,24 @@ pub fn is_exposed_guest(pod: &PodInfo, cluster: &Cluster) -> bool {
     parts_of(pod, cluster).any(|held| held.tenure == Tenure::Lent && is_exposed(held.gpu))
 }
 
-fn best_place(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<Option<Placement>, Unfinished> {
-    let lendable = Vec::from_iter(cluster.snapshot.loans.lendable.iter().map(|(node, gpus)| (node.clone(), *gpus)));
+/// A GPU that is saved for a starving pod can be lent until its owner ends. One that is being emptied or is kept by hand
+/// cannot.
+fn lendable(cluster: &Cluster, reservations: &Reservations) -> Vec<(Arc<str>, GpuSet)> {
+    let open = |(name, gpus): (&Arc<str>, &GpuSet)| {
+        let node = cluster.snapshot.allocator.fleet.node(name)?;
+        let kept = reservations.on(name).filter(|(_, reservation)| !reservation.is_for_starving());
+        Some((name.clone(), kept.fold(*gpus, |open, (_, reservation)| open & !reservation.gpus_on(node))))
+    };
+    cluster.snapshot.loans.lendable.iter().filter_map(open).collect()
+}
+
+fn best_place(
+    cluster: &mut Cluster,
+    subject: Subject,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Option<Placement>, Unfinished> {
+    let lendable = lendable(cluster, &inputs.leader.reservations);
     let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else { return Ok(None) };
     let demand = &subject.request.demand;
     let all_preferences: i32 = demand.rules.preferred().iter().map(|term| term.weight).sum();
@@ -99,12 +116,17 @@ fn best_place(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> R
     Ok(best.map(|(_, placement)| placement))
 }
 
-pub fn find(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<Option<Decision>, Unfinished> {
+pub fn find(
+    cluster: &mut Cluster,
+    subject: Subject,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Option<Decision>, Unfinished> {
     if subject.request.borrowing != Borrowing::Allowed || cluster.snapshot.loans.lendable.is_empty() {
         return Ok(None);
     }
     // With no footprints, no GpuBudget stands in its way.
     let request = PodRequest { footprints: Arc::default(), tenure: Tenure::Lent, ..subject.request.clone() };
-    let placement = best_place(cluster, Subject { request: &request, ..subject }, budget)?;
+    let placement = best_place(cluster, Subject { request: &request, ..subject }, inputs, budget)?;
     Ok(placement.map(|placement| Decision::Allocate(request, placement)))
 }

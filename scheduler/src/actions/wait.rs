@@ -15,7 +15,7 @@ use super::preempt::{Hunt, Plan};
 use super::reserve::{self, Reserve};
 use super::{Decision, Inputs, Subject};
 use crate::cluster::Cluster;
-use crate::explanation::{Explanation, Obstacle};
+use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::object::Key;
 use crate::queue::{Changes, Group, Refused, Workload};
 use crate::request::Precedence;
@@ -106,6 +106,14 @@ pub fn over_quota(cluster: &Cluster, explanation: Explanation, inputs: Inputs) -
 /// For a pod that kube-scheduler would bind at once.
 pub fn held_back(explanation: Explanation, inputs: Inputs) -> Wait {
     let report = Report { gate: GateAdvice::Keep, ..Report::new(explanation) };
+    simple(report, hash(inputs.pod.key()), Changes::ROOM | Changes::NODES, &inputs.pod.claims, inputs)
+}
+
+/// For an opportunistic pod that would take the GPU from which a guest has been evicted for another.
+pub fn yielding(node: &str, until: Instant, inputs: Inputs) -> Wait {
+    let obstacle = Obstacle::Gpus(Reason::Saved);
+    let message = format!("{}: the room on node {node} is for an ordinary pod. {}", obstacle.words().0, Outlook::Helps);
+    let report = Report { good_until: Some(until), ..Report::new(Explanation::new(obstacle, message, true)) };
     simple(report, hash(inputs.pod.key()), Changes::ROOM | Changes::NODES, &inputs.pod.claims, inputs)
 }
 

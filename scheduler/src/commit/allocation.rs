@@ -145,7 +145,9 @@ impl Commit<'_> {
         placement: &Placement,
     ) {
         let gpus = gpus_of(placement);
-        self.displace_reservations(&placement.node, &gpus, request.precedence);
+        if request.tenure == Tenure::Own {
+            self.displace_reservations(&placement.node, &gpus, request.precedence);
+        }
         self.cluster.sync();
         if self.cluster.learned.insert(self.pod.key().clone()) && request.tenure == Tenure::Own {
             self.cluster.learn(self.pod, &placement.node, &placement.held());

@@ -86,7 +86,7 @@ impl Observed for Pod {
             cluster.unlearned.insert(key.clone());
         }
         // A guest can be evicted only once it is bound.
-        if !was_bound && info.node.as_ref().is_some_and(|node| cluster.snapshot.loans.exposed.contains_key(node)) {
+        if !was_bound && info.node.as_ref().is_some_and(|node| cluster.snapshot.loans.lent.contains_key(node)) {
             cluster.news.changes |= Changes::ROOM;
         }
         if info.deleting {

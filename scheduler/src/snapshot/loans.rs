@@ -14,6 +14,7 @@ use crate::queue::Changes;
 #[derive(Default)]
 pub struct Loans {
     pub lendable: BTreeMap<Arc<str>, GpuSet>,
+    pub lent: BTreeMap<Arc<str>, GpuSet>,
     /// The GPUs that have a guest, and no owner of the whole GPU.
     pub exposed: BTreeMap<Arc<str>, GpuSet>,
 }
@@ -39,6 +40,7 @@ impl Loans {
             parts.fold(0, |set: GpuSet, held| set | 1 << held.gpu)
         };
         let has_more_lendable = set(&mut self.lendable, name, lendable);
+        set(&mut self.lent, name, whole(Tenure::Lent));
         let has_more_exposed = set(&mut self.exposed, name, whole(Tenure::Lent) & !whole(Tenure::Own));
         if has_more_lendable || has_more_exposed { Changes::ROOM } else { Changes::empty() }
     }

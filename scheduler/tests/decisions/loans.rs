@@ -188,6 +188,13 @@ fn a_pod_that_is_left_to_kube_scheduler_has_a_guest_evicted_too() {
     cluster.patch::<Pod>("ordinary", json!({"status": {"conditions": [condition]}}));
     cluster.run(2);
     assert_eq!(cluster.evicted(), ["guest"]);
+
+    cluster.run(30);
+    cluster.submit("replacement", whole(1), &[opportunistic("replacement"), priority(1)]);
+    cluster.finish("guest");
+    assert_eq!(cluster.run(5), NOBODY);
+    cluster.finish("ordinary");
+    assert_eq!(cluster.run(30), ["replacement@a"]);
 }
 
 #[test]
@@ -197,4 +204,33 @@ fn a_guest_goes_with_an_owner_that_is_preempted() {
     cluster.submit("urgent", whole(1), &[urgent()]);
     cluster.settle();
     assert_eq!(cluster.evicted(), ["guest", "owner"]);
+}
+
+#[test]
+fn a_guest_whose_cpus_keep_an_ordinary_pod_from_a_free_gpu_goes() {
+    let mut cluster = with_idle_owner(Cluster::new(&["a"], 2));
+    cluster.start("short", whole(1), &[]);
+    cluster.start("guest", whole(1), &[opportunistic("guest"), cpus("6")]);
+    cluster.submit("ordinary", whole(1), &[cpus("6")]);
+    cluster.settle();
+    assert_eq!(cluster.evicted(), NOBODY);
+    cluster.finish("short");
+    cluster.settle();
+    assert_eq!(cluster.evicted(), ["guest"]);
+}
+
+#[test]
+fn a_gpu_that_is_saved_for_a_starving_pod_is_lent_and_stays_saved() {
+    let mut cluster = Cluster::new(&["a"], 1);
+    allow_guests(&mut cluster);
+    cluster.start("owner", whole(1), &[]);
+    cluster.submit("starving", whole(1), &[]);
+    cluster.run(60);
+    report_idle(&mut cluster, "a", &["owner"]);
+    cluster.start("guest", whole(1), &[opportunistic("guest")]);
+    assert_eq!(cluster.all::<Lease>().len(), 2);
+    cluster.finish("owner");
+    cluster.settle();
+    cluster.finish("guest");
+    assert_eq!(cluster.settle(), ["starving@a"]);
 }

@@ -47,6 +47,8 @@ struct Owner {
     bytes: u64,
     /// In order.
     busy: Vec<Range<Duration>>,
+    /// Whether it needs more memory at each return than a guest leaves, so that it waits until that has gone.
+    grows: bool,
 }
 
 fn rows<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
@@ -65,7 +67,12 @@ fn read(folder: &Path) -> Result<Vec<Owner>> {
         );
         owners.insert(
             row.pod,
-            Owner { held: span(row.first_s, row.last_s), bytes: row.gpu_memory_mib << 20, busy: Vec::new() },
+            Owner {
+                held: span(row.first_s, row.last_s),
+                bytes: row.gpu_memory_mib << 20,
+                busy: Vec::new(),
+                grows: false,
+            },
         );
     }
     for row in rows::<BusyRow>(&folder.join("genai_busy.csv"))? {
@@ -192,6 +199,8 @@ pub fn run(folder: &Path) -> Result<()> {
     show("The trace at an H100's pace", &owners, Pace::default())?;
     show("With starts anywhere in a sample, at an H200's pace", &jittered(&owners), H200)?;
     show("With starts anywhere in a sample, at an H100's pace", &jittered(&owners), Pace::default())?;
+    let growing = Vec::from_iter(owners.iter().map(|owner| Owner { grows: true, ..owner.clone() }));
+    show("With owners that need the whole GPU at each return, at an H200's pace", &growing, H200)?;
     targets(&[
         (won >= 0.85, "on the trace at an H200's pace, guests get at least 85% of the idle time"),
         (quick >= 0.99, "and 99% of returns take under 15 s"),
@@ -206,7 +215,7 @@ mod tests {
     fn guests_get_an_idle_hour_but_for_the_timeout_and_the_moves() {
         let minutes = |count: u64| Duration::from_secs(60 * count);
         let busy = vec![minutes(0)..minutes(5), minutes(65)..minutes(70)];
-        let owners = [Owner { held: minutes(0)..minutes(70), bytes: 30 << 30, busy }];
+        let owners = [Owner { held: minutes(0)..minutes(70), bytes: 30 << 30, busy, grows: false }];
         assert_eq!(held_and_idle(&owners), (minutes(70), minutes(55)));
         let tally = replay(&owners, H200).unwrap();
         assert!((minutes(53)..minutes(55)).contains(&tally.won), "{:?}", tally.won);

@@ -107,10 +107,10 @@ fn time_sliced_shares_lend_their_gpu_together(c: &Cluster) -> Result<()> {
         c.logged(name, "holding")?;
     }
     c.submit_with(GUEST, &share(json!({"memory": "40Gi", "view": true}), &[]), |pod| {
-        confine(pod, "nvidia-smi --query-gpu=memory.total --format=csv,noheader; gpu-load --memory 1Gi");
+        confine(pod, "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits; gpu-load --memory 1Gi");
         agree_to_borrow(pod, "suspend");
     })?;
-    ensure!(c.logged(GUEST, "holding")?.contains("40960 MiB"));
+    ensure!(c.logged(GUEST, "holding")?.starts_with("40960\n"));
     c.stands("b", "suspended")?;
     c.demand("a", 1)?;
     c.stands(GUEST, "running")?;
@@ -150,7 +150,7 @@ fn what_cannot_be_suspended_is_told_and_left_alone(c: &Cluster) -> Result<()> {
     kinds.iter().try_for_each(|(name, _, _, words)| c.told(name, &["GpuNotLendable", words]).map(drop))?;
     c.told("small", &["GpuNotLendable", "resources.limits.memory of container main to 3Gi"])?;
     c.gone(GUEST)?;
-    c.says("gpu top", &["silent: could lend its GPU if it had the annotation", "small: cannot lend its GPU: its RAM"])?;
+    c.says("gpu top", &["silent: could lend its GPU if it were created with", "small: cannot lend its GPU: its RAM"])?;
     c.says("gpu suspend silent", &["it has not agreed"])?;
     c.says("gpu suspend small", &["its RAM could not hold"])?;
     ensure!(c.exec("silent", "", "test ! -e /run/tessera/view").is_ok(), "a pod that has not agreed has a gate");

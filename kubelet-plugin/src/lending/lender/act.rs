@@ -10,7 +10,7 @@ use tessera_lending::{Call, Ending, Intent, Role, Side, State, Step};
 use super::assess::Assessment;
 use super::sight::{Member, Sight};
 use super::{Lender, Pending, tell};
-use crate::cuda::checkpoint::{NOT_READY, OUT_OF_MEMORY};
+use crate::cuda::checkpoint::{NOT_INITIALIZED, NOT_READY, OUT_OF_MEMORY};
 use crate::lending::helper::{Answer, Helper};
 use crate::lending::{gate, hindrance};
 use crate::record::{ClaimUid, Lending};
@@ -190,7 +190,7 @@ impl Lender {
             Answer::Refused(NOT_READY) if role == Role::Guest && call == Call::Lock => return,
             Answer::Refused(status) => {
                 let state = match (call, status) {
-                    (Call::Lock, _) => State::Running,
+                    (Call::Lock, _) | (Call::GetState, NOT_INITIALIZED) => State::Running,
                     (Call::Restore, OUT_OF_MEMORY) => State::Failed,
                     _ => State::Unknown,
                 };
@@ -208,7 +208,7 @@ impl Lender {
         };
         self.states.extend(state.map(|state| (pid, state)));
         // A process that has ended says nothing about its pod.
-        if !processes::claims_of(pid).is_empty() {
+        if processes::is_alive(pid) {
             self.retry_at = Instant::now() + if role == Role::Owner { RETRY_AFTER } else { Duration::ZERO };
             self.refuse(&pending.claim, reason, rest);
         }

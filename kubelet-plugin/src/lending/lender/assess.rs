@@ -33,14 +33,26 @@ impl Lender {
         let now = Instant::now();
         self.memos.retain(|claim, _| sight.members().any(|member| member.record.uid == *claim));
         self.states.retain(|pid, _| sight.members().flat_map(Member::pids).any(|known| known == *pid));
+        self.guests_pids.extend(sight.guest.iter().flat_map(|guest| guest.pids().chain(guest.strays.iter().copied())));
+        self.guests_pids.retain(|pid| sight.on_gpu.contains_key(pid));
+        // The driver need not answer about a process that has ended.
+        if self
+            .pending
+            .take_if(|pending| !sight.members().flat_map(Member::pids).any(|pid| pid == pending.pid))
+            .is_some()
+        {
+            self.helper = None;
+        }
         for member in sight.members() {
             let memo = self.memo(&member.record.uid);
             let calls = Vec::from_iter(member.meters.iter().map(|meter| (meter.pid, meter.calls)));
             let is_calling = member.meters.iter().any(|meter| meter.is_in_call || meter.is_waiting);
-            if is_calling || calls.iter().any(|count| !memo.calls.contains(count)) {
-                memo.called_at = now;
+            let has_called =
+                memo.calls.as_ref().is_some_and(|before| calls.iter().any(|count| !before.contains(count)));
+            if is_calling || has_called {
+                memo.called_at = Some(now);
             }
-            memo.calls = calls;
+            memo.calls = Some(calls);
             memo.refusal.take_if(|(_, until)| now > *until);
         }
         if sight.guest.as_ref().is_some_and(|guest| guest.lending.intent != Intent::Ended) {
@@ -106,7 +118,7 @@ impl Lender {
     fn present_hindrance(&self, member: &Member, sight: &Sight, others_bytes: u64) -> Option<String> {
         let terms = &member.lending.terms;
         let sizes = BTreeMap::from_iter(member.pids().map(|pid| (pid, sight.on_gpu.get(&pid).copied().unwrap_or(0))));
-        let has_stopped = member.pids().any(processes::is_stopped);
+        let has_stopped = member.pids().any(|pid| processes::is_stopped(pid) || processes::is_traced(pid));
         let of_ram = || {
             let pod = &member.record.pods.first()?.uid;
             ram::hindrance(pod, &terms.memory, &sizes, others_bytes, &self.plugin.loans.census())
@@ -131,6 +143,20 @@ impl Lender {
         own.or_else(of_gpu).or_else(of_health).or_else(is_alone).or_else(of_liveness).or_else(of_habit)
     }
 
+    /// What calls a suspended owner back before it has asked.
+    fn absent_hindrance(&self, member: &Member) -> Option<String> {
+        let of_ram = || {
+            let pod = &member.record.pods.first()?.uid;
+            ram::pressure(pod, &member.lending.terms.memory, &member.lending.bytes, &self.plugin.loans.census())
+        };
+        let of_strangers = || hindrance::of_strangers(&self.plugin.inventory.lock(), &self.gpu);
+        if member.role() == Role::Owner && member.lending.intent == Intent::Away {
+            of_strangers().or_else(of_ram)
+        } else {
+            None
+        }
+    }
+
     fn hindrances(&self, sight: &Sight, requests: &Requests) -> BTreeMap<ClaimUid, String> {
         let mut hindrances = BTreeMap::new();
         let mut others_bytes = requests.incoming_bytes;
@@ -142,7 +168,13 @@ impl Lender {
             let is_on_gpu = matches!(member.lending.intent, Intent::Present | Intent::Leaving)
                 && member.pids().all(|pid| self.states.get(&pid) != Some(&State::Checkpointed));
             if has_agreed {
-                let present = || if is_on_gpu { self.present_hindrance(member, sight, others_bytes) } else { None };
+                let present = || {
+                    if is_on_gpu {
+                        self.present_hindrance(member, sight, others_bytes)
+                    } else {
+                        self.absent_hindrance(member)
+                    }
+                };
                 let found = self.lasting_hindrance(member).or_else(present);
                 hindrances.extend(found.map(|reason| (member.record.uid.clone(), reason)));
             }
@@ -155,7 +187,13 @@ impl Lender {
 
     /// For how long it has made no call of CUDA.
     fn quiet_for(&self, member: &Member) -> Duration {
-        self.memos.get(&member.record.uid).map_or(Duration::ZERO, |memo| memo.called_at.elapsed())
+        let called_at = self.memos.get(&member.record.uid).and_then(|memo| memo.called_at);
+        called_at.map_or(Duration::MAX, |time| time.elapsed())
+    }
+
+    fn idle_for(&self, member: &Member) -> Duration {
+        let watched_for = self.memos.get(&member.record.uid).map_or(Duration::ZERO, |memo| memo.watched_from.elapsed());
+        self.quiet_for(member).min(self.unloaded_for(member)).min(watched_for)
     }
 
     /// For how long the GPU has done no work for it.
@@ -169,7 +207,7 @@ impl Lender {
             let is_idle = if owner.lending.is_told_to_suspend {
                 self.quiet_for(owner) >= LEAST_QUIET
             } else {
-                self.quiet_for(owner).min(self.unloaded_for(owner)) >= Duration::from_secs(seconds)
+                self.idle_for(owner) >= Duration::from_secs(seconds)
             };
             let may_leave = is_idle && requests.has_current_terms && !sight.is_paused && !sight.has_strangers;
             let is_fit = owner.gate.is_some() && !hindrances.contains_key(&owner.record.uid);
@@ -226,6 +264,10 @@ impl Lender {
             unwanted_for: self.wanted_at.elapsed(),
             free_bytes: sight.free_bytes,
             has_strangers: sight.has_strangers,
+            has_guests_remains: self
+                .guests_pids
+                .iter()
+                .any(|pid| !sight.members().flat_map(Member::pids).any(|own| own == *pid)),
             underway: self.pending.as_ref().map(|pending| Underway {
                 role: pending.role,
                 pid: pending.pid,

@@ -41,7 +41,7 @@ impl Lender {
             let command = text.as_deref().map(|text| read(&record, lending, text));
             match &command {
                 Some(Ok(Command::Resume)) => {
-                    self.memo(&record.uid).called_at = Instant::now();
+                    self.memo(&record.uid).watched_from = Instant::now();
                     if lending.intent == Intent::Present {
                         self.plugin.tell_pods(&record, false, EVENT_RESTORED, "The pod has its GPU.");
                     }

@@ -40,8 +40,18 @@ impl Member {
     fn read(plugin: &Plugin, record: Arc<Record>) -> anyhow::Result<Member> {
         let found = if record.has_gate() { gate::read(&gate::path(&plugin.settings, &record.uid))? } else { None };
         let (gate, meters) = found.unzip();
+        let mut meters = meters.unwrap_or_default();
         let lending = record.lending.clone().unwrap_or_default();
-        Ok(Member { record, lending, gate, meters: meters.unwrap_or_default(), strays: Vec::new() })
+        // A suspended process must be restored even if it has lost its gate, or its lock on it.
+        for &pid in lending.bytes.keys() {
+            if meters.iter().all(|meter| meter.pid != pid)
+                && processes::claims_of(pid).contains(&record.uid)
+                && processes::is_alive(pid)
+            {
+                meters.push(Meter::presumed(pid));
+            }
+        }
+        Ok(Member { record, lending, gate, meters, strays: Vec::new() })
     }
 
     pub fn role(&self) -> Role {
@@ -72,16 +82,23 @@ impl Sight {
 
         let mut members: Vec<Member> =
             records.into_iter().map(|record| Member::read(plugin, record)).collect::<Result<_, _>>()?;
+        let drawing = gpu.as_ref().map(|gpu| gpu.graphics_pids()).unwrap_or_default();
         let mut strangers_bytes = 0;
+        let mut has_unknown_claim = false;
         for process in &listed {
-            if members.iter().flat_map(|member| &member.meters).any(|meter| meter.pid == process.pid) {
+            let is_guarded =
+                members.iter().flat_map(Member::pids).any(|pid| pid == process.pid) && !drawing.contains(&process.pid);
+            if is_guarded {
                 continue;
             }
             let claims = processes::claims_of(process.pid);
             match members.iter_mut().find(|member| claims.contains(&member.record.uid)) {
-                Some(member) => member.strays.push(process.pid),
-                None => strangers_bytes += process.bytes,
+                Some(member) if processes::is_alive(process.pid) => member.strays.push(process.pid),
+                _ => strangers_bytes += process.bytes,
             }
+            // It may be a guest that runs on while its record is rebuilt, so no room is certain.
+            has_unknown_claim |=
+                claims.iter().any(|uid| plugin.records.get(uid).is_none() && gate::exists(&plugin.settings, uid));
         }
         let guest =
             members.iter().position(|member| member.role() == Role::Guest).map(|position| members.remove(position));
@@ -90,7 +107,7 @@ impl Sight {
             guest,
             on_gpu: listed.iter().map(|process| (process.pid, process.bytes)).collect(),
             has_strangers: strangers_bytes >= LEAST_OF_STRANGERS,
-            free_bytes: gpu.map_or(Ok(0), |gpu| gpu.free_bytes())?,
+            free_bytes: if has_unknown_claim { 0 } else { gpu.map_or(Ok(0), |gpu| gpu.free_bytes())? },
             is_paused,
         })
     }

@@ -101,6 +101,26 @@ impl Lender {
         }
     }
 
+    /// No restore is tried without room, so an owner can wait for as long as something else holds the GPU.
+    fn tell_of_delay(&mut self, sight: &Sight, situation: &Situation) {
+        let is_late =
+            |owner: &&Side| owner.waited > Some(situation.limits.longest_return * 2) && situation.underway.is_none();
+        let late = situation.owner.as_ref().filter(is_late);
+        if let Some(owner) = late
+            && !self.has_told_of_delay
+        {
+            let suspended = owner.processes.iter().filter(|process| process.state != State::Running);
+            let message = format!(
+                "The pod still waits for its GPU. It needs {} MiB there, and {} MiB are free. See `kubectl gpu status` for \
+                 processes with no claim, and the plugin's log.",
+                suspended.map(|process| process.bytes).sum::<u64>() >> 20,
+                sight.free_bytes >> 20
+            );
+            sight.owners.iter().for_each(|owner| self.plugin.warn_pods(&owner.record, "GpuReturnDelayed", &message));
+        }
+        self.has_told_of_delay = late.is_some() || (self.has_told_of_delay && self.waiting_since.is_some());
+    }
+
     fn tell_pod(&mut self, member: &Member, standing: Standing, hindrance: Option<&String>) {
         let plugin = self.plugin.clone();
         let memo = self.memo(&member.record.uid);
@@ -152,6 +172,7 @@ impl Lender {
 
     pub(super) fn tell(&mut self, sight: &Sight, assessment: &Assessment, requests: &Requests) {
         let Assessment { situation, hindrances } = assessment;
+        self.tell_of_delay(sight, situation);
         let mut pods = Vec::new();
         for (role, side) in [(Role::Owner, &situation.owner), (Role::Guest, &situation.guest)] {
             let Some(side) = side else { continue };
@@ -185,7 +206,7 @@ impl Lender {
             incoming_bytes: incoming_bytes(situation),
             version: requests.version,
             is_returned: situation.owner.iter().all(is_back),
-            has_guest: !situation.guest.iter().all(is_gone),
+            has_guest: !situation.guest.iter().all(is_gone) || situation.has_guests_remains,
         };
         self.plugin.loans.post(&self.gpu, Some(posting));
     }

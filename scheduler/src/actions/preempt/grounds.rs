@@ -86,7 +86,7 @@ impl Grounds {
             return all;
         }
         let pods = &cluster.snapshot.pods;
-        if subject.request.borrowing != Borrowing::Allowed && !cluster.snapshot.loans.exposed.is_empty() {
+        if subject.request.borrowing != Borrowing::Allowed && !cluster.snapshot.loans.lent.is_empty() {
             all.push(Grounds::Guests);
         }
         // Two moves at once might count on the same room.

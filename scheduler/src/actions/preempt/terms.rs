@@ -163,8 +163,17 @@ impl Terms {
         cluster: &'a Cluster,
         subject: Subject<'a>,
     ) -> impl Iterator<Item = &'a Arc<PodInfo>> + use<'a> {
-        let is_worth_evicting = |other: &PodInfo| match self.grounds {
-            Grounds::Guests => is_exposed_guest(other, cluster),
+        // Then a guest's CPU or RAM may be all that is in the way.
+        let has_open_room = self.grounds == Grounds::Guests
+            && cluster.snapshot.loans.lent.contains_key(node)
+            && cluster
+                .snapshot
+                .allocator
+                .fleet
+                .node(node)
+                .is_some_and(|node| (0..node.gpus().len()).any(|gpu| node.free_of(gpu) > 0.0));
+        let is_worth_evicting = move |other: &PodInfo| match self.grounds {
+            Grounds::Guests => has_open_room || is_exposed_guest(other, cluster),
             Grounds::Reclaim(..) => charges_of(other, cluster).next().is_some() || is_guest(other, cluster),
             _ => self.covers_pods_without_claims || !other.claims.is_empty(),
         };

@@ -74,7 +74,7 @@ impl<'a> Gpu<'a> {
     fn follow_owner(&mut self) {
         if self.owner.busy.get(self.begun).is_some_and(|busy| busy.start <= self.model.now) {
             self.begun += 1;
-            self.model.ask(Role::Owner, None, CALL);
+            self.model.ask(Role::Owner, self.owner.grows.then_some(0), CALL);
         }
         let idle_since = self.owner.busy[..self.begun].last().map_or(self.owner.held.start, |busy| busy.end);
         self.model.wish = if self.model.now >= idle_since + SUSPEND_AFTER + NOTICING { Wish::Lend } else { Wish::Stay };

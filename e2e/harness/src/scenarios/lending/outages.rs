@@ -24,7 +24,8 @@ fn kill_at_every_step(c: &Cluster, last: &str) -> Result<usize> {
     loop {
         let mut command = Local::find(&c.machine)?.command("tessera-kubelet-plugin");
         command.args(["serve", "--lend", "--node", c.node(), "--driver-root", DRIVER_DIR, "--container-files"]);
-        let mut plugin = NodeProcess(command.arg(c.machine.container_files()).stdout(Stdio::piped()).spawn()?);
+        let mut plugin =
+            NodeProcess(command.arg(c.machine.container_files()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
         let log = BufReader::new(plugin.0.stdout.take().context("the plugin has no output")?);
         let (sender, steps) = mpsc::channel();
         let step_in = |line: String| Some(line.split_once("step: ")?.1.to_owned());

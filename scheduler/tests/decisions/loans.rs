@@ -167,7 +167,7 @@ fn any_ordinary_pod_takes_the_gpu_of_a_guest_whose_owner_has_gone() {
         assert_eq!(cluster.evicted(), NOBODY);
 
         cluster.finish("owner");
-        cluster.settle();
+        cluster.run(5);
         assert_eq!(cluster.evicted(), ["guest"]);
         let overrides =
             |effect: &Effect| matches!(effect, Effect::EvictTogether(evictions) if evictions.overridden.len() == 1);
@@ -194,6 +194,7 @@ fn a_pod_that_is_left_to_kube_scheduler_has_a_guest_evicted_too() {
     cluster.finish("guest");
     assert_eq!(cluster.run(5), NOBODY);
     cluster.finish("ordinary");
+    report_idle(&mut cluster, "a", &[]);
     assert_eq!(cluster.run(30), ["replacement@a"]);
 }
 
@@ -215,7 +216,7 @@ fn a_guest_whose_cpus_keep_an_ordinary_pod_from_a_free_gpu_goes() {
     cluster.settle();
     assert_eq!(cluster.evicted(), NOBODY);
     cluster.finish("short");
-    cluster.settle();
+    cluster.run(5);
     assert_eq!(cluster.evicted(), ["guest"]);
 }
 

@@ -194,7 +194,8 @@ fn a_pod_that_is_left_to_kube_scheduler_has_a_guest_evicted_too() {
     cluster.finish("guest");
     assert_eq!(cluster.run(5), NOBODY);
     cluster.finish("ordinary");
-    report_idle(&mut cluster, "a", &[]);
+    let renewed = json!({"spec": {"renewTime": "2026-01-01T00:00:40.000000Z"}});
+    cluster.patch::<Lease>(&format!("{OWN_NAMESPACE}/a.plugin"), renewed);
     assert_eq!(cluster.run(30), ["replacement@a"]);
 }
 

@@ -8,12 +8,14 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
 pub mod gate;
+mod polls;
 
 use core::ffi::{CStr, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
+use self::polls::Poll;
 use crate::cuda;
 use crate::driver::{CUDA, Status};
 
@@ -22,6 +24,8 @@ const STUBS: usize = 2048;
 const STUB_BYTES: usize = 16;
 /// Among an entry's marks: the function does not touch the process's state, so it need not wait.
 const HARMLESS: u32 = 1 << 31;
+/// The marks of a [`Poll`] are its number, shifted by this.
+const POLL_SHIFT: u32 = 16;
 
 /// One function. The plugin writes these too.
 #[repr(C)]
@@ -79,7 +83,7 @@ fn marks_of(name: &[u8]) -> u32 {
     } else if starts(&["cuDriverGetVersion", "cuGetError", "cuGetProcAddress"]) {
         HARMLESS
     } else {
-        0
+        Poll::named(name).map_or(0, |poll| (poll as u32) << POLL_SHIFT)
     }
 }
 
@@ -108,10 +112,19 @@ unsafe extern "C" fn forward(entry: &Entry, registers: &Registers, stack: &Stack
     let Registers { integers: [a, b, c, d, e, f], floats: [x, y] } = *registers;
     // SAFETY: each argument gets the place that it had, and a function leaves alone those that it does not take.
     let call = || unsafe { core::mem::transmute::<*mut c_void, Function>(target)(a, b, c, d, e, f, x, y, *stack) };
-    match entry.marks.load(Relaxed) {
-        HARMLESS => call(),
-        marks => gate::pass(marks, call),
+    let marks = entry.marks.load(Relaxed);
+    if marks == HARMLESS {
+        return call();
     }
+    if let Some(poll) = Poll::numbered(marks >> POLL_SHIFT) {
+        // SAFETY: the caller vouches for the arguments.
+        return unsafe { polls::ask(poll, target, [a, b], call) };
+    }
+    gate::pass(marks, || {
+        let status = call();
+        gate::count_call();
+        status
+    })
 }
 
 /// Calls [`forward`] for the entry in `r11`.

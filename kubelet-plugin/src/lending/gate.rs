@@ -38,7 +38,7 @@ pub struct Meter {
     pub pid: u32,
     pub is_in_call: bool,
     pub is_waiting: bool,
-    /// Changes with each call.
+    /// Changes as each call ends, but for those that only ask how things stand.
     pub calls: u32,
     pub marks: u32,
 }

@@ -32,6 +32,8 @@ struct Memo {
     /// Each process's count of calls, once they have been read, and when one was last seen to change.
     calls: Option<Vec<(u32, u32)>>,
     called_at: Option<Instant>,
+    /// Whether a call was inside the driver at the last look.
+    was_in_call: bool,
     /// Its idle time counts from here at the earliest: from when it was first seen, or was last told to resume.
     watched_from: Instant,
     /// Why the last attempt to suspend it failed, and until when there is no other.
@@ -81,6 +83,7 @@ impl Memo {
     fn new() -> Memo {
         Memo {
             calls: None,
+            was_in_call: false,
             called_at: None,
             watched_from: Instant::now(),
             refusal: None,

@@ -21,6 +21,7 @@ use crate::{lock, system};
 const OPEN: u8 = b'o';
 /// Another pod still has memory on the GPU. New processes wait, and so does a call that runs out of memory.
 const CROWDED: u8 = b'w';
+const CLOSED: u8 = b'c';
 
 /// The marks of a process: it has called `cuInit`, has used managed memory, has shared memory with another process or
 /// device, or has got a function that passes no gate.
@@ -37,7 +38,7 @@ struct Meter {
     inside: AtomicU32,
     /// The threads that wait at the gate.
     waiting: AtomicU32,
-    /// Changes with each call.
+    /// Changes as each call ends, but for those that only ask how things stand.
     calls: AtomicU32,
     marks: AtomicU32,
 }
@@ -61,6 +62,7 @@ pub fn start_afresh() {
     for field in [&METER.inside, &METER.waiting, &METER.marks] {
         field.store(0, Relaxed);
     }
+    count_call();
     GATE.store(null_mut(), Relaxed);
     IS_JOINING.store(false, Relaxed);
 }
@@ -149,11 +151,30 @@ pub fn mark(marks: u32) {
     }
 }
 
+#[inline]
+pub fn is_closed() -> bool {
+    gate().load(SeqCst) == CLOSED
+}
+
+#[inline]
+pub fn calls() -> u32 {
+    METER.calls.load(SeqCst)
+}
+
+/// For a call that has done its work, while it is still inside.
+#[inline]
+pub fn count_call() {
+    METER.calls.fetch_add(1, SeqCst);
+}
+
+/// Whether no call is inside, and none has ended since the count was this.
+pub fn is_still_at(count: u32) -> bool {
+    METER.inside.load(SeqCst) == 0 && calls() == count
+}
+
 /// Makes a call once the gate lets it. After a success the process has these marks.
 #[inline]
 pub fn pass(marks: u32, call: impl Fn() -> Status) -> Status {
-    // Threads that race may lose a count, which still changes.
-    METER.calls.store(METER.calls.load(Relaxed).wrapping_add(1), Relaxed);
     loop {
         let gate = gate();
         METER.inside.fetch_add(1, SeqCst);

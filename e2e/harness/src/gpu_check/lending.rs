@@ -4,14 +4,17 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use tessera_allocator::requests::whole;
+use tessera_api::names::ANNOTATION_SUSPEND_AFTER;
 
 use super::{Check, number_after};
-use crate::workloads::loans::{agree_to_borrow, agree_to_lend};
+use crate::workloads::loans::agree_to_borrow;
 
 const OWNER: &str = "pytorch 20 4";
 /// It trains on while the owner returns.
 const MOVED_GUEST: &str = "pytorch 8 100";
 const JAX: &str = "jax 4 3";
+/// JAX asks about its streams every five seconds, and must have done so once since its last work.
+const JAX_IDLE_TIME: &str = "7s";
 const LARGE_GUEST_GB: u64 = 70;
 /// The owner's 20 GB, two contexts, and what a returning owner must find free.
 const OWNER_AND_OVERHEAD_GB: u64 = 25;
@@ -41,11 +44,11 @@ impl Check<'_> {
         Ok(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
     }
 
-    fn start_owner(&self, run: &str, baseline: &str) -> Result<()> {
+    fn start_owner(&self, run: &str, idle_time: &str, baseline: &str) -> Result<()> {
         self.c.allow_guests("other", true)?;
         self.c.submit_with("owner", &whole(1), |pod| {
             self.confine(pod, &format!("$TRAIN {run} on-demand"));
-            agree_to_lend(pod);
+            pod["metadata"]["annotations"][ANNOTATION_SUSPEND_AFTER] = idle_time.into();
         })?;
         check_round(&self.c.logged("owner", "round 1 ")?, baseline, 1).map(drop)
     }
@@ -74,7 +77,7 @@ impl Check<'_> {
         let baseline = output_of(of_owner)?;
         let bare = number_after(&baseline, "bare restore")?;
         println!("        {}", baseline.lines().last().unwrap_or_default());
-        self.start_owner(OWNER, &baseline)?;
+        self.start_owner(OWNER, "1s", &baseline)?;
 
         let come_back = |round, guest_gb| -> Result<bool> {
             let wait = check_round(&self.c.demand("owner", round)?, &baseline, round)?;
@@ -106,8 +109,11 @@ impl Check<'_> {
     pub fn lending_jax(&self) -> Result<String> {
         self.gpu_gigabytes()?;
         let baseline = output_of(self.start_on_host(JAX, "at-once")?)?;
-        self.start_owner(JAX, &baseline)?;
+        self.start_owner(JAX, JAX_IDLE_TIME, &baseline)?;
         self.lend_to("other/guest", "suspend", "pytorch 1 1000000")?;
+        let returns_before = self.c.loans()?["totals"]["returns"].take();
+        std::thread::sleep(std::time::Duration::from_secs(12));
+        ensure!(self.c.loans()?["totals"]["returns"] == returns_before, "JAX came back with no work to do");
         let wait = check_round(&self.c.demand("owner", 2)?, &baseline, 2)?;
         println!("        a JAX owner came back after {wait:.2} s");
 

@@ -36,7 +36,7 @@ fn lend(c: &Cluster, departure: &str, memory: &str) -> Result<()> {
 }
 
 fn an_idle_gpu_is_lent_and_comes_back(c: &Cluster) -> Result<()> {
-    c.submit_owner("owner", &whole(1), NOTEBOOK)?;
+    c.submit_owner("owner", &whole(1), &format!("{NOTEBOOK} --polls"))?;
     c.logged("owner", "holding")?;
     c.submit_guest(GUEST, "suspend", "1Gi")?;
     c.told(GUEST, &["GpuPending", "until an administrator labels its namespace"])?;

@@ -55,11 +55,11 @@ fn phase() -> MutexGuard<'static, Phase> {
 
 /// What each of the process's own calls does first. No lock takes effect until the result is dropped.
 ///
-/// The real driver holds most calls of a locked process. Those that wait for the GPU crash one that is checkpointed.
+/// The real driver holds most calls of a locked process. Those that wait for the GPU or ask about its work crash one that is checkpointed.
 pub fn wait_until_running(name: &str) -> impl Drop {
     let phase = phase();
     if matches!(*phase, Phase::Checkpointed | Phase::Failed)
-        && (name.contains("Synchronize") || name.ends_with("_ptsz"))
+        && (name.contains("Synchronize") || name.ends_with("Query") || name.ends_with("_ptsz"))
     {
         std::process::abort();
     }

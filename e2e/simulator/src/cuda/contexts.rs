@@ -157,6 +157,12 @@ export!(driver;
         wait(driver)
     }
 
+    fn cuStreamQuery(_stream: Handle) {
+        driver.current()?;
+        ensure!(!driver.has_endless_kernel, Failure::NotReady);
+        Ok(())
+    }
+
     fn cuStreamSynchronize(_stream: Handle) {
         wait(driver)
     }

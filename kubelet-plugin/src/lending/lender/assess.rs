@@ -46,7 +46,10 @@ impl Lender {
         for member in sight.members() {
             let memo = self.memo(&member.record.uid);
             let calls = Vec::from_iter(member.meters.iter().map(|meter| (meter.pid, meter.calls)));
-            let is_calling = member.meters.iter().any(|meter| meter.is_in_call || meter.is_waiting);
+            // A call that is seen only once shows in the count, unless it only asked how things stand.
+            let is_in_call = member.meters.iter().any(|meter| meter.is_in_call);
+            let is_calling = (is_in_call && memo.was_in_call) || member.meters.iter().any(|meter| meter.is_waiting);
+            memo.was_in_call = is_in_call;
             let has_called =
                 memo.calls.as_ref().is_some_and(|before| calls.iter().any(|count| !before.contains(count)));
             if is_calling || has_called {

@@ -2,8 +2,10 @@
 //!
 //! It runs only on the simulator. Where no driver is mounted it loads the node's, as a program on the host would.
 
+use std::convert::Infallible;
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -39,6 +41,31 @@ struct Options {
     /// Launch a kernel that never ends
     #[arg(long)]
     endless: bool,
+    /// With --on-demand, have another thread ask about a stream again and again, as JAX does
+    #[arg(long, requires = "on_demand")]
+    polls: bool,
+}
+
+fn poll(cuda: &Cuda, context: u64, stream: u64) -> anyhow::Result<Infallible> {
+    loop {
+        let mut is_capturing = u32::MAX;
+        cuda.call("cuCtxSetCurrent", &[context])?;
+        cuda.call("cuStreamIsCapturing", &[stream, at(&mut is_capturing)])?;
+        anyhow::ensure!(is_capturing == 0, "the stream's capture status is {is_capturing}");
+        cuda.call("cuStreamQuery", &[stream])?;
+        sleep(STEP);
+    }
+}
+
+fn start_polling(cuda: Arc<Cuda>) -> anyhow::Result<()> {
+    let context = cuda.get("cuCtxGetCurrent", &[])?;
+    let stream = cuda.get("cuStreamCreate", &[0])?;
+    std::thread::spawn(move || {
+        let Err(error) = poll(&cuda, context, stream);
+        eprintln!("{error:#}");
+        std::process::exit(1)
+    });
+    Ok(())
 }
 
 fn answer_demands(cuda: &Cuda, file: &Path, held: impl Fn() -> anyhow::Result<u64>) -> anyhow::Result<()> {
@@ -54,8 +81,9 @@ fn answer_demands(cuda: &Cuda, file: &Path, held: impl Fn() -> anyhow::Result<u6
 }
 
 pub fn run() -> anyhow::Result<()> {
-    let Options { memory, utilization, seconds, ignore_errors, on_demand, managed, endless } = Options::parse();
+    let Options { memory, utilization, seconds, ignore_errors, on_demand, managed, endless, polls } = Options::parse();
     let cuda = Cuda::load(cuda::LIBRARY).or_else(|_| Cuda::load(Machine::from_env().kernel().join(cuda::LIBRARY)))?;
+    let cuda = Arc::new(cuda);
     cuda.start(0)?;
     let kernel = cuda.kernel("busy")?;
     let mut place = [0u8; 128];
@@ -74,6 +102,9 @@ pub fn run() -> anyhow::Result<()> {
     cuda.call("cuLaunchKernel", &cuda::launch(kernel, u64::from(utilization) + 1))?;
     println!("holding {} MiB on {}", memory.max(held) >> 20, CStr::from_bytes_until_nul(&place)?.to_string_lossy());
 
+    if polls {
+        start_polling(cuda.clone())?;
+    }
     if let Some(file) = on_demand {
         return answer_demands(&cuda, &file, || {
             let mut held = 0u64;

@@ -85,6 +85,8 @@ pub const ANNOTATION_TEMPLATE: &str = "tessera.dev/template";
 pub const ANNOTATION_OBSTACLE: &str = "tessera.dev/obstacle";
 /// Annotation on a `GpuPending` event that says what to do, if that is not what the obstacle usually calls for.
 pub const ANNOTATION_NEXT_STEP: &str = "tessera.dev/next";
+/// Annotation on a plugin's event with the exact time at which it was last written.
+pub const ANNOTATION_TOLD_AT: &str = "tessera.dev/told-at";
 /// Kubernetes' annotation on a claim that was made from a template: the claim's name in its pod.
 pub const ANNOTATION_POD_CLAIM: &str = "resource.kubernetes.io/pod-claim-name";
 

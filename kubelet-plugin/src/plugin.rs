@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tessera_api::device_id::Part;
 use tessera_api::event::Notice;
 use tessera_api::gpunode::{Check, Eviction, Gpu, Level};
-use tessera_api::names::PLUGIN;
+use tessera_api::names::{ANNOTATION_TOLD_AT, PLUGIN};
 use tokio::sync::watch;
 
 use crate::activity::Tracker;
@@ -163,7 +163,10 @@ impl Plugin {
             let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);
             let notice =
                 Notice { namespace, pod: pod.clone(), warning, reason, message: message.into(), obstacle: None };
-            let event = notice.event(PLUGIN, Timestamp::now());
+            let now = Timestamp::now();
+            let mut event = notice.event(PLUGIN, now);
+            // An event's own times are in seconds, and `kubectl gpu suspend` must see a repeated answer as a new one.
+            event.metadata.annotations.get_or_insert_default().insert(ANNOTATION_TOLD_AT.into(), now.to_string());
             self.runtime.spawn(async move {
                 let name = event.metadata.name.as_deref().unwrap_or_default();
                 if let Err(error) = api.patch(name, &PatchParams::apply(PLUGIN).force(), &Patch::Apply(&event)).await {

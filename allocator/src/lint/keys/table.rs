@@ -67,6 +67,7 @@ pub const KEYS: &[Key] = &[
     own(names::ANNOTATION_RESERVATION, &[LABELS, ANNOTATIONS], &["Lease"]),
     own(names::ANNOTATION_OBSTACLE, &[ANNOTATIONS], &["Event"]),
     own(names::ANNOTATION_NEXT_STEP, &[ANNOTATIONS], &["Event"]),
+    own(names::ANNOTATION_TOLD_AT, &[ANNOTATIONS], &["Event"]),
     own(names::LABEL_CUDA, &[LABELS], &["Node"]),
     own("tessera.dev/hollow", &[LABELS], &["Node"]),
 ];

@@ -13,6 +13,7 @@ use super::{Scenario, scenario};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::machine::{Run, eventually};
 use crate::workloads::GPU_BUDGETS;
+use crate::workloads::loans::NOTEBOOK;
 
 const ADDRESS: &str = "127.0.0.1:9090";
 
@@ -134,6 +135,10 @@ fn prometheus_answers_every_query_of_the_dashboard(c: &Cluster) -> Result<()> {
     queries.iter().try_for_each(|query| {
         prometheus.gives(&query.replace("$node", ".+").replace("$__rate_interval", "2m"), None)
     })?;
+    c.submit_owner("owner", &whole(1), NOTEBOOK)?;
+    c.logged("owner", "holding")?;
+    c.says("gpu suspend owner", &["pod default/owner suspended"])?;
+    prometheus.gives("tessera_pod_suspended{pod='owner'}", Some(1.0))?;
     let (served, documented) = (served(c)?, documented(&read("docs/metrics.md")?)?);
     ensure!(served == documented, "the programs serve {served:?}, and docs/metrics.md has {documented:?}");
     for name in Regex::new(r"tessera_\w+")?.find_iter(&read("deploy/helm/tessera/files/alerts.yaml")?) {

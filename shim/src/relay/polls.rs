@@ -138,8 +138,10 @@ fn with_answers<T>(work: impl FnOnce(&mut Answers) -> T) -> Option<T> {
 pub unsafe fn ask(poll: Poll, function: *mut c_void, arguments: [u64; 2], call: impl Fn() -> Status) -> Status {
     let (handle, place, size) = poll.parts(arguments);
     let question = Question { function: function.addr(), handle };
-    if gate::is_closed()
-        && !place.is_null()
+    // To set no context pops the thread's stack of them.
+    let can_repeat = !place.is_null() && (poll != Poll::SetContext || handle != 0);
+    if can_repeat
+        && gate::is_closed()
         && let Some(Some(answer)) =
             with_answers(|answers| if gate::is_still_at(answers.calls) { answers.get(question) } else { None })
     {
@@ -150,7 +152,7 @@ pub unsafe fn ask(poll: Poll, function: *mut c_void, arguments: [u64; 2], call: 
     gate::pass(0, || {
         let calls = gate::calls();
         let status = call();
-        if status == SUCCESS && !place.is_null() {
+        if status == SUCCESS && can_repeat {
             let mut answer = Answer::default();
             // SAFETY: the driver has just written there.
             unsafe { place.copy_to_nonoverlapping(answer.as_mut_ptr(), size) };

@@ -4,8 +4,10 @@
 //! later, is at most a warning.
 
 mod admit;
+mod capacity;
 mod keys;
 mod old_names;
+pub mod other_stacks;
 mod tiny;
 
 use std::sync::LazyLock;
@@ -186,6 +188,7 @@ fn claim(devices: &DeviceClaim, placement: Option<&str>, catalog: &mut Catalog) 
         if entry.device_class_name == CLASS_SHARED {
             findings.extend(tiny::capacity(&path, &entry));
         }
+        findings.extend(capacity::of_unshared(&path, &entry));
         for (index, expression) in
             expressions(&entry.selectors).enumerate().filter(|_| !catalog.is_foreign(&entry.device_class_name))
         {
@@ -236,6 +239,7 @@ pub fn object(object: &Value, catalog: &mut Catalog) -> Vec<Finding> {
         Some("DeviceClass") => DeviceClass::deserialize(object).map(|it| class(&it)).unwrap_or_default(),
         _ => return Vec::new(),
     };
+    findings.extend(capacity::dropped(object));
     let mut of_keys = keys(object);
     of_keys.retain(|of_key| findings.iter().all(|finding| finding.field != of_key.field));
     findings.extend(of_keys);
@@ -279,6 +283,8 @@ mod tests {
         mixed["requests"] = json!([mixed["requests"][0], {"name": "other", "exactly": {"deviceClassName": CLASS_GPU}}]);
         let mut by_capacity = request(CLASS_SHARED, 1, &[]);
         by_capacity["requests"][0]["exactly"]["capacity"] = json!({"requests": {"memory": "10Mi"}});
+        let mut unshared = by_capacity.clone();
+        unshared["requests"][0]["exactly"]["deviceClassName"] = CLASS_GPU.into();
         let a_share = json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuShare", "memory": "1Gi"});
         for (devices, start, words) in [
             (
@@ -297,12 +303,26 @@ mod tests {
             (share(json!({"memory": "1Mi"}), &[]), "Warning spec.devices.config[0].opaque", "CUDA context"),
             (share(json!({"memory": "0.01%"}), &[]), "Warning spec.devices.config[0].opaque", "CUDA context"),
             (by_capacity, "Warning spec.devices.requests[0].exactly.capacity.requests.memory", "CUDA context"),
+            (unshared, "Warning spec.devices.requests[0].exactly.capacity", "shared.tessera.dev"),
             (mixed, "Error spec.devices.requests", "a claim for each"),
         ] {
             let found = findings(devices);
             assert!(matches!(&found[..], [one] if one.starts_with(start) && one.contains(words)), "{found:?}");
         }
         assert!(findings(misplaced)[0].contains("opaque.driver"));
+    }
+
+    #[test]
+    fn a_capacity_that_the_api_server_dropped_is_named() {
+        let stored = json!({"kind": "ResourceClaim", "spec": {"devices": whole(1)}});
+        let mut applied = stored.clone();
+        applied["spec"]["devices"]["requests"][0]["exactly"]["capacity"] = json!({"requests": {"shares": 1}});
+        let found = |mut claim: Value, applied: &Value| {
+            claim["metadata"]["annotations"][capacity::LAST_APPLIED] = applied.to_string().into();
+            object(&claim, &mut standard_catalog())
+        };
+        assert_eq!(found(stored.clone(), &stored), []);
+        assert!(matches!(&found(stored, &applied)[..], [one] if one.problem.contains("shared.tessera.dev")));
     }
 
     #[test]

@@ -93,15 +93,16 @@ pub fn of_template(template: &Template) -> Value {
         Some(ask) => translated(ask),
         None => request(CLASS_VFIO, 1, &[]),
     };
-    if let Some(models) = template.models() {
-        push(&mut devices["requests"][0]["exactly"]["selectors"], json!({"cel": {"expression": models.selector()}}));
+    for expression in template.selectors() {
+        push(&mut devices["requests"][0]["exactly"]["selectors"], json!({"cel": {"expression": expression}}));
     }
     devices
 }
 
 #[cfg(test)]
 mod tests {
-    use tessera_api::device_id::Part;
+    use tessera_api::device_id::{Part, Share, Strategy};
+    use tessera_api::narrowing::{NO_USE_TYPE, NO_USE_UUID, Narrowing, USE_TYPE, USE_UUID};
     use tessera_api::devices::{IDENTITY_ATTRIBUTES, device};
     use tessera_api::fixtures;
     use tessera_api::models::Models;
@@ -124,6 +125,32 @@ mod tests {
         ] {
             let name = Size::parse(size).unwrap().template().name();
             assert_eq!(of_template(&Template::of_name(&name).unwrap()), devices, "{size}");
+        }
+    }
+
+    #[test]
+    fn a_narrowed_template_takes_only_the_gpus_that_its_pod_accepts() {
+        let mut node = fixtures::h100_node("n", 2);
+        let uuid = "GPU-8993d9df-cdde-2284-8c6e-cdd7e063f692";
+        node.gpus[1].product_name = "Tesla T4".into();
+        node.gpus[1].uuid = uuid.into();
+        let a_share = Part::Share(Share { memory_mib: 1024, compute: 0, strategy: Strategy::Mps });
+        for (key, value, accepted) in [
+            (USE_TYPE, "H100", 0),
+            (NO_USE_TYPE, "t4", 0),
+            (NO_USE_TYPE, "h100,l4", 1),
+            (USE_UUID[0], uuid, 1),
+            (NO_USE_UUID[0], uuid, 0),
+        ] {
+            for (size, part) in [("1", Part::Whole), ("1Gi", a_share)] {
+                let narrowing = Narrowing::of(&[(key.into(), value.into())].into()).unwrap();
+                let template = Size::parse(size).unwrap().template().narrowed(narrowing);
+                let selector = Selector::compile(&template.selectors()[0]).unwrap();
+                for (index, gpu) in node.gpus.iter().enumerate() {
+                    let device = device(&node.driver, gpu, part);
+                    assert_eq!(selector.matches(&DeviceView::new(DRIVER, &device)), Ok(index == accepted), "{key}");
+                }
+            }
         }
     }
 

@@ -3,12 +3,14 @@
 //! [`plan`] turns what a pod's containers ask for into claims. Each claim comes from a template whose name says what
 //! it asks for, so the pod's spec, which cannot change, is enough to make the template and to charge a quota.
 
+mod limit_ranges;
 mod plan;
 mod read;
 mod rewrite;
 
 use std::collections::BTreeMap;
 
+pub use limit_ranges::check_limit_ranges;
 pub use plan::{Plan, plan};
 pub(crate) use read::{MAX_MIB, is_profile};
 
@@ -22,8 +24,8 @@ pub const REPLICA: &str = "nvidia.com/gpu.shared";
 const MIG: &str = "nvidia.com/mig-";
 pub const MEMORY: &str = "nvidia.com/gpumem";
 pub const PERCENTAGE: &str = "nvidia.com/gpumem-percentage";
-const CORES: &str = "nvidia.com/gpucores";
-const PRIORITY: &str = "nvidia.com/priority";
+pub const CORES: &str = "nvidia.com/gpucores";
+pub const PRIORITY: &str = "nvidia.com/priority";
 /// The translated names that do not hold a profile.
 pub const NAMES: [&str; 6] = [GPU, REPLICA, MEMORY, PERCENTAGE, CORES, PRIORITY];
 /// What the names of the templates start with.

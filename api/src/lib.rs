@@ -4,7 +4,8 @@
 //! offers and [`slices`] lays out what is published. An allocation refers to an offer by a [`device_id::DeviceId`],
 //! and [`usage`] decides which of those can stand side by side. [`config`] reads the opaque config of claims,
 //! [`legacy`] the resource names from before DRA, and [`one_line`] a request in a pod's annotations. The last two
-//! become claims from a [`template::Template`]. [`gang`] reads which pods start together, and [`gpubudget`] has what
+//! become claims from a [`template::Template`], which a [`narrowing`] keeps to some GPUs.
+//! [`gang`] reads which pods start together, and [`gpubudget`] has what
 //! teams are promised. [`lending`] has the terms on which idle GPUs are lent.
 
 pub mod activity;
@@ -17,15 +18,18 @@ pub mod fixtures;
 pub mod gang;
 pub mod gpubudget;
 pub mod gpunode;
+pub mod kai;
 pub mod legacy;
 pub mod lending;
 pub mod mig;
 pub mod models;
 pub mod names;
+pub mod narrowing;
 pub mod one_line;
 pub mod placement;
 pub mod pods;
 pub mod quantity;
+pub mod reapply;
 pub mod size;
 pub mod slices;
 pub mod template;

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::config::{ConfigError, quoted};
 use crate::legacy;
-use crate::models::Models;
 use crate::names::{ANNOTATION_CONTAINER, ANNOTATION_GPU};
+use crate::narrowing::Narrowing;
 use crate::pods::{self, CONTAINER_LISTS, items, push};
 use crate::size::Size;
 use crate::template::Template;
@@ -30,11 +30,11 @@ pub fn template_of(entry: &Value) -> Option<Template> {
     Template::of_name(entry["resourceClaimTemplateName"].as_str()?)
 }
 
-/// Makes all of a pod's claims from Tessera's templates ask for these models, or for any.
-pub fn set_models(spec: &mut Value, models: Option<&Models>) {
+/// Keeps all of a pod's claims from Tessera's templates to these GPUs.
+pub fn narrow(spec: &mut Value, narrowing: &Narrowing) {
     for entry in spec.get_mut("resourceClaims").and_then(Value::as_array_mut).into_iter().flatten() {
         if let Some(template) = template_of(entry) {
-            entry["resourceClaimTemplateName"] = template.with_models(models.cloned()).name().into();
+            entry["resourceClaimTemplateName"] = template.narrowed(narrowing.clone()).name().into();
         }
     }
 }
@@ -71,8 +71,10 @@ fn check_asks_once(container: &Value, spec: &Value) -> Result<(), ConfigError> {
         return Ok(());
     };
     let name = name_of(container);
-    let problem =
-        format!("container {name:.63} also asks for {other}; remove that from its resources, or this annotation");
+    let problem = format!(
+        "container {name:.63} also asks for {other}; remove that from its resources, or this annotation. If a LimitRange \
+         adds it, set it to 0"
+    );
     Err(ConfigError::of_annotation(ANNOTATION_GPU, problem))
 }
 
@@ -109,7 +111,7 @@ impl OneLine {
     }
 
     /// Gives the claim to the containers of `spec`, the valid pod spec that the request was read from. The claim is
-    /// for any model until [`set_models`] narrows it.
+    /// for any GPU until [`narrow`] is called.
     pub fn rewrite(&self, spec: &mut Value) {
         let template = self.size.template().name();
         match items(&spec["resourceClaims"]).iter().position(|entry| entry["name"] == CLAIM) {

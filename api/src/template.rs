@@ -9,20 +9,19 @@
 //! | A share in hundredths of a percent | `share-1250bp-0.x1` |
 //! | A GPU for passthrough | `vfio.x1` |
 //! | Any of those, of some models only | `gpu.x2.on-h100.or-h200` |
+//! | The same, with any other [`Narrowing`] | `gpu.x2.not-t4.off-8993d9df-cdde` |
 
 use crate::config::Memory;
 use crate::legacy::{Amounts, Ask, Kind, TEMPLATE};
-use crate::models::Models;
+use crate::narrowing::Narrowing;
 
 const PASSTHROUGH: &str = "vfio.x1";
-const FIRST_MODEL: &str = ".on-";
-const NEXT_MODEL: &str = ".or-";
 
 /// What the claims of one template ask for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Template {
     devices: Devices,
-    models: Option<Models>,
+    narrowing: Narrowing,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,44 +59,40 @@ impl Devices {
 
 impl Template {
     pub(crate) fn of_ask(ask: Ask) -> Template {
-        Template { devices: Devices::ForContainers(ask), models: None }
+        Template { devices: Devices::ForContainers(ask), narrowing: Narrowing::default() }
     }
 
     pub(crate) fn passthrough() -> Template {
-        Template { devices: Devices::Passthrough, models: None }
+        Template { devices: Devices::Passthrough, narrowing: Narrowing::default() }
     }
 
     /// The reverse of [`Template::name`].
     pub fn of_name(name: &str) -> Option<Template> {
-        let template = match Devices::of_name(name) {
-            Some(devices) => Template { devices, models: None },
-            None => {
-                let (devices, models) = name.rsplit_once(FIRST_MODEL)?;
-                let models = Models::parse(&models.replace(NEXT_MODEL, ",")).ok()?;
-                Template { devices: Devices::of_name(devices)?, models: Some(models) }
-            }
-        };
+        if !name.starts_with(TEMPLATE) {
+            return None;
+        }
+        // The devices end with their count, and no part of a narrowing starts as that does.
+        let count = name.rfind(".x")? + 1;
+        let (devices, suffix) = name.split_at(name[count..].find('.').map_or(name.len(), |length| count + length));
+        let template = Template { devices: Devices::of_name(devices)?, narrowing: Narrowing::of_suffix(suffix)? };
         (template.name() == name).then_some(template)
     }
 
     /// The name of the ResourceClaimTemplate.
     pub fn name(&self) -> String {
-        let devices = self.devices.name();
-        match &self.models {
-            Some(models) => format!("{devices}{FIRST_MODEL}{}", Vec::from_iter(models.parts()).join(NEXT_MODEL)),
-            None => devices,
-        }
+        self.devices.name() + &self.narrowing.suffix()
     }
 
-    /// The same devices, of these models only, or of any.
+    /// The same devices, on these GPUs only.
     #[must_use]
-    pub fn with_models(self, models: Option<Models>) -> Template {
-        Template { models, ..self }
+    pub fn narrowed(self, narrowing: Narrowing) -> Template {
+        Template { narrowing, ..self }
     }
 
-    /// The models that it accepts. `None` is any.
-    pub fn models(&self) -> Option<&Models> {
-        self.models.as_ref()
+    /// The CEL expressions that keep its claims to the GPUs that it accepts.
+    pub fn selectors(&self) -> Vec<String> {
+        let is_whole = self.ask().is_none_or(|ask| ask.kind == Kind::Whole);
+        self.narrowing.selectors(if is_whole { "uuid" } else { "parentUUID" })
     }
 
     /// Its devices, unless it asks for a GPU for passthrough.
@@ -127,6 +122,10 @@ mod tests {
     use super::*;
     use crate::size::Size;
 
+    fn on(models: Option<&str>) -> Narrowing {
+        Narrowing::of(&models.iter().map(|list| (crate::names::ANNOTATION_MODEL.into(), (*list).into())).collect()).unwrap()
+    }
+
     #[test]
     fn a_name_says_the_size_and_the_models() {
         for (size, models, name) in [
@@ -136,8 +135,7 @@ mod tests {
             ("1g.10gb+me", Some("H200, A100 SXM4"), "mig-1g.10gb.me.x1.on-a100-sxm4.or-h200"),
             ("vfio", Some("x2"), "vfio.x1.on-x2"),
         ] {
-            let models = models.map(|text| Models::parse(text).unwrap());
-            let template = Size::parse(size).unwrap().template().with_models(models);
+            let template = Size::parse(size).unwrap().template().narrowed(on(models));
             assert_eq!(template.name(), format!("{TEMPLATE}{name}"));
             assert_eq!(Template::of_name(&template.name()), Some(template));
         }
@@ -155,7 +153,7 @@ mod tests {
     fn the_longest_name_is_legal() {
         let models = Vec::from_iter((0..8).map(|number| format!("{number}{}", "a".repeat(15)))).join(",");
         let ask = Ask { kind: Kind::Slice(format!("1g.10gb.{}", "a".repeat(24))), count: 32 };
-        let template = Template::of_ask(ask).with_models(Some(Models::parse(&models).unwrap()));
+        let template = Template::of_ask(ask).narrowed(on(Some(&models)));
         assert!(template.name().len() <= 253);
         assert_eq!(Template::of_name(&template.name()), Some(template));
     }

@@ -141,6 +141,7 @@ fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
     };
     let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
     findings.extend(lint::old_names(&format!("{path}spec"), &spec));
+    findings.extend(lint::other_stacks::findings(path, pod));
     let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
     for (list, containers) in
         [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)]

@@ -20,7 +20,7 @@ use tessera_api::names::LABEL_TRANSLATE;
 use tessera_api::pods::is_gated;
 use tessera_scheduler::{Key, Version};
 
-use self::answer::{Answer, Facts, State, old_names};
+use self::answer::{Answer, Facts, State, asks_in_vain, old_names};
 use self::target::{Target, Workload};
 use self::verdict::Verdict;
 use crate::cluster::{Cluster, code, list, said};
@@ -207,7 +207,7 @@ pub async fn run(cluster: &Cluster, Arguments { target, output }: &Arguments) ->
             pods
         }
         None => {
-            let asking = |pod: Pod| pod.spec.as_ref().is_some_and(wants_gpus).then_some(pod);
+            let asking = |pod: Pod| (pod.spec.as_ref().is_some_and(wants_gpus) || asks_in_vain(&pod)).then_some(pod);
             list(&cluster.scoped(), ListParams::default().fields("status.phase=Pending"), asking).await?
         }
     };

@@ -37,6 +37,7 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         .route("/one-line", post(pods::mutate))
         .route("/gang", post(pods::mutate))
         .route("/translate", post(pods::translate))
+        .route("/reapply", post(pods::keep))
         .route("/check", post(checks::validate))
         .route("/lending", post(checks::validate_lending))
         .with_state(controller.clone())

@@ -5,22 +5,24 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::api::core::v1::{LimitRange, Pod, PodSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tessera_api::config::ConfigError;
 use tessera_api::cuda::Cuda;
 use tessera_api::gpunode::Level;
 use tessera_api::legacy::{self, Kind};
-use tessera_api::models::Models;
-use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_GPU};
+use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_GPU, ANNOTATION_PLACEMENT};
+use tessera_api::narrowing::Narrowing;
+use tessera_api::placement::Placement;
 use tessera_api::one_line::{self, OneLine};
 use tessera_api::pods;
 
-use super::{keys, old_names};
+use super::{keys, old_names, other_stacks};
 
 /// The kubelet's annotation on the copy of a static pod.
 const ANNOTATION_MIRROR: &str = "kubernetes.io/config.mirror";
+const SCHEDULER: &str = "spec.schedulerName";
 
 /// How many entries of one list of affinity terms or spread constraints are judged. Each may cost a look at every pod.
 pub const MAX_JUDGED_TERMS: usize = 16;
@@ -31,12 +33,19 @@ pub struct Admission {
     translates: bool,
     shared_replicas: u32,
     schedulers: Vec<String>,
+    limit_ranges: Vec<LimitRange>,
 }
 
 impl Admission {
     /// `translates` says whether the pod's old resource names become claims, and `schedulers` whose pods Tessera serves.
     pub fn new(translates: bool, shared_replicas: u32, schedulers: &[String]) -> Admission {
-        Admission { translates, shared_replicas, schedulers: schedulers.to_vec() }
+        Admission { translates, shared_replicas, schedulers: schedulers.to_vec(), limit_ranges: Vec::new() }
+    }
+
+    /// With the LimitRanges of the pod's namespace.
+    #[must_use]
+    pub fn within(self, limit_ranges: Vec<LimitRange>) -> Admission {
+        Admission { limit_ranges, ..self }
     }
 
     fn serves(&self, spec: &PodSpec) -> bool {
@@ -66,6 +75,7 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
         }
     };
     let mut spec = pod["spec"].clone();
+    let mut spreads = false;
     if annotations.contains_key(ANNOTATION_MIRROR) {
         // The kubelet runs the pod from its file, whatever becomes of this copy.
         if annotations.contains_key(ANNOTATION_GPU) {
@@ -74,7 +84,7 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
     } else {
         let request = OneLine::of(&annotations, &spec)?;
         if settings.translates {
-            warnings.extend(translate(&given, &mut spec, settings)?);
+            warnings.extend(translate(pod, &given, &mut spec, settings)?);
         }
         match request {
             Some(request) if settings.serves(&given) => request.rewrite(&mut spec),
@@ -92,9 +102,20 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
             renew_templates(&annotations, &mut spec)?;
             warnings.extend(overlong_lists(&spec));
         }
+        // Any other pod may be served by the stack that it was written for.
+        let has_claims = !pods::items(&spec["resourceClaims"]).is_empty();
+        if settings.translates || has_claims {
+            let findings = other_stacks::findings("", pod).into_iter();
+            // Here it is known which schedulers are served.
+            warnings.extend(findings.filter(|finding| finding.field != SCHEDULER).map(|finding| finding.to_string()));
+        }
+        spreads = has_claims && settings.serves(&given) && other_stacks::placement(&annotations) == Some(Placement::Spread);
     }
     if let Some(cuda) = Cuda::needed(&annotations)? {
         pods::require(&mut spec, "matchExpressions", json!(cuda.requirement()));
+    }
+    if spreads && !annotations.contains_key(ANNOTATION_PLACEMENT) {
+        pod["metadata"]["annotations"][ANNOTATION_PLACEMENT] = "spread".into();
     }
     pod["spec"] = spec;
     Ok(warnings)
@@ -130,7 +151,7 @@ fn not_served(spec: &PodSpec, consequence: &str) -> ConfigError {
          add the scheduler to Tessera's value controller.schedulers",
         pods::scheduler(spec)
     );
-    ConfigError { field: "spec.schedulerName".into(), problem }
+    ConfigError { field: SCHEDULER.into(), problem }
 }
 
 /// The warning for a copy of a pod that has lost its annotation, but not the claim that was made from it.
@@ -144,34 +165,41 @@ fn leftover_claim(spec: &Value) -> Option<String> {
     ))
 }
 
-/// Gives the claims from Tessera's templates the pod's models. They may stem from an earlier admission, if the pod is
+/// Gives the claims from Tessera's templates the GPUs that the pod accepts. They may stem from an earlier admission, if the pod is
 /// a copy of one that ran, and then it also names that one's node.
 fn renew_templates(annotations: &BTreeMap<String, String>, spec: &mut Value) -> Result<(), ConfigError> {
     if pods::items(&spec["resourceClaims"]).iter().any(|entry| one_line::template_of(entry).is_some()) {
-        one_line::set_models(spec, Models::of(annotations)?.as_ref());
+        one_line::narrow(spec, &Narrowing::of(annotations)?);
         pods::unbind(spec);
     }
     Ok(())
 }
 
-/// Translates `spec`, which is the JSON of `given`, and returns the warnings.
-fn translate(given: &PodSpec, spec: &mut Value, settings: &Admission) -> Result<Vec<String>, ConfigError> {
-    let plan = legacy::plan("spec", given, settings.shared_replicas)?;
-    let mut warnings = Vec::from_iter(old_names("spec", given).iter().map(ToString::to_string));
-    if plan.claims.is_empty() {
-        return Ok(warnings);
+/// Translates `spec`, which is the JSON of `given`, the spec of `pod`. Returns the warnings.
+fn translate(pod: &Value, given: &PodSpec, spec: &mut Value, settings: &Admission) -> Result<Vec<String>, ConfigError> {
+    let mut translated = spec.clone();
+    let mut asking = given.clone();
+    if let Some(request) = other_stacks::kai_request(pod) {
+        request.rewrite(&mut translated);
+        asking = PodSpec::deserialize(&translated)
+            .map_err(|error| ConfigError { field: "spec".into(), problem: error.to_string() })?;
     }
+    let plan = legacy::plan("spec", &asking, settings.shared_replicas)?;
+    let mut warnings = Vec::from_iter(old_names("spec", &asking).iter().map(ToString::to_string));
     if !settings.serves(given) {
-        warnings.push(format!(
-            "GPU resources are not translated for scheduler {}; add it to Tessera's value controller.schedulers",
-            pods::scheduler(given)
-        ));
+        if !plan.claims.is_empty() {
+            warnings.push(format!(
+                "GPU resources are not translated for scheduler {}; add it to Tessera's value controller.schedulers",
+                pods::scheduler(given)
+            ));
+        }
         return Ok(warnings);
     }
     if plan.claims.iter().any(|ask| matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1) {
         warnings.push("nvidia.com/gpucores is not enforced for a container with shares of several GPUs".into());
     }
-    plan.rewrite(spec);
+    plan.rewrite_keeping(&mut translated, &legacy::check_limit_ranges(&asking, &settings.limit_ranges)?);
+    *spec = translated;
     Ok(warnings)
 }
 

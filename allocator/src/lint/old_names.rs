@@ -1,6 +1,6 @@
 //! Likely mistakes in a pod's old resource names. Each could be meant, so all are warnings.
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 use tessera_api::legacy;
 use tessera_api::quantity::Quantity;
 
@@ -18,17 +18,22 @@ fn meant(name: &str) -> Option<&'static str> {
     Some(closest).filter(|_| is_near && !legacy::is_translated(name))
 }
 
-/// The findings for each limit of the pod whose spec is at `path`.
-fn each_limit(path: &str, spec: &PodSpec, problem: impl Fn(&str, &str) -> Option<String>) -> Vec<Finding> {
-    let mut findings = Vec::new();
+/// The containers of the pod whose spec is at `path`, in the order in which they start, each with its own path.
+fn containers<'a>(path: &str, spec: &'a PodSpec) -> impl Iterator<Item = (String, &'a Container)> {
     let lists =
         [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
-    for (list, containers) in lists {
-        for (at, container) in containers.iter().enumerate() {
-            for (name, amount) in container.resources.iter().flat_map(|it| it.limits.iter().flatten()) {
-                let field = format!("{path}.{list}[{at}].resources.limits[{name:.80}]");
-                findings.extend(problem(name, &amount.0).map(|problem| Finding::warning(field, problem)));
-            }
+    lists.into_iter().flat_map(move |(list, containers)| {
+        containers.iter().enumerate().map(move |(index, container)| (format!("{path}.{list}[{index}]"), container))
+    })
+}
+
+/// The findings for each limit of the pod.
+fn each_limit(path: &str, spec: &PodSpec, problem: impl Fn(&str, &str) -> Option<String>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (field, container) in containers(path, spec) {
+        for (name, amount) in container.resources.iter().flat_map(|resources| resources.limits.iter().flatten()) {
+            let field = format!("{field}.resources.limits[{name:.80}]");
+            findings.extend(problem(name, &amount.0).map(|problem| Finding::warning(field, problem)));
         }
     }
     findings
@@ -44,7 +49,37 @@ pub fn old_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
         (name == legacy::MEMORY && (1..i64::from(LEAST_MIB)).contains(&mib))
             .then(|| format!("{mib} MiB holds no CUDA context; for {mib} GiB, write {}", mib * 1024))
     });
-    [misspelt_names(path, spec), tiny].concat()
+    [misspelt_names(path, spec), tiny, without_gpus(path, spec), held_for_init(path, spec)].concat()
+}
+
+/// The containers that ask for a share of no GPU.
+fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
+    let warning = |(field, container): (String, &Container)| {
+        let limits = container.resources.as_ref()?.limits.as_ref()?;
+        let is_zero = |name: &str| limits.get(name).map(|amount| amount.0.parse() == Ok(Quantity::default()));
+        let name = [legacy::MEMORY, legacy::PERCENTAGE, legacy::CORES].into_iter().find(|name| is_zero(name) == Some(false))?;
+        let problem = format!("with {}: 0 the container gets no GPU, and no share; remove one of the two", legacy::GPU);
+        is_zero(legacy::GPU)?.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
+    };
+    containers(path, spec).filter_map(warning).collect()
+}
+
+/// The init containers whose devices are held beside those of another kind, although the two are never used together.
+fn held_for_init(path: &str, spec: &PodSpec) -> Vec<Finding> {
+    // A bad amount is an error of its own.
+    let plan = legacy::plan(path, spec, 1).unwrap_or_default();
+    let first_app = spec.init_containers.as_ref().map_or(0, Vec::len);
+    let kinds = |users: &[Vec<usize>]| Vec::from_iter(users.iter().flatten().map(|&claim| &plan.claims[claim].kind));
+    let of_apps = kinds(plan.users.get(first_app..).unwrap_or_default());
+    let mut findings = Vec::new();
+    for ((field, container), claims) in containers(path, spec).zip(&plan.users).take(first_app) {
+        let is_apart = claims.iter().any(|&claim| !of_apps.contains(&&plan.claims[claim].kind));
+        if is_apart && !of_apps.is_empty() && container.restart_policy.is_none() {
+            let problem = "the pod holds this beside its other GPUs for as long as it runs; ask as an app container does";
+            findings.push(Finding::warning(format!("{field}.resources"), problem));
+        }
+    }
+    findings
 }
 
 #[cfg(test)]

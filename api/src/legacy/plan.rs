@@ -37,6 +37,44 @@ fn covers(large: &Ask, small: &Ask) -> bool {
     large.count == small.count && comparable && has >= wants && (*compute == 0 || compute >= wanted_compute)
 }
 
+/// The least share that can serve `share`'s container, and an init container that asks for `init`.
+fn widened(share: &Ask, init: &Ask) -> Option<Ask> {
+    let (Kind::Share(has, compute), Kind::Share(wants, wanted_compute)) = (&share.kind, &init.kind) else {
+        return None;
+    };
+    let compute = if *compute == 0 { 0 } else { *compute.max(wanted_compute) };
+    let wider = Ask { kind: Kind::Share(*has.max(wants), compute), count: share.count };
+    (covers(&wider, share) && covers(&wider, init)).then_some(wider)
+}
+
+/// Has each init container use a share of a container that follows it, which grows if it must. Failing that, it uses their
+/// whole GPUs.
+fn reuse_shares(containers: &mut [(bool, Vec<Ask>)], first_app: usize) {
+    // A share that grows for one init container may be that of another, so the shares are chosen last.
+    for chooses in [false, true] {
+        for position in (0..first_app).rev() {
+            let (earlier, later) = containers.split_at_mut(position + 1);
+            let (stays, asks) = &mut earlier[position];
+            for ask in asks.iter_mut().filter(|ask| !*stays && matches!(ask.kind, Kind::Share(..))) {
+                // An app container's comes first. A sidecar that starts later has no use for its share yet, either.
+                let (inits, apps) = later.split_at_mut(first_app - position - 1);
+                let others = apps.iter_mut().chain(inits.iter_mut().rev());
+                let mut others = Vec::from_iter(others.flat_map(|(_, asks)| asks));
+                let has_whole = others.iter().any(|other| other.kind == Kind::Whole && other.count >= ask.count);
+                if let Some(large) = others.iter().find(|large| covers(large, ask)) {
+                    if chooses {
+                        *ask = Ask::clone(large);
+                    }
+                } else if let Some((wider, other)) = others.iter_mut().find_map(|other| Some((widened(other, ask)?, other))) {
+                    **other = wider;
+                } else if has_whole {
+                    ask.kind = Kind::Whole;
+                }
+            }
+        }
+    }
+}
+
 /// The unit of an ask's row, and the length of its stretch. A container's shares stay in one claim, which is what
 /// keeps them on different GPUs.
 fn measure(ask: &Ask) -> (Ask, u32) {
@@ -58,12 +96,13 @@ pub fn plan(path: &str, spec: &PodSpec, replicas: u32) -> Result<Plan, ConfigErr
         containers.push((true, read::asks(&format!("{path}.containers[{index}]"), it, replicas)?));
     }
 
+    reuse_shares(&mut containers, first_app);
+
     let mut rows: BTreeMap<Ask, (u32, BTreeSet<u32>)> = BTreeMap::new();
     let mut stretches = Vec::new();
     for (container, (stays, asks)) in containers.iter().enumerate() {
         for ask in asks {
-            let mut of_apps = containers[first_app..].iter().flat_map(|(_, asks)| asks);
-            let (unit, length) = measure(of_apps.find(|large| !stays && covers(large, ask)).unwrap_or(ask));
+            let (unit, length) = measure(ask);
             let (taken, cuts) = rows.entry(unit.clone()).or_default();
             cuts.extend([*taken, *taken + length]);
             stretches.push((container, unit, *taken..*taken + length));

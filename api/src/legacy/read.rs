@@ -51,6 +51,8 @@ pub fn asks(path: &str, container: &Container, replicas: u32) -> Result<Vec<Ask>
     asks.extend(number(REPLICA, MAX_COUNT, "replicas")?.map(|count| Ask { kind: Kind::Replica(replicas), count }));
     for (name, profile) in amounts.keys().filter_map(|name| Some((name, name.strip_prefix(MIG)?.to_ascii_lowercase())))
     {
+        // A replica of a slice becomes a slice of its own.
+        let profile = profile.strip_suffix(".shared").unwrap_or(&profile).to_owned();
         if !is_profile(&profile) {
             return Err(error(name, format!("not a MIG profile; use a name such as {MIG}1g.10gb")));
         }

@@ -5,15 +5,16 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{GPU, Plan, is_device, is_translated};
-use crate::pods::{push, tolerate, unbind};
+use crate::pods::{self, push, tolerate, unbind};
 
-/// Takes the old names out of a container, and returns them.
-fn strip(container: &mut Value) -> Vec<String> {
+/// Takes the old names out of a container, and returns them. Those in `kept` stay, with an amount of zero.
+fn strip(container: &mut Value, kept: &BTreeSet<String>) -> Vec<String> {
     let mut names = Vec::new();
     for list in ["/resources/limits", "/resources/requests"] {
         if let Some(Value::Object(amounts)) = container.pointer_mut(list) {
             names.extend(amounts.keys().filter(|name| is_translated(name)).cloned());
-            amounts.retain(|name, _| !is_translated(name));
+            amounts.retain(|name, _| !is_translated(name) || kept.contains(name));
+            amounts.iter_mut().filter(|(name, _)| kept.contains(*name)).for_each(|(_, amount)| *amount = "0".into());
         }
     }
     names
@@ -22,7 +23,13 @@ fn strip(container: &mut Value) -> Vec<String> {
 impl Plan {
     /// Carries the plan out on `spec`, the JSON of the spec that it was made for.
     pub fn rewrite(&self, spec: &mut Value) {
-        if self.claims.is_empty() {
+        self.rewrite_keeping(spec, &BTreeSet::new());
+    }
+
+    /// The same, but the old names in `kept` stay, with an amount of zero.
+    pub fn rewrite_keeping(&self, spec: &mut Value, kept: &BTreeSet<String>) {
+        // With no claim to make, an amount of memory or a priority would still keep the pod off every node.
+        if !pods::containers(spec).flat_map(pods::resource_names).any(is_translated) {
             return;
         }
         // Another webhook may have added a container since an earlier translation.
@@ -38,11 +45,14 @@ impl Plan {
             for (container, claims) in
                 spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(users.by_ref())
             {
-                tolerated.extend(strip(container).into_iter().filter(|name| is_device(name)));
+                tolerated.extend(strip(container, kept).into_iter().filter(|name| is_device(name)));
                 claims
                     .iter()
                     .for_each(|&claim| push(&mut container["resources"]["claims"], json!({"name": names[claim]})));
             }
+        }
+        if self.claims.is_empty() {
+            return;
         }
         for key in tolerated {
             tolerate(spec, &key);

@@ -27,6 +27,7 @@ fn each_old_name_has_its_claim() {
         (json!({"gpu": 2}), &["gpu.x2"][..]),
         (json!({"gpu": 0, "gpumem": 100}), &[]),
         (json!({"mig-1g.10gb": 3, "mig-1G.10GB.me": 1}), &["mig-1g.10gb.x3", "mig-1g.10gb.me.x1"]),
+        (json!({"mig-1g.10gb.shared": 1}), &["mig-1g.10gb.x1"]),
         (json!({"gpu.shared": 1}), &["replica-4.x1"]),
         (json!({"gpu": 1, "gpumem": "3k", "gpucores": 30, "priority": 1}), &["share-3000mi-30.x1"]),
         (json!({"gpumem-percentage": 25}), &["share-25percent-0.x1"]),
@@ -55,10 +56,34 @@ fn a_percentage_counts_against_a_quota_on_memory() {
 }
 
 #[test]
-fn an_init_container_reuses_a_share_that_covers_it() {
-    let app = [json!({"gpumem": 4000})];
-    assert_eq!(templates(&[json!({"gpumem": 1000})], &app).unwrap(), ["share-4000mi-0.x1"]);
-    assert_eq!(templates(&[json!({"gpumem": 8000})], &app).unwrap().len(), 2);
+fn an_init_container_reuses_a_share_of_a_container_that_follows() {
+    let mib = |mib: u32| json!({"gpumem": mib});
+    for (inits, app, expected) in [
+        (vec![mib(1000)], mib(4000), &["share-4000mi-0.x1"][..]),
+        (vec![mib(8000)], mib(4000), &["share-8000mi-0.x1"]),
+        (vec![mib(8000), mib(100), mib(6000)], json!({"gpumem": 4000, "gpucores": 30}), &["share-8000mi-30.x1"]),
+        (vec![mib(1000), mib(2000), mib(500)], json!({}), &["share-2000mi-0.x1"]),
+        (vec![mib(1000)], json!({"gpu": 1}), &["gpu.x1"]),
+        (vec![json!({"gpumem": 1000, "sidecar": true}), mib(8000)], mib(4000), &["share-1000mi-0.x1", "share-8000mi-0.x1"]),
+        (vec![json!({"gpumem-percentage": 50})], mib(4000), &["share-4000mi-0.x1", "share-50percent-0.x1"]),
+    ] {
+        assert_eq!(templates(&inits, &[app]).unwrap(), expected, "{inits:?}");
+    }
+}
+
+#[test]
+fn a_limit_range_is_checked_before_its_names_are_set_to_zero() {
+    let pod = spec(&[json!({"gpu": 1, "sidecar": true}), json!({"gpu": 2})], &[json!({"gpu": 1})]);
+    let check = |kind: &str, bound: &str, amount: &str| {
+        let range = json!({"metadata": {"name": "r"}, "spec": {"limits": [{"type": kind, bound: {GPU: amount, "cpu": "1"}}]}});
+        check_limit_ranges(&pod, &[serde_json::from_value(range).unwrap()]).map_err(|error| error.to_string())
+    };
+    for (kind, bound, amount) in [("Container", "max", "2"), ("Pod", "max", "3"), ("Container", "min", "0")] {
+        assert_eq!(check(kind, bound, amount), Ok([GPU.to_owned()].into()));
+    }
+    assert!(check("Container", "max", "1").unwrap_err().starts_with("spec.initContainers[1].resources.limits"));
+    assert!(check("Pod", "max", "2").unwrap_err().contains("for a Pod, not 3"));
+    assert!(check("Container", "min", "1").unwrap_err().contains("taken out"));
 }
 
 proptest! {

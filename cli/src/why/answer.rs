@@ -5,7 +5,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use serde::Serialize;
 use tessera_allocator::Reason;
-use tessera_allocator::lint::misspelt_names;
+use tessera_allocator::lint::{Finding, misspelt_names, other_stacks};
 use tessera_api::gang::Membership;
 use tessera_api::legacy;
 use tessera_api::names::{EVENT_RESTORED, EVENT_SUSPENDED, GATE, LABEL_TRANSLATE};
@@ -73,6 +73,17 @@ pub fn old_names(spec: &PodSpec) -> Vec<String> {
         .into_keys()
         .filter(|name| legacy::is_device(name))
         .collect()
+}
+
+/// What the pod says to other stacks, and Tessera does not do.
+fn unheeded(pod: &Pod) -> Vec<Finding> {
+    other_stacks::findings("", &serde_json::json!(pod))
+}
+
+/// Whether the pod asks for a resource of another stack that is not translated.
+pub fn asks_in_vain(pod: &Pod) -> bool {
+    let is_ours = |finding: &Finding| finding.field.contains(legacy::PREFIX);
+    unheeded(pod).iter().any(|finding| finding.field.contains(".resources.") && !is_ours(finding))
 }
 
 impl Facts {
@@ -187,9 +198,16 @@ impl Facts {
                     it.type_.as_deref() == Some("Warning") && it.reporting_component.as_deref() == Some("kubelet")
                 };
                 let trouble = self.events.iter().rfind(kubelets);
+                let message = trouble.and_then(|event| event.message.as_deref()).unwrap_or_default();
+                // In containerd's words, and in CRI-O's.
+                let lacks_runtime =
+                    ["no runtime for \"nvidia", "runtime handler nvidia"].iter().any(|words| message.contains(words));
                 let next = match trouble.and_then(|it| it.reason.as_deref()) {
                     Some("FailedPrepareDynamicResources") => {
                         "the kubelet tries again by itself; if this stays, ask an administrator to run `kubectl gpu doctor`."
+                    }
+                    Some(_) if lacks_runtime => {
+                        "remove spec.runtimeClassName and create the pod again; Tessera needs no container toolkit."
                     }
                     Some(_) => "this is not about GPUs; see `kubectl describe pod`.",
                     None => "wait for the kubelet.",
@@ -209,6 +227,21 @@ impl Facts {
 
     /// `worked_out` stands in for the controller's explanation.
     pub fn answer(&self, worked_out: Option<Verdict>) -> Answer {
+        let mut answer = self.standing(worked_out);
+        let mut findings = unheeded(&self.pod);
+        // A pod that has claims and a node was served, whatever its scheduler.
+        let is_served = !self.claims.is_empty() && self.pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some());
+        findings.retain(|finding| !(is_served && finding.field == "spec.schedulerName"));
+        answer.explanation.extend(findings.iter().map(|finding| format!("{finding}.")));
+        if other_stacks::kai_request(&serde_json::json!(self.pod)).is_some() {
+            answer.explanation.push(format!(
+                "Tessera gives it no GPU: KAI's annotations count only for new pods in a namespace with the label {LABEL_TRANSLATE}=true."
+            ));
+        }
+        answer
+    }
+
+    fn standing(&self, worked_out: Option<Verdict>) -> Answer {
         let (spec, namespace) = (self.pod.spec.clone().unwrap_or_default(), self.pod.namespace().unwrap_or_default());
         let mut conditions = self.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
         let scheduler = conditions
@@ -256,6 +289,10 @@ impl Facts {
         if !slips.is_empty() {
             let next = "correct the name and create the pod again.";
             return answer(State::Blocked, "asks for an unknown resource.", [slips, of_scheduler()].concat(), next);
+        }
+        if asks_in_vain(&self.pod) {
+            let next = "change the names and create the pod again.";
+            return answer(State::Blocked, "asks for GPUs by names that Tessera does not serve.", of_scheduler(), next);
         }
         if let Some(name) = old_names(&spec).first() {
             let (cause, next) = match self.said(&["GpuNotTranslated"]).pop() {

@@ -4,20 +4,27 @@
 //! The changes are made on the pod's JSON, so fields that this version does not know are kept.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::Context;
 use axum::Json;
 use axum::extract::State;
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{LimitRange, PodSpec};
+use kube::api::{Api, ListParams};
 use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tessera_allocator::lint;
 use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, GATE, LABEL_ALLOW_OPPORTUNISTIC};
 use tessera_api::pods::push;
+use tessera_api::reapply::reapply;
 use tessera_api::template::Template;
 
 use super::review::{Request, Review};
 use crate::Controller;
+
+/// Well within the time that the API server gives a webhook.
+const LIST_LIMIT: Duration = Duration::from_secs(2);
 
 /// Whether the pod cannot run until a controller has made a template for it.
 fn uses_own_template(spec: &PodSpec) -> bool {
@@ -40,14 +47,17 @@ fn needs_gate(controller: &Controller, namespace: &str, pod: &Value) -> bool {
         && (!controller.leadership.is_leaderless() || uses_own_template(&spec) || admission.has_budgets())
 }
 
-fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -> Json<Value> {
+fn settings(controller: &Controller, translates: bool) -> lint::Admission {
     let rules = &controller.settings.rules;
+    lint::Admission::new(translates, rules.shared_replicas, &rules.schedulers)
+}
+
+fn answer(controller: &Controller, request: &Request<Value>, settings: &lint::Admission) -> Json<Value> {
     let mut pod = request.object.clone();
-    let mut warnings =
-        match lint::admit(&mut pod, &lint::Admission::new(translates, rules.shared_replicas, &rules.schedulers)) {
-            Ok(warnings) => warnings,
-            Err(error) => return request.verdict(Err(error.to_string()), &[]),
-        };
+    let mut warnings = match lint::admit(&mut pod, settings) {
+        Ok(warnings) => warnings,
+        Err(error) => return request.verdict(Err(error.to_string()), &[]),
+    };
     if pod["metadata"]["annotations"].get(ANNOTATION_OPPORTUNISTIC).is_some()
         && !controller.admission.allows_guests(&request.namespace)
     {
@@ -62,10 +72,34 @@ fn answer(controller: &Controller, request: &Request<Value>, translates: bool) -
 }
 
 pub async fn mutate(State(controller): State<Arc<Controller>>, Json(review): Json<Review<Value>>) -> Json<Value> {
-    answer(&controller, &review.request, false)
+    answer(&controller, &review.request, &settings(&controller, false))
+}
+
+/// They are not watched, since a range and its first pod often come in one `kubectl apply`.
+async fn limit_ranges(controller: &Controller, namespace: &str) -> anyhow::Result<Vec<LimitRange>> {
+    let api = Api::namespaced(controller.client.clone(), namespace);
+    Ok(tokio::time::timeout(LIST_LIMIT, api.list(&ListParams::default())).await.context("no answer")??.items)
 }
 
 /// The API server calls this only for namespaces that have the label.
 pub async fn translate(State(controller): State<Arc<Controller>>, Json(review): Json<Review<Value>>) -> Json<Value> {
-    answer(&controller, &review.request, true)
+    // Without them the old names are taken out, and then Kubernetes itself refuses a pod that has a maximum to keep to.
+    let ranges = limit_ranges(&controller, &review.request.namespace).await.unwrap_or_else(|error| {
+        tracing::warn!(namespace = review.request.namespace, "listing LimitRanges: {error:#}");
+        Vec::new()
+    });
+    answer(&controller, &review.request, &settings(&controller, true).within(ranges))
+}
+
+/// Keeps what admission did to a pod whose manifest is applied again.
+pub async fn keep(State(controller): State<Arc<Controller>>, Json(review): Json<Review<Value, Value>>) -> Json<Value> {
+    let request = review.request;
+    let mut pod = request.object.clone();
+    if let Some(old) = &request.old_object
+        && PodSpec::deserialize(&pod["spec"]).is_ok()
+        && let Some(spec @ Value::Object(_)) = pod.get_mut("spec")
+    {
+        reapply(&old["spec"], spec, controller.settings.rules.shared_replicas);
+    }
+    request.allow(&json_patch::diff(&request.object, &pod), &[])
 }

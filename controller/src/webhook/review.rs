@@ -9,18 +9,18 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 #[derive(Deserialize)]
-pub struct Review<T> {
-    pub request: Request<T>,
+pub struct Review<T, O = Old> {
+    pub request: Request<T, O>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Request<T> {
+pub struct Request<T, O = Old> {
     uid: String,
     #[serde(default)]
     pub namespace: String,
     pub object: T,
-    pub old_object: Option<Old>,
+    pub old_object: Option<O>,
     #[serde(default)]
     pub dry_run: bool,
     pub user_info: UserInfo,
@@ -31,7 +31,7 @@ pub struct Old {
     pub metadata: ObjectMeta,
 }
 
-impl<T> Request<T> {
+impl<T, O> Request<T, O> {
     fn answer(&self, mut response: Value, warnings: &[String]) -> Json<Value> {
         response["uid"] = self.uid.as_str().into();
         response["warnings"] = warnings.into();

@@ -26,6 +26,11 @@ pub fn generated(machine: &Machine) -> anyhow::Result<Vec<(PathBuf, String)>> {
             format!("{:#}\n", serde_json::json!(GpuBudget::crd())),
         ),
         (machine.repo.join("docs/values.md"), reference::values_page(machine)?),
+        (machine.repo.join("docs/other-stacks.md"), reference::other_stacks::page()),
+        (
+            machine.repo.join("deploy/helm/tessera/files/other-stacks.json"),
+            format!("{:#}\n", reference::other_stacks::patterns()),
+        ),
     ])
 }
 

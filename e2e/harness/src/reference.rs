@@ -1,5 +1,7 @@
 //! Keeps the reference pages in step with the code. The page on metrics is checked by its scenario.
 
+pub mod other_stacks;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 

@@ -109,6 +109,51 @@ fn the_model_narrows_translated_claims() {
     assert_eq!(templates(&admitted(&[("gpu-model", "l4")], spec).0), ["gpu.x2.on-l4"]);
 }
 
+/// A pod with these annotations, whose second container has these limits, after two admissions that agree.
+fn of_other_stack(annotations: Value, limits: Value) -> (Value, Vec<String>) {
+    let containers = json!([{"name": "log"}, {"name": "main", "resources": {"limits": limits}}]);
+    let mut pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": containers}});
+    let warnings = admit(&mut pod, &settings(true)).unwrap();
+    let mut again = pod.clone();
+    assert!(admit(&mut again, &settings(true)).unwrap().iter().all(|warning| warnings.contains(warning)));
+    assert_eq!(again, pod);
+    (pod, warnings)
+}
+
+#[test]
+fn hamis_and_kais_annotations_keep_their_meaning() {
+    let annotations = json!({"nvidia.com/nouse-gputype": "T4", "hami.io/gpu-scheduler-policy": "spread"});
+    let (pod, warnings) = of_other_stack(annotations, json!({"nvidia.com/gpumem": "2000"}));
+    assert_eq!(templates(&pod["spec"]), ["share-2000mi-0.x1.not-t4"]);
+    assert_eq!(pod["metadata"]["annotations"][ANNOTATION_PLACEMENT], "spread");
+    assert_eq!(warnings, [""; 0]);
+
+    for (annotations, template, container) in [
+        (json!({"gpu-fraction": "0.29"}), "share-29percent-0.x1", 0),
+        (json!({"gpu-fraction": "0.125", "gpu-fraction-num-devices": "2"}), "share-12percent-0.x2", 0),
+        (json!({"gpu-memory": "2000", "gpu-fraction-container-name": "main"}), "share-2000mi-0.x1", 1),
+    ] {
+        let (pod, warnings) = of_other_stack(annotations, json!({}));
+        assert_eq!(templates(&pod["spec"]), [template]);
+        assert_eq!(pod["spec"]["containers"][container]["resources"]["claims"], json!([{"name": "gpu-0"}]));
+        assert_eq!(warnings, [""; 0]);
+    }
+}
+
+#[test]
+fn a_share_of_no_gpu_leaves_no_name_behind() {
+    let (pod, warnings) = of_other_stack(json!({}), json!({"nvidia.com/gpu": "0", "nvidia.com/gpumem": "2000"}));
+    assert_eq!(pod["spec"], json!({"containers": [{"name": "log"}, {"name": "main", "resources": {"limits": {}}}]}));
+    assert!(matches!(&warnings[..], [one] if one.contains("gpumem]: with nvidia.com/gpu: 0")), "{warnings:?}");
+}
+
+#[test]
+fn an_init_container_that_adds_a_device_of_another_kind_is_named() {
+    let share = json!({"name": "main", "resources": {"limits": {"nvidia.com/gpumem": "2000"}}});
+    let (_, warnings) = admitted(&[], json!({"initContainers": [asking(1)], "containers": [share]}));
+    assert!(matches!(&warnings[..], [one] if one.starts_with("spec.initContainers[0].resources")), "{warnings:?}");
+}
+
 #[test]
 fn one_line_and_old_names_may_serve_different_containers() {
     let (spec, _) = admitted(&[("gpu", "25%")], json!({"containers": [{"name": "main"}, asking(1)]}));

@@ -137,3 +137,19 @@ fn a_pod_on_a_faulty_gpu_is_advised_to_leave_it_until_it_recovers() {
         assert!(on_node.answer(None).next.is_none_or(|next| !next.contains("delete")));
     }
 }
+
+#[test]
+fn what_a_pod_says_to_another_stack_is_named() {
+    let mut volcano = facts("a", "FailedScheduling", "", json!({}));
+    let container = json!({"name": "main", "resources": {"limits": {"volcano.sh/vgpu-memory": "2000"}}});
+    volcano.pod.spec = serde_json::from_value(json!({"containers": [container]})).unwrap();
+    volcano.claims.clear();
+    let answer = volcano.answer(None);
+    assert!(answer.headline.contains("does not serve") && answer.explanation[0].contains("write nvidia.com/gpumem"));
+
+    let mut classed = facts("a", "FailedCreatePodSandBox", "no runtime for \"nvidia\" is configured", json!({}));
+    classed.events[0].type_ = Some("Warning".into());
+    classed.events[0].reporting_component = Some("kubelet".into());
+    classed.pod.spec.as_mut().unwrap().node_name = Some("n".into());
+    assert!(classed.answer(None).next.unwrap().starts_with("remove spec.runtimeClassName"));
+}

@@ -114,6 +114,7 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 
 {{- define "tessera.controller.cluster" -}}
 - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [list, watch]}
+- {apiGroups: [""], resources: [limitranges], verbs: [list]}
 - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
 - apiGroups: [storage.k8s.io]
   resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]

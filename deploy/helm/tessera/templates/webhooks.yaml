@@ -41,14 +41,38 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
-      - name: uses-old-names
+      {{- $others := .Files.Get "files/other-stacks.json" | fromJson }}
+      - name: speaks-to-another-stack
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-            c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))
+            c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/') || name.matches('{{ $others.resources }}'))
+            || c.?env.orValue([]).exists(variable, variable.name.matches('{{ $others.variables }}')))
+          || object.metadata.?annotations.orValue({}).exists(key, key.matches('{{ $others.annotations }}'))
       - name: is-no-static-pod-and-not-ours
         expression: >-
           !object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()
           && request.namespace != '{{ .Release.Namespace }}'
+  # Lets the manifest of a pod that was rewritten be applied again.
+  - name: reapply.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /reapply}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+    matchConditions:
+      - name: changes-what-admission-rewrites
+        expression: >-
+          request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tessera-controller'
+          && (oldObject.spec.?resourceClaims.orValue([]).exists(claim,
+              claim.?resourceClaimTemplateName.orValue('').startsWith('tessera-translated.'))
+            || oldObject.metadata.?annotations.orValue({}).exists(key, key.startsWith('tessera.dev/'))
+            || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+              c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/'))))
+          && ['containers', 'initContainers', 'tolerations', 'affinity', 'nodeName'].exists(member,
+            object.spec[?member] != oldObject.spec[?member])
   # Such a pod would start without a GPU if this failed open. None of Tessera's own pods has the annotation.
   - name: one-line.tessera.dev
     admissionReviewVersions: [v1]

@@ -1,0 +1,265 @@
+//! Names what a pod says to the device plugin, HAMi, KAI or Volcano, and Tessera does not do.
+//!
+//! Admission, `kubectl gpu lint` and `kubectl gpu why` all go by the [`TABLE`], and the manual's page is made from it.
+
+mod table;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use tessera_api::config::quoted;
+use tessera_api::names::{ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_PLACEMENT};
+use tessera_api::narrowing::Narrowing;
+use tessera_api::one_line::template_of;
+use tessera_api::placement::Placement;
+use tessera_api::pods::{self, CONTAINER_LISTS, items};
+use tessera_api::{kai, legacy};
+
+use self::table::{CDI, GPU_POLICY, NODE_POLICY, VISIBLE_DEVICES, look_up};
+pub use self::table::{Entry, Place, Stack, TABLE, Treatment};
+use super::Finding;
+
+type Annotations = BTreeMap<String, String>;
+
+/// How a pod asks for GPUs.
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    Not,
+    /// By names that Tessera does not translate, or by claims that its author wrote.
+    Otherwise,
+    /// By what admission makes claims of, or has made them of.
+    Translated,
+    /// By KAI's annotations, which admission has yet to translate.
+    AsUnderKai,
+}
+
+/// One of the table's names in a pod.
+struct Mention<'a> {
+    field: String,
+    entry: &'static Entry,
+    pattern: &'static str,
+    value: &'a Value,
+}
+
+fn mentions(pod: &Value) -> Vec<Mention<'_>> {
+    let mut found = Vec::new();
+    let mut note = |place, name: &str, value, field: &dyn Fn() -> String| {
+        found.extend(look_up(place, name).map(|(entry, pattern)| Mention { field: field(), entry, pattern, value }));
+    };
+    let shown = |name: &str| format!("{:.80}", name.escape_debug().to_string());
+    for (place, map) in [(Place::Annotation, "annotations"), (Place::Label, "labels")] {
+        for (name, value) in pod["metadata"][map].as_object().into_iter().flatten() {
+            note(place, name, value, &|| format!("metadata.{map}[{}]", shown(name)));
+        }
+    }
+    let spec = &pod["spec"];
+    for (place, member) in [(Place::Scheduler, "schedulerName"), (Place::RuntimeClass, "runtimeClassName")] {
+        note(place, spec[member].as_str().unwrap_or_default(), &spec[member], &|| format!("spec.{member}"));
+    }
+    for list in CONTAINER_LISTS {
+        for (index, container) in items(&spec[list]).iter().enumerate() {
+            for name in std::collections::BTreeSet::from_iter(pods::resource_names(container)) {
+                note(Place::Resource, name, &Value::Null, &|| format!("spec.{list}[{index}].resources.limits[{}]", shown(name)));
+            }
+            for variable in items(&container["env"]) {
+                let name = variable["name"].as_str().unwrap_or_default();
+                note(Place::Variable, name, &variable["value"], &|| format!("spec.{list}[{index}].env[{}]", shown(name)));
+            }
+        }
+    }
+    found
+}
+
+fn annotations_of(pod: &Value) -> Annotations {
+    let all = pod["metadata"]["annotations"].as_object().into_iter().flatten();
+    all.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect()
+}
+
+fn way(annotations: &Annotations, spec: &Value) -> Way {
+    let names = || pods::containers(spec).flat_map(pods::resource_names);
+    let claims = items(&spec["resourceClaims"]);
+    if annotations.contains_key(ANNOTATION_GPU)
+        || names().any(legacy::asks_for_gpu)
+        || claims.iter().any(|claim| template_of(claim).is_some())
+    {
+        Way::Translated
+    } else if !claims.is_empty() || names().any(|name| look_up(Place::Resource, name).is_some()) {
+        Way::Otherwise
+    } else if annotations.contains_key(kai::FRACTION) || annotations.contains_key(kai::MEMORY) {
+        Way::AsUnderKai
+    } else {
+        Way::Not
+    }
+}
+
+/// The share that a pod asks for by KAI's annotations and in no other way. A bad one is among the [`findings`].
+pub fn kai_request(pod: &Value) -> Option<kai::Request> {
+    let annotations = annotations_of(pod);
+    if way(&annotations, &pod["spec"]) != Way::AsUnderKai {
+        return None;
+    }
+    kai::Request::of(&annotations, &pod["spec"]).ok()?
+}
+
+fn policy(text: &str) -> Option<Placement> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "binpack" => Some(Placement::Pack),
+        "spread" => Some(Placement::Spread),
+        _ => None,
+    }
+}
+
+/// The placement of a pod with these annotations, by Tessera's own or else by HAMi's.
+pub fn placement(annotations: &Annotations) -> Option<Placement> {
+    let own = annotations.get(ANNOTATION_PLACEMENT).and_then(|text| Placement::parse(text).ok());
+    own.or_else(|| [GPU_POLICY, NODE_POLICY].iter().find_map(|key| annotations.get(*key)?.split(',').find_map(policy)))
+}
+
+/// Why an annotation that is honoured as a rule has not its full effect on this pod.
+fn shortfall(key: &str, annotations: &Annotations, spec: &Value, way: Way) -> Option<String> {
+    let text = annotations.get(key)?;
+    match key {
+        GPU_POLICY | NODE_POLICY => match policy(text) {
+            chosen @ Some(_) if chosen == placement(annotations) => None,
+            Some(_) => Some(format!("one placement holds for node and GPU, and this is not it; set only {ANNOTATION_PLACEMENT}")),
+            None => Some(format!(
+                "of {}, only binpack or spread has an effect; use one of them, or write a claim with constraints",
+                quoted(text)
+            )),
+        },
+        kai::DEVICES | kai::CONTAINER => {
+            let has_size = annotations.contains_key(kai::FRACTION) || annotations.contains_key(kai::MEMORY);
+            (!has_size).then(|| format!("this has no effect by itself; add {}, or remove it", kai::FRACTION))
+        }
+        kai::FRACTION | kai::MEMORY => {
+            let has_own_names = pods::containers(spec).flat_map(pods::resource_names).any(legacy::asks_for_gpu);
+            (way == Way::Otherwise || has_own_names || annotations.contains_key(ANNOTATION_GPU))
+                .then(|| "this has no effect, since the pod also asks for GPUs in another way; remove one of the two".into())
+        }
+        _ if way == Way::Otherwise => Some(format!(
+            "this narrows only a request in one line or by nvidia.com/ names; use {ANNOTATION_MODEL}, or a selector in the claim"
+        )),
+        _ => None,
+    }
+}
+
+/// Whether the name would get a GPU to a pod that asks for none.
+fn goes_around(mention: &Mention) -> bool {
+    match mention.pattern {
+        VISIBLE_DEVICES => !["", "none", "void"].contains(&mention.value.as_str().unwrap_or("from elsewhere")),
+        CDI => mention.value.as_str().is_some_and(|devices| devices.contains("nvidia.com/")),
+        _ => false,
+    }
+}
+
+/// The findings for a pod, or a template of pods, at `path`. That ends with a dot unless it is empty.
+pub fn findings(path: &str, pod: &Value) -> Vec<Finding> {
+    let annotations = annotations_of(pod);
+    let spec = &pod["spec"];
+    let way = way(&annotations, spec);
+    let scheduler = spec["schedulerName"].as_str().and_then(|name| look_up(Place::Scheduler, name));
+    let mut findings = Vec::new();
+    for mention in mentions(pod) {
+        let Entry { stack, place, treatment, .. } = *mention.entry;
+        let is_read_by_its_scheduler =
+            scheduler.is_some_and(|(own, _)| own.stack == stack) && ![Place::Resource, Place::Scheduler].contains(&place);
+        let counts = match mention.pattern {
+            // Beside a request, `all` is what the pod gets anyway.
+            VISIBLE_DEVICES if way != Way::Not && mention.value == "all" => false,
+            VISIBLE_DEVICES | CDI => goes_around(&mention),
+            _ => way != Way::Not && !is_read_by_its_scheduler,
+        };
+        let problem = match treatment {
+            _ if !counts => None,
+            Treatment::Warned(warning) => Some(warning.into()),
+            Treatment::Honoured(_) if place == Place::Annotation => shortfall(mention.pattern, &annotations, spec, way),
+            Treatment::Honoured(_) | Treatment::Unused(_) => None,
+        };
+        findings.extend(problem.map(|problem| Finding::warning(mention.field, problem)));
+    }
+    // KAI's keys have no domain, so a value that KAI would refuse may be meant for something else.
+    if way == Way::AsUnderKai
+        && let Err(error) = kai::Request::of(&annotations, spec)
+    {
+        findings.push(Finding::warning(error.field, format!("{}. As it is, the pod gets no GPU", error.problem)));
+    }
+    if matches!(way, Way::Translated | Way::AsUnderKai)
+        && let Err(error) = Narrowing::of(&annotations)
+        && !error.field.contains(ANNOTATION_MODEL)
+    {
+        findings.push(error.into());
+    }
+    findings.into_iter().map(|finding| Finding { field: format!("{path}{}", finding.field), ..finding }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn share() -> Value {
+        json!({"spec": {"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpumem": "2000"}}}]}})
+    }
+
+    fn with(mut pod: Value, place: Place, name: &str, value: &str) -> Value {
+        match place {
+            Place::Resource => pod["spec"]["containers"][0]["resources"]["limits"][name] = "1".into(),
+            Place::Annotation => pod["metadata"]["annotations"][name] = value.into(),
+            Place::Label => pod["metadata"]["labels"][name] = value.into(),
+            Place::Variable => pod["spec"]["containers"][0]["env"] = json!([{"name": name, "value": value}]),
+            Place::Scheduler => pod["spec"]["schedulerName"] = name.into(),
+            Place::RuntimeClass => pod["spec"]["runtimeClassName"] = name.into(),
+        }
+        pod
+    }
+
+    fn problems(pod: &Value) -> Vec<String> {
+        findings("", pod).into_iter().map(|finding| finding.problem).collect()
+    }
+
+    #[test]
+    fn every_name_of_the_table_is_treated_as_its_entry_says() {
+        for entry in TABLE {
+            for pattern in entry.names {
+                let name = pattern.replace('*', "x");
+                assert_eq!(look_up(entry.place, &name).unwrap().1, *pattern, "an earlier entry hides it");
+                let found = problems(&with(share(), entry.place, &name, "nvidia.com/gpu=0"));
+                match entry.treatment {
+                    Treatment::Warned(warning) => assert!(found == [warning] && warning.contains("; "), "{name}: {found:?}"),
+                    Treatment::Unused(_) => assert_eq!(found, [""; 0], "{name}"),
+                    // The value is none that it takes.
+                    Treatment::Honoured(_) if entry.place == Place::Annotation => {
+                        assert_eq!(found.len(), 1, "{name}");
+                    }
+                    Treatment::Honoured(_) => assert_eq!(found, [""; 0], "{name}"),
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_name_gets_a_warning_only_where_it_loses_its_meaning() {
+        let no_gpu = || json!({"spec": {"containers": [{"name": "main"}]}});
+        let own_claim = json!({"spec": {"containers": [], "resourceClaims": [{"name": "a", "resourceClaimName": "a"}]}});
+        let under_volcano = with(share(), Place::Scheduler, "volcano", "");
+        let spreading = with(share(), Place::Annotation, GPU_POLICY, "Spread");
+        for (pod, place, name, value, warnings) in [
+            (share(), Place::Annotation, "nvidia.com/nouse-gputype", "T4", 0),
+            (own_claim, Place::Annotation, "nvidia.com/nouse-gputype", "T4", 1),
+            (spreading.clone(), Place::Annotation, NODE_POLICY, "spread", 0),
+            (spreading, Place::Annotation, NODE_POLICY, "binpack", 1),
+            (no_gpu(), Place::Annotation, kai::FRACTION, "0.5", 0),
+            (no_gpu(), Place::Annotation, kai::MEMORY, "16GB", 1),
+            (no_gpu(), Place::Label, "kai.scheduler/queue", "a", 0),
+            (no_gpu(), Place::Variable, VISIBLE_DEVICES, "all", 1),
+            (no_gpu(), Place::Variable, VISIBLE_DEVICES, "void", 0),
+            (share(), Place::Variable, VISIBLE_DEVICES, "all", 0),
+            (no_gpu(), Place::Annotation, "cdi.k8s.io/nic", "example.com/nic=0", 0),
+            (under_volcano, Place::Annotation, "volcano.sh/preemptable", "true", 1),
+        ] {
+            let found = problems(&with(pod, place, name, value));
+            assert_eq!(found.len(), warnings, "{name}: {value}: {found:?}");
+        }
+    }
+}

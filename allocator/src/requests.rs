@@ -102,10 +102,10 @@ pub fn of_template(template: &Template) -> Value {
 #[cfg(test)]
 mod tests {
     use tessera_api::device_id::{Part, Share, Strategy};
-    use tessera_api::narrowing::{NO_USE_TYPE, NO_USE_UUID, Narrowing, USE_TYPE, USE_UUID};
     use tessera_api::devices::{IDENTITY_ATTRIBUTES, device};
     use tessera_api::fixtures;
     use tessera_api::models::Models;
+    use tessera_api::narrowing::{NO_USE_TYPE, NO_USE_UUID, Narrowing, USE_TYPE, USE_UUID};
     use tessera_api::size::Size;
 
     use super::*;
@@ -139,6 +139,7 @@ mod tests {
             (USE_TYPE, "H100", 0),
             (NO_USE_TYPE, "t4", 0),
             (NO_USE_TYPE, "h100,l4", 1),
+            (NO_USE_TYPE, "t4,p4,p40,p100,v100,k80,m60,a10,a2,a16,a30,a40,l4,l20,2080,3090,4090,5090,a800,h800", 0),
             (USE_UUID[0], uuid, 1),
             (NO_USE_UUID[0], uuid, 0),
         ] {

@@ -67,6 +67,10 @@ pub const ANNOTATION_RESERVATION: &str = "tessera.dev/reservation";
 pub const ANNOTATION_PLACEMENT: &str = "tessera.dev/placement";
 /// Annotation on a `GpuNode` with the time at which `kubectl gpu drain` last emptied one of its GPUs.
 pub const ANNOTATION_DRAINED_AT: &str = "tessera.dev/drained-at";
+/// Annotation on a `GpuNode` that the controller has freed from its Node, so that its settings outlive that.
+pub const ANNOTATION_KEPT: &str = "tessera.dev/kept";
+/// Label on an MPS supervisor's pod that waits to be replaced.
+pub const LABEL_OUTDATED: &str = "tessera.dev/outdated";
 /// Annotation that the controller changes on a claim to make a write of unknown fate fail.
 pub const ANNOTATION_FENCE: &str = "tessera.dev/fence";
 /// Label on a namespace whose pods' resource names from before DRA become claims.
@@ -95,6 +99,10 @@ pub const EVENT_SUSPENDED: &str = "GpuSuspended";
 pub const EVENT_RESTORED: &str = "GpuRestored";
 pub const EVENT_REFUSED: &str = "GpuCommandRefused";
 
+/// The Secret whose `token` gives access to the metrics, where they need one.
+pub const METRICS_SECRET: &str = "tessera-metrics-token";
+/// The HTTP header for that token through the API server's proxy, which drops `Authorization`.
+pub const METRICS_HEADER: &str = "x-tessera-token";
 /// The name of both webhook configurations.
 pub const WEBHOOKS: &str = "tessera";
 /// The controller's name as a field manager and source of events.

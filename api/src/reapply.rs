@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::legacy::{self, Plan};
+use crate::legacy::{self, Amounts, Ask, Plan};
 use crate::names::LABEL_CUDA;
 use crate::one_line::{self, template_of};
 use crate::pods::{self, CONTAINER_LISTS, items, only_node, push};
@@ -19,9 +19,7 @@ fn only_lacks(old: &Value, new: &Value, is_added: &impl Fn(&Value) -> bool) -> b
             new.as_object().into_iter().flatten().all(|(name, _)| members.contains_key(name))
                 && members.iter().all(|(name, member)| only_lacks(member, &new[name], is_added))
         }
-        Value::Array(all) if new.is_null() => {
-            all.iter().all(|item| is_added(item) || only_lacks(item, new, is_added))
-        }
+        Value::Array(all) if new.is_null() => all.iter().all(|item| is_added(item) || only_lacks(item, new, is_added)),
         Value::Array(all) => {
             let kept = Vec::from_iter(all.iter().filter(|item| !is_added(item) || items(new).contains(item)));
             kept.len() == items(new).len()
@@ -53,6 +51,30 @@ fn plan_behind(spec: &Value) -> Plan {
     Plan { claims, users: pods::containers(spec).map(positions).collect() }
 }
 
+/// `new`, with what a LimitRange once gave its containers in place of the zeros that translation left of that.
+fn with_defaults(new: &Value, behind: &Plan) -> Value {
+    let mut spec = new.clone();
+    let mut users = behind.users.iter();
+    for list in CONTAINER_LISTS {
+        for (container, claims) in
+            spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(&mut users)
+        {
+            let mut in_all = Amounts::new();
+            let mut of_one_gpu = Amounts::new();
+            for ask in claims.iter().map(|&claim| &behind.claims[claim]) {
+                ask.charge(&mut in_all);
+                Ask { count: 1, ..ask.clone() }.charge(&mut of_one_gpu);
+            }
+            let limits = container.pointer_mut("/resources/limits").and_then(Value::as_object_mut);
+            for (name, amount) in limits.into_iter().flatten().filter(|(_, amount)| *amount == "0") {
+                let amounts = if legacy::is_device(name) { &in_all } else { &of_one_gpu };
+                *amount = amounts.get(name).unwrap_or(&0).to_string().into();
+            }
+        }
+    }
+    spec
+}
+
 fn restore_old_names(old: &Value, new: &mut Value) {
     for list in ["limits", "requests"] {
         if let Some(Value::Object(amounts)) = new.get_mut(list) {
@@ -82,7 +104,8 @@ fn is_added_to_affinity(item: &Value) -> bool {
 /// Brings `new` in line with `old`. Both are the JSON of valid pod specs.
 pub fn reapply(old: &Value, new: &mut Value, replicas: u32) {
     let is_translated = plan_of(old, replicas).is_some_and(|plan| plan.claims.is_empty());
-    let asks_as_before = is_translated && plan_of(new, replicas) == Some(plan_behind(old));
+    let behind = plan_behind(old);
+    let asks_as_before = is_translated && plan_of(&with_defaults(new, &behind), replicas) == Some(behind);
     let is_added_claim = |claim: &Value| {
         items(&old["resourceClaims"]).iter().any(|entry| entry["name"] == claim["name"] && template_of(entry).is_some())
     };
@@ -141,6 +164,17 @@ mod tests {
         assert_eq!(applied_over(&stored, manifest("2", "a")), stored);
         assert_ne!(applied_over(&stored, manifest("1", "a"))["containers"], stored["containers"]);
         assert_ne!(applied_over(&stored, manifest("2", "b"))["affinity"], stored["affinity"]);
+    }
+
+    #[test]
+    fn the_default_of_a_limit_range_is_no_change() {
+        let spec = |gpus: &str| {
+            let container = |limits: Value| json!({"name": "c", "resources": {"limits": limits}});
+            json!({"containers": [container(json!({legacy::GPU: gpus, legacy::MEMORY: "2000"})), container(json!({legacy::GPU: gpus}))]})
+        };
+        let mut stored = spec("1");
+        plan_of(&stored, 4).unwrap().rewrite_keeping(&mut stored, &[legacy::GPU.into()].into());
+        assert_eq!(applied_over(&stored, spec("0"))["containers"], stored["containers"]);
     }
 
     #[test]

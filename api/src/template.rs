@@ -123,7 +123,8 @@ mod tests {
     use crate::size::Size;
 
     fn on(models: Option<&str>) -> Narrowing {
-        Narrowing::of(&models.iter().map(|list| (crate::names::ANNOTATION_MODEL.into(), (*list).into())).collect()).unwrap()
+        Narrowing::of(&models.iter().map(|list| (crate::names::ANNOTATION_MODEL.into(), (*list).into())).collect())
+            .unwrap()
     }
 
     #[test]

@@ -14,8 +14,8 @@ use tessera_api::gpunode::Level;
 use tessera_api::legacy::{self, Kind};
 use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_GPU, ANNOTATION_PLACEMENT};
 use tessera_api::narrowing::Narrowing;
-use tessera_api::placement::Placement;
 use tessera_api::one_line::{self, OneLine};
+use tessera_api::placement::Placement;
 use tessera_api::pods;
 
 use super::{keys, old_names, other_stacks};
@@ -75,7 +75,7 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
         }
     };
     let mut spec = pod["spec"].clone();
-    let mut spreads = false;
+    let mut placement = None;
     if annotations.contains_key(ANNOTATION_MIRROR) {
         // The kubelet runs the pod from its file, whatever becomes of this copy.
         if annotations.contains_key(ANNOTATION_GPU) {
@@ -109,13 +109,16 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
             // Here it is known which schedulers are served.
             warnings.extend(findings.filter(|finding| finding.field != SCHEDULER).map(|finding| finding.to_string()));
         }
-        spreads = has_claims && settings.serves(&given) && other_stacks::placement(&annotations) == Some(Placement::Spread);
+        if has_claims && settings.serves(&given) && !annotations.contains_key(ANNOTATION_PLACEMENT) {
+            placement = other_stacks::placement(&annotations);
+        }
     }
     if let Some(cuda) = Cuda::needed(&annotations)? {
         pods::require(&mut spec, "matchExpressions", json!(cuda.requirement()));
     }
-    if spreads && !annotations.contains_key(ANNOTATION_PLACEMENT) {
-        pod["metadata"]["annotations"][ANNOTATION_PLACEMENT] = "spread".into();
+    if let Some(placement) = placement {
+        let word = if placement == Placement::Spread { "spread" } else { "pack" };
+        pod["metadata"]["annotations"][ANNOTATION_PLACEMENT] = word.into();
     }
     pod["spec"] = spec;
     Ok(warnings)

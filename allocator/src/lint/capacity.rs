@@ -27,9 +27,11 @@ pub fn of_unshared(path: &str, request: &DeviceSubRequest) -> Option<Finding> {
 fn asks_for_capacity(object: &Value) -> bool {
     let spec = object["spec"].get("spec").unwrap_or(&object["spec"]);
     let requests = items(&spec["devices"]["requests"]).iter();
-    let mut alternatives = requests.flat_map(|request| items(&request["firstAvailable"]).iter().chain([&request["exactly"]]));
+    let mut alternatives =
+        requests.flat_map(|request| items(&request["firstAvailable"]).iter().chain([&request["exactly"]]));
     alternatives.any(|request| {
-        request["capacity"]["requests"].is_object() && CLASSES.iter().any(|(class, _)| request["deviceClassName"] == *class)
+        request["capacity"]["requests"].is_object()
+            && CLASSES.iter().any(|(class, _)| request["deviceClassName"] == *class)
     })
 }
 

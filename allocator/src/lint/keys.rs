@@ -10,13 +10,12 @@ mod table;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tessera_api::legacy;
 use tessera_api::names::{
     ANNOTATION_CONTAINER, ANNOTATION_GANG_SIZE, ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_MOVABLE,
     ANNOTATION_OPPORTUNISTIC, ANNOTATION_PLACEMENT, ANNOTATION_SAME, ANNOTATION_SUSPEND_AFTER, LABEL_GANG,
 };
 use tessera_api::one_line::OneLine;
-use tessera_api::pods;
+use tessera_api::{kai, legacy, pods};
 
 use self::sites::{Site, sites};
 use self::table::{ANNOTATIONS, DOMAIN, KEYS, Key, LABELS, POD};
@@ -121,7 +120,7 @@ fn misplaced(key: &Key, site: &Site, map: &str, sites: &[Site]) -> Option<String
 /// Whether a pod may get a GPU. Its claims cannot be seen from here, so any claim counts.
 fn asks_for_gpu(pod: &Value) -> bool {
     let mut resources = pods::containers(&pod["spec"]).flat_map(pods::resource_names);
-    pod["metadata"][ANNOTATIONS].get(ANNOTATION_GPU).is_some()
+    [ANNOTATION_GPU, kai::FRACTION, kai::MEMORY].iter().any(|key| pod["metadata"][ANNOTATIONS].get(key).is_some())
         || !pods::items(&pod["spec"]["resourceClaims"]).is_empty()
         || resources.any(|name| legacy::asks_for_gpu(name) || name.starts_with(CLASS_RESOURCE))
 }

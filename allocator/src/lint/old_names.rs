@@ -57,7 +57,9 @@ fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
     let warning = |(field, container): (String, &Container)| {
         let limits = container.resources.as_ref()?.limits.as_ref()?;
         let is_zero = |name: &str| limits.get(name).map(|amount| amount.0.parse() == Ok(Quantity::default()));
-        let name = [legacy::MEMORY, legacy::PERCENTAGE, legacy::CORES].into_iter().find(|name| is_zero(name) == Some(false))?;
+        let name = [legacy::MEMORY, legacy::PERCENTAGE, legacy::CORES]
+            .into_iter()
+            .find(|name| is_zero(name) == Some(false))?;
         let problem = format!("with {}: 0 the container gets no GPU, and no share; remove one of the two", legacy::GPU);
         is_zero(legacy::GPU)?.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
     };
@@ -75,7 +77,8 @@ fn held_for_init(path: &str, spec: &PodSpec) -> Vec<Finding> {
     for ((field, container), claims) in containers(path, spec).zip(&plan.users).take(first_app) {
         let is_apart = claims.iter().any(|&claim| !of_apps.contains(&&plan.claims[claim].kind));
         if is_apart && !of_apps.is_empty() && container.restart_policy.is_none() {
-            let problem = "the pod holds this beside its other GPUs for as long as it runs; ask as an app container does";
+            let problem =
+                "the pod holds this beside its other GPUs for as long as it runs; ask as an app container does";
             findings.push(Finding::warning(format!("{field}.resources"), problem));
         }
     }

@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use tessera_api::config::quoted;
-use tessera_api::names::{ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_PLACEMENT};
-use tessera_api::narrowing::Narrowing;
+use tessera_api::names::{
+    ANNOTATION_CONTAINER, ANNOTATION_GPU, ANNOTATION_MODEL, ANNOTATION_PLACEMENT, LABEL_TRANSLATE,
+};
+use tessera_api::narrowing::{self, Narrowing};
 use tessera_api::one_line::template_of;
 use tessera_api::placement::Placement;
 use tessera_api::pods::{self, CONTAINER_LISTS, items};
@@ -39,31 +41,40 @@ struct Mention<'a> {
     entry: &'static Entry,
     pattern: &'static str,
     value: &'a Value,
+    /// The container that it stands in, or null.
+    container: &'a Value,
 }
 
 fn mentions(pod: &Value) -> Vec<Mention<'_>> {
     let mut found = Vec::new();
-    let mut note = |place, name: &str, value, field: &dyn Fn() -> String| {
-        found.extend(look_up(place, name).map(|(entry, pattern)| Mention { field: field(), entry, pattern, value }));
+    let mut note = |place, name: &str, value, container, field: &dyn Fn() -> String| {
+        let mention = |(entry, pattern)| Mention { field: field(), entry, pattern, value, container };
+        found.extend(look_up(place, name).map(mention));
     };
     let shown = |name: &str| format!("{:.80}", name.escape_debug().to_string());
     for (place, map) in [(Place::Annotation, "annotations"), (Place::Label, "labels")] {
         for (name, value) in pod["metadata"][map].as_object().into_iter().flatten() {
-            note(place, name, value, &|| format!("metadata.{map}[{}]", shown(name)));
+            note(place, name, value, &Value::Null, &|| format!("metadata.{map}[{}]", shown(name)));
         }
     }
     let spec = &pod["spec"];
     for (place, member) in [(Place::Scheduler, "schedulerName"), (Place::RuntimeClass, "runtimeClassName")] {
-        note(place, spec[member].as_str().unwrap_or_default(), &spec[member], &|| format!("spec.{member}"));
+        note(place, spec[member].as_str().unwrap_or_default(), &spec[member], &Value::Null, &|| {
+            format!("spec.{member}")
+        });
     }
     for list in CONTAINER_LISTS {
         for (index, container) in items(&spec[list]).iter().enumerate() {
             for name in std::collections::BTreeSet::from_iter(pods::resource_names(container)) {
-                note(Place::Resource, name, &Value::Null, &|| format!("spec.{list}[{index}].resources.limits[{}]", shown(name)));
+                note(Place::Resource, name, &Value::Null, container, &|| {
+                    format!("spec.{list}[{index}].resources.limits[{}]", shown(name))
+                });
             }
             for variable in items(&container["env"]) {
                 let name = variable["name"].as_str().unwrap_or_default();
-                note(Place::Variable, name, &variable["value"], &|| format!("spec.{list}[{index}].env[{}]", shown(name)));
+                note(Place::Variable, name, &variable["value"], container, &|| {
+                    format!("spec.{list}[{index}].env[{}]", shown(name))
+                });
             }
         }
     }
@@ -118,10 +129,13 @@ pub fn placement(annotations: &Annotations) -> Option<Placement> {
 /// Why an annotation that is honoured as a rule has not its full effect on this pod.
 fn shortfall(key: &str, annotations: &Annotations, spec: &Value, way: Way) -> Option<String> {
     let text = annotations.get(key)?;
+    let has_own_claims = items(&spec["resourceClaims"]).iter().any(|claim| template_of(claim).is_none());
     match key {
         GPU_POLICY | NODE_POLICY => match policy(text) {
             chosen @ Some(_) if chosen == placement(annotations) => None,
-            Some(_) => Some(format!("one placement holds for node and GPU, and this is not it; set only {ANNOTATION_PLACEMENT}")),
+            Some(_) => Some(format!(
+                "one placement holds for node and GPU, and this is not it; set only {ANNOTATION_PLACEMENT}"
+            )),
             None => Some(format!(
                 "of {}, only binpack or spread has an effect; use one of them, or write a claim with constraints",
                 quoted(text)
@@ -133,14 +147,51 @@ fn shortfall(key: &str, annotations: &Annotations, spec: &Value, way: Way) -> Op
         }
         kai::FRACTION | kai::MEMORY => {
             let has_own_names = pods::containers(spec).flat_map(pods::resource_names).any(legacy::asks_for_gpu);
-            (way == Way::Otherwise || has_own_names || annotations.contains_key(ANNOTATION_GPU))
-                .then(|| "this has no effect, since the pod also asks for GPUs in another way; remove one of the two".into())
+            if has_own_names || annotations.contains_key(ANNOTATION_GPU) {
+                Some(
+                    "this has no effect, since the pod also asks for GPUs in another way; remove one of the two".into(),
+                )
+            } else if way == Way::Otherwise {
+                Some(format!(
+                    "this has no effect beside a claim or another stack's names; ask with {ANNOTATION_GPU} instead"
+                ))
+            } else {
+                None
+            }
         }
-        _ if way == Way::Otherwise => Some(format!(
-            "this narrows only a request in one line or by nvidia.com/ names; use {ANNOTATION_MODEL}, or a selector in the claim"
+        _ if way == Way::Otherwise || has_own_claims => Some(format!(
+            "this narrows only a request in one line or by nvidia.com/ names; for a claim of your own on GPUs, use \
+             {ANNOTATION_MODEL} or a selector"
         )),
         _ => None,
     }
+}
+
+/// Whether a container gets GPUs, or any other claim.
+fn gets_gpus(container: &Value, annotations: &Annotations, spec: &Value) -> bool {
+    let name = container["name"].as_str().unwrap_or_default();
+    let is_chosen = |key| match annotations.get(key) {
+        Some(list) => list.split(',').any(|chosen| chosen.trim().eq_ignore_ascii_case(name)),
+        None => spec["containers"][0]["name"] == name,
+    };
+    pods::resource_names(container).any(|resource| look_up(Place::Resource, resource).is_some())
+        || !items(&container["resources"]["claims"]).is_empty()
+        || (annotations.contains_key(ANNOTATION_GPU) && is_chosen(ANNOTATION_CONTAINER))
+        || (way(annotations, spec) == Way::AsUnderKai && is_chosen(kai::CONTAINER))
+}
+
+/// The warnings for a pod that keeps its old resource names. With `DRAExtendedResource`, kube-scheduler gives it any GPU.
+pub fn untranslated(pod: &Value) -> Vec<Finding> {
+    let spec = &pod["spec"];
+    let has_own_scheduler =
+        spec["schedulerName"].as_str().is_some_and(|name| look_up(Place::Scheduler, name).is_some());
+    if has_own_scheduler || !pods::containers(spec).flat_map(pods::resource_names).any(legacy::asks_for_gpu) {
+        return Vec::new();
+    }
+    let problem =
+        format!("Tessera obeys this only for a pod that it translates; label the namespace {LABEL_TRANSLATE}=true");
+    let narrowing = mentions(pod).into_iter().filter(|mention| narrowing::KEYS.contains(&mention.pattern));
+    narrowing.map(|mention| Finding::warning(mention.field, &problem)).collect()
 }
 
 /// Whether the name would get a GPU to a pod that asks for none.
@@ -161,11 +212,11 @@ pub fn findings(path: &str, pod: &Value) -> Vec<Finding> {
     let mut findings = Vec::new();
     for mention in mentions(pod) {
         let Entry { stack, place, treatment, .. } = *mention.entry;
-        let is_read_by_its_scheduler =
-            scheduler.is_some_and(|(own, _)| own.stack == stack) && ![Place::Resource, Place::Scheduler].contains(&place);
+        let is_read_by_its_scheduler = scheduler.is_some_and(|(own, _)| own.stack == stack)
+            && ![Place::Resource, Place::Scheduler].contains(&place);
         let counts = match mention.pattern {
             // Beside a request, `all` is what the pod gets anyway.
-            VISIBLE_DEVICES if way != Way::Not && mention.value == "all" => false,
+            VISIBLE_DEVICES if mention.value == "all" && gets_gpus(mention.container, &annotations, spec) => false,
             VISIBLE_DEVICES | CDI => goes_around(&mention),
             _ => way != Way::Not && !is_read_by_its_scheduler,
         };
@@ -226,7 +277,9 @@ mod tests {
                 assert_eq!(look_up(entry.place, &name).unwrap().1, *pattern, "an earlier entry hides it");
                 let found = problems(&with(share(), entry.place, &name, "nvidia.com/gpu=0"));
                 match entry.treatment {
-                    Treatment::Warned(warning) => assert!(found == [warning] && warning.contains("; "), "{name}: {found:?}"),
+                    Treatment::Warned(warning) => {
+                        assert!(found == [warning] && warning.contains("; "), "{name}: {found:?}")
+                    }
                     Treatment::Unused(_) => assert_eq!(found, [""; 0], "{name}"),
                     // The value is none that it takes.
                     Treatment::Honoured(_) if entry.place == Place::Annotation => {
@@ -239,14 +292,28 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_that_rules_out_gpus_and_is_not_translated_is_told() {
+        let pod = with(share(), Place::Annotation, "nvidia.com/nouse-gputype", "T4");
+        assert!(untranslated(&pod)[0].problem.contains("label the namespace"));
+        assert_eq!(untranslated(&with(pod, Place::Scheduler, "hami-scheduler", "")), []);
+    }
+
+    #[test]
     fn a_name_gets_a_warning_only_where_it_loses_its_meaning() {
         let no_gpu = || json!({"spec": {"containers": [{"name": "main"}]}});
-        let own_claim = json!({"spec": {"containers": [], "resourceClaims": [{"name": "a", "resourceClaimName": "a"}]}});
+        let own_claim =
+            json!({"spec": {"containers": [], "resourceClaims": [{"name": "a", "resourceClaimName": "a"}]}});
+        let mut mixed = share();
+        mixed["spec"]["resourceClaims"] = own_claim["spec"]["resourceClaims"].clone();
+        let mut beside = share();
+        beside["spec"]["containers"] = json!([{"name": "monitor"}, beside["spec"]["containers"][0]]);
         let under_volcano = with(share(), Place::Scheduler, "volcano", "");
         let spreading = with(share(), Place::Annotation, GPU_POLICY, "Spread");
         for (pod, place, name, value, warnings) in [
             (share(), Place::Annotation, "nvidia.com/nouse-gputype", "T4", 0),
             (own_claim, Place::Annotation, "nvidia.com/nouse-gputype", "T4", 1),
+            (mixed, Place::Annotation, "nvidia.com/nouse-gputype", "T4", 1),
+            (beside, Place::Variable, VISIBLE_DEVICES, "all", 1),
             (spreading.clone(), Place::Annotation, NODE_POLICY, "spread", 0),
             (spreading, Place::Annotation, NODE_POLICY, "binpack", 1),
             (no_gpu(), Place::Annotation, kai::FRACTION, "0.5", 0),

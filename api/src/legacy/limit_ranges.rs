@@ -46,14 +46,16 @@ fn check(spec: &PodSpec, range: &str, item: &LimitRangeItem) -> Result<(), Confi
     }
     for (name, most) in old_names(&item.max) {
         let too_much = |field: String, asked: i64| {
-            let problem = format!("LimitRange {range} allows {most} {name} for a {}, not {asked}; ask for less", item.type_);
+            let problem =
+                format!("LimitRange {range} allows {most} {name} for a {}, not {asked}; ask for less", item.type_);
             if asked > most { Err(ConfigError { field, problem }) } else { Ok(()) }
         };
         if item.type_ == "Pod" {
             too_much("spec.containers".into(), peak(spec, name))?;
             continue;
         }
-        let lists = [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
+        let lists =
+            [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
         for (list, containers) in lists {
             for (index, container) in containers.iter().enumerate() {
                 too_much(format!("spec.{list}[{index}].resources.limits[{name}]"), amount(container, name))?;

@@ -65,8 +65,11 @@ fn reuse_shares(containers: &mut [(bool, Vec<Ask>)], first_app: usize) {
                     if chooses {
                         *ask = Ask::clone(large);
                     }
-                } else if let Some((wider, other)) = others.iter_mut().find_map(|other| Some((widened(other, ask)?, other))) {
-                    **other = wider;
+                } else if let Some(largest) =
+                    others.iter_mut().rev().filter(|other| widened(other, ask).is_some()).max()
+                    && let Some(wider) = widened(largest, ask)
+                {
+                    **largest = wider;
                 } else if has_whole {
                     ask.kind = Kind::Whole;
                 }

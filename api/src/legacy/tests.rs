@@ -64,7 +64,11 @@ fn an_init_container_reuses_a_share_of_a_container_that_follows() {
         (vec![mib(8000), mib(100), mib(6000)], json!({"gpumem": 4000, "gpucores": 30}), &["share-8000mi-30.x1"]),
         (vec![mib(1000), mib(2000), mib(500)], json!({}), &["share-2000mi-0.x1"]),
         (vec![mib(1000)], json!({"gpu": 1}), &["gpu.x1"]),
-        (vec![json!({"gpumem": 1000, "sidecar": true}), mib(8000)], mib(4000), &["share-1000mi-0.x1", "share-8000mi-0.x1"]),
+        (
+            vec![json!({"gpumem": 1000, "sidecar": true}), mib(8000)],
+            mib(4000),
+            &["share-1000mi-0.x1", "share-8000mi-0.x1"],
+        ),
         (vec![json!({"gpumem-percentage": 50})], mib(4000), &["share-4000mi-0.x1", "share-50percent-0.x1"]),
     ] {
         assert_eq!(templates(&inits, &[app]).unwrap(), expected, "{inits:?}");
@@ -72,10 +76,17 @@ fn an_init_container_reuses_a_share_of_a_container_that_follows() {
 }
 
 #[test]
+fn the_share_that_grows_is_the_one_that_grows_least() {
+    let apps = [json!({"gpumem": 2000}), json!({"gpumem": 40000})];
+    assert_eq!(templates(&[json!({"gpumem": 50000})], &apps).unwrap(), ["share-2000mi-0.x1", "share-50000mi-0.x1"]);
+}
+
+#[test]
 fn a_limit_range_is_checked_before_its_names_are_set_to_zero() {
     let pod = spec(&[json!({"gpu": 1, "sidecar": true}), json!({"gpu": 2})], &[json!({"gpu": 1})]);
     let check = |kind: &str, bound: &str, amount: &str| {
-        let range = json!({"metadata": {"name": "r"}, "spec": {"limits": [{"type": kind, bound: {GPU: amount, "cpu": "1"}}]}});
+        let range =
+            json!({"metadata": {"name": "r"}, "spec": {"limits": [{"type": kind, bound: {GPU: amount, "cpu": "1"}}]}});
         check_limit_ranges(&pod, &[serde_json::from_value(range).unwrap()]).map_err(|error| error.to_string())
     };
     for (kind, bound, amount) in [("Container", "max", "2"), ("Pod", "max", "3"), ("Container", "min", "0")] {

@@ -26,7 +26,8 @@ fn deployment(spec: Value) -> Value {
 }
 
 fn try_report(world: World, objects: &[Value]) -> anyhow::Result<Report> {
-    let manifests = Vec::from_iter(objects.iter().map(|object| Manifest { line: 1, object: object.clone() }));
+    let manifests =
+        Vec::from_iter(objects.iter().map(|object| Manifest { line: 1, object: object.clone(), repeats_a_key: false }));
     judge(Candidate::of_manifests(&manifests, "default", 4)?.unwrap(), world, 0)
 }
 

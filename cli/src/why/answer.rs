@@ -77,7 +77,8 @@ pub fn old_names(spec: &PodSpec) -> Vec<String> {
 
 /// What the pod says to other stacks, and Tessera does not do.
 fn unheeded(pod: &Pod) -> Vec<Finding> {
-    other_stacks::findings("", &serde_json::json!(pod))
+    let pod = serde_json::json!(pod);
+    [other_stacks::findings("", &pod), other_stacks::untranslated(&pod)].concat()
 }
 
 /// Whether the pod asks for a resource of another stack that is not translated.

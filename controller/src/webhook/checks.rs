@@ -38,3 +38,7 @@ pub async fn validate_lending(Json(Review { request }): Json<Review<Value>>) -> 
     findings.retain(|finding| names.iter().any(|name| finding.field.contains(name)));
     verdict(&request, &findings)
 }
+
+pub async fn warn_untranslated(Json(Review { request }): Json<Review<Value>>) -> Json<Value> {
+    verdict(&request, &lint::other_stacks::untranslated(&request.object))
+}

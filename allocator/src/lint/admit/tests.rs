@@ -141,6 +141,18 @@ fn hamis_and_kais_annotations_keep_their_meaning() {
 }
 
 #[test]
+fn tesseras_annotations_count_on_a_pod_that_asks_as_under_kai() {
+    for (key, size) in [("gpu-fraction", "0.5"), ("gpu-memory", "2000")] {
+        let (mut pod, warnings) = of_other_stack(json!({key: size, "tessera.dev/placement": "spread"}), json!({}));
+        assert_eq!(warnings, [""; 0]);
+
+        pod["metadata"]["annotations"]["tessera.dev/placement"] = "maybe".into();
+        pod["spec"] = json!({"containers": [{"name": "main"}]});
+        assert_eq!(admit(&mut pod, &settings(true)).unwrap_err().field, "metadata.annotations[tessera.dev/placement]");
+    }
+}
+
+#[test]
 fn a_share_of_no_gpu_leaves_no_name_behind() {
     let (pod, warnings) = of_other_stack(json!({}), json!({"nvidia.com/gpu": "0", "nvidia.com/gpumem": "2000"}));
     assert_eq!(pod["spec"], json!({"containers": [{"name": "log"}, {"name": "main", "resources": {"limits": {}}}]}));

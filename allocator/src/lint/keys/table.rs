@@ -62,6 +62,8 @@ pub const KEYS: &[Key] = &[
     own(names::ANNOTATION_TEMPLATE, &[ANNOTATIONS], &[CLAIM]),
     own(names::LABEL_PLACEHOLDER, &[LABELS], &[POD, CLAIM, TEMPLATE]),
     own(names::ANNOTATION_DRAINED_AT, &[ANNOTATIONS], &["GpuNode"]),
+    own(names::ANNOTATION_KEPT, &[ANNOTATIONS], &["GpuNode"]),
+    own(names::LABEL_OUTDATED, &[LABELS], &[POD]),
     own(names::LABEL_PUBLISHED, &[LABELS], &["ResourceSlice"]),
     own(names::LABEL_HEARTBEAT, &[LABELS], &["Lease"]),
     own(names::ANNOTATION_RESERVATION, &[LABELS, ANNOTATIONS], &["Lease"]),

@@ -61,7 +61,8 @@ const fn entry(stack: Stack, place: Place, names: &'static [&'static str], treat
     Entry { stack, place, names, treatment }
 }
 
-const LEFT_OVER: Treatment = Unused("The stack writes it on pods that it has placed, so it is found only in their copies");
+const LEFT_OVER: Treatment =
+    Unused("The stack writes it on pods that it has placed, so it is found only in their copies");
 const OTHER_SCHEDULER: Treatment = Warned(
     "Tessera serves this scheduler's pods only if it is in the Helm value controller.schedulers; remove this field, or \
      list the scheduler there if it supports DRA",
@@ -87,8 +88,8 @@ pub const TABLE: &[Entry] = &[
     entry(Hami, Resource, &[legacy::PERCENTAGE], Honoured("The same with that part of the memory. `gpumem` wins if both are given")),
     entry(Hami, Resource, &[legacy::CORES], Honoured("A cap on that share's compute, in percent. With no memory given, the share has all of it")),
     entry(Hami, Resource, &[legacy::PRIORITY], Warned("no share's kernels go before another's, so this is taken out; remove it, and cap the other shares with nvidia.com/gpucores")),
-    entry(Hami, Annotation, &[USE_TYPE, NO_USE_TYPE], Honoured("Only GPUs, or no GPUs, whose product name has one of these parts")),
-    entry(Hami, Annotation, &[USE_UUID[0], NO_USE_UUID[0]], Honoured("Only these GPUs, or none of them. A pod can name ten GPUs and models in all")),
+    entry(Hami, Annotation, &[USE_TYPE, NO_USE_TYPE], Honoured("Only GPUs, or no GPUs, whose product name has one of these parts. A pod can ask for 8 models, and rule out about 20")),
+    entry(Hami, Annotation, &[USE_UUID[0], NO_USE_UUID[0]], Honoured("Only these GPUs, or none of them. A pod can name 10, and fewer beside models")),
     entry(Hami, Annotation, &[GPU_POLICY, NODE_POLICY], Honoured("`binpack` and `spread` become `tessera.dev/placement`, for the node and the GPU alike. The GPU's policy wins. Any other value gets a warning")),
     entry(Hami, Annotation, &["nvidia.com/numa-bind"], Warned("this has no effect; write a claim with matchAttribute: resource.kubernetes.io/numaNode")),
     entry(Hami, Annotation, &["nvidia.com/vgpu-mode"], Warned("this has no effect; remove it, and ask for a slice by a name such as nvidia.com/mig-1g.10gb if you need MIG")),

@@ -47,14 +47,17 @@ pub fn page() -> String {
     page
 }
 
-/// Regular expressions for the names by which a pod asks for a GPU, or tries to get one without asking.
+/// Regular expressions for the names by which a pod asks for a GPU, or tries to get one without asking, and for
+/// those that rule GPUs out.
 pub fn patterns() -> Value {
     let pattern = |place: Place, stacks: &[Stack]| {
         let entries = TABLE.iter().filter(|entry| entry.place == place && stacks.contains(&entry.stack));
-        let names = entries.filter(|entry| !matches!(entry.treatment, Treatment::Unused(_))).flat_map(|entry| entry.names);
+        let names =
+            entries.filter(|entry| !matches!(entry.treatment, Treatment::Unused(_))).flat_map(|entry| entry.names);
         format!("^({})$", names.map(|name| name.replace('.', "[.]").replace('*', ".*")).join("|"))
     };
     json!({
+        "narrowing": format!("^({})$", tessera_api::narrowing::KEYS.join("|").replace('.', "[.]")),
         "resources": pattern(Place::Resource, &[Stack::Volcano]),
         "annotations": pattern(Place::Annotation, &[Stack::DevicePlugin, Stack::Kai]),
         "variables": pattern(Place::Variable, &[Stack::DevicePlugin]),

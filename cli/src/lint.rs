@@ -31,6 +31,9 @@ pub struct Arguments {
     /// The same, as kubectl takes them
     #[arg(short, long, value_name = "FILE")]
     filename: Vec<PathBuf>,
+    /// Read the folders within folders too
+    #[arg(short = 'R', long)]
+    recursive: bool,
     /// Fail on warnings too
     #[arg(long)]
     strict: bool,
@@ -173,6 +176,9 @@ fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
     of_keys.retain(|of_key| findings.iter().all(|finding| finding.field != of_key.field));
     findings.extend(of_keys);
     findings.extend(of_budget(manifest));
+    if manifest.repeats_a_key {
+        findings.push(Finding::warning("YAML", "a map has a key twice, and only the last value counts; remove one"));
+    }
     findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod)));
     findings
 }
@@ -211,13 +217,17 @@ fn check(files: &[(String, String)]) -> Report {
             finding,
         }));
     }
+    if let (0, [], [(file, _), ..]) = (report.objects, &report.findings[..], files) {
+        let finding = Finding::error("input", "it holds no object; check the files, or the command that wrote them");
+        report.findings.push(Located { file: file.clone(), line: 1, object: String::new(), finding });
+    }
     report
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<Passed> {
     let mut files = Vec::new();
     for given in arguments.files.iter().chain(&arguments.filename) {
-        for path in manifests::files_in(given)? {
+        for path in manifests::files_in(given, arguments.recursive)? {
             files.push((path.display().to_string(), manifests::text_of(&path)?));
         }
     }
@@ -252,6 +262,41 @@ mod tests {
     fn findings(text: &str) -> Vec<String> {
         let report = check(&[("file".into(), text.into())]);
         report.findings.iter().map(|located| format!("{:?} {}", located.finding.level, located.finding)).collect()
+    }
+
+    fn pod_with(fields: &str) -> String {
+        format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: a}}\nspec:\n  containers: [{{name: main}}]\n  {fields}\n")
+    }
+
+    #[test]
+    fn what_kubectl_takes_is_read() {
+        let json = r#"{"kind": "Pod", "spec": {"containers": [{"name": "a\/b"}]}}"#;
+        let aliases = format!("tolerations: [&t {{key: a}}{}]", ", *t".repeat(200));
+        for (text, objects) in [
+            (pod_with("volumes: [{name: v, configMap: {name: c, defaultMode: 0755}}]"), 1),
+            (pod_with("volumes: [{name: v, secret: {defaultMode: 0o400}, emptyDir: {sizeLimit: 1e9}}]"), 1),
+            (pod_with("terminationGracePeriodSeconds: 30.0\n  priority: 1_000\n  hostIPC: yes\n  hostPID: Off"), 1),
+            (pod_with("nodeSelector: {a: , 5: b}\n  volumes:\n  tolerations: [~]"), 1),
+            (pod_with("<<: {restartPolicy: Never}\n..."), 1),
+            (pod_with(&aliases), 1),
+            (format!("---\n{0}---# next\n{0}---\n", pod_with("")), 2),
+            (r#"{"kind": "PodList", "items": [{"spec": {"containers": []}}]}"#.into(), 1),
+            (format!("{json}\n\t{json}{json}"), 3),
+            (format!(r#"{{"kind": "List", "items": [{{"kind": "List", "items": [{json}]}}, {json}]}}"#), 2),
+        ] {
+            assert_eq!(findings(&text), [""; 0], "{text}");
+            assert_eq!(check(&[("file".into(), text.clone())]).objects, objects, "{text}");
+        }
+    }
+
+    #[test]
+    fn nothing_is_lost_in_silence() {
+        assert!(
+            matches!(&findings(&pod_with("priority: 1\n  priority: 2"))[..], [one] if one.starts_with("Warning YAML"))
+        );
+        for text in ["", "# nothing\n---\n", "{\"kind\": \"List\", \"items\": []}", "kind: List\nitems:"] {
+            assert!(matches!(&findings(text)[..], [one] if one.contains("holds no object")), "{text}");
+        }
     }
 
     #[test]

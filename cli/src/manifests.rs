@@ -1,16 +1,22 @@
 //! Reads Kubernetes manifests in YAML or JSON.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 const MAX_MIB: u64 = 16;
+/// Enough for any document of that size that people write or programs generate.
+const MAX_NODES: usize = 4_000_000;
 
 /// One object, and the line at which its document starts.
 pub struct Manifest {
     pub line: usize,
     pub object: Value,
+    /// Whether a map in its document has a key twice, so that the first value was lost.
+    pub repeats_a_key: bool,
 }
 
 impl Manifest {
@@ -45,50 +51,115 @@ impl Manifest {
     }
 }
 
-/// `value` with the numbers in resource lists as text, as the API server would return it.
+/// `value` as the API server would return it: with amounts as text, whole numbers as integers, and no null in a list or map.
 pub fn with_quantities_as_text(mut value: Value) -> Value {
     let mut pending = vec![(false, &mut value)];
     while let Some((is_amount, value)) = pending.pop() {
         match value {
             Value::Number(number) if is_amount => *value = number.to_string().into(),
-            Value::Object(members) => pending.extend(members.iter_mut().map(|(key, it)| {
-                (is_amount && it.is_number() || ["limits", "requests", "overhead"].contains(&key.as_str()), it)
-            })),
-            Value::Array(items) => pending.extend(items.iter_mut().map(|it| (false, it))),
+            Value::Number(number) if number.is_f64() => {
+                if let Some(whole) = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15) {
+                    *value = (whole as i64).into();
+                }
+            }
+            Value::Object(members) => {
+                members.retain(|_, member| !member.is_null());
+                pending.extend(members.iter_mut().map(|(key, member)| {
+                    let holds_amounts =
+                        ["limits", "requests", "overhead", "sizeLimit", "divisor"].contains(&key.as_str());
+                    (is_amount && member.is_number() || holds_amounts, member)
+                }));
+            }
+            Value::Array(items) => {
+                items.retain(|item| !item.is_null());
+                pending.extend(items.iter_mut().map(|item| (false, item)));
+            }
             _ => {}
         }
     }
     value
 }
 
-/// Each document by itself, so that one that does not parse hides no other. The parser limits nesting to 64 levels,
-/// and what aliases may expand to.
-pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
-    let (mut documents, mut line) = (vec![(1, String::new())], 0);
-    for row in text.split_inclusive('\n') {
-        line += 1;
-        match (
-            row.strip_prefix("---").filter(|rest| rest.is_empty() || rest.starts_with(char::is_whitespace)),
-            documents.last_mut(),
-        ) {
-            (None, Some((_, document))) => document.push_str(row),
-            (rest, _) => documents.push((line, rest.unwrap_or_default().into())),
+/// Reads YAML 1.1, as kubectl does. The parser limits nesting to 64 levels, and what aliases may expand to.
+fn yaml(document: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, serde_saphyr::Error> {
+    let budget =
+        serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, enforce_alias_anchor_ratio: false };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, duplicate_keys: duplicate_keys, budget: budget };
+    serde_saphyr::from_str_with_options(document, options)
+}
+
+/// The objects of a document, with each list replaced by its items.
+fn objects(line: usize, document: Value, repeats_a_key: bool) -> Vec<Manifest> {
+    let mut manifests = Vec::new();
+    let mut pending = vec![document];
+    while let Some(mut object) = pending.pop() {
+        if object.is_null() {
+            continue;
+        }
+        let kind_of_items = object["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(String::from);
+        let version = object["apiVersion"].clone();
+        match object.get_mut("items") {
+            Some(Value::Array(items)) => {
+                // The API server leaves the type out of the items of a list such as PodList.
+                for item in items.iter_mut().filter(|item| item.is_object() && item["kind"].is_null()) {
+                    item["kind"] = kind_of_items.clone().into();
+                    item["apiVersion"] = version.clone();
+                }
+                pending.extend(items.drain(..).rev());
+            }
+            Some(Value::Null) if kind_of_items.is_some() => {}
+            _ => manifests.push(Manifest { line, object, repeats_a_key: repeats_a_key && manifests.is_empty() }),
         }
     }
+    manifests
+}
+
+/// The objects of a text that has nothing but JSON objects, one after another, as `jq` prints them.
+fn json_stream(text: &str) -> Option<Vec<Manifest>> {
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Map<String, Value>>();
     let mut manifests = Vec::new();
-    for (first, document) in documents {
+    let mut line = 1;
+    let mut counted = 0;
+    loop {
+        let start = text.len() - text[stream.byte_offset()..].trim_start().len();
+        let Some(object) = stream.next() else { return Some(manifests) };
+        line += text[counted..start].matches('\n').count();
+        counted = start;
+        manifests.extend(objects(line, object.ok()?.into(), false));
+    }
+}
+
+/// The documents of a YAML text, each with its first line.
+fn documents(text: &str) -> Vec<(usize, String)> {
+    let mut documents = vec![(1, String::new())];
+    for (index, row) in text.split_inclusive('\n').enumerate() {
+        let after_separator =
+            row.strip_prefix("---").filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '\n', '#']));
+        match (after_separator, documents.last_mut()) {
+            (None, Some((_, document))) => document.push_str(row),
+            (rest, _) => documents.push((index + 1, rest.unwrap_or_default().into())),
+        }
+    }
+    documents
+}
+
+/// Each document by itself, so that one that does not parse hides no other.
+pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
+    if let Some(manifests) = json_stream(text) {
+        return manifests.into_iter().map(Ok).collect();
+    }
+    let mut manifests = Vec::new();
+    for (first, document) in documents(text) {
         let line = first
             + document.lines().take_while(|row| row.trim().is_empty() || row.trim_start().starts_with('#')).count();
-        match serde_saphyr::from_str::<Value>(&document) {
-            Ok(Value::Null) => {}
-            Ok(mut object) => match object.get_mut("items").filter(|it| it.is_array()).map(Value::take) {
-                Some(Value::Array(items)) => {
-                    manifests.extend(items.into_iter().map(|object| Ok(Manifest { line, object })))
-                }
-                _ => manifests.push(Ok(Manifest { line, object })),
-            },
+        let strict = yaml(&document, DuplicateKeyPolicy::Error);
+        let repeats_a_key = strict
+            .as_ref()
+            .is_err_and(|error| matches!(error.without_snippet(), serde_saphyr::Error::DuplicateMappingKey { .. }));
+        match if repeats_a_key { yaml(&document, DuplicateKeyPolicy::LastWins) } else { strict } {
+            Ok(document) => manifests.extend(objects(line, document, repeats_a_key).into_iter().map(Ok)),
             Err(error) => {
-                let line = error.location().map_or(line, |it| first + (it.line() as usize).saturating_sub(1));
+                let line = error.location().map_or(line, |place| first + (place.line() as usize).saturating_sub(1));
                 let message = error.without_snippet().to_string();
                 manifests.push(Err((line, message.split(" at line ").next().unwrap_or_default().into())));
             }
@@ -109,15 +180,30 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Manifest>> {
         .collect()
 }
 
-/// The path itself, or the manifests directly in it if it is a folder.
-pub fn files_in(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+fn collect_files(folder: &Path, recursive: bool, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    for entry in std::fs::read_dir(folder)? {
+        let entry = entry?;
+        let path = entry.path();
+        let is_manifest = |end: &OsStr| ["yaml", "yml", "json"].iter().any(|known| end.eq_ignore_ascii_case(known));
+        // As with kubectl, a link to a folder is not followed.
+        if recursive && entry.file_type()?.is_dir() {
+            collect_files(&path, recursive, files)?;
+        } else if path.extension().is_some_and(is_manifest) && !path.is_dir() {
+            files.push(path);
+        }
+    }
+    Ok(())
+}
+
+/// The path itself, or the manifests in it if it is a folder.
+pub fn files_in(path: &Path, recursive: bool) -> anyhow::Result<Vec<PathBuf>> {
+    let is_address = ["http://", "https://"].iter().any(|scheme| path.to_string_lossy().starts_with(scheme));
+    anyhow::ensure!(!is_address, "{} is not fetched; download it, or pipe it to -", path.display());
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let is_manifest = |it: &PathBuf| {
-        it.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|it| end.eq_ignore_ascii_case(it)))
-    };
-    let mut files = Vec::from_iter(std::fs::read_dir(path)?.flatten().map(|it| it.path()).filter(is_manifest));
+    let mut files = Vec::new();
+    collect_files(path, recursive, &mut files).with_context(|| path.display().to_string())?;
     anyhow::ensure!(!files.is_empty(), "{} has no .yaml, .yml or .json file", path.display());
     files.sort();
     Ok(files)

@@ -1,5 +1,6 @@
 //! `kubectl gpu simulate`: capacity planning from two CSV files.
 
+mod number;
 mod replay;
 mod table;
 mod trace;

@@ -15,13 +15,18 @@ pub struct Table {
     header: Vec<String>,
     /// With their line numbers.
     rows: Vec<(usize, csv::StringRecord)>,
+    is_comma_separated: bool,
 }
 
 /// A column, and its name for messages.
 #[derive(Clone, Copy)]
 pub struct Column(usize, &'static str);
 
-pub struct Row<'a>(usize, &'a csv::StringRecord);
+pub struct Row<'a> {
+    line: usize,
+    cells: &'a csv::StringRecord,
+    is_comma_separated: bool,
+}
 
 fn normal(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
@@ -58,7 +63,7 @@ pub fn parse(text: &str) -> anyhow::Result<Table> {
             rows.push((line, record));
         }
     }
-    Ok(Table { header, rows })
+    Ok(Table { header, rows, is_comma_separated: delimiter == Some(b',') })
 }
 
 impl Table {
@@ -77,26 +82,24 @@ impl Table {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        self.rows.iter().map(|(line, record)| Row(*line, record))
+        self.rows.iter().map(|(line, cells)| Row { line: *line, cells, is_comma_separated: self.is_comma_separated })
     }
 }
 
 impl Row<'_> {
     pub fn text(&self, column: Column) -> &str {
-        self.1.get(column.0).unwrap_or_default()
+        self.cells.get(column.0).unwrap_or_default()
     }
 
     pub fn error(&self, column: Column, fix: &str) -> anyhow::Error {
         let value: String = self.text(column).chars().take(40).collect();
-        anyhow!("line {}, column {} ({}): {value:?} {fix}", self.0, column.0 + 1, column.1)
+        anyhow!("line {}, column {} ({}): {value:?} {fix}", self.line, column.0 + 1, column.1)
     }
 
-    /// A whole number up to `most`. Spreadsheets may have added a zero fraction; `1.000` could mean either.
+    /// A whole number up to `most`.
     pub fn number(&self, column: Column, most: u64) -> anyhow::Result<u64> {
-        let text = self.text(column);
-        let digits = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(text);
         let fix =
             || self.error(column, &format!("is not allowed; use a whole number from 0 to {most}, in plain digits"));
-        digits.parse().ok().filter(|number| *number <= most).ok_or_else(fix)
+        super::number::whole(self.text(column), self.is_comma_separated, most).ok_or_else(fix)
     }
 }

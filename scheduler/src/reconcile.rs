@@ -69,6 +69,7 @@ pub struct Reconcilers {
     pub evictions: Evictions,
     pub faults: Faults,
     pub untranslated: Untranslated,
+    pub partial_lists: statuses::BoundPods,
     guests: Guests,
     last_run: Option<Instant>,
 }
@@ -98,6 +99,7 @@ impl Reconcilers {
             templates::collect(cluster, leader, now);
             placeholders::sync(cluster, leader, now);
             self.untranslated.repair(leader, now);
+            self.partial_lists.repair(leader, now);
             self.evictions.evict(cluster, leader, now);
             self.faults.evict(cluster, leader, now);
             self.guests.evict(self.untranslated.pods(), cluster, leader, now);

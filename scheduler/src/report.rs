@@ -1,4 +1,4 @@
-//! The state of the fleet and the queue, for metrics.
+//! The state of the fleet and the queue, for metrics and for the controller's own upkeep.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use tessera_api::gpubudget::GpuBudgetStatus;
 use crate::Scheduler;
 use crate::cache::budgets::in_gpus;
 use crate::explanation::Obstacle;
+use crate::object::Key;
 use crate::reconcile::budgets;
 
 #[derive(Clone)]
@@ -74,6 +75,30 @@ impl Scheduler {
             }
         }
         all
+    }
+
+    pub fn has_node(&self, name: &str) -> bool {
+        self.cluster.cache.nodes.get(name).is_some()
+    }
+
+    /// Whether any claim has a device of the node, or is about to get one.
+    pub fn has_claims_on(&self, node: &str) -> bool {
+        self.cluster.admission.lock().ledger.on(node).next().is_some()
+    }
+
+    /// How many GPUs have a guest.
+    pub fn lent_gpus(&self) -> u32 {
+        self.cluster.snapshot.loans.lent.values().map(|gpus| gpus.count_ones()).sum()
+    }
+
+    /// The members of gangs that have no node yet.
+    pub fn waiting_members(&self) -> Vec<Key> {
+        let cache = &self.cluster.cache;
+        let members = cache.gangs.unsettled.iter().filter_map(|key| cache.gangs.get(key)).flat_map(|gang| &gang.pods);
+        let waits = |key: &&Key| {
+            cache.pods.get(*key).is_some_and(|pod| pod.node.is_none() && cache.gangs.binding(pod).is_some())
+        };
+        members.filter(waits).cloned().collect()
     }
 
     /// How often kube-scheduler has refused a node that this replica chose.

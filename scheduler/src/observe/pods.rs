@@ -95,6 +95,7 @@ impl Observed for Pod {
         let is_starting = has_devices && info.phase == Phase::Pending && !info.deleting;
         scheduler.reconcilers.evictions.set_starting(&key, is_starting, now);
         scheduler.reconcilers.faults.set_pod(&key, Some(self));
+        scheduler.reconcilers.partial_lists.note(&info.version, self);
         note_old_names(scheduler, self, spec, &info, now);
         scheduler.cluster.set_pod(&key, Some(Arc::new(info)));
     }
@@ -103,6 +104,7 @@ impl Observed for Pod {
         scheduler.reconcilers.untranslated.forget(key);
         scheduler.reconcilers.evictions.set_starting(key, false, now);
         scheduler.reconcilers.faults.set_pod(key, None);
+        scheduler.reconcilers.partial_lists.forget(key);
         if let Some(leader) = &mut scheduler.leader {
             leader.events.drop_progress(key);
         }

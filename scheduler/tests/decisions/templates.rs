@@ -59,3 +59,19 @@ fn a_list_of_claims_that_turns_partial_after_the_allocation_is_completed_by_any_
         assert!(cluster.performed.iter().any(completes), "after a change of leader: {fails_over}");
     }
 }
+
+#[test]
+fn a_list_of_claims_that_flips_after_the_pod_is_bound_is_completed() {
+    let mut cluster = Cluster::new(&["a"], 2);
+    let entries = ["c0", "c1"].map(|name| json!({"name": name, "resourceClaimTemplateName": "t"}));
+    cluster.put::<Pod>("p", json!({"spec": {"nodeName": "a", "containers": [], "resourceClaims": entries}}));
+    for (name, repairs) in [("c0", 0), ("c1", 1)] {
+        cluster.patch::<Pod>(
+            "p",
+            json!({"status": {"resourceClaimStatuses": [{"name": name, "resourceClaimName": name}]}}),
+        );
+        cluster.run(1);
+        let completes = |effect: &&Effect| matches!(effect, Effect::ListClaims(_, list) if list.len() == 2);
+        assert_eq!(cluster.performed.iter().filter(completes).count(), repairs);
+    }
+}

@@ -118,3 +118,15 @@ tests:
             exp_annotations:
               summary: "team/a has held a whole GPU idle for over 4 hours."
               description: "Run `kubectl gpu top -n team`."
+  - interval: 1m
+    input_series:
+      - {series: 'tessera_webhooks_reachable{instance="a"}', values: 1x10 0x20}
+    alert_rule_test:
+      - {alertname: TesseraWebhooksUnreachable, eval_time: 14m}
+      - alertname: TesseraWebhooksUnreachable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: "The API server does not reach Tessera's webhooks, so no allocation is checked against the others."
+              description: "Run `kubectl gpu doctor`."

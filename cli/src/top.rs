@@ -9,14 +9,14 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use serde::Serialize;
 use tessera_api::activity::{self, Activity};
 use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::lending::{Participant, Role, Standing, lent_device};
-use tessera_api::names::PLUGIN;
+use tessera_api::names::{METRICS_HEADER, METRICS_SECRET, PLUGIN};
 
 use self::smaller::Smaller;
 use crate::cluster::{Cluster, list, said};
@@ -156,8 +156,21 @@ fn rows(
     rows
 }
 
+/// The token for the plugins, if they need one.
+async fn token(cluster: &Cluster, plugins: &[(String, Pod)]) -> anyhow::Result<Option<Vec<u8>>> {
+    let volumes = plugins.iter().flat_map(|(_, pod)| &pod.spec).flat_map(|spec| spec.volumes.iter().flatten());
+    if !volumes.flat_map(|volume| &volume.secret).any(|secret| secret.secret_name.as_deref() == Some(METRICS_SECRET)) {
+        return Ok(None);
+    }
+    let secret = cluster.within::<Secret>(&cluster.own_namespace).get(METRICS_SECRET).await.map_err(said);
+    let secret = secret.with_context(|| {
+        format!("reading the plugins' token, as the Role tessera-top in {} allows", cluster.own_namespace)
+    })?;
+    Ok(secret.data.and_then(|mut data| data.remove("token")).map(|token| token.0))
+}
+
 /// Asks a plugin through the API server's proxy.
-async fn ask(cluster: &Cluster, plugin: Option<&Pod>) -> anyhow::Result<Vec<Activity>> {
+async fn ask(cluster: &Cluster, plugin: Option<&Pod>, token: Option<&[u8]>) -> anyhow::Result<Vec<Activity>> {
     let plugin = plugin.with_context(|| format!("it has no plugin in namespace {}", cluster.own_namespace))?;
     let mut ports = plugin.spec.iter().flat_map(|spec| &spec.containers).flat_map(|it| it.ports.iter().flatten());
     let port = ports
@@ -170,8 +183,11 @@ async fn ask(cluster: &Cluster, plugin: Option<&Pod>) -> anyhow::Result<Vec<Acti
         plugin.name_any(),
         activity::PATH
     );
-    let answer =
-        tokio::time::timeout(ANSWER_LIMIT, cluster.client.request(http::Request::get(path).body(Vec::new())?)).await;
+    let mut request = http::Request::get(path);
+    if let Some(token) = token {
+        request = request.header(METRICS_HEADER, token);
+    }
+    let answer = tokio::time::timeout(ANSWER_LIMIT, cluster.client.request(request.body(Vec::new())?)).await;
     let answer =
         answer.with_context(|| format!("its plugin does not answer; let the API server reach port {port} of pods"))?;
     answer.map_err(|error| match crate::cluster::code(&error) {
@@ -223,8 +239,11 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
         tokio::try_join!(snapshot::holdings(&claims), snapshot::statuses(cluster), list(&pods, of_plugins, by_node))?;
     let is_wanted = |pod: &String| arguments.pods.is_empty() || arguments.pods.contains(pod);
     holdings.retain(|holding| !holding.admin && holding.pods.iter().any(is_wanted));
+    let token = token(cluster, &plugins).await?;
+    let token = token.as_deref();
     let (plugins, nodes) = (&BTreeMap::from_iter(plugins), BTreeSet::from_iter(holdings.iter().map(|it| &it.node)));
-    let asked = futures::stream::iter(nodes).map(|node| async move { (node, ask(cluster, plugins.get(node)).await) });
+    let asked =
+        futures::stream::iter(nodes).map(|node| async move { (node, ask(cluster, plugins.get(node), token).await) });
     let (mut activity, mut failures) = (BTreeMap::new(), Vec::new());
     for (node, answer) in asked.buffered(AT_ONCE).collect::<Vec<_>>().await {
         match answer {

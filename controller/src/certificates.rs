@@ -15,6 +15,7 @@ use kube::api::{Api, PostParams};
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use tessera_api::names::{CONTROLLER, WEBHOOKS};
@@ -46,12 +47,28 @@ pub struct Tls {
     pub client: ClientConfig,
 }
 
-#[derive(Default)]
-pub struct Current(Mutex<Option<Arc<Tls>>>);
+pub struct Current {
+    tls: Mutex<Option<Arc<Tls>>>,
+    /// Who vouches for the API server. With none, callers are not asked for a certificate.
+    authorities: RootCertStore,
+}
 
 impl Current {
+    pub fn new(client_ca: Option<&str>) -> anyhow::Result<Current> {
+        let mut authorities = RootCertStore::empty();
+        for certificate in CertificateDer::pem_slice_iter(client_ca.unwrap_or_default().as_bytes()) {
+            authorities.add(certificate?)?;
+        }
+        anyhow::ensure!(client_ca.is_none() || !authorities.is_empty(), "this holds no certificate; give one in PEM");
+        Ok(Current { tls: Mutex::default(), authorities })
+    }
+
     pub fn get(&self) -> Option<Arc<Tls>> {
-        self.0.lock().clone()
+        self.tls.lock().clone()
+    }
+
+    pub fn authenticates(&self) -> bool {
+        !self.authorities.is_empty()
     }
 }
 
@@ -71,7 +88,9 @@ fn issue(name: &str, now: i64) -> anyhow::Result<Issued> {
 /// The certificates to keep, oldest first.
 fn renewed(mut stored: Vec<Issued>, name: &str, now: i64) -> anyhow::Result<Vec<Issued>> {
     stored.retain(|one| {
-        one.name == name && now + SERVE_AFTER < one.at + LIFE && tls(std::slice::from_ref(one), now).is_ok()
+        one.name == name
+            && now + SERVE_AFTER < one.at + LIFE
+            && tls(std::slice::from_ref(one), &RootCertStore::empty(), now).is_ok()
     });
     if stored.last().is_none_or(|newest| now - newest.at >= RENEW_AFTER) {
         stored = stored.pop().into_iter().chain([issue(name, now)?]).collect();
@@ -83,20 +102,29 @@ fn served(issued: &[Issued], now: i64) -> Option<&Issued> {
     issued.iter().rfind(|one| now - one.at >= SERVE_AFTER).or(issued.first())
 }
 
-fn tls(issued: &[Issued], now: i64) -> anyhow::Result<Tls> {
+/// A standby shows the leader the certificate that it serves with.
+fn tls(issued: &[Issued], authorities: &RootCertStore, now: i64) -> anyhow::Result<Tls> {
     let der = |one: &Issued| CertificateDer::from_pem_slice(one.certificate.as_bytes());
     let own = served(issued, now).context("there is no certificate")?;
     let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes())?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let mut server = server.with_no_client_auth().with_single_cert(vec![der(own)?], key)?;
-    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let mut roots = RootCertStore::empty();
     for one in issued {
         roots.add(der(one)?)?;
     }
+    let verifier = if authorities.is_empty() {
+        WebPkiClientVerifier::no_client_auth()
+    } else {
+        let callers = RootCertStore::from_iter(roots.roots.iter().chain(&authorities.roots).cloned());
+        // The kubelet's probe has no certificate.
+        WebPkiClientVerifier::builder_with_provider(callers.into(), provider.clone()).allow_unauthenticated().build()?
+    };
+    let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let mut server = server.with_client_cert_verifier(verifier).with_single_cert(vec![der(own)?], key.clone_key())?;
+    server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    Ok(Tls { server: Arc::new(server), client: client.with_root_certificates(roots).with_no_client_auth() })
+    let client = client.with_root_certificates(roots).with_client_auth_cert(vec![der(own)?], key)?;
+    Ok(Tls { server: Arc::new(server), client })
 }
 
 /// Puts the bundle into one kind of webhook configuration, unless that has it or is gone.
@@ -160,7 +188,7 @@ async fn refresh(controller: &Controller, loaded: &mut Loaded) -> anyhow::Result
     trust!(ValidatingWebhookConfiguration, client, bundle);
     let state = Loaded { serving: served(&issued, now).map(|own| own.at), issued };
     if *loaded != state {
-        *controller.tls.0.lock() = Some(Arc::new(tls(&state.issued, now)?));
+        *controller.tls.tls.lock() = Some(Arc::new(tls(&state.issued, &controller.tls.authorities, now)?));
         *loaded = state;
     }
     Ok(())
@@ -197,6 +225,6 @@ mod tests {
     #[test]
     fn a_broken_certificate_is_replaced() {
         let broken = Issued { key: "?".into(), ..issue("a.svc", 0).unwrap() };
-        assert!(tls(&renewed(vec![broken], "a.svc", 1).unwrap(), 1).is_ok());
+        assert!(tls(&renewed(vec![broken], "a.svc", 1).unwrap(), &RootCertStore::empty(), 1).is_ok());
     }
 }

@@ -8,8 +8,11 @@ mod act;
 mod certificates;
 mod compat;
 mod events;
+mod extended_resource;
+mod gpu_nodes;
 mod leader;
 mod metrics;
+mod mps_pods;
 mod namespace;
 mod planner;
 mod request;
@@ -45,6 +48,7 @@ const SERVE_AFTER_STOP: Duration = Duration::from_secs(2);
 /// What the controller's tasks share.
 struct Controller {
     settings: Settings,
+    options: Options,
     placeholder_image: Option<String>,
     client: kube::Client,
     evicting_client: kube::Client,
@@ -79,14 +83,15 @@ pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<
     let (planner, effects) =
         Planner::start(scheduler, leadership.clone(), metrics.planning.clone()).context("starting the planner")?;
     let controller = Arc::new(Controller {
-        placeholder_image: settings.rules.placeholder_image.clone().or(options.image),
+        placeholder_image: settings.rules.placeholder_image.clone().or(options.image.clone()),
+        tls: certificates::Current::new(options.webhook_client_ca.as_deref()).context("--webhook-client-ca")?,
         settings,
+        options,
         client,
         evicting_client,
         planner,
         admission,
         leadership,
-        tls: Default::default(),
         holder_locks: Default::default(),
         metrics,
     });
@@ -110,6 +115,12 @@ pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<
     }
 
     tasks.spawn(events::write(controller.clone()));
+    tasks.spawn(gpu_nodes::keep(controller.clone()));
+    if let Some(is_wanted) = controller.options.extended_resource {
+        tasks.spawn(extended_resource::keep(controller.clone(), is_wanted));
+    }
+    tasks.spawn(mps_pods::renew(controller.clone()));
+    tasks.spawn(webhook::probe::run(controller.clone()));
     let campaign = tasks.spawn(leader::campaign(controller.clone()));
     let serving = webhook::serve(controller.clone());
     tokio::pin!(serving);

@@ -9,6 +9,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
+use parking_lot::Mutex;
 use tessera_runtime::metrics::{self, Counter, Histogram, Registry, gauge, seconds};
 use tessera_scheduler::{BudgetReport, NodeReport, Obstacle, Scheduler, Waiting};
 
@@ -24,6 +25,8 @@ pub struct Metrics {
     pub refusals: Counter,
     pub evictions: Counter,
     pub preemptions: Counter,
+    /// `None` until this replica has tried, as the leader.
+    pub webhooks_reachable: Mutex<Option<bool>>,
 }
 
 impl Default for Metrics {
@@ -35,6 +38,7 @@ impl Default for Metrics {
             refusals: Counter::default(),
             evictions: Counter::default(),
             preemptions: Counter::default(),
+            webhooks_reachable: Mutex::default(),
         }
     }
 }
@@ -96,7 +100,8 @@ fn fill_fleet(Fleet { nodes, waiting, budgets }: &Fleet, registry: &mut Registry
 }
 
 fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry) {
-    let Metrics { waited, writing, planning, refusals, evictions, preemptions } = &controller.metrics;
+    let Metrics { waited, writing, planning, refusals, evictions, preemptions, webhooks_reachable } =
+        &controller.metrics;
     registry.register("wait_seconds", "From a pod's arrival to its allocation", waited.clone());
     registry.register("allocation_write_seconds", "Writing one pod's holders and allocations", writing.clone());
     registry.register("planning_seconds", "One pod's turn at the planner", planning.clone());
@@ -105,6 +110,8 @@ fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry
     registry.register("preemptions", "Pods that it evicted to make room for another", preemptions.clone());
     let leads = controller.leadership.is_leader();
     gauge(registry, "leader", "Whether this replica leads", [(Vec::new(), f64::from(leads))]);
+    let reachable = webhooks_reachable.lock().map(|is_reachable| (Vec::new(), f64::from(is_reachable)));
+    gauge(registry, "webhooks_reachable", "Whether the leader's last trial write was reviewed", reachable);
     let Some(report) = report else { return };
     let scheduler_refusals: Counter = Counter::default();
     scheduler_refusals.inc_by(report.scheduler_refusals);
@@ -123,5 +130,7 @@ async fn scrape(State(controller): State<Arc<Controller>>) -> impl IntoResponse 
 
 pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let listener = metrics::listen(controller.settings.address, controller.settings.metrics_port).await?;
-    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape)).with_state(controller)).await?)
+    let token_file = controller.options.metrics_token_file.clone();
+    let routes = Router::new().route("/metrics", get(scrape)).with_state(controller);
+    Ok(axum::serve(listener, tessera_runtime::token::guarded(routes, token_file)).await?)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{Api, PatchParams};
 use kube::core::Status;
+use kube::runtime::{controller, watcher};
 use kube::{Client, Resource};
 use tessera_api::names::CONTROLLER;
 use tessera_scheduler::Key;
@@ -124,6 +125,13 @@ pub fn unless_gone<T>(result: Result<T>) -> Result<()> {
     match result {
         Err(error) if !error.is_not_found() => Err(error),
         _ => Ok(()),
+    }
+}
+
+/// For the results of a reconciler, which has logged its own errors.
+pub fn log_failed_watch<T>(plural: &str, result: std::result::Result<T, controller::Error<Error, watcher::Error>>) {
+    if let Err(controller::Error::QueueError(error)) = result {
+        tracing::warn!("watching {plural}: {error}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! Flags.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{ArgAction, Args};
@@ -93,6 +94,18 @@ pub struct Options {
     /// This program's image. Placeholder pods of it show autoscalers what waiting gangs lack.
     #[arg(long, env = "TESSERA_IMAGE")]
     pub image: Option<String>,
+    /// Whether the class gpu.nvidia.com is made to serve nvidia.com/gpu, or not to. Without this it is left alone.
+    #[arg(long, env = "TESSERA_EXTENDED_RESOURCE")]
+    pub extended_resource: Option<bool>,
+    /// A Secret with which placeholder pods pull that image.
+    #[arg(long = "image-pull-secret", value_name = "NAME")]
+    pub image_pull_secrets: Vec<String>,
+    /// Serve the metrics only to callers that send the token in this file.
+    #[arg(long, value_name = "FILE")]
+    pub metrics_token_file: Option<PathBuf>,
+    /// Answer only those callers of the webhooks that have a client certificate from this authority.
+    #[arg(long, value_name = "PEM")]
+    pub webhook_client_ca: Option<String>,
 }
 
 impl Default for Options {
@@ -106,6 +119,10 @@ impl Default for Options {
             topology_labels: TOPOLOGY_LABELS.map(String::from).into(),
             budget_grace_seconds: 120,
             image: None,
+            extended_resource: None,
+            image_pull_secrets: Vec::new(),
+            metrics_token_file: None,
+            webhook_client_ca: None,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The HTTPS server of the admission webhooks. None of them waits for the planner.
+//! The HTTPS server of the admission webhooks. Only the one for rollbacks waits for the planner.
 //!
 //! They fail open, so that nothing waits on a controller that is down. The exception is a pod that asks in one line,
 //! which would start without its GPU.
@@ -6,13 +6,16 @@
 mod checks;
 mod ledger;
 mod pods;
+pub mod probe;
 mod review;
+mod rollback;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -28,10 +31,18 @@ use crate::certificates::Tls;
 const MAX_BODY: usize = 7 << 20;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
+#[derive(Clone)]
+struct Routers {
+    /// For callers whose certificate the handshake has verified.
+    for_certified: Router,
+    for_strangers: Router,
+}
+
 pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let listener = listen(controller.settings.address, controller.settings.port).await?;
-    let router = Router::new()
-        .route("/ready", get(|| async { "ok" }))
+    let for_anyone = Router::new().route("/ready", get(|| async { "ok" }));
+    let router = for_anyone
+        .clone()
         .route("/pods", post(pods::mutate))
         // A replica of an older version lacks these two paths, so during an upgrade it cannot admit such a pod unchanged.
         .route("/one-line", post(pods::mutate))
@@ -40,9 +51,18 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         .route("/reapply", post(pods::keep))
         .route("/check", post(checks::validate))
         .route("/lending", post(checks::validate_lending))
+        .route("/untranslated", post(checks::warn_untranslated))
+        .route("/rollback", post(rollback::validate))
         .with_state(controller.clone())
         .merge(ledger::routes(controller.clone()))
         .layer(DefaultBodyLimit::max(MAX_BODY));
+    let for_strangers = if controller.tls.authenticates() {
+        let advice = "the webhooks need a client certificate from the authority in the Helm value authentication.webhookClientCA";
+        for_anyone.fallback((StatusCode::UNAUTHORIZED, advice)).with_state(controller.clone())
+    } else {
+        router.clone()
+    };
+    let routers = Routers { for_certified: router, for_strangers };
     loop {
         // Running out of file descriptors, or a caller that hangs up, passes.
         let Ok((stream, _)) = listener.accept().await.inspect_err(|error| tracing::warn!("accepting a call: {error}"))
@@ -52,18 +72,20 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
         };
         // With no certificate yet the connection is closed, which also fails the readiness probe.
         let Some(tls) = controller.tls.get() else { continue };
-        let router = router.clone();
+        let routers = routers.clone();
         tokio::spawn(async move {
-            if let Err(error) = answer_calls(stream, &tls, router).await {
+            if let Err(error) = answer_calls(stream, &tls, routers).await {
                 tracing::debug!("a caller's connection ended: {error:#}");
             }
         });
     }
 }
 
-async fn answer_calls(stream: TcpStream, tls: &Tls, router: Router) -> anyhow::Result<()> {
+async fn answer_calls(stream: TcpStream, tls: &Tls, routers: Routers) -> anyhow::Result<()> {
     stream.set_nodelay(true)?;
     let stream = tokio::time::timeout(HANDSHAKE_LIMIT, TlsAcceptor::from(tls.server.clone()).accept(stream)).await??;
+    let is_certified = stream.get_ref().1.peer_certificates().is_some();
+    let router = if is_certified { routers.for_certified } else { routers.for_strangers };
     let server = auto::Builder::new(TokioExecutor::new());
     server
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))

@@ -36,6 +36,7 @@ mod registration {
 pub const SOCKET: &str = "tessera.sock";
 /// The kubelet takes health for stale after 30 s.
 const HEALTH_EVERY: Duration = Duration::from_secs(10);
+const CHECK_SOCKETS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct Service(Arc<Plugin>);
@@ -63,17 +64,27 @@ pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     loop {
         starts.wait_for(|yields| *yields == Some(false)).await?;
         tokio::select! {
-            result = register(&plugin) => return result,
-            _ = stops.wait_for(|yields| *yields == Some(true)) => plugin.registered.send_replace(false),
-        };
+            result = register(&plugin) => result?,
+            _ = stops.wait_for(|yields| *yields == Some(true)) => {}
+        }
+        plugin.registered.send_replace(false);
     }
 }
 
+async fn until_one_is_gone(files: [&SocketFile; 2]) {
+    while files.iter().all(|file| file.0.exists()) {
+        tokio::time::sleep(CHECK_SOCKETS_EVERY).await;
+    }
+    tracing::warn!("a socket's file was removed, so the plugin registers again");
+}
+
+/// Returns if a socket's file is removed, as by a plugin that ends after this one has started.
 async fn register(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     let service = Service(plugin.clone());
-    let (_dra_file, dra) = listen(&plugin.settings.state_dir().join(SOCKET))?;
+    let (dra_file, dra) = listen(&plugin.settings.state_dir().join(SOCKET))?;
     // The kubelet sends the escaped path as the HTTP/2 authority, which h2 accepts only as user info, before an `@`.
-    let (_file, registry) = listen(&plugin.settings.kubelet_dir.join(format!("plugins_registry/{DRIVER}@reg.sock")))?;
+    let (registry_file, registry) =
+        listen(&plugin.settings.kubelet_dir.join(format!("plugins_registry/{DRIVER}@reg.sock")))?;
     let dra = Server::builder()
         .add_service(dra::dra_plugin_server::DraPluginServer::new(service.clone()))
         .add_service(health::dra_resource_health_server::DraResourceHealthServer::new(service.clone()))
@@ -81,7 +92,11 @@ async fn register(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     let registry = Server::builder()
         .add_service(registration::registration_server::RegistrationServer::new(service))
         .serve_with_incoming(registry);
-    tokio::try_join!(dra, registry)?;
+    tokio::select! {
+        result = dra => result?,
+        result = registry => result?,
+        () = until_one_is_gone([&dra_file, &registry_file]) => {}
+    }
     Ok(())
 }
 

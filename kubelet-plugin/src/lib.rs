@@ -49,6 +49,8 @@ pub use crate::cuda::make_context;
 #[doc(hidden)]
 pub use crate::lending::answer_checkpoint_calls;
 use crate::plugin::Plugin;
+#[doc(hidden)]
+pub use crate::record::rewrite as rewrite_record;
 use crate::settings::{Host, Options, Settings};
 
 async fn terminated() -> anyhow::Result<()> {

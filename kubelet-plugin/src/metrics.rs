@@ -126,5 +126,7 @@ pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     let shared = plugin.clone();
     let others = Router::new()
         .route(activity::PATH, get(move || async move { Json(shared.activity.all(&shared.records.all())) }));
-    metrics::serve(listener, others, move |registry| fill(&plugin, registry)).await
+    let token_file = plugin.options.metrics_token_file.clone();
+    let routes = metrics::routes(others, move |registry| fill(&plugin, registry));
+    Ok(axum::serve(listener, tessera_runtime::token::guarded(routes, token_file)).await?)
 }

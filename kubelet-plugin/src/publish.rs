@@ -183,7 +183,7 @@ impl Publisher {
         // A failed probe must not hold back the status, which carries health and says what was refused.
         let probed = match self.probed {
             Some((_, when)) if when.elapsed() < PROBE_EVERY => Ok(()),
-            _ => in_time(slices::probe(&plugin.client, &node))
+            _ => in_time(slices::probe(&plugin.client, &node, plugin.options.counters))
                 .await
                 .map(|found| self.probed = Some((found, Instant::now()))),
         };

@@ -260,6 +260,11 @@ fn decode(bytes: &[u8]) -> anyhow::Result<Record> {
     Ok(serde_json::from_str(envelope.record.get())?)
 }
 
+/// For the fuzzer: the file that would be written for a record's file, or for a record with no checksum.
+pub fn rewrite(bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
+    encode(&decode(bytes).or_else(|error| serde_json::from_slice(bytes).context(error))?)
+}
+
 /// All records, in memory and on disk.
 pub struct Store {
     folder: PathBuf,

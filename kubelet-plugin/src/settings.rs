@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tessera_api::gpunode::Use;
 
 use crate::driver::Extra;
@@ -107,6 +107,21 @@ pub struct Options {
     /// A guest is evicted once it has been without its GPU for this many seconds.
     #[arg(long, default_value_t = MAX_SUSPEND_SECONDS)]
     pub(crate) max_suspend_seconds: u64,
+    /// Whether slices are published with counters where the cluster has partitionable devices.
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub(crate) counters: Counters,
+    /// Serve the metrics only to callers that send the token in this file.
+    #[arg(long, value_name = "FILE")]
+    pub(crate) metrics_token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub(crate) enum Counters {
+    /// Unless this version of kube-scheduler is known to suffer from them
+    #[default]
+    Auto,
+    On,
+    Off,
 }
 
 impl Default for Options {
@@ -120,6 +135,8 @@ impl Default for Options {
             lend: false,
             max_return_seconds: MAX_RETURN_SECONDS,
             max_suspend_seconds: MAX_SUSPEND_SECONDS,
+            counters: Counters::default(),
+            metrics_token_file: None,
         }
     }
 }

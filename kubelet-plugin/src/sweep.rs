@@ -139,7 +139,7 @@ async fn recover_lost_records(plugin: &Arc<Plugin>, recovery: &mut Recovery) -> 
     }
     let is_lost = |claim: ResourceClaim| {
         let uid = ClaimUid::try_from(claim.metadata.uid.clone()?).ok()?;
-        (!prepare::pods_of(&claim).is_empty() && lost.remove(&uid)).then_some((uid, claim))
+        (is_reserved(&claim) && lost.remove(&uid)).then_some((uid, claim))
     };
     let claims = Api::all(plugin.client.clone());
     let listed = tokio::time::timeout(LIST_LIMIT, list(&claims, ListParams::default(), is_lost)).await;
@@ -162,12 +162,17 @@ async fn recover_lost_records(plugin: &Arc<Plugin>, recovery: &mut Recovery) -> 
     Ok(())
 }
 
+/// From Kubernetes 1.36 a claim can be reserved for a PodGroup, and then names no pod.
+fn is_reserved(claim: &ResourceClaim) -> bool {
+    claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten()).next().is_some()
+}
+
 /// Notes which pods use the claim, and releases it once none has for a long time.
 async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut HashMap<ClaimUid, Instant>) {
     let api: Api<ResourceClaim> = Api::namespaced(plugin.client.clone(), &record.namespace);
     let Ok(Ok(claim)) = tokio::time::timeout(EVERY, api.get_opt(&record.name)).await else { return };
     let claim = claim.filter(|it| it.metadata.uid == Some(record.uid.to_string()));
-    let result = match claim.as_ref().map(prepare::pods_of).filter(|pods| !pods.is_empty()) {
+    let result = match claim.filter(is_reserved).as_ref().map(prepare::pods_of) {
         Some(pods) => {
             gone_since.remove(&record.uid);
             plugin.records.set_pods(&record.uid, pods)
@@ -181,4 +186,18 @@ async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut Ha
         None => Ok(()),
     };
     result.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_claim_that_is_reserved_for_a_pod_group_is_in_use() {
+        let claim = |consumers| serde_json::from_value(json!({"status": {"reservedFor": consumers}})).unwrap();
+        assert!(is_reserved(&claim(json!([{"resource": "podgroups", "name": "a", "uid": "u"}]))));
+        assert!(!is_reserved(&claim(json!([]))));
+    }
 }

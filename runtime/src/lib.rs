@@ -5,3 +5,5 @@ pub mod listing;
 pub mod logs;
 #[cfg(feature = "daemon")]
 pub mod metrics;
+#[cfg(feature = "daemon")]
+pub mod token;

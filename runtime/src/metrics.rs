@@ -67,9 +67,14 @@ pub async fn serve(
     others: Router,
     fill: impl Fn(&mut Registry) + Send + Sync + 'static,
 ) -> anyhow::Result<()> {
+    Ok(axum::serve(listener, routes(others, fill)).await?)
+}
+
+/// The routes of `others`, and `/metrics`.
+pub fn routes(others: Router, fill: impl Fn(&mut Registry) + Send + Sync + 'static) -> Router {
     let fill = Arc::new(fill);
     let scrape = move || async move {
         ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text(&*fill))
     };
-    Ok(axum::serve(listener, others.route("/metrics", get(scrape))).await?)
+    others.route("/metrics", get(scrape))
 }

@@ -21,6 +21,9 @@ pub struct Account {
     pub size: u64,
     /// `None` if the file cannot be used. The process then has the whole share to itself, as far as it can tell.
     file: Option<c_int>,
+    /// The same, even if it cannot be used.
+    #[cfg(not(panic = "abort"))]
+    opened: c_int,
     /// Where this process's slot starts, once it has one.
     slot: Option<i64>,
     held: u64,
@@ -31,11 +34,25 @@ impl Account {
     pub fn open(path: &CStr, size: u64) -> Account {
         // SAFETY: the path is a terminated string.
         let file = unsafe { libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC | libc::O_NONBLOCK) };
-        let mut account = Account { size, file: Some(file), slot: None, held: 0 };
+        let mut account = Account {
+            size,
+            file: Some(file),
+            #[cfg(not(panic = "abort"))]
+            opened: file,
+            slot: None,
+            held: 0,
+        };
         if file < 0 {
             account.give_up();
         }
         account
+    }
+
+    /// For the fuzzer, which opens millions.
+    #[cfg(not(panic = "abort"))]
+    pub fn close(self) {
+        // SAFETY: nothing else has this descriptor.
+        unsafe { libc::close(self.opened) };
     }
 
     fn give_up(&mut self) {

@@ -38,3 +38,7 @@ mod shortcut;
 mod sizes;
 mod state;
 mod system;
+
+#[cfg(not(panic = "abort"))]
+#[doc(hidden)]
+pub use share::room_in_account;

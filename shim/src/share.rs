@@ -73,6 +73,18 @@ pub fn read_all() -> Vec<Share> {
     shares
 }
 
+/// For the fuzzer: how much is left of the account that has this name and this file, after taking half of that.
+#[cfg(not(panic = "abort"))]
+pub fn room_in_account(name: &str, path: &core::ffi::CStr) -> Option<u64> {
+    let (uuid, size, mode) = parse_name(name)?;
+    let mut share = Share { uuid, mode, accounts: alloc::vec![Account::open(path, size)], held: 0, last_ceiling: 0 };
+    let half = share.ceiling() / 2;
+    assert!(half <= size / 2 && share.try_to_hold(half));
+    let room = share.ceiling() - half;
+    share.accounts.into_iter().for_each(Account::close);
+    Some(room)
+}
+
 impl Share {
     pub fn size(&self) -> u64 {
         self.accounts.iter().map(|account| account.size).sum()

@@ -1,25 +1,37 @@
 //! Checks each GPU node, mostly by what its plugin reports.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use tessera_api::gpunode::{CHECK_UNDESCRIBED, CORDONED, Check, GpuNodeStatus, Level, NO_FABRIC, OCCUPIED};
+use tessera_api::gpunode::{CHECK_UNDESCRIBED, CORDONED, Check, GpuNode, GpuNodeStatus, Level, NO_FABRIC, OCCUPIED};
 
 use crate::cluster::{Cluster, list};
 use crate::output::count;
 use crate::snapshot;
 
+const GKE_ACCELERATOR: &str = "cloud.google.com/gke-accelerator";
 /// Labels by which others say that a node has NVIDIA GPUs.
 const GPU_LABELS: [&str; 5] = [
     "nvidia.com/gpu.present",
     "feature.node.kubernetes.io/pci-10de.present",
     "k8s.amazonaws.com/accelerator",
-    "cloud.google.com/gke-accelerator",
+    GKE_ACCELERATOR,
     "karpenter.k8s.aws/instance-gpu-name",
 ];
+
+/// GKE's autoscaler waits for `nvidia.com/gpu` on a GPU node that lacks this label.
+const GKE_DRA: &str = "cloud.google.com/gke-nvidia-gpu-dra-driver";
+
+fn of_gke(labels: &BTreeMap<String, String>) -> Option<Check> {
+    if !labels.contains_key(GKE_ACCELERATOR) || labels.get(GKE_DRA).is_some_and(|value| value == "true") {
+        return None;
+    }
+    let fix = format!("give its node pool the label {GKE_DRA}=true");
+    Some(Check::warning("autoscaler", "GKE's autoscaler takes the node for unready, and may remove it", fix))
+}
 
 fn of_node(name: &str, status: &GpuNodeStatus, silent: bool) -> Vec<Check> {
     let (message, fix) = status.problem();
@@ -86,20 +98,28 @@ pub fn sound(checks: &[(String, Check)]) -> BTreeSet<String> {
 pub async fn check(cluster: &Cluster, only: &[String]) -> anyhow::Result<(Option<Check>, Vec<(String, Check)>)> {
     let api = cluster.all();
     let labelled = |node: Node| {
-        Some((node.name_any(), GPU_LABELS.iter().any(|it| node.labels().get(*it).is_some_and(|it| it != "false"))))
+        let has_gpus = GPU_LABELS.iter().any(|key| node.labels().get(*key).is_some_and(|value| value != "false"));
+        Some((node.name_any(), (has_gpus, of_gke(node.labels()))))
     };
-    let (statuses, silent, nodes) = tokio::try_join!(
+    let gpu_nodes = cluster.all();
+    let unowned = |gpu_node: GpuNode| gpu_node.owner_references().is_empty().then(|| gpu_node.name_any());
+    let (statuses, silent, kept, nodes) = tokio::try_join!(
         snapshot::statuses(cluster),
         snapshot::silent_nodes(cluster),
+        list(&gpu_nodes, ListParams::default(), unowned),
         list(&api, ListParams::default(), labelled)
     )?;
     for name in only {
         ensure!(nodes.iter().any(|(node, _)| node == name), "there is no node {name}; see `kubectl get nodes`");
     }
     let mut checks = Vec::new();
-    for (name, has_gpus) in nodes.into_iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
+    for name in kept.into_iter().filter(|name| only.is_empty() && nodes.iter().all(|(node, _)| node != name)) {
+        let fix = "if it will not come back, run `kubectl delete gpunode NODE`";
+        checks.push((name, Check::warning("settings", "they are kept for a node that is not in the cluster", fix)));
+    }
+    for (name, (has_gpus, of_gke)) in nodes.into_iter().filter(|(name, _)| only.is_empty() || only.contains(name)) {
         let found = match statuses.get(&name) {
-            Some(status) => of_node(&name, status, silent.contains(&name)),
+            Some(status) => of_node(&name, status, silent.contains(&name)).into_iter().chain(of_gke).collect(),
             None if has_gpus || !only.is_empty() => {
                 vec![Check::warning(
                     "plugin",
@@ -136,6 +156,14 @@ mod tests {
         assert_eq!(amiss(GpuNodeStatus { checks: released, ..Default::default() }), ["Warning driver: let go"]);
         let refused = vec![Check::slices_refused("denied")];
         assert_eq!(amiss(GpuNodeStatus { checks: refused, ..h100_node("n", 1) }), ["Error slices: denied"]);
+    }
+
+    #[test]
+    fn a_gke_node_needs_the_label_of_dra_pools() {
+        let mut labels = BTreeMap::from([(GKE_ACCELERATOR.into(), "nvidia-l4".into())]);
+        assert!(of_gke(&labels).unwrap().fix.contains(GKE_DRA));
+        labels.insert(GKE_DRA.into(), "true".into());
+        assert_eq!((of_gke(&labels), of_gke(&BTreeMap::new())), (None, None));
     }
 
     #[test]

@@ -24,11 +24,10 @@ const AT_ONCE: usize = 16;
 const PLACE_LIMIT: Duration = Duration::from_secs(15);
 const RUN_LIMIT: Duration = Duration::from_secs(120);
 
-/// A pod that every Pod Security profile admits, with a claim of its own name.
+/// A pod that every Pod Security profile and OpenShift admit, with a claim of its own name.
 pub fn pod(name: &str, image: &str) -> Value {
     let security = json!({
         "runAsNonRoot": true,
-        "runAsUser": 65532,
         "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
@@ -41,12 +40,12 @@ pub fn pod(name: &str, image: &str) -> Value {
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
-async fn watch(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Check> {
-    let (pods, name, start) = (cluster.within::<Pod>(&cluster.namespace), pod.name_any(), Instant::now());
+async fn watch(cluster: &Cluster, namespace: &str, pod: &Pod) -> anyhow::Result<Check> {
+    let (pods, name, start) = (cluster.within::<Pod>(namespace), pod.name_any(), Instant::now());
     let claim =
         json!({"metadata": {"name": name, "ownerReferences": [pod.owner_ref(&())]}, "spec": {"devices": whole(1)}});
     cluster
-        .within::<ResourceClaim>(&cluster.namespace)
+        .within::<ResourceClaim>(namespace)
         .create(&PostParams::default(), &serde_json::from_value(claim)?)
         .await
         .map_err(said)?;
@@ -92,9 +91,17 @@ async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize
     let mut it = pod(&name, plugin.containers.first().and_then(|it| it.image.as_deref()).unwrap_or_default());
     require(&mut it["spec"], "matchFields", only_node(node));
     it["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
-    let pods = cluster.within::<Pod>(&cluster.namespace);
-    let outcome =
-        watch(cluster, &pods.create(&PostParams::default(), &serde_json::from_value(it)?).await.map_err(said)?).await;
+    // The kubelet may ask for them even though it has the image, and they exist only beside the plugin.
+    let pull_secrets = plugin.image_pull_secrets.as_deref().unwrap_or_default();
+    let namespace = if pull_secrets.is_empty() { &cluster.namespace } else { &cluster.own_namespace };
+    it["spec"]["imagePullSecrets"] = json!(pull_secrets);
+    let pods = cluster.within::<Pod>(namespace);
+    let outcome = watch(
+        cluster,
+        namespace,
+        &pods.create(&PostParams::default(), &serde_json::from_value(it)?).await.map_err(said)?,
+    )
+    .await;
     match pods.delete(&name, &DeleteParams::default()).await {
         Err(error) if code(&error) != Some(404) => Err(said(error)),
         _ => outcome,

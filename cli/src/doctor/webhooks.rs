@@ -20,6 +20,18 @@ fn served_scheduler(controller: &PodSpec) -> Option<&str> {
     words.find_map(|word| word.strip_prefix("--schedulers=")?.split(',').next())
 }
 
+/// What the API server needs to reach this controller.
+fn advice(controller: &PodSpec) -> String {
+    let mut ports = controller.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let port = ports.find(|port| port.name.as_deref() == Some("webhooks")).map_or(9443, |port| port.container_port);
+    let mut flags = controller.containers.iter().flat_map(|container| container.args.iter().flatten());
+    let mut advice = format!("have the controller running, and its port {port} open to the API server");
+    if flags.any(|flag| flag.starts_with("--webhook-client-ca")) {
+        advice += ", which must have a client certificate from authentication.webhookClientCA";
+    }
+    advice
+}
+
 async fn try_webhooks(cluster: &Cluster, controller: &PodSpec) -> anyhow::Result<Check> {
     let mutating = cluster.all::<MutatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
     let validating = cluster.all::<ValidatingWebhookConfiguration>().get_opt(WEBHOOKS).await.map_err(said)?;
@@ -53,7 +65,7 @@ async fn try_webhooks(cluster: &Cluster, controller: &PodSpec) -> anyhow::Result
         false => Check::error(
             "webhooks",
             "the API server does not reach them, so pods are neither packed nor translated",
-            "have the controller running, and its port 9443 open to the API server",
+            advice(controller),
         ),
     })
 }

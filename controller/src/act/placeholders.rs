@@ -17,7 +17,7 @@ use crate::request::{self, bounded, unless_gone};
 const PRIORITY_CLASS: &str = "tessera-placeholder";
 
 /// If it does get a GPU, while no controller runs, it ends at once.
-fn pod(placeholder: &Placeholder, image: &str) -> Value {
+fn pod(placeholder: &Placeholder, image: &str, pull_secrets: &[String]) -> Value {
     let mut spec = json!(placeholder.rules.as_spec());
     let requests = json!({"cpu": format!("{}m", placeholder.resources.cpu_millis), "memory": placeholder.resources.memory_bytes.to_string()});
     spec["containers"] = json!([{
@@ -43,6 +43,7 @@ fn pod(placeholder: &Placeholder, image: &str) -> Value {
     if let Some((label, value)) = &placeholder.domain {
         require(&mut spec, "matchExpressions", json!({"key": label, "operator": "In", "values": [value]}));
     }
+    spec["imagePullSecrets"] = pull_secrets.iter().map(|name| json!({"name": name})).collect();
     spec["restartPolicy"] = "Never".into();
     spec["priorityClassName"] = PRIORITY_CLASS.into();
     spec["automountServiceAccountToken"] = false.into();
@@ -51,7 +52,7 @@ fn pod(placeholder: &Placeholder, image: &str) -> Value {
 
 async fn create_with_claim(controller: &Controller, placeholder: &Placeholder) -> anyhow::Result<()> {
     let image = controller.placeholder_image.as_deref().unwrap_or_default();
-    let pod: Pod = serde_json::from_value(pod(placeholder, image))?;
+    let pod: Pod = serde_json::from_value(pod(placeholder, image, &controller.options.image_pull_secrets))?;
     let pod = bounded(controller.own().create(&PostParams::default(), &pod)).await?;
     if placeholder.gpus == 0 {
         return Ok(());

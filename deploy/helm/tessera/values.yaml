@@ -67,6 +67,27 @@ budgets:
 podSecurity:
   # If the release is in this namespace, the controller labels it to allow privileged pods. Empty for none.
   privilegedNamespace: tessera-system
+  # Follow OpenShift's rules for pods. The chart does so anyway if it is rendered with OpenShift's APIs.
+  openShift: false
+
+authentication:
+  # Serve the metrics, and the figures for `kubectl gpu top`, only with the token in the Secret tessera-metrics-token.
+  metrics: false
+  # If set, the webhooks answer only callers with a client certificate from this authority. In PEM.
+  webhookClientCA: ""
+
+networkPolicy:
+  # Let only the peers below, and the controller's own replicas, reach Tessera's pods.
+  enabled: false
+  # Where the API server's calls come from, such as [{ipBlock: {cidr: 10.0.0.0/28}}]. It must not be empty then.
+  apiServer: []
+  # Who else may read the metrics.
+  monitoring:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+
+flowControl:
+  # Put the leader's Lease and the plugins' heartbeats before other requests when the API server is busy.
+  enabled: false
 
 metrics:
   # Create a PodMonitor and a PrometheusRule for the Prometheus Operator.
@@ -127,8 +148,12 @@ controller:
   minimumRunSeconds: 30
   # A node whose plugin has been silent this long gets no new claims.
   silentSeconds: 30
-  # For an API server that cannot reach pods' addresses, as on EKS with an overlay network. Takes ports 9443 and 9400.
+  # For an API server that cannot reach pods' addresses, as on EKS with an overlay network. Takes the two ports below.
   hostNetwork: false
+  # The API server must reach this port. Private GKE clusters let it reach 10250.
+  webhookPort: 9443
+  # The port of the controller's metrics.
+  metricsPort: 9400
   # This and the next four go into the controller's pods as they are.
   priorityClassName: system-cluster-critical
   resources:
@@ -144,6 +169,10 @@ kubeletPlugin:
   cdiDir: /var/run/cdi
   # Put the node's driver before any copy that an image has, in /usr/local/nvidia/lib64 and in the loader's cache.
   driverFirst: true
+  # The port of the plugin's metrics. For `kubectl gpu top` the API server must reach it.
+  metricsPort: 9400
+  # Whether slices are published with counters where the cluster has partitionable devices: On, Off or Auto. Auto is off on Kubernetes 1.36.0 to 1.36.2, whose scheduler they crash or slow.
+  counters: Auto
   # The plugin's container.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
@@ -153,7 +182,7 @@ kubeletPlugin:
   affinity: {}
   tolerations:
     - operator: Exists
-  # The plugin's DaemonSet.
+  # The plugin's DaemonSet. A node cannot have two plugins, so maxSurge is refused.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 10%}

@@ -13,6 +13,8 @@ use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::names::LABEL_PUBLISHED;
 use tessera_api::slices::{Layout, pool, unhealthy_taint};
 
+use crate::settings::Counters;
+
 /// What the API server keeps of a slice.
 #[derive(Clone, Copy)]
 pub struct Features {
@@ -24,8 +26,19 @@ impl Features {
     pub const PLAIN: Features = Features { layout: Layout::Plain, taints: false };
 }
 
+/// Kubernetes 1.36 turns partitionable devices on. Before 1.36.2 its scheduler panics on a claim for all of them, and in
+/// 1.36.2 it reads every node's counters for each node.
+fn wants_counters(setting: Counters, git_version: &str) -> bool {
+    let release = git_version.split(['-', '+']).next().unwrap_or_default();
+    match setting {
+        Counters::Auto => !["v1.36.0", "v1.36.1", "v1.36.2"].contains(&release),
+        Counters::On => true,
+        Counters::Off => false,
+    }
+}
+
 /// The server drops the fields of a disabled feature without a word, so dry runs show which it keeps.
-pub async fn probe(client: &Client, node: &Node) -> anyhow::Result<Features> {
+pub async fn probe(client: &Client, node: &Node, setting: Counters) -> anyhow::Result<Features> {
     let api: Api<ResourceSlice> = Api::all(client.clone());
     let mut counters = pool(node, &GpuNodeStatus::default(), Layout::Plain, false, &BTreeSet::new()).remove(0);
     counters.metadata.name = counters.metadata.name.map(|name| name.replace("tessera-", "probe-"));
@@ -45,8 +58,9 @@ pub async fn probe(client: &Client, node: &Node) -> anyhow::Result<Features> {
         .trim_end_matches(|c: char| !c.is_ascii_digit())
         .parse()
         .context("reading the server's version")?;
+    let has_counters = counters.spec.shared_counters.is_some() && wants_counters(setting, &version.git_version);
     Ok(Features {
-        layout: if counters.spec.shared_counters.is_some() { Layout::partitionable(minor) } else { Layout::Plain },
+        layout: if has_counters { Layout::partitionable(minor) } else { Layout::Plain },
         taints: taints.spec.devices.iter().flatten().any(|device| device.taints.is_some()),
     })
 }
@@ -111,6 +125,16 @@ mod tests {
     use tessera_api::fixtures;
 
     use super::*;
+
+    #[test]
+    fn counters_are_off_by_default_where_they_harm_the_scheduler() {
+        for (version, expected) in
+            [("v1.36.1-eks-4f2d", false), ("v1.36.2+k3s1", false), ("v1.36.10", true), ("v1.35.0", true)]
+        {
+            assert_eq!(wants_counters(Counters::Auto, version), expected, "{version}");
+            assert!(wants_counters(Counters::On, version) && !wants_counters(Counters::Off, version));
+        }
+    }
 
     #[test]
     fn a_change_rewrites_the_pool_at_the_next_generation() {

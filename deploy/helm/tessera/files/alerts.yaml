@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "No Tessera controller leads, so new pods get no shares, and no slices on demand."
           description: "Run `kubectl gpu doctor`."
+      - alert: TesseraWebhooksUnreachable
+        expr: tessera_webhooks_reachable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The API server does not reach Tessera's webhooks, so no allocation is checked against the others."
+          description: "Run `kubectl gpu doctor`."
       - alert: TesseraNodeOffline
         expr: tessera_node_online == 0
         for: 15m

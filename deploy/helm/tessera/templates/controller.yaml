@@ -1,4 +1,9 @@
 {{- $values := .Values.controller }}
+{{- $webhookPort := int (dig "webhookPort" 9443 $values) }}
+{{- $metricsPort := int (dig "metricsPort" 9400 $values) }}
+{{- if eq $webhookPort $metricsPort }}
+{{- fail "controller.metricsPort is the same as controller.webhookPort; choose another" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent 2 }}
@@ -13,7 +18,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: tessera-controller, app.kubernetes.io/part-of: tessera}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9400"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "{{ $metricsPort }}"}
     spec:
       serviceAccountName: tessera-controller
       {{- if $values.hostNetwork }}
@@ -66,24 +71,46 @@ spec:
             {{- if eq .Release.Namespace .Values.podSecurity.privilegedNamespace }}
             - --label-namespace
             {{- end }}
+            {{- if ne $webhookPort 9443 }}
+            - --port={{ $webhookPort }}
+            {{- end }}
+            {{- if ne $metricsPort 9400 }}
+            - --metrics-port={{ $metricsPort }}
+            {{- end }}
+            {{- if include "tessera.guardsMetrics" . }}
+            {{- include "tessera.tokenFlag" . | nindent 12 }}
+            {{- end }}
+            {{- range .Values.imagePullSecrets }}
+            - {{ printf "--image-pull-secret=%s" .name | quote }}
+            {{- end }}
+            {{- with dig "authentication" "webhookClientCA" "" .Values.AsMap }}
+            - {{ printf "--webhook-client-ca=%s" . | quote }}
+            {{- end }}
             {{- include "tessera.logFlags" . | nindent 12 }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: TESSERA_IMAGE, value: {{ include "tessera.imageName" . | quote }}}
+            {{- if and (include "tessera.makesClass" (list . "gpu.nvidia.com")) (not (include "tessera.mapsOldName" .)) }}
+            - {name: TESSERA_EXTENDED_RESOURCE, value: "{{ not (not .Values.deviceClasses.extendedResource) }}"}
+            {{- end }}
             {{- if hasKey (.Values.topology | default dict) "labels" }}
             - {name: TESSERA_TOPOLOGY_LABELS, value: {{ join "," .Values.topology.labels | default "," | quote }}}
             {{- end }}
           ports:
-            - {name: webhooks, containerPort: 9443}
-            - {name: metrics, containerPort: 9400}
+            - {name: webhooks, containerPort: {{ $webhookPort }}}
+            - {name: metrics, containerPort: {{ $metricsPort }}}
           readinessProbe:
             httpGet: {path: /ready, port: webhooks, scheme: HTTPS}
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{ toJson $values.resources }}
           {{- include "tessera.restricted" . | nindent 10 }}
+      {{- if include "tessera.guardsMetrics" . }}
+          volumeMounts: {{- include "tessera.tokenMount" . | nindent 12 }}
+      volumes: {{- include "tessera.tokenVolume" . | nindent 8 }}
+      {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -127,8 +154,13 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [tessera.dev], resources: [gpunodes, gpubudgets], verbs: [list, watch]}
 - {apiGroups: [tessera.dev], resources: [gpubudgets/status], verbs: [patch]}
+# It keeps a GpuNode that has settings while its Node is gone.
+- {apiGroups: [tessera.dev], resources: [gpunodes], verbs: [patch, delete]}
+- {apiGroups: [tessera.dev], resources: [gpunodes/status], verbs: [patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
 - {apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, devicetaintrules, resourceslices], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses], resourceNames: [gpu.nvidia.com], verbs: [get, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [list, watch, create, delete]}
 # The API server refuses any patch of a claim whose config is not spelt as it would spell it, so that takes an update.
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch, update]}
@@ -147,6 +179,10 @@ metadata: {{- include "tessera.metadata" (list . "tessera-controller") | nindent
 - {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [tessera-webhook-tls], verbs: [get, update]}
 - {apiGroups: [""], resources: [pods], verbs: [create]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+{{- if .Values.controller.hostNetwork }}
+{{- include "tessera.useConstraints" (list . "hostnetwork-v2") }}
+{{- end }}
 {{- if eq .Release.Namespace .Values.podSecurity.privilegedNamespace }}
 - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ .Release.Namespace }}], verbs: [patch]}
 {{- end }}

@@ -1,4 +1,8 @@
 {{- $values := .Values.kubeletPlugin }}
+{{- $metricsPort := int (dig "metricsPort" 9400 $values) }}
+{{- if not (has (toString (dig "maxSurge" 0 (($values.updateStrategy | default dict).rollingUpdate | default dict))) (list "0" "0%" "<nil>")) }}
+{{- fail "kubeletPlugin.updateStrategy.rollingUpdate.maxSurge: a node cannot have two plugins; remove it, and use maxUnavailable" }}
+{{- end }}
 
 {{- /* What the plugin and the MPS supervisor have in common. Takes the root context and the name. */}}
 {{- define "tessera.nodePod" -}}
@@ -6,7 +10,7 @@
 metadata:
   labels: {app.kubernetes.io/name: {{ index . 1 }}, app.kubernetes.io/part-of: tessera}
   {{- if eq (index . 1) "tessera-kubelet-plugin" }}
-  annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9400"}
+  annotations: {prometheus.io/scrape: "true", prometheus.io/port: "{{ int (dig "metricsPort" 9400 $root.Values.kubeletPlugin) }}"}
   {{- end }}
 spec:
   # NVML and MPS name processes by their PIDs on the node.
@@ -78,13 +82,23 @@ spec:
             {{- with .Values.gpus.extraDevices }}
             - --extra-devices={{ join "," . }}
             {{- end }}
+            {{- $counters := include "tessera.onOrOff" (dig "counters" "Auto" $values) }}
+            {{- if ne $counters "Auto" }}
+            - --counters={{ $counters }}
+            {{- end }}
+            {{- if ne $metricsPort 9400 }}
+            - --metrics-port={{ $metricsPort }}
+            {{- end }}
+            {{- if include "tessera.guardsMetrics" . }}
+            {{- include "tessera.tokenFlag" . | nindent 12 }}
+            {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # Stops NVIDIA's container runtime, where it is the default, from adding its own driver files.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           ports:
-            - {name: metrics, containerPort: 9400}
+            - {name: metrics, containerPort: {{ $metricsPort }}}
           resources: {{ toJson $values.resources }}
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
           volumeMounts:
@@ -95,12 +109,18 @@ spec:
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $values.kubeletDir | quote }}}
             # The parent, so that the plugin can make the folder again if it is removed.
             - {name: cdi-parent, mountPath: /cdi-parent, mountPropagation: HostToContainer}
+            {{- if include "tessera.guardsMetrics" . }}
+            {{- include "tessera.tokenMount" . | nindent 12 }}
+            {{- end }}
       volumes:
         - {name: host, hostPath: {path: /}}
         - {name: run, hostPath: {path: /run/tessera, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ printf "%s/plugins/gpu.nvidia.com" $values.kubeletDir | quote }}, type: DirectoryOrCreate}}
         - {name: registry, hostPath: {path: {{ printf "%s/plugins_registry" $values.kubeletDir | quote }}, type: Directory}}
         - {name: cdi-parent, hostPath: {path: {{ dir $values.cdiDir | quote }}}}
+        {{- if include "tessera.guardsMetrics" . }}
+        {{- include "tessera.tokenVolume" . | nindent 8 }}
+        {{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -108,10 +128,15 @@ metadata: {{- include "tessera.metadata" (list . "tessera-mps") | nindent 2 }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: tessera-mps}
-  # Restarting this pod ends the work of every MPS client on its node, so an upgrade leaves it alone.
+  # Restarting this pod ends the work of every MPS client on its node, so the controller replaces it once the node is unused.
   updateStrategy: {type: OnDelete}
   template:
     {{- include "tessera.nodePod" (list . "tessera-mps") | nindent 4 }}
+      {{- if include "tessera.isOpenShift" . }}
+      serviceAccountName: tessera-mps
+      # The API server would fill this in, and put the name back from it after a rollback.
+      serviceAccount: tessera-mps
+      {{- end }}
       automountServiceAccountToken: false
       containers:
         - name: mps
@@ -143,5 +168,9 @@ spec:
 {{- end }}
 {{- define "tessera.plugin.local" -}}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+{{- include "tessera.useConstraints" (list . "privileged") }}
+{{- end }}
+{{- with include "tessera.useConstraints" (list . "privileged") }}
+{{ include "tessera.account" (dict "root" $ "name" "tessera-mps" "local" (trim .)) }}
 {{- end }}
 {{ include "tessera.account" (dict "root" . "name" "tessera-kubelet-plugin" "cluster" (include "tessera.plugin.cluster" .) "local" (include "tessera.plugin.local" .)) }}

@@ -13,7 +13,11 @@ spec:
   jobLabel: app.kubernetes.io/name
   podMetricsEndpoints:
     # The `namespace` and `pod` of a series are the workload's, not the plugin's.
-    - {port: metrics, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      {{- if include "tessera.guardsMetrics" . }}
+      authorization: {credentials: {name: tessera-metrics-token, key: token}}
+      {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -27,4 +31,18 @@ kind: ConfigMap
 metadata: {{- include "tessera.monitored" (list . "tessera-dashboard" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   tessera.json: {{ .Files.Get "files/dashboard.json" | quote }}
+{{- end }}
+{{- if include "tessera.guardsMetrics" . }}
+---
+# Kubernetes puts a token into the Secret, so the chart need not make one up. The account has no rights.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "tessera.metadata" (list . "tessera-metrics") | nindent 2 }}
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  {{- include "tessera.metadata" (list . "tessera-metrics-token") | nindent 2 }}
+  annotations: {kubernetes.io/service-account.name: tessera-metrics}
 {{- end }}

@@ -6,6 +6,8 @@ metadata:
   annotations: {{ merge (dict "helm.sh/hook-weight" "1" "helm.sh/hook-output-log-policy" "hook-failed") $hook | toJson }}
 spec:
   backoffLimit: 0
+  # Helm 3 before 3.18 does not show the log of a refusal, so it stays for a while.
+  ttlSecondsAfterFinished: 300
   template:
     spec:
       serviceAccountName: tessera-uninstall
@@ -15,6 +17,8 @@ spec:
         - name: uninstall
           {{- include "tessera.image" . | nindent 10 }}
           command: [tessera-controller, uninstall, --namespace={{ .Release.Namespace }}]
+          env:
+            - {name: TESSERA_WAY_BACK, value: "helm rollback {{ .Release.Name }} {{ .Release.Revision }} -n {{ .Release.Namespace }}"}
           {{- include "tessera.restricted" . | nindent 10 }}
 
 {{- define "tessera.uninstall.cluster" -}}

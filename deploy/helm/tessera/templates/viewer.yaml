@@ -31,3 +31,4 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [tessera-metrics-token], verbs: [get]}

@@ -1,9 +1,13 @@
 {{- /* All but one-line.tessera.dev and gang.tessera.dev fail open. The controller writes their caBundle. */}}
 {{- if gt (int .Values.controller.replicas) 0 }}
+{{- /* Otherwise AKS adds to each namespaceSelector, and the next upgrade has a conflict. */}}
+{{- $annotations := dict "admissions.enforcer/disabled" "true" }}
+{{- $others := .Files.Get "files/other-stacks.json" | fromJson }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: tessera
+  annotations: {{ toJson $annotations }}
 webhooks:
   - name: pods.tessera.dev
     admissionReviewVersions: [v1]
@@ -41,7 +45,6 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
-      {{- $others := .Files.Get "files/other-stacks.json" | fromJson }}
       - name: speaks-to-another-stack
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
@@ -112,6 +115,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   name: tessera
+  annotations: {{ toJson $annotations }}
 webhooks:
   - name: ledger.tessera.dev
     admissionReviewVersions: [v1]
@@ -149,6 +153,34 @@ webhooks:
       # A pod's own claim is a copy of its template, or kube-scheduler's work.
       - name: is-no-pods-own
         expression: "!object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Pod')"
+  # It only warns. Here a pod has been translated if it ever will be.
+  - name: untranslated.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /untranslated}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: rules-out-gpus
+        expression: >-
+          object.metadata.?annotations.orValue({}).exists(key, key.matches('{{ $others.narrowing }}'))
+  # Helm stores a release before it changes anything, so a rollback that is refused here leaves everything as it was.
+  - name: rollback.tessera.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: tessera-controller, namespace: {{ .Release.Namespace }}, path: /rollback}
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    objectSelector:
+      matchLabels: {owner: helm, name: {{ .Release.Name | quote }}}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE]}
   - name: lending.tessera.dev
     admissionReviewVersions: [v1]
     failurePolicy: Ignore

@@ -38,6 +38,9 @@ pub enum Bench {
     Chaos {
         #[arg(long, default_value_t = 5000)]
         claims: usize,
+        /// How often each kind of fault is injected
+        #[arg(long, default_value_t = 30)]
+        faults: usize,
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
@@ -70,7 +73,7 @@ pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
         Bench::Burst(flags) => burst::run(machine, flags),
         Bench::Churn => churn::run(),
         Bench::Scale(flags) => scale::run(machine, flags),
-        Bench::Chaos { claims, seed } => chaos::run(machine, *claims, *seed),
+        Bench::Chaos { claims, faults, seed } => chaos::run(machine, *claims, *faults, *seed),
         Bench::Gang => gang::run(),
         Bench::Teams { trace } => teams::run(trace),
         Bench::Idle { folder } => idle::run(folder),

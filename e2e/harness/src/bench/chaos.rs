@@ -3,16 +3,19 @@
 //! The seed fixes the pods and the order of the faults, but not their timing. Kills of the leader and the plugin end
 //! partway, so that the rest of the run can show whether memory creeps.
 
+mod mix;
+
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
-use tessera_allocator::requests::{share, slice, whole};
+use tessera_api::names::LABEL_GANG;
 
+use self::mix::{GPUS, Mix, OWNER, PROGRAM, UNGATED};
 use super::witness::{Findings, Witness};
 use super::{memory_mib, targets};
 use crate::agreement;
@@ -20,13 +23,19 @@ use crate::cluster::local::Local;
 use crate::cluster::release::CONTROLLER_PROGRAM;
 use crate::cluster::{self, Cluster, Options, items, text};
 use crate::machine::{Machine, eventually};
-use crate::workloads::{collection, path, pod};
+use crate::workloads::{collection, path};
 
-const PODS: &str = "/api/v1/namespaces/default/pods";
-const PROGRAM: &str = "sleep\x001.0";
+const PODS: &str = "/api/v1/pods?fieldSelector=metadata.namespace!=tessera-system";
 const PROGRAMS: [&str; 2] = [CONTROLLER_PROGRAM, "tessera-kubelet-plugin\0serve"];
-const UNGATED: &str = "chaos-ungated";
-const STUCK_AFTER: Duration = Duration::from_secs(300);
+const FAULTS: [Fault; 3] = [Fault::LeaderKill, Fault::PluginKill, Fault::ApiServerOutage];
+/// The events that show that the full mix did what it is for, with words that they must have.
+const FEATURES: [(&str, &str, &str); 4] = [
+    ("victims of a priority", "GpuPreempted", "priority"),
+    ("victims of a guarantee", "GpuPreempted", "borrowed"),
+    ("guests", "GpuLent", ""),
+    ("owners that returned", "GpuReturned", ""),
+];
+const STUCK_AFTER: Duration = Duration::from_secs(600);
 /// The parts of the run after which nothing more is killed, and at which memory is first read.
 const KILLS_UNTIL: f64 = 0.5;
 const MEMORY_FROM: f64 = 0.65;
@@ -43,8 +52,9 @@ struct Plan {
     seed: u64,
     /// How many pods exist at a time.
     pods: usize,
-    /// How many claims pass between two faults. None for a run that only seeks a double allocation.
-    fault_every: Option<usize>,
+    /// How often each kind of fault is injected. 0 for a run that only seeks a double allocation.
+    rounds: usize,
+    mix: Mix,
 }
 
 #[derive(Default)]
@@ -56,38 +66,6 @@ struct Report {
     /// The resident MiB of the largest controller and of the plugin, partway and at the end.
     memory: Vec<[f64; 2]>,
     findings: Findings,
-}
-
-fn templates() -> [(&'static str, Value); 6] {
-    [
-        ("whole", whole(1)),
-        ("small", slice("1g.10gb")),
-        ("medium", slice("2g.20gb")),
-        ("large", slice("3g.40gb")),
-        ("mps", share(json!({"memory": "3Gi"}), &[])),
-        ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[])),
-    ]
-}
-
-/// The templates of a pod's claims, of which it takes the first few. Each list fits on two GPUs.
-const SHAPES: [&[&str]; 5] = [
-    &["whole", "small", "small"],
-    &["small"; 10],
-    &["large", "medium", "small", "medium", "small", "small"],
-    &["mps"; 12],
-    &["time-sliced"; 12],
-];
-
-/// A part of the pods skip the gate and ask for one whole GPU, which kube-scheduler can allocate too.
-fn next_pod(name: &str, rng: &mut StdRng, ungated_part: f64) -> Value {
-    let (ungated, shape) = (rng.random_bool(ungated_part), SHAPES[rng.random_range(0..SHAPES.len())]);
-    let templates = if ungated { &["whole"] } else { &shape[..rng.random_range(shape.len() / 2..=shape.len())] };
-    let claim = |(index, template)| json!({"name": format!("c{index}"), "resourceClaimTemplateName": template});
-    let mut pod = pod(name, Value::from_iter(templates.iter().enumerate().map(claim)));
-    pod["metadata"]["labels"] = Value::from_iter(ungated.then_some((UNGATED, "true")));
-    pod["spec"]["containers"][0]["command"] = json!(PROGRAM.split('\0').collect::<Vec<_>>());
-    (pod["spec"]["restartPolicy"], pod["spec"]["hostNetwork"]) = ("Never".into(), true.into());
-    pod
 }
 
 fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
@@ -112,60 +90,100 @@ fn memory(local: &Local) -> Result<[f64; 2]> {
     Ok([largest(PROGRAMS[0])?, largest(PROGRAMS[1])?])
 }
 
+fn name_of(pod: &Value) -> String {
+    format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]))
+}
+
+fn has_ended(pod: &Value) -> bool {
+    ["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
+}
+
+/// What the run remembers of a pod.
+struct Life {
+    since: Instant,
+    /// Whether it is deleted by force as soon as it has a container.
+    is_doomed: bool,
+}
+
+/// Deletes the pods that have ended or are doomed, and fails if one is stuck or has lost its state.
+fn reap(c: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, report: &mut Report) -> Result<()> {
+    for pod in pods {
+        let name = name_of(pod);
+        let life = lives.entry(name.clone()).or_insert(Life { since: Instant::now(), is_doomed: false });
+        ensure!(life.since.elapsed() < STUCK_AFTER, "{name} is stuck: {}\n{:#?}", pod["status"], c.events(&name));
+        let labels = &pod["metadata"]["labels"];
+        let is_owner = !labels[OWNER].is_null() && pod["metadata"]["deletionTimestamp"].is_null();
+        ensure!(!is_owner || pod["status"]["phase"] != "Failed", "{name} has lost its state: {:#?}", c.events(&name));
+        // A member that has succeeded counts towards its gang only while its pod exists.
+        let is_needed = !labels[LABEL_GANG].is_null()
+            && pods
+                .iter()
+                .any(|other| other["metadata"]["labels"][LABEL_GANG] == labels[LABEL_GANG] && !has_ended(other));
+        let is_forced = life.is_doomed && !has_ended(pod) && !items(&pod["status"]["containerStatuses"]).is_empty();
+        if is_forced || has_ended(pod) && !is_needed {
+            match c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name))) {
+                Ok(()) => report.forced_deletes += usize::from(is_forced),
+                Err(error) => eprintln!("{name} will be deleted in the next round: {error:#}"),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Each kind of fault so many times, in rounds of a random order.
+fn deck(rounds: usize, random: &mut StdRng) -> Vec<Fault> {
+    let round = |_| {
+        let mut faults = FAULTS;
+        faults.shuffle(random);
+        faults
+    };
+    (0..rounds).flat_map(round).collect()
+}
+
 fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
-    let (local, witness, mut report) = (Local::find(&c.machine)?, Witness::start(c, PROGRAM)?, Report::default());
-    let [mut for_pods, mut for_faults] = [0, 1].map(|offset| StdRng::seed_from_u64(plan.seed * 2 + offset));
+    let local = Local::find(&c.machine)?;
+    let witness = Witness::start(c, PROGRAM)?;
+    let mut report = Report::default();
+    let mut random = StdRng::seed_from_u64(plan.seed * 2);
+    let mut faults = deck(plan.rounds, &mut StdRng::seed_from_u64(plan.seed * 2 + 1));
     let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
     let mut hooks = c.api.get(webhooks)?["webhooks"].take();
     hooks[0]["objectSelector"] = json!({"matchExpressions": [{"key": UNGATED, "operator": "DoesNotExist"}]});
     c.api.patch(webhooks, &json!({"webhooks": hooks}))?;
-    templates().iter().try_for_each(|(name, devices)| c.template(name, devices))?;
+    mix::prepare(c, plan.mix)?;
 
-    let (mut born, mut deck, mut last_fault) = (HashMap::<String, (Instant, bool)>::new(), Vec::new(), 0);
+    let mut lives = HashMap::new();
     loop {
         let pods = eventually("the pods", || c.api.list(PODS))?;
-        born.retain(|name, _| pods.iter().any(|pod| pod["metadata"]["name"] == *name));
-        for pod in &pods {
-            let name = text(&pod["metadata"]["name"]);
-            let (since, doomed) = born.get(name).copied().unwrap_or((Instant::now(), false));
-            ensure!(since.elapsed() < STUCK_AFTER, "{name} is stuck: {}\n{:#?}", pod["status"], c.events(name));
-            let (phase, bound) = (text(&pod["status"]["phase"]), !pod["spec"]["nodeName"].is_null());
-            let forced = doomed && bound && !items(&pod["status"]["containerStatuses"]).is_empty();
-            if (forced || phase == "Succeeded" || phase == "Failed")
-                && c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", name))).is_ok()
-            {
-                report.forced_deletes += usize::from(phase != "Succeeded" && phase != "Failed");
-            }
-        }
-        let enough = report.claims >= plan.claims || (plan.fault_every.is_none() && witness.doubles_so_far() >= 3);
-        if enough && pods.is_empty() {
+        lives.retain(|name, _| pods.iter().any(|pod| name_of(pod) == *name));
+        reap(c, &pods, &mut lives, &mut report)?;
+        let has_enough = report.claims >= plan.claims || (plan.rounds == 0 && witness.doubles_so_far() >= 3);
+        if has_enough && pods.is_empty() && faults.is_empty() {
             break;
         }
-        for _ in (pods.len()..plan.pods).filter(|_| !enough) {
-            let name = format!("pod-{}", report.pods);
-            let pod = next_pod(&name, &mut for_pods, if plan.fault_every.is_some() { 0.2 } else { 0.7 });
-            eventually("a pod to be created", || {
-                c.api.create(&collection("pods", &name), &pod).or_else(|_| c.pod(&name))
-            })?;
-            born.insert(name, (Instant::now(), plan.fault_every.is_some() && for_pods.random_bool(0.1)));
-            (report.pods, report.claims) =
-                (report.pods + 1, report.claims + items(&pod["spec"]["resourceClaims"]).len());
+        while !has_enough && lives.len() < plan.pods {
+            for pod in mix::next_pods(plan.mix, &format!("pod-{}", report.pods), &mut random) {
+                let name = name_of(&pod);
+                eventually("a pod to be created", || {
+                    c.api.create(&collection("pods", &name), &pod).or_else(|error| c.pod(&name).context(error))
+                })?;
+                let is_doomed =
+                    plan.rounds > 0 && pod["metadata"]["labels"][LABEL_GANG].is_null() && random.random_bool(0.1);
+                lives.insert(name, Life { since: Instant::now(), is_doomed });
+                report.pods += 1;
+                report.claims += items(&pod["spec"]["resourceClaims"]).len();
+            }
         }
         let progress = report.claims as f64 / plan.claims as f64;
-        if plan.fault_every.is_some_and(|every| report.claims >= last_fault + every)
-            && (progress < KILLS_UNTIL || !deck.is_empty())
+        let total = plan.rounds * FAULTS.len();
+        let due = (progress / KILLS_UNTIL * total as f64) as usize;
+        if total - faults.len() < due
+            && let Some(fault) = faults.pop()
         {
-            if deck.is_empty() {
-                deck = vec![Fault::LeaderKill, Fault::PluginKill, Fault::ApiServerOutage];
-                deck.shuffle(&mut for_faults);
-            }
-            if let Some(fault) = deck.pop() {
-                inject(c, &local, fault)?;
-                *report.faults.entry(fault).or_default() += 1;
-            }
-            last_fault = report.claims;
+            inject(c, &local, fault)?;
+            *report.faults.entry(fault).or_default() += 1;
         }
-        if progress >= MEMORY_FROM && report.memory.is_empty() {
+        if progress >= MEMORY_FROM && faults.is_empty() && report.memory.is_empty() {
             report.memory.push(memory(&local)?);
         }
         std::thread::sleep(Duration::from_millis(300));
@@ -203,19 +221,37 @@ fn show(Report { pods, claims, forced_deletes, faults, findings, .. }: &Report) 
 
 /// The run that is part of `./dev test`: one fault of each kind.
 pub fn short_run(c: &Cluster) -> Result<()> {
-    let report = play(c, &Plan { claims: 150, seed: 1, pods: 5, fault_every: Some(35) })?;
+    let report = play(c, &Plan { claims: 150, seed: 1, pods: 5, rounds: 1, mix: Mix::Plain { ungated: 0.2 } })?;
     show(&report);
     holds!(report.faults.len() == 3, "a kind of fault was not reached")
 }
 
-pub fn run(machine: &Machine, claims: usize, seed: u64) -> Result<()> {
-    let (with, without) = cluster::with(machine, &Options::of(&["--gpus=h100:16"]), |c| {
+/// Returns whether each of the [`FEATURES`] was met.
+fn show_features(c: &Cluster) -> Result<bool> {
+    let mut has_all = true;
+    for (what, reason, words) in FEATURES {
+        let events = c.api.list(&format!("/api/v1/events?fieldSelector=reason={reason}"))?;
+        let count = events.iter().filter(|event| text(&event["message"]).contains(words)).count();
+        println!("        {count} {what}");
+        has_all &= count > 0;
+    }
+    Ok(has_all)
+}
+
+pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result<()> {
+    ensure!(rounds > 0, "--faults: use at least 1");
+    let values = "--set=controller.preemption=On,controller.minimumRunSeconds=2,controller.saveAfterSeconds=10";
+    let options = Options::of(&[&format!("--gpus=h100:{GPUS}"), values]);
+    let (with, has_all_features, without) = cluster::with(machine, &options, |c| {
+        c.clear()?;
         println!("With the ledger's webhook:");
-        let with = play(c, &Plan { claims, seed, pods: 16, fault_every: Some((claims / 12).max(35)) }).inspect(show)?;
+        let with = play(c, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full }).inspect(show)?;
+        let has_all_features = show_features(c)?;
         c.clear()?;
         println!("Without it, and with no faults, until the third double allocation:");
         c.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;
-        Ok((with, play(c, &Plan { claims: claims.min(1000), seed, pods: 24, fault_every: None }).inspect(show)?))
+        let plan = Plan { claims: claims.min(1000), seed, pods: 24, rounds: 0, mix: Mix::Plain { ungated: 0.7 } };
+        Ok((with, has_all_features, play(c, &plan).inspect(show)?))
     })?;
     let (before, after) = (with.memory[0], with.memory[with.memory.len() - 1]);
     println!(
@@ -228,6 +264,7 @@ pub fn run(machine: &Machine, claims: usize, seed: u64) -> Result<()> {
     );
     targets(&[
         (before.iter().zip(after).all(|(before, after)| after <= before * 1.1), "memory grows by at most a tenth"),
+        (has_all_features, "pods are preempted for priorities and guarantees, and GPUs are lent and given back"),
         (without.findings.double_allocations > 0, "without the webhook, double allocations are seen"),
     ])
 }

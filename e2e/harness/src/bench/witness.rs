@@ -11,10 +11,11 @@ use kube::{Api, ResourceExt};
 use tokio::task::JoinHandle;
 
 use crate::agreement::{Device, clash};
-use crate::cluster::Cluster;
 use crate::cluster::local::Local;
+use crate::cluster::{Cluster, NAMESPACE};
 use crate::workloads::devices;
 
+const LENT: &str = "lent";
 const USABLE_MIB: u32 = 81_079;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -48,8 +49,12 @@ impl Findings {
                 let uid = claim.uid().unwrap_or_default();
                 self.now.remove(&uid);
                 if !own.is_empty() {
-                    let on_its_gpus =
-                        self.now.values().flatten().filter(|other| own.iter().any(|it| it.gpu == other.gpu));
+                    // A guest is allocated beside its owner, and an ordinary pod before the guest has left. Two guests clash.
+                    let is_beside = |other: &&Device| {
+                        own.iter()
+                            .any(|device| device.gpu == other.gpu && (device.kind == LENT) == (other.kind == LENT))
+                    };
+                    let on_its_gpus = self.now.values().flatten().filter(is_beside);
                     let together: Vec<Device> = on_its_gpus.chain(&own).cloned().collect();
                     let is_new = self.ever.insert(uid.clone(), own.clone()).as_ref() != Some(&own);
                     self.double_allocations += usize::from(is_new && clash(&together, USABLE_MIB).is_some());
@@ -73,9 +78,8 @@ impl Witness {
     pub fn start(c: &Cluster, program: &'static str) -> anyhow::Result<Witness> {
         let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&c.machine)?);
         let (of_claims, of_containers) = (findings.clone(), findings.clone());
-        let mut events =
-            watcher::watcher(Api::<ResourceClaim>::namespaced(c.api.client.clone(), "default"), Default::default())
-                .boxed();
+        let of_pods = watcher::Config::default().fields(&format!("metadata.namespace!={NAMESPACE}"));
+        let mut events = watcher::watcher(Api::<ResourceClaim>::all(c.api.client.clone()), of_pods).boxed();
         let claims = async move {
             while let Some(event) = events.next().await {
                 match event {

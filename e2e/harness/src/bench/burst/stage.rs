@@ -97,7 +97,9 @@ impl<'a> Stage<'a> {
             return Ok(());
         }
         let scoring = if contender == Contender::MostAllocated { "MostAllocated" } else { "LeastAllocated" };
-        self.local.without("kube-scheduler", || write_scheduler_config(&self.cluster.machine, scoring))?;
+        self.local.without("kube-scheduler", || {
+            write_scheduler_config(&self.cluster.machine, &self.cluster.options, scoring)
+        })?;
         self.installed = contender;
         self.cluster.install(if contender == Contender::Tessera { &[] } else { &["controller.replicas=0"] })
     }

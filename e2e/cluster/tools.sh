@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fetches the programs of a development cluster into DIR/bin and DIR/cni. It installs nothing on the machine.
-# Usage: tools.sh DIR [cluster|kind|linters|scenarios|compat].
+# Usage: tools.sh DIR [cluster|kind|strict|linters|scenarios|compat].
 # The part `kind` goes into DIR/kind, and builds on `cluster`.
 set -euo pipefail
 dir=$(realpath -m "$1")
@@ -18,27 +18,29 @@ conda_into() {
 }
 
 # Sets `apt` to an apt-get that works in `work`, with the packages of the machine's own release, or of Debian 13 if the
-# first argument is "newer". Debian 12's containerd has no CDI, and the builds of Debian 13 run on 12.
+# first argument is "newer", or of Debian 14 if it is "newest". Debian 12's containerd has no CDI, that of 14 is version 2,
+# and their builds run on 12.
 use_release() {
   need apt-get "put these on PATH yourself and name their folder in TESSERA_TOOLS: ${*:2}"
-  local mirror
+  local mirror release=trixie
+  [ "$1" != newest ] || release=forky
   work=$dir/apt-$1
   apt=(apt-get -qq "-oDir::State::Lists=$work/lists" "-oDir::Cache=$work/cache" "-oAPT::Sandbox::User=$(id -un)")
   mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
-  if [ "$1" = newer ] && grep -q '^VERSION_CODENAME=bookworm' /etc/os-release; then
+  if [ "$1" != own ] && grep -q '^VERSION_CODENAME=bookworm' /etc/os-release; then
     # shellcheck disable=SC2016 # apt expands this
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$work/sources.list"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >"$work/sources.list"
     apt+=("-oDir::Etc::SourceList=$work/sources.list" -oDir::Etc::SourceParts=/dev/null)
   fi
   "${apt[@]}" update
 }
 
-# Unpacks packages of a release, without what they depend on.
+# Unpacks packages of a release, without what they depend on, into DIR/debian or the folder `into`.
 debs() {
   use_release "$@"
   (cd "$work" && "${apt[@]}" download "${@:2}")
-  for deb in "$work"/*.deb; do dpkg -x "$deb" "$dir/debian" && rm "$deb"; done
+  for deb in "$work"/*.deb; do dpkg -x "$deb" "${into:-$dir/debian}" && rm "$deb"; done
 }
 
 # Lays out the root folder of a kind node in $1. Its packages are unpacked and not configured.
@@ -104,10 +106,15 @@ case $part in
     node_root "$dir/kind/root"
     PATH=$PATH:/usr/sbin:/sbin control_plane_image "$dir/kind/control-plane.tar"
     ;;
+  strict)
+    into=$dir/containerd-2 debs newest containerd
+    "$dir/containerd-2/usr/bin/containerd" --version | grep -qE ' v?2\.' || { echo "this system has no containerd 2" >&2; exit 1; }
+    ;;
   linters)
-    conda shellcheck python=3.12 pip
+    conda shellcheck cargo-deny kubernetes-helm=3.19 python=3.12 pip
     "$dir/conda-linters/bin/python" -m pip install -q --root-user-action ignore 'mypy>=1.13' 'nvidia-ml-py>=13.580'
-    link shellcheck mypy
+    link shellcheck mypy cargo-deny
+    ln -sf "$dir/conda-linters/bin/helm" "$dir/bin/helm3"
     ln -sf "$dir/conda-linters/bin/python" "$dir/bin/tessera-python"
     ;;
   scenarios)

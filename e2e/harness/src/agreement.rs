@@ -30,7 +30,7 @@ impl Device {
         };
         let kind = words.get(5).copied().unwrap_or("whole");
         let extent = match kind {
-            "whole" | "vfio" => 0..0,
+            "whole" | "vfio" | "lent" => 0..0,
             "vgpu" => number(1)..number(1) + 1,
             "mig" => slice(number(2), number(1)),
             "static" => slice(number(3), number(2)),

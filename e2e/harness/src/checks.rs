@@ -74,11 +74,26 @@ fn files(machine: &Machine, patterns: &[&str]) -> anyhow::Result<String> {
 }
 
 fn lint_chart(machine: &Machine) -> anyhow::Result<()> {
-    let lint = "helm lint --strict --kube-version 1.34.0 deploy/helm/tessera";
     let extras = "metrics.prometheusOperator=true,metrics.dashboard=true,autoscaler.placeholders=true";
-    step(machine, &format!("{lint} --set {extras}"))?;
-    for file in files(machine, &[":(glob)deploy/values/*.yaml"])?.lines() {
-        step(machine, &format!("{lint} --values {file}"))?;
+    for helm in ["helm", "helm3"] {
+        // Only the administrator knows the API server's addresses.
+        let lint = format!(
+            "{helm} lint --strict --kube-version 1.34.0 deploy/helm/tessera --set networkPolicy.apiServer[0].ipBlock.cidr=192.0.2.0/28"
+        );
+        step(machine, &format!("{lint} --set {extras} --values deploy/values/hardened.yaml"))?;
+        for file in files(machine, &[":(glob)deploy/values/*.yaml"])?.lines() {
+            step(machine, &format!("{lint} --values {file}"))?;
+        }
+    }
+    for (value, words) in [
+        ("kubeletPlugin.updateStrategy.rollingUpdate.maxSurge=1", "cannot have two plugins"),
+        ("networkPolicy.enabled=true", "networkPolicy.apiServer is empty"),
+        ("controller.webhookPort=9400", "choose another"),
+    ] {
+        let mut helm = machine.command("helm");
+        helm.args(["template", "--kube-version=1.34.0", "deploy/helm/tessera", "--set", value])
+            .current_dir(&machine.repo);
+        ensure!(helm.output_of().is_err_and(|error| format!("{error:#}").contains(words)), "the chart takes {value}");
     }
     Ok(())
 }
@@ -96,7 +111,8 @@ pub fn quick(machine: &Machine) -> anyhow::Result<()> {
     lint_chart(machine)?;
     step(machine, &format!("shellcheck {}", files(machine, &["*.sh", "dev", ".ci/run"])?))?;
     step(machine, &format!("mypy --strict --ignore-missing-imports {}", files(machine, &["*.py"])?))?;
-    step(machine, "cargo clippy --workspace --all-targets --locked -- -D warnings")?;
+    step(machine, "cargo-deny --locked check licenses sources")?;
+    step(machine, "cargo clippy --workspace --all-targets --features tessera-fuzz/program --locked -- -D warnings")?;
     step(machine, "cargo clippy --profile container -p tessera-shim --locked -- -D warnings")?;
     step(machine, "cargo test --workspace --locked")
 }

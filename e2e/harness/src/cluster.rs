@@ -49,6 +49,10 @@ pub struct Options {
     /// The Pod Security profile of namespaces that have no label, but for `default`. Not on kind.
     #[arg(long, default_value = "privileged", value_parser = ["privileged", "baseline", "restricted"], conflicts_with = "kind")]
     pub pod_security: String,
+    /// Give each component its own identity and default rates, use containerd 2, and upgrade with --wait and no forcing.
+    #[arg(long, conflicts_with_all = ["kind", "hollow_nodes"])]
+    #[serde(default)]
+    pub strict: bool,
     /// Do not install the chart.
     #[arg(long, conflicts_with = "hollow_nodes")]
     pub bare: bool,
@@ -108,6 +112,9 @@ pub fn up(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     }
     if options.kind { kind::check_options(options) } else { local::check_machine() }?;
     machine.fetch("cluster")?;
+    if options.strict {
+        machine.fetch("strict")?;
+    }
     let engine = options.kind.then(|| kind::Engine::choose(machine)).transpose()?;
     let start = || {
         images::write_all(machine, &machine.state.join("images"))?;

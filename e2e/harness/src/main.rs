@@ -16,6 +16,7 @@ mod compat;
 mod decoy;
 mod demo;
 mod direct;
+mod fuzz;
 mod golden;
 mod gpu_check;
 mod hollow;
@@ -75,6 +76,8 @@ enum Command {
         #[command(subcommand)]
         bench: bench::Bench,
     },
+    /// Feed each parser made-up input, and look for panics, hangs and runaway memory.
+    Fuzz(fuzz::Options),
     /// Check Tessera against this machine's real GPU, changing none of its settings.
     GpuCheck {
         /// Run only the checks whose names contain one of these.
@@ -135,6 +138,7 @@ fn run() -> anyhow::Result<()> {
         }),
         Command::Fault { node, fault: it } => cluster::enter(&machine, |cluster| fault(cluster, node, &it)),
         Command::Bench { bench } => bench::run(&machine, &bench),
+        Command::Fuzz(options) => fuzz::run(&machine, &options),
         Command::GpuCheck { only } => gpu_check::run(&machine, &only),
         Command::Bundle { folder } => machine.bundle(&folder),
         Command::Release(options) => release::run(&machine, &options),

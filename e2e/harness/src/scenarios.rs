@@ -23,7 +23,9 @@ mod multi_node;
 mod nodes;
 mod old_manifests;
 mod one_line;
+mod other_stacks;
 mod outages;
+mod platforms;
 mod priorities;
 mod real_pods;
 mod recovery;
@@ -42,6 +44,8 @@ pub struct Scenario {
     gpus: &'static str,
     /// Whether it runs in the other cluster: with `BETA_GATES`, restricted pods by default, and another kubelet folder.
     beta: bool,
+    /// Whether it runs in the strict profile, unless on kind.
+    strict: bool,
     /// Whether it reaches into the processes of a local cluster.
     local_only: bool,
     /// Whether it needs both of kind's workers.
@@ -59,7 +63,12 @@ pub(crate) use scenario;
 
 impl Scenario {
     fn new(name: &'static str, gpus: &'static str, run: fn(&Cluster) -> anyhow::Result<()>) -> Scenario {
-        Scenario { name, gpus, beta: false, local_only: false, multi_node: false, run }
+        Scenario { name, gpus, beta: false, strict: false, local_only: false, multi_node: false, run }
+    }
+
+    /// Whether it needs another local cluster than most.
+    fn is_special(&self) -> bool {
+        self.beta || self.strict
     }
 
     fn title(&self) -> String {
@@ -89,6 +98,7 @@ fn all() -> Vec<Scenario> {
         recovery::all,
         health::all,
         old_manifests::all,
+        other_stacks::all,
         cli::all,
         metrics::all,
         nodes::all,
@@ -96,6 +106,7 @@ fn all() -> Vec<Scenario> {
         machines::all,
         crashes::all,
         lifecycle::all,
+        platforms::all,
         multi_node::all,
     ];
     lists.into_iter().flat_map(|list| list()).collect()

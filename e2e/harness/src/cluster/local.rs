@@ -67,13 +67,15 @@ pub fn base_spec(machine: &Machine, simulated: bool) -> anyhow::Result<Value> {
 }
 
 /// kube-scheduler's configuration, with this way of scoring CPU and memory.
-pub fn write_scheduler_config(machine: &Machine, scoring: &str) -> anyhow::Result<()> {
+pub fn write_scheduler_config(machine: &Machine, options: &Options, scoring: &str) -> anyhow::Result<()> {
+    // Zero stands for the default.
+    let rate = if options.strict { 0 } else { 1000 };
     let fit = json!({"name": "NodeResourcesFit", "args": {"scoringStrategy": {"type": scoring}}});
     let config = json!({
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
         "leaderElection": {"leaderElect": false},
-        "clientConnection": {"kubeconfig": "kubeconfig", "qps": 1000, "burst": 1000},
+        "clientConnection": {"kubeconfig": "scheduler.kubeconfig", "qps": rate, "burst": rate},
         "profiles": [{"schedulerName": "default-scheduler", "pluginConfig": [fit]}],
     });
     Ok(fs::write(machine.state.join("scheduler.json"), config.to_string())?)
@@ -82,7 +84,7 @@ pub fn write_scheduler_config(machine: &Machine, scoring: &str) -> anyhow::Resul
 pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     let state = &machine.state;
     fs::write(state.join("base-spec.json"), base_spec(machine, !options.is_real())?.to_string())?;
-    write_scheduler_config(machine, "LeastAllocated")?;
+    write_scheduler_config(machine, options, "LeastAllocated")?;
     if !options.is_real() {
         Local { machine: machine.clone(), pid: 0 }.install_gpus(&Spec::parse(NODE, &options.gpus)?)?;
     }
@@ -90,6 +92,7 @@ pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     let environment = [
         ("GATES", options.feature_gates.as_str()),
         ("CGROUP", &cgroup),
+        ("PROFILE", if options.strict { "strict" } else { "fast" }),
         ("KUBELET_DIR", &options.kubelet_dir),
         ("POD_SECURITY", &options.pod_security),
         // Nothing renews the Leases of hollow nodes, so nothing must mind that.

@@ -1,8 +1,10 @@
 //! Tessera's release in a development cluster: installing it, reading what it publishes, and stopping its parts.
 
+use std::process::Command;
+
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use tessera_api::names::GATE;
+use tessera_api::names::{GATE, LABEL_OUTDATED};
 use tessera_simulator::Spec;
 
 use super::local::Local;
@@ -16,23 +18,26 @@ impl Cluster {
     /// Installs or upgrades the chart with the cluster's values and then `values`, and waits until it serves.
     pub fn install(&self, values: &[&str]) -> anyhow::Result<()> {
         self.upgrade(values)?;
-        self.wait_until_serving()
+        self.wait_until_serving()?;
+        self.wait_for_mps_pods()
     }
 
-    /// As [`Cluster::install`], without the wait.
+    /// As [`Cluster::install`], without the harness's own waits.
     pub fn upgrade(&self, values: &[&str]) -> anyhow::Result<()> {
-        let mut helm = self.command("helm");
-        helm.args([
-            "upgrade",
-            "--install",
-            "tessera",
-            "--create-namespace",
-            "--reset-values",
-            "--force-conflicts",
-            "-n",
-            NAMESPACE,
-        ]);
-        helm.arg(self.machine.repo.join("deploy/helm/tessera"));
+        let mut helm =
+            self.chart_command("helm", &["upgrade", "--install", "--create-namespace", "--reset-values"], values);
+        helm.args(self.helm_flags()).output_of().map(drop)
+    }
+
+    /// For an upgrade or a rollback.
+    pub fn helm_flags(&self) -> &'static [&'static str] {
+        if self.options.strict { &["--wait", "--timeout=150s"] } else { &["--force-conflicts"] }
+    }
+
+    /// A command of `helm` or `helm3` on the release and the chart, with the cluster's values and then `values`.
+    pub fn chart_command(&self, program: &str, words: &[&str], values: &[&str]) -> Command {
+        let mut helm = self.command(program);
+        helm.args(words).args(["-n", NAMESPACE, "tessera"]).arg(self.machine.repo.join("deploy/helm/tessera"));
         let driver = if self.options.is_real() {
             "hardware.readOnly=true".into()
         } else {
@@ -43,7 +48,25 @@ impl Cluster {
         for value in own.iter().chain(&self.options.set).map(String::as_str).chain(values.iter().copied()) {
             helm.args(["--set", value]);
         }
-        helm.output_of().map(drop)
+        helm
+    }
+
+    /// Waits until the controller has replaced the MPS supervisors that it can.
+    pub fn wait_for_mps_pods(&self) -> anyhow::Result<()> {
+        eventually("the MPS supervisors", || {
+            let claims = self.api.list("/apis/resource.k8s.io/v1/resourceclaims")?;
+            if self.own_pods("tessera-controller")?.is_empty() || !claims.is_empty() {
+                return Ok(());
+            }
+            let set = self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-mps"))?;
+            let status = &set["status"];
+            ensure!(status["observedGeneration"] == set["metadata"]["generation"]);
+            ensure!(status["updatedNumberScheduled"] == status["desiredNumberScheduled"], "{status}");
+            let pods = self.own_pods("tessera-mps")?;
+            let is_current =
+                |pod: &Value| workloads::is_ready(pod) && pod["metadata"]["labels"][LABEL_OUTDATED].is_null();
+            holds!(status["desiredNumberScheduled"] == pods.len() && pods.iter().all(is_current), "one is outdated")
+        })
     }
 
     /// Waits until the chart's pods are those that it asks for, the webhook answers, and each node's GPUs are listed.

@@ -6,12 +6,26 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
+use tessera_api::names::ANNOTATION_GPU;
 
 use super::{Files, archive, host};
 use crate::cluster::local::Local;
-use crate::cluster::{self, NAMESPACE, Options};
+use crate::cluster::{self, Cluster, NAMESPACE, Options};
 use crate::demo::run_examples_in;
 use crate::machine::{Machine, Run};
+use crate::workloads::{collection, pod};
+
+/// The README's pod. Only the libraries that the image carries make it see a small GPU.
+fn run_a_share(c: &Cluster) -> Result<()> {
+    let mut notebook = pod("notebook", Value::Null);
+    notebook["metadata"]["annotations"][ANNOTATION_GPU] = "10Gi".into();
+    c.api.create(&collection("pods", "notebook"), &notebook)?;
+    c.running("notebook")?;
+    let script = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits; gpu-load --memory 11Gi --seconds 0 2>&1 || true";
+    let seen = c.exec("notebook", "", script)?;
+    holds!(seen.starts_with("10240\n") && seen.contains("out of memory"), "the share says: {seen}")
+}
 
 /// Installs with `program` and `words` into a new cluster, runs the examples, and asks `plugin` about them.
 fn try_out(machine: &Machine, files: &Files, plugin: &Path, program: &str, words: &[&OsStr]) -> Result<()> {
@@ -25,8 +39,10 @@ fn try_out(machine: &Machine, files: &Files, plugin: &Path, program: &str, words
         let ask = |command| c.command(&plugin.to_string_lossy()).arg(command).output_of();
         let status = ask("status")?;
         ensure!(pods.iter().all(|pod| status.contains(pod)) && ask("doctor")?.contains("0 errors"), "{status}");
+        c.clear()?;
+        run_a_share(c)?;
         println!(
-            "ok      {program} installed it, {} pods of the examples ran, and {} saw them",
+            "ok      {program} installed it, {} pods of the examples ran, {} saw them, and a share had its view",
             pods.len(),
             plugin.display()
         );

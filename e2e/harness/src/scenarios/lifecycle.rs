@@ -13,10 +13,11 @@ use crate::workloads::{by_controller, collection, path};
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(an_upgrade_and_a_rollback_restart_no_workload, "h100:4"),
-        scenario!(a_standby_takes_over_and_a_deposed_leader_is_refused, "h100:4"),
-        scenario!(a_plugin_can_write_only_its_own_nodes_objects, "h100:4"),
-        scenario!(uninstalling_waits_for_claims_and_leaves_nothing, "h100:4"),
+        scenario!(an_upgrade_and_a_rollback_restart_no_workload, "h100:4", strict),
+        scenario!(a_standby_takes_over_and_a_deposed_leader_is_refused, "h100:4", strict),
+        scenario!(a_plugin_can_write_only_its_own_nodes_objects, "h100:4", strict),
+        scenario!(settings_outlive_their_node, "h100:4", strict, local_only),
+        scenario!(uninstalling_waits_for_claims_and_leaves_nothing, "h100:4", strict),
     ]
 }
 
@@ -29,11 +30,42 @@ pub fn an_upgrade_and_a_rollback_restart_no_workload(c: &Cluster) -> Result<()> 
     };
     c.install(&["image.tag=next"])?;
     ensure!(image()?.ends_with(":next") && containers(c)? == before);
-    c.command("helm").args(["rollback", "tessera", "--force-conflicts", "-n", NAMESPACE]).output_of()?;
+    c.command("helm").args(["rollback", "tessera", "-n", NAMESPACE]).args(c.helm_flags()).output_of()?;
     c.wait_until_serving()?;
     ensure!(image()?.ends_with(":dev") && containers(c)? == before);
+
+    // As after a plugin that ends when the next one has started.
+    let socket = format!("{}/tessera.sock", c.plugin_dir());
+    c.shell(&format!("rm {socket} {}/plugins_registry/gpu.nvidia.com*", c.options.kubelet_dir))?;
+    eventually("a new socket", || c.shell(&format!("test -S {socket}")))?;
     c.submit("later", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.running("later").map(drop)
+    c.running("later")?;
+
+    let supervisors = || {
+        anyhow::Ok(Vec::from_iter(c.own_pods("tessera-mps")?.into_iter().map(|mut pod| pod["metadata"]["uid"].take())))
+    };
+    let outdated = supervisors()?;
+    c.clear()?;
+    c.wait_for_mps_pods()?;
+    holds!(supervisors()? != outdated, "the supervisor of an unused node was not replaced")
+}
+
+fn settings_outlive_their_node(c: &Cluster) -> Result<()> {
+    let gpu_node = format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", c.node());
+    let is_owned = || anyhow::Ok(!c.api.get(&gpu_node)?["metadata"]["ownerReferences"].is_null());
+    let uuid = c.gpu_node(c.node())?["gpus"][0]["uuid"].take();
+    c.api.patch(&gpu_node, &json!({"spec": {"gpus": [{"gpu": uuid, "exclude": true}]}}))?;
+    eventually("the GpuNode to be freed", || holds!(!is_owned()?))?;
+
+    c.api.delete(&format!("/api/v1/nodes/{}", c.node()))?;
+    eventually("the slices to be collected", || holds!(c.slices(c.node())?.is_empty()))?;
+    c.says("gpu doctor", &["kept for a node that is not in the cluster"])?;
+    c.backend.restart_kubelet(c.node())?;
+    c.wait_until_serving()?;
+    eventually("three GPUs to be offered", || holds!(c.devices(c.node())?.len() == 3))?;
+
+    c.api.patch(&gpu_node, &json!({"spec": {"gpus": null}}))?;
+    eventually("the GpuNode to be handed back", || holds!(is_owned()?))
 }
 
 fn a_standby_takes_over_and_a_deposed_leader_is_refused(c: &Cluster) -> Result<()> {
@@ -126,6 +158,8 @@ fn a_plugin_can_write_only_its_own_nodes_objects(c: &Cluster) -> Result<()> {
     };
     let mut spec = c.own_pods("tessera-controller")?.remove(0)["spec"].take();
     (spec["serviceAccountName"], spec["serviceAccount"]) = ("default".into(), "default".into());
+    spec["priorityClassName"].take();
+    spec["priority"].take();
     enforce("restricted")?;
     c.api.create(
         &format!("{}?dryRun=All", collection("pods", "other/")),
@@ -144,6 +178,10 @@ fn uninstalling_waits_for_claims_and_leaves_nothing(c: &Cluster) -> Result<()> {
         "{refused:?}"
     );
     c.running("a")?;
+    let refusal = refused.err().unwrap_or_default();
+    let way_back = refusal.split_once("To keep it, run `helm ").and_then(|(_, rest)| rest.split('`').next());
+    c.command("helm").args(way_back.context("the refusal has no way back")?.split(' ')).output_of()?;
+    c.upgrade(&[])?;
 
     // A crashed controller leaves a holder and a gate.
     c.scale_controller(0)?;

@@ -83,7 +83,8 @@ fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyh
     cluster.clear()?;
     let mut gpus = first.gpus;
     let mut clean = fingerprint(cluster)?;
-    let is_alike = |other: &Scenario| (other.multi_node, other.beta) == (first.multi_node, first.beta);
+    let is_alike =
+        |other: &Scenario| (other.multi_node, other.beta, other.strict) == (first.multi_node, first.beta, first.strict);
     let place = cluster.machine.state.file_name().unwrap_or_default().display();
     for scenario in std::iter::once(first).chain(std::iter::from_fn(|| queue.take(is_alike))) {
         let start = Instant::now();
@@ -115,6 +116,9 @@ fn options_for(scenario: &Scenario, kind: bool) -> Options {
     if scenario.beta && !kind {
         flags.extend(["--pod-security=restricted", "--kubelet-dir=/var/lib/k0s/kubelet"]);
     }
+    if scenario.strict && !kind {
+        flags.push("--strict");
+    }
     if scenario.multi_node {
         flags.extend(["--set", "controller.silentSeconds=20"]);
     }
@@ -136,10 +140,10 @@ fn play_local(machine: &Machine, queue: &Queue) -> anyhow::Result<()> {
     second.state.as_mut_os_string().push("-2");
     std::thread::scope(|scope| {
         let beside = scope.spawn(|| {
-            play_all(&second, queue, false, |scenario| !scenario.multi_node && scenario.beta)?;
+            play_all(&second, queue, false, |scenario| !scenario.multi_node && scenario.is_special())?;
             play_all(&second, queue, false, |scenario| !scenario.multi_node)
         });
-        let played = play_all(machine, queue, false, |scenario| !scenario.multi_node && !scenario.beta);
+        let played = play_all(machine, queue, false, |scenario| !scenario.multi_node && !scenario.is_special());
         played.and(beside.join().map_err(|panic| anyhow!("a scenario panicked: {panic:?}"))?)
     })
 }
@@ -153,6 +157,7 @@ pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()>
     ensure!(count > 0, "no scenario has such a name");
     machine.fetch("cluster")?;
     machine.fetch("scenarios")?;
+    machine.fetch("linters")?;
     let queue = Queue { waiting: Mutex::new(chosen), failed: Mutex::default() };
     if !kind {
         play_local(machine, &queue)?;

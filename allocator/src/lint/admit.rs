@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tessera_api::config::ConfigError;
 use tessera_api::cuda::Cuda;
 use tessera_api::gpunode::Level;
-use tessera_api::legacy::{self, Kind};
+use tessera_api::legacy;
 use tessera_api::names::{ANNOTATION_GANG_SIZE, ANNOTATION_GPU, ANNOTATION_PLACEMENT};
 use tessera_api::narrowing::Narrowing;
 use tessera_api::one_line::{self, OneLine};
@@ -188,7 +188,7 @@ fn translate(pod: &Value, given: &PodSpec, spec: &mut Value, settings: &Admissio
             .map_err(|error| ConfigError { field: "spec".into(), problem: error.to_string() })?;
     }
     let plan = legacy::plan("spec", &asking, settings.shared_replicas)?;
-    let mut warnings = Vec::from_iter(old_names("spec", &asking).iter().map(ToString::to_string));
+    let mut warnings = Vec::from_iter(old_names("spec", given).iter().map(ToString::to_string));
     if !settings.serves(given) {
         if !plan.claims.is_empty() {
             warnings.push(format!(
@@ -197,9 +197,6 @@ fn translate(pod: &Value, given: &PodSpec, spec: &mut Value, settings: &Admissio
             ));
         }
         return Ok(warnings);
-    }
-    if plan.claims.iter().any(|ask| matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1) {
-        warnings.push("nvidia.com/gpucores is not enforced for a container with shares of several GPUs".into());
     }
     plan.rewrite_keeping(&mut translated, &legacy::check_limit_ranges(&asking, &settings.limit_ranges)?);
     *spec = translated;

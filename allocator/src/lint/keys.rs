@@ -4,7 +4,7 @@
 //! effect is an error.
 
 mod gangs;
-mod sites;
+pub(super) mod sites;
 mod table;
 
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ use self::table::{ANNOTATIONS, DOMAIN, KEYS, Key, LABELS, POD};
 use super::Finding;
 
 /// What Kubernetes puts before a DeviceClass's name to make a resource name of it.
-const CLASS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
+pub(super) const CLASS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 
 /// The findings for the labels and annotations of `object`, and of the templates in it.
 pub fn keys(object: &Value) -> Vec<Finding> {

@@ -1,11 +1,10 @@
 //! Likely mistakes in a pod's old resource names. Each could be meant, so all are warnings.
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
-use tessera_api::legacy;
+use tessera_api::legacy::{self, Kind, Plan};
 use tessera_api::quantity::Quantity;
 
-use super::Finding;
-use super::tiny::LEAST_MIB;
+use super::{Finding, tiny};
 
 /// The name that was probably meant. Other plugins have names such as `nvidia.com/pgpu` and `nvidia.com/A10`.
 fn meant(name: &str) -> Option<&'static str> {
@@ -45,11 +44,25 @@ pub fn misspelt_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
 
 pub fn old_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
     let tiny = each_limit(path, spec, |name, amount| {
-        let mib = amount.parse::<Quantity>().ok()?.units();
-        (name == legacy::MEMORY && (1..i64::from(LEAST_MIB)).contains(&mib))
-            .then(|| format!("{mib} MiB holds no CUDA context; for {mib} GiB, write {}", mib * 1024))
+        if name == legacy::MEMORY { tiny::in_mib(amount.parse::<Quantity>().ok()?.units()) } else { None }
     });
-    [misspelt_names(path, spec), tiny, without_gpus(path, spec), held_for_init(path, spec)].concat()
+    // A bad amount is an error of its own.
+    let plan = legacy::plan(path, spec, 1).unwrap_or_default();
+    let of_plan = [held_for_init(path, spec, &plan), uncapped(path, spec, &plan)].concat();
+    [misspelt_names(path, spec), tiny, without_gpus(path, spec), of_plan].concat()
+}
+
+/// The containers whose cap on compute is not enforced.
+fn uncapped(path: &str, spec: &PodSpec, plan: &Plan) -> Vec<Finding> {
+    let is_uncapped = |claim: &usize| {
+        let ask = &plan.claims[*claim];
+        matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1
+    };
+    let problem = "this is not enforced for a container with shares of several GPUs; remove it, or ask for one GPU";
+    let users = containers(path, spec).zip(&plan.users).filter(|(_, claims)| claims.iter().any(is_uncapped));
+    users
+        .map(|((field, _), _)| Finding::warning(format!("{field}.resources.limits[{}]", legacy::CORES), problem))
+        .collect()
 }
 
 /// The containers that ask for a share of no GPU.
@@ -67,9 +80,7 @@ fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
 }
 
 /// The init containers whose devices are held beside those of another kind, although the two are never used together.
-fn held_for_init(path: &str, spec: &PodSpec) -> Vec<Finding> {
-    // A bad amount is an error of its own.
-    let plan = legacy::plan(path, spec, 1).unwrap_or_default();
+fn held_for_init(path: &str, spec: &PodSpec, plan: &Plan) -> Vec<Finding> {
     let first_app = spec.init_containers.as_ref().map_or(0, Vec::len);
     let kinds = |users: &[Vec<usize>]| Vec::from_iter(users.iter().flatten().map(|&claim| &plan.claims[claim].kind));
     let of_apps = kinds(plan.users.get(first_app..).unwrap_or_default());
@@ -94,6 +105,15 @@ mod tests {
     fn problems(name: &str, amount: &str) -> Vec<String> {
         let spec = json!({"containers": [{"name": "c", "resources": {"limits": {name: amount}}}]});
         Vec::from_iter(old_names("spec", &serde_json::from_value(spec).unwrap()).into_iter().map(|it| it.problem))
+    }
+
+    #[test]
+    fn a_cap_on_shares_of_several_gpus_is_named() {
+        for (gpus, warnings) in [("1", 0), ("2", 1)] {
+            let limits = json!({legacy::GPU: gpus, legacy::MEMORY: "3000", legacy::CORES: "30"});
+            let spec = json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
+            assert_eq!(old_names("spec", &serde_json::from_value(spec).unwrap()).len(), warnings);
+        }
     }
 
     #[test]

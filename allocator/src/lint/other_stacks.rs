@@ -2,7 +2,9 @@
 //!
 //! Admission, `kubectl gpu lint` and `kubectl gpu why` all go by the [`TABLE`], and the manual's page is made from it.
 
+mod mentions;
 mod table;
+mod workload;
 
 use std::collections::BTreeMap;
 
@@ -14,12 +16,16 @@ use tessera_api::names::{
 use tessera_api::narrowing::{self, Narrowing};
 use tessera_api::one_line::template_of;
 use tessera_api::placement::Placement;
-use tessera_api::pods::{self, CONTAINER_LISTS, items};
+use tessera_api::pods::{self, items};
 use tessera_api::{kai, legacy};
 
+use self::mentions::{Mention, mentions};
 use self::table::{CDI, GPU_POLICY, NODE_POLICY, VISIBLE_DEVICES, look_up};
 pub use self::table::{Entry, Place, Stack, TABLE, Treatment};
+pub use self::workload::of_workload;
 use super::Finding;
+use super::keys::CLASS_RESOURCE;
+use super::tiny;
 
 type Annotations = BTreeMap<String, String>;
 
@@ -35,52 +41,6 @@ enum Way {
     AsUnderKai,
 }
 
-/// One of the table's names in a pod.
-struct Mention<'a> {
-    field: String,
-    entry: &'static Entry,
-    pattern: &'static str,
-    value: &'a Value,
-    /// The container that it stands in, or null.
-    container: &'a Value,
-}
-
-fn mentions(pod: &Value) -> Vec<Mention<'_>> {
-    let mut found = Vec::new();
-    let mut note = |place, name: &str, value, container, field: &dyn Fn() -> String| {
-        let mention = |(entry, pattern)| Mention { field: field(), entry, pattern, value, container };
-        found.extend(look_up(place, name).map(mention));
-    };
-    let shown = |name: &str| format!("{:.80}", name.escape_debug().to_string());
-    for (place, map) in [(Place::Annotation, "annotations"), (Place::Label, "labels")] {
-        for (name, value) in pod["metadata"][map].as_object().into_iter().flatten() {
-            note(place, name, value, &Value::Null, &|| format!("metadata.{map}[{}]", shown(name)));
-        }
-    }
-    let spec = &pod["spec"];
-    for (place, member) in [(Place::Scheduler, "schedulerName"), (Place::RuntimeClass, "runtimeClassName")] {
-        note(place, spec[member].as_str().unwrap_or_default(), &spec[member], &Value::Null, &|| {
-            format!("spec.{member}")
-        });
-    }
-    for list in CONTAINER_LISTS {
-        for (index, container) in items(&spec[list]).iter().enumerate() {
-            for name in std::collections::BTreeSet::from_iter(pods::resource_names(container)) {
-                note(Place::Resource, name, &Value::Null, container, &|| {
-                    format!("spec.{list}[{index}].resources.limits[{}]", shown(name))
-                });
-            }
-            for variable in items(&container["env"]) {
-                let name = variable["name"].as_str().unwrap_or_default();
-                note(Place::Variable, name, &variable["value"], container, &|| {
-                    format!("spec.{list}[{index}].env[{}]", shown(name))
-                });
-            }
-        }
-    }
-    found
-}
-
 fn annotations_of(pod: &Value) -> Annotations {
     let all = pod["metadata"]["annotations"].as_object().into_iter().flatten();
     all.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect()
@@ -94,7 +54,9 @@ fn way(annotations: &Annotations, spec: &Value) -> Way {
         || claims.iter().any(|claim| template_of(claim).is_some())
     {
         Way::Translated
-    } else if !claims.is_empty() || names().any(|name| look_up(Place::Resource, name).is_some()) {
+    } else if !claims.is_empty()
+        || names().any(|name| name.starts_with(CLASS_RESOURCE) || look_up(Place::Resource, name).is_some())
+    {
         Way::Otherwise
     } else if annotations.contains_key(kai::FRACTION) || annotations.contains_key(kai::MEMORY) {
         Way::AsUnderKai
@@ -155,6 +117,8 @@ fn shortfall(key: &str, annotations: &Annotations, spec: &Value, way: Way) -> Op
                 Some(format!(
                     "this has no effect beside a claim or another stack's names; ask with {ANNOTATION_GPU} instead"
                 ))
+            } else if key == kai::MEMORY {
+                tiny::in_mib(text.trim().parse().ok()?)
             } else {
                 None
             }
@@ -212,8 +176,13 @@ pub fn findings(path: &str, pod: &Value) -> Vec<Finding> {
     let mut findings = Vec::new();
     for mention in mentions(pod) {
         let Entry { stack, place, treatment, .. } = *mention.entry;
+        if let Value::Number(_) | Value::Bool(_) = mention.value {
+            let problem = format!("the API server takes only text; put it in quotes: \"{}\"", mention.value);
+            findings.push(Finding::error(mention.field, problem));
+            continue;
+        }
         let is_read_by_its_scheduler = scheduler.is_some_and(|(own, _)| own.stack == stack)
-            && ![Place::Resource, Place::Scheduler].contains(&place);
+            && ![Place::Resource, Place::Scheduler, Place::NodeLabel].contains(&place);
         let counts = match mention.pattern {
             // Beside a request, `all` is what the pod gets anyway.
             VISIBLE_DEVICES if mention.value == "all" && gets_gpus(mention.container, &annotations, spec) => false,
@@ -261,6 +230,10 @@ mod tests {
             Place::Variable => pod["spec"]["containers"][0]["env"] = json!([{"name": name, "value": value}]),
             Place::Scheduler => pod["spec"]["schedulerName"] = name.into(),
             Place::RuntimeClass => pod["spec"]["runtimeClassName"] = name.into(),
+            Place::NodeLabel => {
+                let (key, value) = name.split_once('=').unwrap_or((name, value));
+                pod["spec"]["nodeSelector"][key] = value.into();
+            }
         }
         pod
     }
@@ -292,6 +265,25 @@ mod tests {
     }
 
     #[test]
+    fn a_number_needs_quotes() {
+        let mut pod = share();
+        pod["metadata"]["annotations"]["nvidia.com/use-gputype"] = 4090.into();
+        assert!(matches!(&problems(&pod)[..], [one] if one.ends_with("\"4090\"")));
+    }
+
+    #[test]
+    fn a_label_that_no_node_has_is_named_where_the_pod_needs_it() {
+        for (operator, warnings) in [("In", 1), ("NotIn", 0)] {
+            let requirement =
+                json!({"key": "nvidia.com/gpu.product", "operator": operator, "values": ["A10", "T4-SHARED"]});
+            let mut pod = share();
+            pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+                json!({"nodeSelectorTerms": [{"matchExpressions": [requirement]}]});
+            assert_eq!(problems(&pod).len(), warnings, "{operator}");
+        }
+    }
+
+    #[test]
     fn a_pod_that_rules_out_gpus_and_is_not_translated_is_told() {
         let pod = with(share(), Place::Annotation, "nvidia.com/nouse-gputype", "T4");
         assert!(untranslated(&pod)[0].problem.contains("label the namespace"));
@@ -307,6 +299,7 @@ mod tests {
         mixed["spec"]["resourceClaims"] = own_claim["spec"]["resourceClaims"].clone();
         let mut beside = share();
         beside["spec"]["containers"] = json!([{"name": "monitor"}, beside["spec"]["containers"][0]]);
+        let by_class = with(no_gpu(), Place::Resource, "deviceclass.resource.kubernetes.io/gpu.nvidia.com", "");
         let under_volcano = with(share(), Place::Scheduler, "volcano", "");
         let spreading = with(share(), Place::Annotation, GPU_POLICY, "Spread");
         for (pod, place, name, value, warnings) in [
@@ -318,6 +311,10 @@ mod tests {
             (spreading, Place::Annotation, NODE_POLICY, "binpack", 1),
             (no_gpu(), Place::Annotation, kai::FRACTION, "0.5", 0),
             (no_gpu(), Place::Annotation, kai::MEMORY, "16GB", 1),
+            (no_gpu(), Place::Annotation, kai::MEMORY, "8", 1),
+            (by_class, Place::Annotation, "nvidia.com/nouse-gputype", "T4", 1),
+            (share(), Place::Annotation, "nvidia.com/nouse-gpuUUID", "GPU-1", 1),
+            (share(), Place::NodeLabel, "nvidia.com/gpu.product", "Tesla-T4", 0),
             (no_gpu(), Place::Label, "kai.scheduler/queue", "a", 0),
             (no_gpu(), Place::Variable, VISIBLE_DEVICES, "all", 1),
             (no_gpu(), Place::Variable, VISIBLE_DEVICES, "void", 0),

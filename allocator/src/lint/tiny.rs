@@ -26,6 +26,12 @@ pub fn share(field: String, memory: Memory) -> Option<Finding> {
     Some(Finding::warning(field, format!("{amount} holds no CUDA context, which takes about 600Mi; ask for more")))
 }
 
+/// What is wrong with a size that another stack counts in MiB, if GiB were probably meant.
+pub fn in_mib(mib: i64) -> Option<String> {
+    let is_tiny = (1..i64::from(LEAST_MIB)).contains(&mib);
+    is_tiny.then(|| format!("{mib} MiB holds no CUDA context; for {mib} GiB, write {}", mib * 1024))
+}
+
 /// The warning for a share that the request at `path` sizes by `capacity.requests`. A bad amount is reported where the
 /// claim is compiled.
 pub fn capacity(path: &str, request: &DeviceSubRequest) -> Option<Finding> {

@@ -6,7 +6,7 @@
 use tessera_api::narrowing::{NO_USE_TYPE, NO_USE_UUID, USE_TYPE, USE_UUID};
 use tessera_api::{kai, legacy};
 
-use self::Place::{Annotation, Label, Resource, RuntimeClass, Scheduler, Variable};
+use self::Place::{Annotation, Label, NodeLabel, Resource, RuntimeClass, Scheduler, Variable};
 use self::Stack::{DevicePlugin, Hami, Kai, Volcano};
 use self::Treatment::{Honoured, Unused, Warned};
 
@@ -35,6 +35,8 @@ pub enum Place {
     Variable,
     Scheduler,
     RuntimeClass,
+    /// As `key=value`, among the labels that the pod's node must have.
+    NodeLabel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +65,8 @@ const fn entry(stack: Stack, place: Place, names: &'static [&'static str], treat
 
 const LEFT_OVER: Treatment =
     Unused("The stack writes it on pods that it has placed, so it is found only in their copies");
+const BY_PRIORITY: Treatment =
+    Warned("only Volcano reads this; remove it, and say how important the pod is with spec.priorityClassName");
 const OTHER_SCHEDULER: Treatment = Warned(
     "Tessera serves this scheduler's pods only if it is in the Helm value controller.schedulers; remove this field, or \
      list the scheduler there if it supports DRA",
@@ -76,13 +80,15 @@ pub const TABLE: &[Entry] = &[
     entry(DevicePlugin, Resource, &["nvidia.com/mig-*.shared"], Warned("the container gets a slice of its own, not a replica of one; leave out .shared, or ask for a share with nvidia.com/gpumem")),
     entry(DevicePlugin, Resource, &["nvidia.com/mig-*"], Honoured("That many slices of the profile. `mig-1g.10gb.me` is `1g.10gb+me`")),
     entry(DevicePlugin, RuntimeClass, &["nvidia", "nvidia-*"], Warned("Tessera needs no runtime class, and the pod cannot start on a node without NVIDIA's container toolkit; remove this field")),
-    entry(DevicePlugin, Variable, &[VISIBLE_DEVICES], Warned("this chooses no GPU under Tessera; remove it, and ask with the annotation tessera.dev/gpu")),
+    entry(DevicePlugin, Variable, &[VISIBLE_DEVICES], Warned("this chooses no GPU under Tessera; remove it. A container that has none yet asks with the annotation tessera.dev/gpu")),
     entry(DevicePlugin, Annotation, &[CDI], Warned("Tessera publishes no CDI device for a pod to name; remove it, and ask with the annotation tessera.dev/gpu")),
     entry(DevicePlugin, Variable, &["NVIDIA_DRIVER_CAPABILITIES"], Unused("Every container with a GPU gets all of the driver's libraries")),
     entry(DevicePlugin, Variable, &["NVIDIA_DISABLE_REQUIRE"], Unused("No requirement of an image is checked")),
     entry(DevicePlugin, Variable, &["NVIDIA_REQUIRE_*"], Warned("this is not checked; state the CUDA version with the annotation tessera.dev/cuda-version, and the model with tessera.dev/gpu-model")),
     entry(DevicePlugin, Variable, &["NVIDIA_GDS", "NVIDIA_GDRCOPY", "NVIDIA_MOFED"], Warned("this adds no device; remove it, and have the device listed in the Helm value gpus.extraDevices")),
     entry(DevicePlugin, Variable, &["NVIDIA_MIG_*_DEVICES", "NVIDIA_NVSWITCH", "NVIDIA_IMEX_CHANNELS"], Warned("this adds no device; remove it, or use a privileged pod that mounts the device")),
+    entry(DevicePlugin, NodeLabel, &["nvidia.com/gpu.product=*-SHARED", "nvidia.com/gpu.product=*-MIG-*"], Warned("no node of Tessera's has this suffix; leave it out, and ask for a share or a slice with the annotation tessera.dev/gpu")),
+    entry(DevicePlugin, NodeLabel, &["nvidia.com/mig.strategy=*", "nvidia.com/mig.config=*", "nvidia.com/mig-*", "nvidia.com/gpu.sharing-strategy=*", "nvidia.com/gpu.replicas=*", "nvidia.com/mps.capable=*"], Warned("Tessera does not set this label, since it makes slices and shares on demand; remove it")),
 
     entry(Hami, Resource, &[legacy::MEMORY], Honoured("A share of that many MiB. With `nvidia.com/gpu: N`, one on each of N GPUs")),
     entry(Hami, Resource, &[legacy::PERCENTAGE], Honoured("The same with that part of the memory. `gpumem` wins if both are given")),
@@ -90,6 +96,8 @@ pub const TABLE: &[Entry] = &[
     entry(Hami, Resource, &[legacy::PRIORITY], Warned("no share's kernels go before another's, so this is taken out; remove it, and cap the other shares with nvidia.com/gpucores")),
     entry(Hami, Annotation, &[USE_TYPE, NO_USE_TYPE], Honoured("Only GPUs, or no GPUs, whose product name has one of these parts. A pod can ask for 8 models, and rule out about 20")),
     entry(Hami, Annotation, &[USE_UUID[0], NO_USE_UUID[0]], Honoured("Only these GPUs, or none of them. A pod can name 10, and fewer beside models")),
+    entry(Hami, Annotation, &["nvidia.com/use*", "nvidia.com/nouse*", "nvidia.com/no-use*"], Warned("this spelling has no effect; write nvidia.com/use-gputype, nouse-gputype, use-gpuuuid or nouse-gpuuuid")),
+    entry(Hami, Label, &["hami.io/webhook"], Warned("this does not keep Tessera from translating the pod; remove it, or use a namespace without the label tessera.dev/translate")),
     entry(Hami, Annotation, &[GPU_POLICY, NODE_POLICY], Honoured("`binpack` and `spread` become `tessera.dev/placement`, for the node and the GPU alike. The GPU's policy wins. Any other value gets a warning")),
     entry(Hami, Annotation, &["nvidia.com/numa-bind"], Warned("this has no effect; write a claim with matchAttribute: resource.kubernetes.io/numaNode")),
     entry(Hami, Annotation, &["nvidia.com/vgpu-mode"], Warned("this has no effect; remove it, and ask for a slice by a name such as nvidia.com/mig-1g.10gb if you need MIG")),
@@ -106,6 +114,7 @@ pub const TABLE: &[Entry] = &[
     entry(Kai, Annotation, &["mps"], Unused("A share of one GPU uses MPS anyway")),
     entry(Kai, Label, &["kai.scheduler/queue", "runai/queue"], Warned("Tessera has no queues; remove it, and give the namespace a GpuBudget")),
     entry(Kai, Label, &["priorityClassName", "kai.scheduler/preemptibility", "kai.scheduler/task-priority"], Warned("this has no effect; set spec.priorityClassName")),
+    entry(Kai, Label, &["kai.scheduler/subgroup-name"], Warned("a gang has no subgroups; remove it, and make one gang of them all with the annotation tessera.dev/gang-size")),
     entry(Kai, Label, &["kai.scheduler/*"], Warned("only KAI Scheduler reads this; remove it, and choose nodes with spec.nodeSelector")),
     entry(Kai, Annotation, &["kai.scheduler/*topology*"], Warned("this has no effect; name the node label that a gang must share in the annotation tessera.dev/same")),
     entry(Kai, Annotation, &["kai.scheduler/numa-placement-*", "received-resource-type", "runai/shared-gpu-configmap"], LEFT_OVER),
@@ -119,11 +128,15 @@ pub const TABLE: &[Entry] = &[
     entry(Volcano, Annotation, &[USE_UUID[1], NO_USE_UUID[1]], Honoured("As HAMi's annotations for UUIDs")),
     entry(Volcano, Annotation, &["volcano.sh/vgpu-mode"], Warned("this has no effect; remove it, and ask for a slice by a name such as nvidia.com/mig-1g.10gb if you need MIG")),
     entry(Volcano, Annotation, &["volcano.sh/vgpu-podgroup-policy", "volcano.sh/resource-strategy-*"], Warned("this has no effect; choose pack or spread with the annotation tessera.dev/placement")),
-    entry(Volcano, Annotation, &["volcano.sh/network-topology-*"], Warned("this has no effect; name the node label that a gang must share in the annotation tessera.dev/same")),
+    entry(Volcano, Annotation, &["volcano.sh/network-topology-*", "volcano.sh/task-topology-*"], Warned("this has no effect; name the node label that a gang must share in the annotation tessera.dev/same")),
     entry(Volcano, Annotation, &["scheduling.volcano.sh/queue-*"], Warned("Tessera has no queues; remove it, and give the namespace a GpuBudget")),
     entry(Volcano, Annotation, &["scheduling.volcano.sh/group-*"], Warned("this has no effect; name the PodGroup in the annotation scheduling.k8s.io/group-name, or state tessera.dev/gang-size")),
     entry(Volcano, Annotation, &["volcano.sh/vgpu-*", "volcano.sh/bind-*", "volcano.sh/devices-to-allocate", "volcano.sh/gpu-index", "volcano.sh/predicate-time", "volcano.sh/job-*", "volcano.sh/task-spec", "volcano.sh/task-index", "volcano.sh/queue-name", "volcano.sh/template-uid"], LEFT_OVER),
-    entry(Volcano, Annotation, &["volcano.sh/*"], Warned("only Volcano reads this; remove it, and say how important the pod is with spec.priorityClassName")),
+    entry(Volcano, Annotation, &["volcano.sh/numa-topology-policy"], Warned("this has no effect; write a claim with matchAttribute: resource.kubernetes.io/numaNode")),
+    entry(Volcano, Annotation, &["volcano.sh/jdb-*"], Warned("this has no effect; write a PodDisruptionBudget")),
+    entry(Volcano, Annotation, &["volcano.sh/preemptable", "volcano.sh/cooldown-time"], BY_PRIORITY),
+    entry(Volcano, Label, &["volcano.sh/preemptable", "volcano.sh/cooldown-time"], BY_PRIORITY),
+    entry(Volcano, Annotation, &["volcano.sh/*"], Warned("only Volcano reads this; remove it, or leave the pod to Volcano and list that in the Helm value controller.schedulers")),
     entry(Volcano, Scheduler, &["volcano"], OTHER_SCHEDULER),
 ];
 

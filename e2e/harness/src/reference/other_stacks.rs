@@ -8,7 +8,8 @@ const INTRODUCTION: &str = "# Names of other GPU stacks
 
 `./dev generate` makes this page from the table that admission, `kubectl gpu lint` and `kubectl gpu why` go by. It says what
 becomes of each name in a namespace that asks for [translation](migration.md#old-resource-names). A `*` stands for any text,
-and the first row that has a name counts. Annotations and labels are read from the pod, not from its Job or Deployment.
+and the first row that has a name counts. Annotations and labels are read from the pod. Only `lint` sees those on its Job
+or Deployment, and names them.
 
 A pod gets these warnings only if it asks for a GPU, or would get one without asking. It gets none for an annotation, a label
 or a variable that its own scheduler reads. The names were read from NVIDIA's device plugin v0.20.0 and container toolkit
@@ -21,6 +22,7 @@ fn row(entry: &Entry) -> String {
     let place = match entry.place {
         Place::Scheduler => "`schedulerName`".into(),
         Place::RuntimeClass => "`runtimeClassName`".into(),
+        Place::NodeLabel => "Node selector or affinity".into(),
         other => format!("{other:?}"),
     };
     let treatment = match entry.treatment {

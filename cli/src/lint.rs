@@ -1,5 +1,6 @@
 //! `kubectl gpu lint`: the checks of admission, and those that the API server would make, with no cluster.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -28,7 +29,7 @@ pub struct Arguments {
     /// YAML or JSON files of up to 16 MiB, folders of them, or - for standard input
     #[arg(value_name = "FILE", required_unless_present = "filename")]
     files: Vec<PathBuf>,
-    /// The same, as kubectl takes them
+    /// The same, by kubectl's flag
     #[arg(short, long, value_name = "FILE")]
     filename: Vec<PathBuf>,
     /// Read the folders within folders too
@@ -137,12 +138,24 @@ fn of_budget(manifest: &Manifest) -> Vec<Finding> {
     findings
 }
 
+/// A slip such as `limit:` hides a request for a GPU. These are warnings, since a later Kubernetes may know the field.
+fn unknown_in_containers(path: &str, given: &Value, spec: &PodSpec) -> Vec<Finding> {
+    let kept = serde_json::json!(spec);
+    let mut findings = Vec::new();
+    for list in ["initContainers", "containers"] {
+        dropped(&format!("{path}spec.{list}"), &given[list], &kept[list], &mut findings);
+    }
+    findings.into_iter().map(|finding| Finding::warning(finding.field, finding.problem)).collect()
+}
+
 fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
-    let spec: PodSpec = match serde_path_to_error::deserialize(with_quantities_as_text(pod["spec"].clone())) {
+    let given = with_quantities_as_text(pod["spec"].clone());
+    let spec: PodSpec = match serde_path_to_error::deserialize(&given) {
         Ok(spec) => spec,
         Err(error) => return vec![Finding::error(format!("{path}spec.{}", error.path()), error.inner().to_string())],
     };
     let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
+    findings.extend(unknown_in_containers(path, &given, &spec));
     findings.extend(lint::old_names(&format!("{path}spec"), &spec));
     findings.extend(lint::other_stacks::findings(path, pod));
     let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
@@ -179,6 +192,11 @@ fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
     if manifest.repeats_a_key {
         findings.push(Finding::warning("YAML", "a map has a key twice, and only the last value counts; remove one"));
     }
+    if manifest.kind() == "ComputeDomain" {
+        let problem = "Tessera has no ComputeDomains; keep the pods that use it on nodes with NVIDIA's DRA driver";
+        findings.push(Finding::warning("kind", problem));
+    }
+    findings.extend(lint::other_stacks::of_workload(&manifest.object));
     findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod)));
     findings
 }
@@ -199,6 +217,13 @@ fn check(files: &[(String, String)]) -> Report {
         }
         all.push((file, parsed));
     }
+    let filled = HashSet::<&String>::from_iter(all.iter().map(|(file, _)| *file));
+    for (file, _) in files.iter().filter(|(file, _)| !filled.contains(file)) {
+        let level = if filled.is_empty() { Level::Error } else { Level::Warning };
+        let problem = "it holds no object; check the file, or the command that wrote it".into();
+        let finding = Finding { level, field: "input".into(), problem };
+        report.findings.push(Located { file: file.clone(), line: 1, object: String::new(), finding });
+    }
     for (file, parsed) in all {
         let (line, object, findings) = match parsed {
             Err((line, why)) => (line, String::new(), vec![Finding::error("not YAML", why)]),
@@ -216,10 +241,6 @@ fn check(files: &[(String, String)]) -> Report {
             object: object.clone(),
             finding,
         }));
-    }
-    if let (0, [], [(file, _), ..]) = (report.objects, &report.findings[..], files) {
-        let finding = Finding::error("input", "it holds no object; check the files, or the command that wrote them");
-        report.findings.push(Located { file: file.clone(), line: 1, object: String::new(), finding });
     }
     report
 }
@@ -278,6 +299,8 @@ mod tests {
             (pod_with("terminationGracePeriodSeconds: 30.0\n  priority: 1_000\n  hostIPC: yes\n  hostPID: Off"), 1),
             (pod_with("nodeSelector: {a: , 5: b}\n  volumes:\n  tolerations: [~]"), 1),
             (pod_with("<<: {restartPolicy: Never}\n..."), 1),
+            (pod_with("nodeSelector: {commit: 123e456}"), 1),
+            (format!("{json}\nnull\n{json}"), 2),
             (pod_with(&aliases), 1),
             (format!("---\n{0}---# next\n{0}---\n", pod_with("")), 2),
             (r#"{"kind": "PodList", "items": [{"spec": {"containers": []}}]}"#.into(), 1),
@@ -297,6 +320,15 @@ mod tests {
         for text in ["", "# nothing\n---\n", "{\"kind\": \"List\", \"items\": []}", "kind: List\nitems:"] {
             assert!(matches!(&findings(text)[..], [one] if one.contains("holds no object")), "{text}");
         }
+        let beside = check(&[("a".into(), pod_with("")), ("-".into(), String::new())]).findings;
+        assert!(matches!(&beside[..], [one] if one.file == "-" && one.finding.level == Level::Warning));
+        let after_end = findings(&format!("{0}...\n{0}", pod_with("")));
+        assert!(matches!(&after_end[..], [one] if one.contains("---")), "{after_end:?}");
+        let slip = findings(&pod_with("initContainers: [{name: a, resources: {limit: {nvidia.com/gpu: 1}}}]"));
+        assert!(
+            matches!(&slip[..], [one] if one.starts_with("Warning spec.initContainers[0].resources.limit:")),
+            "{slip:?}"
+        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use serde_json::Value;
-use serde_saphyr::DuplicateKeyPolicy;
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 const MAX_MIB: u64 = 16;
 /// Enough for any document of that size that people write or programs generate.
@@ -84,7 +84,13 @@ pub fn with_quantities_as_text(mut value: Value) -> Value {
 fn yaml(document: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, serde_saphyr::Error> {
     let budget =
         serde_saphyr::budget! { max_nodes: MAX_NODES, max_events: 2 * MAX_NODES, enforce_alias_anchor_ratio: false };
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, duplicate_keys: duplicate_keys, budget: budget };
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        // A short commit such as 123e456 is text to kubectl.
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        duplicate_keys: duplicate_keys,
+        budget: budget,
+    };
     serde_saphyr::from_str_with_options(document, options)
 }
 
@@ -114,9 +120,9 @@ fn objects(line: usize, document: Value, repeats_a_key: bool) -> Vec<Manifest> {
     manifests
 }
 
-/// The objects of a text that has nothing but JSON objects, one after another, as `jq` prints them.
+/// The objects of a text that has nothing but JSON objects and nulls, one after another, as `jq` prints them.
 fn json_stream(text: &str) -> Option<Vec<Manifest>> {
-    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Map<String, Value>>();
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Option<serde_json::Map<String, Value>>>();
     let mut manifests = Vec::new();
     let mut line = 1;
     let mut counted = 0;
@@ -160,7 +166,12 @@ pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
             Ok(document) => manifests.extend(objects(line, document, repeats_a_key).into_iter().map(Ok)),
             Err(error) => {
                 let line = error.location().map_or(line, |place| first + (place.line() as usize).saturating_sub(1));
-                let message = error.without_snippet().to_string();
+                let message = match error.without_snippet() {
+                    serde_saphyr::Error::MultipleDocuments { .. } => {
+                        "kubectl ignores what follows the end of a document; put a line --- before it".into()
+                    }
+                    other => other.to_string(),
+                };
                 manifests.push(Err((line, message.split(" at line ").next().unwrap_or_default().into())));
             }
         }
@@ -168,8 +179,9 @@ pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
     manifests
 }
 
+/// As with kubectl, a comment may be in another encoding.
 pub fn text_of(path: &Path) -> anyhow::Result<String> {
-    crate::files::read(path, MAX_MIB).with_context(|| path.display().to_string())
+    crate::files::read_lossy(path, MAX_MIB).with_context(|| path.display().to_string())
 }
 
 /// The objects of a file, all of which must parse.
@@ -204,7 +216,11 @@ pub fn files_in(path: &Path, recursive: bool) -> anyhow::Result<Vec<PathBuf>> {
     }
     let mut files = Vec::new();
     collect_files(path, recursive, &mut files).with_context(|| path.display().to_string())?;
-    anyhow::ensure!(!files.is_empty(), "{} has no .yaml, .yml or .json file", path.display());
+    anyhow::ensure!(
+        !files.is_empty(),
+        "{} has no .yaml, .yml or .json file; -R reads the folders in it too",
+        path.display()
+    );
     files.sort();
     Ok(files)
 }

@@ -69,6 +69,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let nodes = nodes.with_context(|| arguments.nodes.display().to_string())?;
     let pods = table::read(&arguments.pods).and_then(|table| trace::pods(&table));
     let pods = pods.with_context(|| arguments.pods.display().to_string())?;
+    if let Some(warning) = trace::unknown_models(&nodes, &pods) {
+        eprintln!("warning: {warning}");
+    }
     let (report, placements) = replay::replay(&nodes, &pods, arguments.policy, arguments.load, arguments.seed)?;
     if let Some(path) = &arguments.placements {
         let write = || {

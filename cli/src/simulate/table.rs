@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 const MAX_MIB: u64 = 256;
 /// The header is looked for in this many lines.
@@ -53,6 +53,11 @@ pub fn parse(text: &str) -> anyhow::Result<Table> {
         // A record's position is that of the blank lines before it.
         let (line, byte) = record.position().map_or((0, 0), |it| (it.line() as usize, it.byte() as usize));
         let line = skipped + line + body.as_bytes()[byte..].iter().take_while(|&&b| b == b'\n').count();
+        // A cell may have several lines, but none that is a whole row.
+        let is_row = |text: &str| text.bytes().filter(|&byte| Some(byte) == delimiter).count() + 1 >= header.len();
+        if let Some(index) = record.iter().position(|cell| cell.lines().skip(1).any(is_row)) {
+            bail!("line {line}, column {}: the quote takes in the next rows; close it", index + 1);
+        }
         let extra = record.iter().skip(header.len()).any(|cell| !cell.is_empty());
         ensure!(
             !extra,

@@ -4,9 +4,11 @@ use std::collections::HashSet;
 
 use anyhow::ensure;
 use tessera_allocator::pod::Resources;
+use tessera_api::config::quoted;
 use tessera_api::gpunode::MAX_GPUS;
 
 use super::table::{Column, Row, Table};
+use crate::output::count;
 
 const MAX_AMOUNT: u64 = 1 << 31;
 
@@ -102,6 +104,21 @@ pub fn pods(table: &Table) -> anyhow::Result<Vec<Pod>> {
     table.rows().map(pod).collect()
 }
 
+/// The warning for pods that stay unplaced however empty the nodes are, because none has a model that they accept.
+pub fn unknown_models(nodes: &[Node], pods: &[Pod]) -> Option<String> {
+    let known = HashSet::<&String>::from_iter(nodes.iter().map(|node| &node.model));
+    let mut choosy = pods.iter().filter(|pod| pod.gpus > 0 && !pod.models.is_empty());
+    let is_lost = |pod: &&Pod| pod.models.iter().all(|model| !known.contains(model));
+    let first = choosy.find(is_lost)?;
+    Some(format!(
+        "no node has a model in the gpu_spec of {}, such as {} of pod {}; check the nodes' column model, and join a pod's \
+         models with |",
+        count(1 + choosy.filter(is_lost).count(), "pod"),
+        quoted(&first.models.join("|")),
+        quoted(&first.name)
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -140,11 +157,20 @@ mod tests {
             (CLEAN.replace(",1,460", ",2,460"), "line 2, column 5 (gpu_milli): \"460\" is a share"),
             (CLEAN.replace("4000", "4,000"), "line 2, column 7: more cells"),
             (CLEAN.replace("\nb,", "\nTotal,"), "line 3, column 1 (name): \"Total\" looks like a row of totals"),
+            (CLEAN.replace("T4|", "\"T4|"), "line 2, column 6: the quote takes in"),
             (CLEAN.replace("num_gpu", "gpus"), "the header has no column num_gpu"),
         ] {
             let message = read(&text).unwrap_err();
             assert!(message.starts_with(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn a_model_that_no_node_has_is_named() {
+        let nodes = nodes(&parse("sn,cpu_milli,memory_mib,gpu,model\nn,1,1,1,t4").unwrap()).unwrap();
+        assert_eq!(unknown_models(&nodes, &read(CLEAN).unwrap()), None);
+        let warning = unknown_models(&nodes, &read(&CLEAN.replace('|', ";")).unwrap()).unwrap();
+        assert!(warning.contains("of 1 pod, such as \"T4;V100\""), "{warning}");
     }
 
     proptest! {

@@ -22,7 +22,7 @@ use crate::agreement;
 use crate::cluster::local::Local;
 use crate::cluster::release::CONTROLLER_PROGRAM;
 use crate::cluster::{self, Cluster, Options, items, text};
-use crate::machine::{Machine, eventually};
+use crate::machine::{Machine, eventually, within};
 use crate::workloads::{collection, path};
 
 const PODS: &str = "/api/v1/pods?fieldSelector=metadata.namespace!=tessera-system";
@@ -69,7 +69,8 @@ struct Report {
 }
 
 fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
-    eventually("a fault to be injected", || match fault {
+    // After several outages, Kubernetes' own components back off for minutes before they replace a killed pod.
+    within(STUCK_AFTER, "a fault to be injected", || match fault {
         Fault::LeaderKill => c.kill_leader(),
         Fault::PluginKill => c.kill(
             PROGRAMS[1],
@@ -98,6 +99,10 @@ fn has_ended(pod: &Value) -> bool {
     ["Succeeded", "Failed"].contains(&text(&pod["status"]["phase"]))
 }
 
+fn is_not_found(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404)
+}
+
 /// What the run remembers of a pod.
 struct Life {
     since: Instant,
@@ -123,6 +128,7 @@ fn reap(c: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, report: 
         if is_forced || has_ended(pod) && !is_needed {
             match c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name))) {
                 Ok(()) => report.forced_deletes += usize::from(is_forced),
+                Err(error) if is_not_found(&error) => {}
                 Err(error) => eprintln!("{name} will be deleted in the next round: {error:#}"),
             }
         }

@@ -1,7 +1,7 @@
 //! Small readings of a pod, and changes to its spec. Changes are made on JSON, which keeps fields that this version
 //! does not know.
 
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
@@ -96,4 +96,17 @@ pub fn resource_names(container: &Value) -> impl Iterator<Item = &str> {
 /// The requirement, for `matchFields`, that selects one node.
 pub fn only_node(name: &str) -> Value {
     json!({"key": "metadata.name", "operator": "In", "values": [name]})
+}
+
+/// The containers of the pod whose spec is at `path`, in the order in which they start, each with its own path.
+pub fn containers_at<'a>(path: &str, spec: &'a PodSpec) -> impl Iterator<Item = (String, &'a Container)> {
+    let lists =
+        [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
+    lists.into_iter().flat_map(move |(list, containers)| {
+        containers.iter().enumerate().map(move |(index, container)| (format!("{path}.{list}[{index}]"), container))
+    })
+}
+
+pub fn is_ready(status: &PodStatus) -> bool {
+    status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

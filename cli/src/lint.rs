@@ -16,6 +16,7 @@ use tessera_allocator::requests::standard_catalog;
 use tessera_api::gpubudget::{GpuBudget, GpuBudgetSpec};
 use tessera_api::gpunode::Level;
 use tessera_api::legacy;
+use tessera_api::pods::containers_at;
 
 use crate::Passed;
 use crate::manifests::{self, Manifest, with_quantities_as_text};
@@ -159,16 +160,12 @@ fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
     findings.extend(lint::old_names(&format!("{path}spec"), &spec));
     findings.extend(lint::other_stacks::findings(path, pod));
     let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
-    for (list, containers) in
-        [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)]
-    {
-        for (at, container) in containers.iter().enumerate() {
-            for claim in container.resources.iter().flat_map(|it| it.claims.iter().flatten()) {
-                used.push(&claim.name);
-                if entries.iter().all(|entry| entry.name != claim.name) {
-                    let problem = format!("the pod has no claim {:.63}; add it to resourceClaims", claim.name);
-                    findings.push(Finding::error(format!("{path}spec.{list}[{at}].resources.claims"), problem));
-                }
+    for (field, container) in containers_at(&format!("{path}spec"), &spec) {
+        for claim in container.resources.iter().flat_map(|resources| resources.claims.iter().flatten()) {
+            used.push(&claim.name);
+            if entries.iter().all(|entry| entry.name != claim.name) {
+                let problem = format!("the pod has no claim {:.63}; add it to resourceClaims", claim.name);
+                findings.push(Finding::error(format!("{field}.resources.claims"), problem));
             }
         }
     }

@@ -16,6 +16,7 @@ use kube::runtime::controller::{Action, Config};
 use kube::runtime::watcher;
 use serde_json::json;
 use tessera_api::names::LABEL_OUTDATED;
+use tessera_api::pods;
 use tessera_runtime::listing::list;
 use tessera_scheduler::Scheduler;
 
@@ -44,12 +45,7 @@ fn standing(pod: &Pod) -> Standing {
     let mut states = status.container_statuses.iter().flatten().flat_map(|container| &container.state);
     if pod.metadata.deletion_timestamp.is_some() {
         Standing::Terminating
-    } else if status
-        .conditions
-        .iter()
-        .flatten()
-        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
-    {
+    } else if pods::is_ready(&status) {
         Standing::Ready
     } else if states.any(|state| state.waiting.is_some()) {
         Standing::Down

@@ -45,9 +45,19 @@ pub fn keys(object: &Value) -> Vec<Finding> {
     findings
 }
 
+/// A key as it stands in a field's path.
+pub(super) fn shown(name: &str) -> String {
+    format!("{:.80}", name.escape_debug().to_string())
+}
+
+/// The error for a number or a boolean where text belongs.
+pub(super) fn unquoted(field: String, value: &Value) -> Finding {
+    Finding::error(field, format!("the API server takes only text; put it in quotes: \"{value}\""))
+}
+
 /// The finding for one label or annotation.
 fn entry(site: &Site, map: &str, name: &str, value: &Value, sites: &[Site]) -> Option<Finding> {
-    let field = || format!("{}metadata.{map}[{:.80}]", site.path, name.escape_debug().to_string());
+    let field = || format!("{}metadata.{map}[{}]", site.path, shown(name));
     let Some(key) = KEYS.iter().find(|key| key.name == name) else {
         return misspelt(name).map(|problem| Finding::warning(field(), problem));
     };
@@ -57,9 +67,7 @@ fn entry(site: &Site, map: &str, name: &str, value: &Value, sites: &[Site]) -> O
     match value {
         Value::String(text) => key.check_value(field(), text),
         Value::Null => key.check_value(field(), ""),
-        Value::Number(_) | Value::Bool(_) => {
-            Some(Finding::error(field(), format!("the API server takes only text; put it in quotes: \"{value}\"")))
-        }
+        Value::Number(_) | Value::Bool(_) => Some(unquoted(field(), value)),
         _ => Some(Finding::error(field(), "the API server takes only text; write one string, with commas in a list")),
     }
 }

@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use tessera_api::legacy::{self, Kind, Plan};
+use tessera_api::pods::containers_at;
 use tessera_api::quantity::Quantity;
 
 use super::{Finding, tiny};
@@ -17,19 +18,10 @@ fn meant(name: &str) -> Option<&'static str> {
     Some(closest).filter(|_| is_near && !legacy::is_translated(name))
 }
 
-/// The containers of the pod whose spec is at `path`, in the order in which they start, each with its own path.
-fn containers<'a>(path: &str, spec: &'a PodSpec) -> impl Iterator<Item = (String, &'a Container)> {
-    let lists =
-        [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
-    lists.into_iter().flat_map(move |(list, containers)| {
-        containers.iter().enumerate().map(move |(index, container)| (format!("{path}.{list}[{index}]"), container))
-    })
-}
-
 /// The findings for each limit of the pod.
 fn each_limit(path: &str, spec: &PodSpec, problem: impl Fn(&str, &str) -> Option<String>) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (field, container) in containers(path, spec) {
+    for (field, container) in containers_at(path, spec) {
         for (name, amount) in container.resources.iter().flat_map(|resources| resources.limits.iter().flatten()) {
             let field = format!("{field}.resources.limits[{name:.80}]");
             findings.extend(problem(name, &amount.0).map(|problem| Finding::warning(field, problem)));
@@ -59,7 +51,7 @@ fn uncapped(path: &str, spec: &PodSpec, plan: &Plan) -> Vec<Finding> {
         matches!(ask.kind, Kind::Share(_, 1..)) && ask.count > 1
     };
     let problem = "this is not enforced for a container with shares of several GPUs; remove it, or ask for one GPU";
-    let users = containers(path, spec).zip(&plan.users).filter(|(_, claims)| claims.iter().any(is_uncapped));
+    let users = containers_at(path, spec).zip(&plan.users).filter(|(_, claims)| claims.iter().any(is_uncapped));
     users
         .map(|((field, _), _)| Finding::warning(format!("{field}.resources.limits[{}]", legacy::CORES), problem))
         .collect()
@@ -76,7 +68,7 @@ fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
         let problem = format!("with {}: 0 the container gets no GPU, and no share; remove one of the two", legacy::GPU);
         is_zero(legacy::GPU)?.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
     };
-    containers(path, spec).filter_map(warning).collect()
+    containers_at(path, spec).filter_map(warning).collect()
 }
 
 /// The init containers whose devices are held beside those of another kind, although the two are never used together.
@@ -85,7 +77,7 @@ fn held_for_init(path: &str, spec: &PodSpec, plan: &Plan) -> Vec<Finding> {
     let kinds = |users: &[Vec<usize>]| Vec::from_iter(users.iter().flatten().map(|&claim| &plan.claims[claim].kind));
     let of_apps = kinds(plan.users.get(first_app..).unwrap_or_default());
     let mut findings = Vec::new();
-    for ((field, container), claims) in containers(path, spec).zip(&plan.users).take(first_app) {
+    for ((field, container), claims) in containers_at(path, spec).zip(&plan.users).take(first_app) {
         let is_apart = claims.iter().any(|&claim| !of_apps.contains(&&plan.claims[claim].kind));
         if is_apart && !of_apps.is_empty() && container.restart_policy.is_none() {
             let problem =

@@ -24,7 +24,7 @@ use self::table::{CDI, GPU_POLICY, NODE_POLICY, VISIBLE_DEVICES, look_up};
 pub use self::table::{Entry, Place, Stack, TABLE, Treatment};
 pub use self::workload::of_workload;
 use super::Finding;
-use super::keys::CLASS_RESOURCE;
+use super::keys::{CLASS_RESOURCE, unquoted};
 use super::tiny;
 
 type Annotations = BTreeMap<String, String>;
@@ -177,8 +177,7 @@ pub fn findings(path: &str, pod: &Value) -> Vec<Finding> {
     for mention in mentions(pod) {
         let Entry { stack, place, treatment, .. } = *mention.entry;
         if let Value::Number(_) | Value::Bool(_) = mention.value {
-            let problem = format!("the API server takes only text; put it in quotes: \"{}\"", mention.value);
-            findings.push(Finding::error(mention.field, problem));
+            findings.push(unquoted(mention.field, mention.value));
             continue;
         }
         let is_read_by_its_scheduler = scheduler.is_some_and(|(own, _)| own.stack == stack)

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Container, LimitRange, LimitRangeItem, PodSpec}
 
 use super::is_translated;
 use crate::config::ConfigError;
+use crate::pods::containers_at;
 use crate::quantity::Quantity;
 
 type Bounds = Option<std::collections::BTreeMap<String, k8s_openapi::apimachinery::pkg::api::resource::Quantity>>;
@@ -54,12 +55,8 @@ fn check(spec: &PodSpec, range: &str, item: &LimitRangeItem) -> Result<(), Confi
             too_much("spec.containers".into(), peak(spec, name))?;
             continue;
         }
-        let lists =
-            [("initContainers", spec.init_containers.as_deref().unwrap_or_default()), ("containers", &spec.containers)];
-        for (list, containers) in lists {
-            for (index, container) in containers.iter().enumerate() {
-                too_much(format!("spec.{list}[{index}].resources.limits[{name}]"), amount(container, name))?;
-            }
+        for (field, container) in containers_at("spec", spec) {
+            too_much(format!("{field}.resources.limits[{name}]"), amount(container, name))?;
         }
     }
     Ok(())

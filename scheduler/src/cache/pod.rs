@@ -13,7 +13,7 @@ use tessera_allocator::pod::{Amounts, NodeRules};
 use tessera_api::lending::Departure;
 use tessera_api::models::Models;
 use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, ANNOTATION_PLACEMENT, GATE};
-use tessera_api::pods::has_controller;
+use tessera_api::pods::{self, has_controller};
 use tessera_api::template::Template;
 
 pub use self::affinity::{PodAffinity, Spread, Term};
@@ -199,12 +199,7 @@ fn phase(pod: &Pod) -> Phase {
     let Some(status) = &pod.status else { return Phase::Pending };
     if status.phase.as_deref().is_none_or(|phase| phase == "Pending") {
         Phase::Pending
-    } else if status
-        .conditions
-        .iter()
-        .flatten()
-        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
-    {
+    } else if pods::is_ready(status) {
         Phase::Ready
     } else {
         Phase::Unready

@@ -4,6 +4,7 @@ use serde_json::Value;
 use tessera_api::pods::{self, CONTAINER_LISTS, items};
 
 use super::table::{Entry, Place, look_up};
+use crate::lint::keys::shown;
 
 /// One of the table's names in a pod.
 pub struct Mention<'a> {
@@ -13,10 +14,6 @@ pub struct Mention<'a> {
     pub value: &'a Value,
     /// The container that it stands in, or null.
     pub container: &'a Value,
-}
-
-fn shown(name: &str) -> String {
-    format!("{:.80}", name.escape_debug().to_string())
 }
 
 /// The labels that a pod asks of its node, each as its field and `key=value`.

@@ -88,12 +88,12 @@ impl Plugin {
             settings,
             options,
         };
-        fs::write(plugin.claim_mark(), "")?;
+        fs::write(plugin.empty_file(), "")?;
         Ok(plugin)
     }
 
-    /// The empty file that is mounted to mark a container's claims.
-    pub fn claim_mark(&self) -> PathBuf {
+    /// The file that is mounted to mark a container's devices. Specs of version 0.1 mark its claims with it.
+    pub fn empty_file(&self) -> PathBuf {
         self.settings.state_dir().join("mark")
     }
 

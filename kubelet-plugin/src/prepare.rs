@@ -10,9 +10,9 @@ mod plan;
 mod wanted;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use tessera_api::device_id::Part;
 
@@ -28,12 +28,14 @@ use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::record::{ClaimUid, Record, Store, Vm};
 use crate::vm::passthrough;
-use crate::{cdi, lending};
+use crate::{cdi, lending, processes};
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
 const READ_LIMIT: Duration = Duration::from_secs(8);
+/// How long a claim whose pods are gone keeps its devices for a container that does not stop.
+pub const WAIT_FOR_CONTAINERS: Duration = Duration::from_secs(300);
 const NOT_UNDONE: &str = "an earlier claim's work on this GPU could not be undone yet";
 
 /// Whose the MIG instances are that stand where a claim without a record wants its slices.
@@ -129,6 +131,27 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
     plugin.locks.run(&gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
 }
 
+/// As [`unprepare`], unless a container still has the claim.
+///
+/// Once a minute the kubelet unprepares the claims of pods that were deleted by force, even while their containers start
+/// or stop. After an error it calls again, at the latest when they have stopped.
+pub async fn unprepare_if_unused(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
+    if let Some(record) = plugin.records.get(uid).filter(|record| !record.releasing) {
+        let (cdi_dir, claim) = (plugin.settings.cdi_dir.clone(), uid.clone());
+        // With the spec gone, no container can start after the look at the processes.
+        let find_user = move || cdi::remove(&cdi_dir, &claim).map(|()| processes::user_of(&claim));
+        if let Some(user) = tokio::task::spawn_blocking(find_user).await?? {
+            let since = *plugin.inventory.lock().postponed_releases.entry(uid.clone()).or_insert_with(Instant::now);
+            if since.elapsed() < WAIT_FOR_CONTAINERS {
+                repair(plugin, &record).await.context("writing the spec of a claim that is still in use")?;
+                bail!("{user} still runs in a container that has the claim; this will be retried");
+            }
+            tracing::warn!("releasing the claim, though {user} still has it");
+        }
+    }
+    unprepare(plugin, uid).await
+}
+
 /// Lets go of the claim. This needs neither the claim object nor a GPU that answers: what cannot be undone now stays
 /// in the record and is retried, so that the pod never hangs in Terminating.
 pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
@@ -144,6 +167,7 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     {
         tracing::warn!("undoing the claim's work will be retried: {error:#}");
     }
+    plugin.inventory.lock().postponed_releases.remove(uid);
     plugin.withdraw_eviction(uid);
     plugin.loans.wake();
     Ok(())

@@ -106,9 +106,34 @@ pub fn pids() -> impl Iterator<Item = String> {
     names_in("/proc".as_ref()).into_iter().filter(|name| name.parse::<u32>().is_ok())
 }
 
-/// Whether any process of the node runs in a container that has the claim.
-pub fn any_has(claim: &ClaimUid) -> bool {
-    pids().any(|pid| claims_in(&mountinfo(pid)).contains(claim))
+/// The PID and the mounts of one process of each container, and of the node itself.
+fn mounts_of_each_namespace() -> impl Iterator<Item = (String, String)> {
+    let mut seen = BTreeSet::new();
+    pids().filter_map(move |pid| {
+        let namespace = fs::read_link(format!("/proc/{pid}/ns/mnt")).ok().filter(|own| !seen.contains(own))?;
+        let mounts = mountinfo(&pid);
+        if mounts.is_empty() {
+            return None;
+        }
+        seen.insert(namespace);
+        Some((pid, mounts))
+    })
+}
+
+/// While the runtime sets a container up, its mounts are still below the folder that becomes its root.
+fn has_or_is_getting(mountinfo: &str, claim: &ClaimUid) -> bool {
+    let mark = format!("{CLAIM_MARKS}/{claim}");
+    mountinfo.lines().filter_map(|line| line.split(' ').nth(4)).any(|mount_point| mount_point.ends_with(&mark))
+}
+
+/// The name and PID of a process in a container that has the claim.
+pub fn user_of(claim: &ClaimUid) -> Option<String> {
+    let (pid, _) = mounts_of_each_namespace().find(|(_, mountinfo)| has_or_is_getting(mountinfo, claim))?;
+    Some(describe(&pid))
+}
+
+fn describe(pid: &str) -> String {
+    format!("{} (PID {pid})", name_of(pid).unwrap_or_default())
 }
 
 /// All processes in the containers that have the claim.
@@ -124,10 +149,7 @@ pub fn any_is_named(start: &str) -> bool {
 /// The UIDs of the pods in whose containers each device is marked, by its claim's UID and its position.
 pub fn device_users() -> BTreeMap<String, BTreeSet<String>> {
     let mut users: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-    let mut namespaces = BTreeSet::new();
-    for pid in pids().filter(|pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|own| namespaces.insert(own)))
-    {
-        let mountinfo = mountinfo(pid);
+    for (_, mountinfo) in mounts_of_each_namespace() {
         for mark in marks_in(&mountinfo, DEVICE_MARKS) {
             users.entry(mark.into()).or_default().extend(pod_in(&mountinfo));
         }
@@ -141,7 +163,7 @@ pub fn holder_of(paths: &[String]) -> Option<String> {
         let entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
         let mut files = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
         let is_holder = files.any(|file| paths.iter().any(|path| file.ends_with(path.trim_start_matches('/'))));
-        is_holder.then(|| format!("{} (PID {pid})", name_of(&pid).unwrap_or_default()))
+        is_holder.then(|| describe(&pid))
     })
 }
 
@@ -176,6 +198,16 @@ mod tests {
              4 2 8:1 /var/lib/kubelet/pods/p-1/etc-hosts /etc/hosts rw - ext4 /dev/vda rw"
         );
         assert_eq!((claims_in(&mountinfo), pod_in(&mountinfo)), ([uid.try_into().unwrap()].into(), Some("p-1".into())));
+    }
+
+    #[test]
+    fn a_container_has_its_claim_before_it_has_its_root() {
+        let (own, other): (ClaimUid, ClaimUid) =
+            ("a".repeat(36).try_into().unwrap(), "b".repeat(36).try_into().unwrap());
+        for root in ["", "/run/containerd/task/k8s.io/1f/rootfs"] {
+            let mountinfo = format!("1 2 0:9 /cdi/spec.json {root}{CLAIM_MARKS}/{own} ro - tmpfs tmpfs rw");
+            assert!(has_or_is_getting(&mountinfo, &own) && !has_or_is_getting(&mountinfo, &other));
+        }
     }
 
     #[test]

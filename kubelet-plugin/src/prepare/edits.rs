@@ -56,7 +56,7 @@ fn of_device(plugin: &Plugin, device: &Device, state: &NodeState, nodes: &Nodes)
 fn for_containers(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<(Edits, Vec<Edits>)> {
     let driver = plugin.driver()?;
     let nodes = Nodes::read(&driver.root)?;
-    let mut common = Edits::bare(&record.uid, plugin.claim_mark());
+    let mut common = Edits::bare(&record.uid, plugin.settings.cdi_dir_on_node());
     let has_view = record.devices.iter().any(|device| device.view);
     let view = if record.has_gate() {
         common.mounts.push(lending::gate_mount(plugin, record)?);
@@ -78,7 +78,7 @@ fn for_containers(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow
             edits.mounts.push(accounts::open(&plugin.settings, &record.uid, position, device)?);
         }
         if record.has_several_requests() {
-            edits.mounts.push(cdi::device_mark(&record.uid, position, plugin.claim_mark()));
+            edits.mounts.push(cdi::device_mark(&record.uid, position, plugin.empty_file()));
         }
         devices.push(edits);
     }
@@ -104,7 +104,7 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
     for (((_, vm), handover), file) in machines().zip(&handovers).zip(files) {
         devices.push(Edits { nodes: handover.nodes(&sysfs, vm)?, mounts: vec![file], ..Default::default() });
     }
-    Ok((Edits::bare(&record.uid, plugin.claim_mark()), devices))
+    Ok((Edits::bare(&record.uid, plugin.settings.cdi_dir_on_node()), devices))
 }
 
 /// Takes the spec away again if the claim was released meanwhile, or is a guest that has been ended.

@@ -203,11 +203,8 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
         holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
     })?;
     agreement::settle(c).and_then(|()| agreement::check_whole(c))?;
-    ensure!(
-        report.findings.in_two_containers.is_empty(),
-        "these were in two containers at once: {:#?}",
-        report.findings.in_two_containers
-    );
+    let used_twice = report.findings.in_two_containers();
+    ensure!(used_twice.is_empty(), "these were in two containers at once: {used_twice:#?}");
     ensure!(
         report.findings.containers_seen * 2 > report.pods,
         "only {} of {} containers were seen",

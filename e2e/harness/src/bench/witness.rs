@@ -24,9 +24,11 @@ pub struct Findings {
     /// By UID: the last devices of every claim that was ever allocated, and of those that are now.
     ever: HashMap<String, Vec<Device>>,
     now: HashMap<String, Vec<Device>>,
+    names: HashMap<String, String>,
+    /// Each set of claims that containers had at one moment.
+    together: BTreeSet<BTreeSet<String>>,
     pub double_allocations: usize,
     pub containers_seen: usize,
-    pub in_two_containers: BTreeSet<String>,
 }
 
 pub struct Witness {
@@ -48,6 +50,7 @@ impl Findings {
                     devices(&serde_json::json!(claim)).iter().map(|name| Device::named(name)).collect();
                 let uid = claim.uid().unwrap_or_default();
                 self.now.remove(&uid);
+                self.names.insert(uid.clone(), claim.name_any());
                 if !own.is_empty() {
                     // A guest is allocated beside its owner, and an ordinary pod before the guest has left. Two guests clash.
                     let is_beside = |other: &&Device| {
@@ -64,6 +67,19 @@ impl Findings {
             Event::Delete(claim) => drop(self.now.remove(&claim.uid().unwrap_or_default())),
             Event::InitDone => {}
         }
+    }
+
+    /// The devices that were in two containers at once, each with the claims that were in use on its GPU.
+    ///
+    /// This is asked at the end. While a container runs, the watch can still show an allocation that was taken back.
+    pub fn in_two_containers(&self) -> BTreeSet<String> {
+        let devices_of = |uid: &String| self.ever.get(uid).into_iter().flatten();
+        let describe = |claims: &BTreeSet<String>| {
+            let overlap = clash(&Vec::from_iter(claims.iter().flat_map(devices_of).cloned()), USABLE_MIB)?;
+            let on_that_gpu = claims.iter().filter(|uid| devices_of(uid).any(|device| overlap.contains(&device.gpu)));
+            Some(format!("{overlap}, among {:?}", BTreeSet::from_iter(on_that_gpu.map(|uid| &self.names[uid]))))
+        };
+        self.together.iter().filter_map(describe).collect()
     }
 }
 
@@ -102,9 +118,7 @@ impl Witness {
                         claims_of(&local, pid)
                     });
                 }
-                let in_use: Vec<Device> =
-                    known.values().flatten().filter_map(|uid| findings.ever.get(uid)).flatten().cloned().collect();
-                findings.in_two_containers.extend(clash(&in_use, USABLE_MIB));
+                findings.together.insert(known.values().flatten().cloned().collect());
             }
         };
         Ok(Witness { findings, tasks: [c.api.runtime.spawn(claims), c.api.runtime.spawn(containers)] })

@@ -7,10 +7,11 @@ use tessera_simulator::{Fault, Spec};
 
 use super::{Scenario, scenario};
 use crate::agreement::{self, check_whole};
-use crate::cluster::{Cluster, DRIVER_DIR, text};
+use crate::cluster::local::Local;
+use crate::cluster::{Cluster, DRIVER_DIR, NAMESPACE, text};
 use crate::direct::{self, Kubelet};
 use crate::machine::eventually;
-use crate::workloads::{long_time_slice, path};
+use crate::workloads::{is_ready, long_time_slice, path};
 
 const PODS: [&str; 3] = ["whole", "slice", "share"];
 
@@ -19,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(specs_records_and_slices_come_back, "h100:4"),
         scenario!(pods_end_with_no_driver_and_no_claim, "h100:4"),
         scenario!(a_claim_that_the_kubelet_forgot_makes_way, "h100:4", local_only),
+        scenario!(a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops, "h100:4", local_only),
         scenario!(the_driver_is_replaced_under_a_running_plugin, "h100:4"),
         scenario!(pods_come_back_after_a_reboot, "h100:4"),
         scenario!(a_time_slice_comes_back_though_the_first_repair_fails, "h100:4", local_only),
@@ -95,6 +97,33 @@ fn a_claim_that_the_kubelet_forgot_makes_way(c: &Cluster) -> Result<()> {
     c.api.delete(&path("resourceclaims", "forgotten"))?;
     c.submit("next", &whole(4))?;
     c.told("next", &["FailedPrepareDynamicResources", "claim forgotten"])?;
+    ensure!(c.sees("next")?.len() == 4);
+    agreement::settle(c)
+}
+
+/// The pod is slow to stop, and its owner loses patience. Within a minute the kubelet asks to release the claim.
+fn a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops(c: &Cluster) -> Result<()> {
+    const SAVING: &str = "sleep\x00987";
+    c.submit_with("old", &whole(4), |pod| {
+        pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", "trap '' TERM; sleep 987; true"]);
+        pod["spec"]["terminationGracePeriodSeconds"] = 200.into();
+    })?;
+    c.running("old")?;
+    let local = Local::find(&c.machine)?;
+    c.end("old")?;
+    c.told("old", &["Killing"])?;
+    c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", "old")))?;
+    c.submit("next", &whole(4))?;
+    c.told("next", &["FailedPrepareDynamicResources", "claim old-"])?;
+    eventually("the kubelet to try to release the claim", || {
+        let plugin = c.own_pods("tessera-kubelet-plugin")?.remove(0);
+        let log = c.kubectl(&["logs", "-n", NAMESPACE, text(&plugin["metadata"]["name"])])?;
+        holds!(log.contains("still runs in a container that has the claim") || is_ready(&c.pod("next")?))
+    })?;
+    let saving = local.pids(SAVING);
+    ensure!(saving.len() == 1, "the old container has stopped by itself");
+    ensure!(!is_ready(&c.pod("next")?), "both pods have the GPUs");
+    c.shell(&format!("kill -KILL {}", saving[0]))?;
     ensure!(c.sees("next")?.len() == 4);
     agreement::settle(c)
 }

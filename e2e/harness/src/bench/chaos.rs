@@ -36,9 +36,10 @@ const FEATURES: [(&str, &str, &str); 4] = [
     ("owners that returned", "GpuReturned", ""),
 ];
 const STUCK_AFTER: Duration = Duration::from_secs(600);
-/// The parts of the run after which nothing more is killed, and at which memory is first read.
+/// The part of the run after which nothing more is killed.
 const KILLS_UNTIL: f64 = 0.5;
-const MEMORY_FROM: f64 = 0.65;
+/// The parts of the run at which memory is read. It is read again at the end.
+const MEMORY_AT: [f64; 7] = [0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Fault {
@@ -63,7 +64,7 @@ struct Report {
     claims: usize,
     forced_deletes: usize,
     faults: std::collections::BTreeMap<Fault, usize>,
-    /// The resident MiB of the largest controller and of the plugin, partway and at the end.
+    /// The resident MiB of the largest controller and of the plugin, at [`MEMORY_AT`] and at the end.
     memory: Vec<[f64; 2]>,
     findings: Findings,
 }
@@ -188,8 +189,11 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
         {
             inject(c, &local, fault)?;
             *report.faults.entry(fault).or_default() += 1;
+            if plan.rounds > 1 && faults.len().is_multiple_of(FAULTS.len()) {
+                println!("        {} of {total} faults, after {} claims", total - faults.len(), report.claims);
+            }
         }
-        if progress >= MEMORY_FROM && faults.is_empty() && report.memory.is_empty() {
+        if faults.is_empty() && MEMORY_AT.get(report.memory.len()).is_some_and(|due| progress >= *due) {
             report.memory.push(memory(&local)?);
         }
         std::thread::sleep(Duration::from_millis(300));
@@ -257,14 +261,11 @@ pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result
         Ok((with, has_all_features, play(c, &plan).inspect(show)?))
     })?;
     let (before, after) = (with.memory[0], with.memory[with.memory.len() - 1]);
-    println!(
-        "Resident MiB at {:.0}% of the run and at its end: controller {:.1} and {:.1}, plugin {:.1} and {:.1}",
-        MEMORY_FROM * 100.0,
-        before[0],
-        after[0],
-        before[1],
-        after[1]
-    );
+    println!("Resident MiB from {:.0}% of the run to its end:", MEMORY_AT[0] * 100.0);
+    for (position, program) in ["controller", "plugin"].into_iter().enumerate() {
+        let readings = Vec::from_iter(with.memory.iter().map(|reading| format!("{:.1}", reading[position])));
+        println!("        {program}: {}", readings.join(" "));
+    }
     targets(&[
         (before.iter().zip(after).all(|(before, after)| after <= before * 1.1), "memory grows by at most a tenth"),
         (has_all_features, "pods are preempted for priorities and guarantees, and GPUs are lent and given back"),

@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(value_name = "FILE", required_unless_present = "filename")]
     files: Vec<PathBuf>,
     /// The same, by kubectl's flag
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_delimiter = ',')]
     filename: Vec<PathBuf>,
     /// Read the folders within folders too
     #[arg(short = 'R', long)]
@@ -149,11 +149,18 @@ fn unknown_in_containers(path: &str, given: &Value, spec: &PodSpec) -> Vec<Findi
     findings.into_iter().map(|finding| Finding::warning(finding.field, finding.problem)).collect()
 }
 
-fn of_pod(path: &str, pod: &Value) -> Vec<Finding> {
+/// What a custom resource has under `spec.containers` need not be a pod's.
+fn of_pod(path: &str, pod: &Value, is_custom: bool) -> Vec<Finding> {
     let given = with_quantities_as_text(pod["spec"].clone());
     let spec: PodSpec = match serde_path_to_error::deserialize(&given) {
         Ok(spec) => spec,
-        Err(error) => return vec![Finding::error(format!("{path}spec.{}", error.path()), error.inner().to_string())],
+        Err(error) => {
+            let field = format!("{path}spec.{}", error.path());
+            if is_custom {
+                return vec![Finding::warning(field, format!("not checked, since it is no pod's: {}", error.inner()))];
+            }
+            return vec![Finding::error(field, error.inner().to_string())];
+        }
     };
     let mut findings = Vec::from_iter(legacy::plan(&format!("{path}spec"), &spec, 1).err().map(Finding::from));
     findings.extend(unknown_in_containers(path, &given, &spec));
@@ -194,7 +201,7 @@ fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
         findings.push(Finding::warning("kind", problem));
     }
     findings.extend(lint::other_stacks::of_workload(&manifest.object));
-    findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod)));
+    findings.extend(manifest.pods().into_iter().flat_map(|(path, pod)| of_pod(&path, pod, manifest.is_custom())));
     findings
 }
 
@@ -326,6 +333,22 @@ mod tests {
             matches!(&slip[..], [one] if one.starts_with("Warning spec.initContainers[0].resources.limit:")),
             "{slip:?}"
         );
+    }
+
+    #[test]
+    fn containers_of_another_form_are_an_error_only_in_kubernetes_own_kinds() {
+        for (version, start) in [("example.com/v1", "Warning spec.containers[0]"), ("v1", "Error spec.containers[0]")] {
+            let found = findings(&format!("apiVersion: {version}\nkind: Pod\nspec: {{containers: [web, cache]}}"));
+            assert!(matches!(&found[..], [one] if one.starts_with(start)), "{found:?}");
+        }
+    }
+
+    #[test]
+    fn where_the_parser_is_stricter_than_kubectl_the_fix_is_given() {
+        for (fields, fix) in [("args: [python, -]", "write \"-\""), ("args: [a]# why", "a space before the #")] {
+            let found = findings(&pod_with(fields));
+            assert!(matches!(&found[..], [one] if one.contains(fix)), "{found:?}");
+        }
     }
 
     #[test]

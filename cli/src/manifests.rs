@@ -28,6 +28,11 @@ impl Manifest {
         self.object["metadata"]["name"].as_str().unwrap_or_default()
     }
 
+    /// Whether its kind is none of Kubernetes' own workloads, whose groups have no dot.
+    pub fn is_custom(&self) -> bool {
+        self.object["apiVersion"].as_str().is_some_and(|version| version.contains('.'))
+    }
+
     /// The pods and pod templates in it, at any depth, each with the path of its parent and a dot.
     pub fn pods(&self) -> Vec<(String, &Value)> {
         let (mut found, mut pending) = (Vec::new(), vec![(String::new(), &self.object)]);
@@ -149,6 +154,21 @@ fn documents(text: &str) -> Vec<(usize, String)> {
     documents
 }
 
+/// The parser's message without its place, or the fix where kubectl would have taken the text.
+fn explain(error: &serde_saphyr::Error) -> String {
+    let message = error.without_snippet().to_string();
+    let explanation = if matches!(error.without_snippet(), serde_saphyr::Error::MultipleDocuments { .. }) {
+        "kubectl ignores what follows the end of a document; put a line --- before it"
+    } else if message.starts_with("plain scalar cannot start with '-'") {
+        "within brackets a lone - needs quotes; write \"-\""
+    } else if message.starts_with("comments must be separated") {
+        "a comment must stand apart; put a space before the #"
+    } else {
+        message.split(" at line ").next().unwrap_or_default()
+    };
+    explanation.into()
+}
+
 /// Each document by itself, so that one that does not parse hides no other.
 pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
     if let Some(manifests) = json_stream(text) {
@@ -166,13 +186,7 @@ pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
             Ok(document) => manifests.extend(objects(line, document, repeats_a_key).into_iter().map(Ok)),
             Err(error) => {
                 let line = error.location().map_or(line, |place| first + (place.line() as usize).saturating_sub(1));
-                let message = match error.without_snippet() {
-                    serde_saphyr::Error::MultipleDocuments { .. } => {
-                        "kubectl ignores what follows the end of a document; put a line --- before it".into()
-                    }
-                    other => other.to_string(),
-                };
-                manifests.push(Err((line, message.split(" at line ").next().unwrap_or_default().into())));
+                manifests.push(Err((line, explain(&error))));
             }
         }
     }

@@ -7,6 +7,8 @@ use tessera_api::quantity::Quantity;
 
 use super::{Finding, tiny};
 
+const SIZES_OF_A_SHARE: [&str; 3] = [legacy::MEMORY, legacy::PERCENTAGE, legacy::CORES];
+
 /// The name that was probably meant. Other plugins have names such as `nvidia.com/pgpu` and `nvidia.com/A10`.
 fn meant(name: &str) -> Option<&'static str> {
     let lower = name.to_lowercase();
@@ -41,7 +43,7 @@ pub fn old_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
     // A bad amount is an error of its own.
     let plan = legacy::plan(path, spec, 1).unwrap_or_default();
     let of_plan = [held_for_init(path, spec, &plan), uncapped(path, spec, &plan)].concat();
-    [misspelt_names(path, spec), tiny, without_gpus(path, spec), of_plan].concat()
+    [misspelt_names(path, spec), tiny, without_gpus(path, spec), beside_other_kinds(path, spec), of_plan].concat()
 }
 
 /// The containers whose cap on compute is not enforced.
@@ -62,11 +64,24 @@ fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
     let warning = |(field, container): (String, &Container)| {
         let limits = container.resources.as_ref()?.limits.as_ref()?;
         let is_zero = |name: &str| limits.get(name).map(|amount| amount.0.parse() == Ok(Quantity::default()));
-        let name = [legacy::MEMORY, legacy::PERCENTAGE, legacy::CORES]
-            .into_iter()
-            .find(|name| is_zero(name) == Some(false))?;
+        let name = SIZES_OF_A_SHARE.into_iter().find(|name| is_zero(name) == Some(false))?;
         let problem = format!("with {}: 0 the container gets no GPU, and no share; remove one of the two", legacy::GPU);
         is_zero(legacy::GPU)?.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
+    };
+    containers_at(path, spec).filter_map(warning).collect()
+}
+
+/// The containers that seem to size a slice or a replica, and so ask for a share beside it.
+fn beside_other_kinds(path: &str, spec: &PodSpec) -> Vec<Finding> {
+    let warning = |(field, container): (String, &Container)| {
+        let limits =
+            container.resources.as_ref()?.limits.as_ref().filter(|limits| !limits.contains_key(legacy::GPU))?;
+        let asked = limits.iter().filter(|(_, amount)| amount.0.parse() != Ok(Quantity::default()));
+        let asked = Vec::from_iter(asked.map(|(name, _)| name.as_str()));
+        let size = SIZES_OF_A_SHARE.into_iter().find(|name| asked.contains(name))?;
+        let other = asked.iter().find(|name| legacy::is_device(name))?;
+        let problem = format!("this does not limit {other:.80}, but asks for a share beside it; remove one of the two");
+        Some(Finding::warning(format!("{field}.resources.limits[{size}]"), problem))
     };
     containers_at(path, spec).filter_map(warning).collect()
 }
@@ -105,6 +120,19 @@ mod tests {
             let limits = json!({legacy::GPU: gpus, legacy::MEMORY: "3000", legacy::CORES: "30"});
             let spec = json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
             assert_eq!(old_names("spec", &serde_json::from_value(spec).unwrap()).len(), warnings);
+        }
+    }
+
+    #[test]
+    fn a_size_beside_a_slice_or_a_replica_is_named() {
+        for (limits, warnings) in [
+            (json!({legacy::REPLICA: "1", legacy::MEMORY: "3000"}), 1),
+            (json!({"nvidia.com/mig-1g.10gb": "1", legacy::CORES: "30"}), 1),
+            (json!({"nvidia.com/mig-1g.10gb": "0", legacy::MEMORY: "3000"}), 0),
+            (json!({"nvidia.com/mig-1g.10gb": "1", legacy::MEMORY: "3000", legacy::GPU: "1"}), 0),
+        ] {
+            let spec = json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
+            assert_eq!(old_names("spec", &serde_json::from_value(spec).unwrap()).len(), warnings, "{limits}");
         }
     }
 

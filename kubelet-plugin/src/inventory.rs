@@ -84,8 +84,6 @@ pub struct Inventory {
     pub never_lent: BTreeSet<String>,
     /// Why each GPU that the driver lists and that is not in `gpus` could not be described.
     pub undescribed: BTreeMap<String, String>,
-    /// When the kubelet first asked to release each claim that a container still had.
-    pub postponed_releases: BTreeMap<ClaimUid, Instant>,
     pub failed_releases: BTreeMap<ClaimUid, FailedRelease>,
     /// The last step that a release had to leave out on some GPUs, and when.
     pub left_behind: BTreeMap<Vec<String>, (String, Instant)>,

@@ -172,7 +172,7 @@ impl Service {
 
     async fn unprepare(&self, claim: dra::Claim) -> (String, dra::NodeUnprepareResourceResponse) {
         let ((), error) =
-            for_claim(&self.0, "unprepare", &claim, async |uid| prepare::unprepare_if_unused(&self.0, &uid).await)
+            for_claim(&self.0, "unprepare", &claim, async |uid| prepare::unprepare_once_unused(&self.0, &uid).await)
                 .await;
         (claim.uid, dra::NodeUnprepareResourceResponse { error })
     }

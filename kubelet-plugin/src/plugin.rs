@@ -25,6 +25,7 @@ use crate::inventory::Inventory;
 use crate::lending::Board;
 use crate::locks::Locks;
 use crate::metrics::Metrics;
+use crate::prepare::Leaving;
 use crate::record::{ClaimUid, Record, Store};
 use crate::settings::{Options, Settings};
 
@@ -35,6 +36,7 @@ pub struct Plugin {
     pub options: Options,
     pub client: kube::Client,
     pub records: Store,
+    pub leaving: Leaving,
     pub locks: Locks,
     pub marks: Marks,
     /// The driver, or why there is none.
@@ -70,6 +72,7 @@ impl Plugin {
         let plugin = Plugin {
             client,
             records: Store::open(state.join("claims"))?,
+            leaving: Leaving::default(),
             locks: Locks::default(),
             marks: Marks::open(state.join("health.json")),
             driver: Mutex::new(Err(NoDriver::Unavailable("the plugin is starting".into()))),

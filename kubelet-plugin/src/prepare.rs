@@ -1,23 +1,26 @@
 //! Prepare and unprepare.
 //!
 //! `wanted` turns a claim into a record. `plan` turns that and the node's state into steps, `apply` carries them out, and
-//! `edits` writes the spec. `job` does these in order under the GPUs' locks, which this file takes.
+//! `edits` writes the spec. `job` does these in order under the GPUs' locks, which this file takes. `leaving`
+//! puts an unprepare off while a container has the claim.
 
 mod apply;
 mod edits;
 mod job;
+mod leaving;
 mod plan;
 mod wanted;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use tessera_api::device_id::Part;
 
 pub use self::edits::SIZE_VARIABLE;
 use self::job::Job;
+pub use self::leaving::{Leaving, release_if_unused, unprepare_once_unused};
 pub use self::wanted::pods_of;
 #[cfg(test)]
 pub use self::wanted::tests::planned;
@@ -28,14 +31,12 @@ use crate::locks::Held;
 use crate::plugin::Plugin;
 use crate::record::{ClaimUid, Record, Store, Vm};
 use crate::vm::passthrough;
-use crate::{cdi, lending, processes};
+use crate::{cdi, lending};
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
 const READ_LIMIT: Duration = Duration::from_secs(8);
-/// How long a claim whose pods are gone keeps its devices for a container that does not stop.
-pub const WAIT_FOR_CONTAINERS: Duration = Duration::from_secs(300);
 const NOT_UNDONE: &str = "an earlier claim's work on this GPU could not be undone yet";
 
 /// Whose the MIG instances are that stand where a claim without a record wants its slices.
@@ -131,27 +132,6 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
     plugin.locks.run(&gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
 }
 
-/// As [`unprepare`], unless a container still has the claim.
-///
-/// Once a minute the kubelet unprepares the claims of pods that were deleted by force, even while their containers start
-/// or stop. After an error it calls again, at the latest when they have stopped.
-pub async fn unprepare_if_unused(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
-    if let Some(record) = plugin.records.get(uid).filter(|record| !record.releasing) {
-        let (cdi_dir, claim) = (plugin.settings.cdi_dir.clone(), uid.clone());
-        // With the spec gone, no container can start after the look at the processes.
-        let find_user = move || cdi::remove(&cdi_dir, &claim).map(|()| processes::user_of(&claim));
-        if let Some(user) = tokio::task::spawn_blocking(find_user).await?? {
-            let since = *plugin.inventory.lock().postponed_releases.entry(uid.clone()).or_insert_with(Instant::now);
-            if since.elapsed() < WAIT_FOR_CONTAINERS {
-                repair(plugin, &record).await.context("writing the spec of a claim that is still in use")?;
-                bail!("{user} still runs in a container that has the claim; this will be retried");
-            }
-            tracing::warn!("releasing the claim, though {user} still has it");
-        }
-    }
-    unprepare(plugin, uid).await
-}
-
 /// Lets go of the claim. This needs neither the claim object nor a GPU that answers: what cannot be undone now stays
 /// in the record and is retried, so that the pod never hangs in Terminating.
 pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
@@ -159,6 +139,7 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     let forget = move || {
         // The record goes first, so that a repair that is under way removes the spec if it writes it again.
         let unfinished = shared.records.release(&claim)?;
+        shared.leaving.remove(&claim);
         forget_nvidias_claim(&shared.settings.cdi_dir, &claim)?;
         cdi::remove(&shared.settings.cdi_dir, &claim).map(|()| unfinished)
     };
@@ -167,7 +148,6 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     {
         tracing::warn!("undoing the claim's work will be retried: {error:#}");
     }
-    plugin.inventory.lock().postponed_releases.remove(uid);
     plugin.withdraw_eviction(uid);
     plugin.loans.wake();
     Ok(())

@@ -110,12 +110,14 @@ pub fn pids() -> impl Iterator<Item = String> {
 fn mounts_of_each_namespace() -> impl Iterator<Item = (String, String)> {
     let mut seen = BTreeSet::new();
     pids().filter_map(move |pid| {
-        let namespace = fs::read_link(format!("/proc/{pid}/ns/mnt")).ok().filter(|own| !seen.contains(own))?;
+        // A process that has changed its root sees only the mounts below that.
+        let link = |name| fs::read_link(format!("/proc/{pid}/{name}")).ok();
+        let view = link("ns/mnt").zip(link("root")).filter(|view| !seen.contains(view))?;
         let mounts = mountinfo(&pid);
         if mounts.is_empty() {
             return None;
         }
-        seen.insert(namespace);
+        seen.insert(view);
         Some((pid, mounts))
     })
 }

@@ -15,7 +15,7 @@ use crate::backoff::Backoff;
 use crate::container_files::accounts;
 use crate::devices::Refusal;
 use crate::plugin::Plugin;
-use crate::prepare::{self, Found, WAIT_FOR_CONTAINERS};
+use crate::prepare::{self, Found};
 use crate::record::{ClaimUid, Record};
 use crate::{cdi, lending, mps, processes};
 
@@ -25,7 +25,9 @@ const READ_OWN_CLAIM_EVERY: Duration = Duration::from_secs(60);
 const READ_SHARED_CLAIM_EVERY: Duration = Duration::from_secs(30);
 const LIST_CLAIMS_EVERY: Duration = Duration::from_secs(300);
 const LIST_LIMIT: Duration = Duration::from_secs(60);
-/// How long a claim that has gone is kept while no container has it: time for one that has been created to start.
+/// After a forced delete the claim is gone while its containers still stop, so they get this long.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
+/// The same while no container has the claim: time for one that has been created to start.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 
 /// Pods can join and leave a claim that is not a pod's own, with no call from the kubelet.
@@ -101,7 +103,7 @@ fn contested_gpus(plugin: &Plugin) -> BTreeSet<String> {
 /// Whether a claim that has had no pod for so long can be released.
 async fn is_forgotten(record: &Record, gone_for: Duration) -> bool {
     let uid = record.uid.clone();
-    gone_for >= WAIT_FOR_CONTAINERS
+    gone_for >= FORGOTTEN_AFTER
         || (gone_for >= ABANDONED_AFTER
             && !record.is_for_vm()
             && tokio::task::spawn_blocking(move || processes::user_of(&uid).is_none()).await.unwrap_or(false))
@@ -109,6 +111,11 @@ async fn is_forgotten(record: &Record, gone_for: Duration) -> bool {
 
 async fn repair(plugin: &Arc<Plugin>, record: &Record) {
     let span = tracing::info_span!("repair", claim = record.name, namespace = record.namespace);
+    if plugin.leaving.contains(&record.uid)
+        && let Err(error) = prepare::release_if_unused(plugin, &record.uid).instrument(span.clone()).await
+    {
+        span.in_scope(|| tracing::warn!("{error:#}"));
+    }
     if let Err(error) = prepare::repair(plugin, record).instrument(span.clone()).await {
         if plugin.records.get(&record.uid).is_some_and(|now| now.releasing == record.releasing) {
             span.in_scope(|| tracing::warn!("{error:#}"));

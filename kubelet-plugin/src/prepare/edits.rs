@@ -107,12 +107,17 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
     Ok((Edits::bare(&record.uid, plugin.settings.cdi_dir_on_node()), devices))
 }
 
-/// Takes the spec away again if the claim was released meanwhile, or is a guest that has been ended.
+/// A claim that is leaving or released has no spec, nor has a guest that has been ended. Either can happen meanwhile.
 pub fn write_spec(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<()> {
     let (common, devices) =
         if record.is_for_vm() { for_machine(plugin, record) } else { for_containers(plugin, record, state) }?;
     let (folder, uid) = (&plugin.settings.cdi_dir, &record.uid);
-    cdi::write(folder, uid, &cdi::spec(uid, &common, &devices)?)?;
-    let is_usable = plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none());
-    if is_usable { Ok(()) } else { cdi::remove(folder, uid) }
+    let is_usable = || {
+        !plugin.leaving.contains(uid)
+            && plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none())
+    };
+    if is_usable() {
+        cdi::write(folder, uid, &cdi::spec(uid, &common, &devices)?)?;
+    }
+    if is_usable() { Ok(()) } else { cdi::remove(folder, uid) }
 }

@@ -62,6 +62,7 @@ impl<'a> Job<'a> {
             if let Some(ending) = stored.ending() {
                 bail!(Refusal::new(ending.into()));
             }
+            self.plugin.leaving.remove(&record.uid);
             return self.repair(Record { pods: record.pods, ..Record::clone(&stored) });
         }
         let known = gpus.iter().map(|name| self.plugin.known_gpu(name)).collect::<anyhow::Result<Vec<_>>>()?;

@@ -21,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(pods_end_with_no_driver_and_no_claim, "h100:4"),
         scenario!(a_claim_that_the_kubelet_forgot_makes_way, "h100:4", local_only),
         scenario!(a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops, "h100:4", local_only),
+        scenario!(a_claim_in_use_outlasts_an_unprepare_and_can_be_prepared_again, "h100:4", local_only),
         scenario!(the_driver_is_replaced_under_a_running_plugin, "h100:4"),
         scenario!(pods_come_back_after_a_reboot, "h100:4"),
         scenario!(a_time_slice_comes_back_though_the_first_repair_fails, "h100:4", local_only),
@@ -118,7 +119,7 @@ fn a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops(c: &Cluster) -> 
     eventually("the kubelet to try to release the claim", || {
         let plugin = c.own_pods("tessera-kubelet-plugin")?.remove(0);
         let log = c.kubectl(&["logs", "-n", NAMESPACE, text(&plugin["metadata"]["name"])])?;
-        holds!(log.contains("still runs in a container that has the claim") || is_ready(&c.pod("next")?))
+        holds!(log.contains("the claim keeps its devices while") || is_ready(&c.pod("next")?))
     })?;
     let saving = local.pids(SAVING);
     ensure!(saving.len() == 1, "the old container has stopped by itself");
@@ -126,6 +127,23 @@ fn a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops(c: &Cluster) -> 
     c.shell(&format!("kill -KILL {}", saving[0]))?;
     ensure!(c.sees("next")?.len() == 4);
     agreement::settle(c)
+}
+
+/// The kubelet does this to a claim that two pods share, if one of them is deleted by force.
+fn a_claim_in_use_outlasts_an_unprepare_and_can_be_prepared_again(c: &Cluster) -> Result<()> {
+    let before = run_one_of_each(c)?;
+    let hardware = c.gpus()?.gpus;
+    let kubelet = Kubelet::connect(c)?;
+    for pod in PODS {
+        c.api.runtime.block_on(kubelet.clone().unprepare(&c.claim_of(pod)?))?;
+    }
+    ensure!(c.shell("ls /var/run/cdi")?.is_empty(), "a new container could start with an unprepared claim");
+    ensure!(c.shell(&format!("ls {}/claims", c.plugin_dir()))?.lines().count() == PODS.len(), "a record has gone");
+    for pod in PODS {
+        c.api.runtime.block_on(kubelet.clone().prepare(&c.claim_of(pod)?))?;
+    }
+    agreement::settle(c)?;
+    holds!(containers(c)? == before && c.gpus()?.gpus == hardware, "a workload was disturbed")
 }
 
 fn the_driver_is_replaced_under_a_running_plugin(c: &Cluster) -> Result<()> {

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{anyhow, ensure};
 use parking_lot::Mutex;
+use serde_json::json;
 use tessera_simulator::Spec;
 
 use super::{Scenario, all};
@@ -78,9 +79,21 @@ impl Queue {
     }
 }
 
+/// A scenario for one node counts on the GPUs that it names, but the examples and some of its pods name no node.
+fn keep_pods_on_the_first_node(cluster: &Cluster) -> anyhow::Result<()> {
+    let taint = json!({"spec": {"taints": [{"key": "example.com/spare", "effect": "NoSchedule"}]}});
+    for node in cluster.nodes().iter().skip(1) {
+        cluster.api.patch(&format!("/api/v1/nodes/{node}"), &taint)?;
+    }
+    Ok(())
+}
+
 /// Plays `first`, and then others that are for the same kind of cluster, until one fails or none is left.
 fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyhow::Result<()> {
     cluster.clear()?;
+    if !first.multi_node {
+        keep_pods_on_the_first_node(cluster)?;
+    }
     let mut gpus = first.gpus;
     let mut clean = fingerprint(cluster)?;
     let is_alike =

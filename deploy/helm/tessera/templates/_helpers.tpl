@@ -105,6 +105,11 @@ subjects: [{kind: ServiceAccount, name: {{ $.name }}, namespace: {{ $namespace }
 {{- if kindIs "bool" . }}{{ ternary "On" "Off" . }}{{ else }}{{ . }}{{ end }}
 {{- end }}
 
+{{- /* The type of device of each DeviceClass, in JSON. */}}
+{{- define "tessera.classes" -}}
+{{ dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" "shared.tessera.dev" "share" "vfio.gpu.nvidia.com" "vfio" "vgpu.tessera.dev" "vgpu" | toJson }}
+{{- end }}
+
 {{- /* Empty unless the chart makes a DeviceClass. Takes the root context and the name. NVIDIA's driver has three of the
 classes, with the same selectors, and may go on serving other nodes. */}}
 {{- define "tessera.makesClass" -}}

@@ -1,5 +1,4 @@
-{{- $types := dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" "shared.tessera.dev" "share" "vfio.gpu.nvidia.com" "vfio" "vgpu.tessera.dev" "vgpu" }}
-{{- range $name, $type := $types }}
+{{- range $name, $type := include "tessera.classes" . | fromJson }}
 {{- if include "tessera.makesClass" (list $ $name) }}
 ---
 apiVersion: resource.k8s.io/v1

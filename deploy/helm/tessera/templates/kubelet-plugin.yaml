@@ -70,7 +70,7 @@ spec:
             {{- if .Values.shares.view }}
             - --share-view
             {{- end }}
-            {{- if not $values.driverFirst }}
+            {{- if not (dig "driverFirst" true $values) }}
             - --image-driver-first
             {{- end }}
             {{- if dig "lending" "enabled" true .Values.AsMap }}
@@ -78,7 +78,7 @@ spec:
             {{- end }}
             - --max-return-seconds={{ dig "lending" "maxReturnSeconds" 15 .Values.AsMap | int }}
             - --max-suspend-seconds={{ dig "lending" "maxSuspendSeconds" 1800 .Values.AsMap | int }}
-            - --occupied-mib={{ int .Values.gpus.occupiedMiB }}
+            - --occupied-mib={{ dig "occupiedMiB" 1024 .Values.gpus | int }}
             {{- with .Values.gpus.extraDevices }}
             - --extra-devices={{ join "," . }}
             {{- end }}

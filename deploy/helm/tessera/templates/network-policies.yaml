@@ -3,6 +3,12 @@
 {{- if not $values.apiServer }}
 {{- fail "networkPolicy.apiServer is empty, so no webhook could be called; list where the API server's calls come from, such as [{ipBlock: {cidr: 10.0.0.0/28}}]" }}
 {{- end }}
+{{- $apiServer := $values.apiServer }}
+{{- if include "tessera.isOpenShift" . }}
+{{- /* OpenShift's API server is on the host's network, which a policy there names by this label. */}}
+{{- $apiServer = append $apiServer (dict "namespaceSelector" (dict "matchLabels" (dict "policy-group.network.openshift.io/host-network" ""))) }}
+{{- end }}
+{{- $monitoring := list (dict "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" "monitoring"))) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "tessera.metadata" (list . "tessera") | nindent 2 }}
@@ -13,8 +19,8 @@ spec:
   ingress:
     # A standby passes the ledger's reviews on to the leader.
     - ports: [{port: webhooks, protocol: TCP}]
-      from: {{ append $values.apiServer (dict "podSelector" (dict "matchLabels" (dict "app.kubernetes.io/name" "tessera-controller"))) | toJson }}
+      from: {{ append $apiServer (dict "podSelector" (dict "matchLabels" (dict "app.kubernetes.io/name" "tessera-controller"))) | toJson }}
     # `kubectl gpu top` asks through the API server.
     - ports: [{port: metrics, protocol: TCP}]
-      from: {{ concat $values.apiServer ($values.monitoring | default list) | toJson }}
+      from: {{ concat $apiServer (dig "monitoring" $monitoring $values | default list) | toJson }}
 {{- end }}

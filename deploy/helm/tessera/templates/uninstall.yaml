@@ -13,6 +13,7 @@ spec:
       serviceAccountName: tessera-uninstall
       restartPolicy: Never
       {{- include "tessera.placement" (list . .Values.controller) | nindent 6 }}
+      affinity: {{ pick (.Values.controller.affinity | default dict) "nodeAffinity" | toJson }}
       containers:
         - name: uninstall
           {{- include "tessera.image" . | nindent 10 }}

@@ -1,5 +1,5 @@
 # One image for the controller, the plugin and the MPS supervisor. Build it from the repository's root:
-#   docker build -f deploy/Dockerfile -t tessera:0.1.0 .
+#   docker build -f deploy/Dockerfile -t tessera:0.2.0 .
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -2,6 +2,6 @@ apiVersion: v2
 name: tessera
 description: A DRA driver for NVIDIA GPUs, with MIG on demand, GPU shares and a packing allocator
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.34.0-0"

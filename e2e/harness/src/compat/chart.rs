@@ -1,12 +1,12 @@
 //! Helm values: the schema, the defaults, and whether today's templates render with the values of the release.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use regex::Regex;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::tree::{ReleasedTree, read_document};
 use super::{Break, schema};
@@ -37,11 +37,22 @@ fn switched_on(values: &Value) -> Value {
     }
 }
 
-/// The lines that an absent value left a hole in, such as `- --limit=`. Helm itself minds none of them.
-fn lines_with_holes<'a>(with_new_defaults: &str, without: &'a str) -> Result<Vec<&'a str>> {
-    let hole = Regex::new(r#"--[\w-]+=($|["',\]])|<nil>"#)?;
-    let is_intended = |line: &str| with_new_defaults.lines().any(|other| other == line);
-    Ok(without.lines().filter(|line| hole.is_match(line) && !is_intended(line)).map(str::trim).collect())
+/// The lines that only one of the two has. The controller's own default for the topology's labels is the chart's.
+fn differing_lines<'a>(with_new_defaults: &'a str, without: &'a str) -> Vec<&'a str> {
+    let lines = |text: &'a str| BTreeSet::from_iter(text.lines().map(str::trim));
+    let (one, other) = (lines(with_new_defaults), lines(without));
+    one.symmetric_difference(&other).copied().filter(|line| !line.contains("TESSERA_TOPOLOGY_LABELS")).collect()
+}
+
+/// Nodes keep an image by its tag, so with the release's version an upgrade would start the old programs with new flags.
+fn version_breaks(released: &Value, today: &Value) -> Vec<Break> {
+    let mut breaks = Vec::new();
+    for field in ["version", "appVersion"] {
+        if today[field] == released[field] || today[field] != env!("CARGO_PKG_VERSION") {
+            breaks.push(format!("Chart.yaml has {field} {}; give it and Cargo.toml one new version", today[field]));
+        }
+    }
+    breaks
 }
 
 fn render(machine: &Machine, chart: &Path, values: &Path) -> Result<String> {
@@ -64,6 +75,11 @@ fn rendering_breaks(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>
     fs::write(&all_on, switched_on(&read_document(&released_defaults)?).to_string())?;
     let mut cases: Vec<(String, PathBuf)> =
         vec![("values.yaml".into(), released_defaults), ("values.yaml and every switch on".into(), all_on)];
+    let hardened = scratch.path().join("hardened.json");
+    let mut values: Value = read_document(&machine.repo.join("deploy/values/hardened.yaml"))?;
+    values["networkPolicy"]["apiServer"] = json!([{"ipBlock": {"cidr": "192.0.2.0/28"}}]);
+    fs::write(&hardened, values.to_string())?;
+    cases.push(("values.yaml and today's hardened.yaml".into(), hardened));
     cases.extend(
         tree.files_in("deploy/values")?.iter().map(|file| (file.display().to_string(), tree.source.join(file))),
     );
@@ -75,8 +91,8 @@ fn rendering_breaks(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>
             (Err(error), _) => breaks.push(format!("the chart does not render with the released {name}: {error:#}")),
             (_, Err(error)) => breaks.push(format!("the chart does not render {reusing}: {error:#}")),
             (Ok(fresh), Ok(reused)) => {
-                for line in lines_with_holes(&fresh, &reused)? {
-                    breaks.push(format!("the chart renders `{line}` {reusing}; give the template a default"));
+                for line in differing_lines(&fresh, &reused) {
+                    breaks.push(format!("`{line}` comes or goes {reusing}; give the template the value's default"));
                 }
             }
         }
@@ -91,14 +107,13 @@ pub fn check(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>> {
     let released_schema = released("values.schema.json")?;
     let mut breaks = schema::breaks(".Values", &released_schema, &today("values.schema.json")?);
     breaks.extend(changed_defaults(".Values", &released_schema, &released("values.yaml")?, &today("values.yaml")?));
+    breaks.extend(version_breaks(&released("Chart.yaml")?, &today("Chart.yaml")?));
     breaks.extend(rendering_breaks(machine, tree)?);
     Ok(breaks)
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn breaks_of(today: &Value) -> Vec<Break> {
@@ -121,13 +136,18 @@ mod tests {
     }
 
     #[test]
-    fn a_hole_from_an_absent_value_is_found() {
-        let fresh = "- --root=\n- --limit=5\nargs: [\"--size=1\", a]\nname: x\nkey: YQ==";
-        let reused = "- --root=\n- --limit=\nargs: [\"--size=\", a]\nname: %!s(<nil>)\nkey: Yg==";
-        assert_eq!(
-            lines_with_holes(fresh, reused).unwrap(),
-            ["- --limit=", "args: [\"--size=\", a]", "name: %!s(<nil>)"]
-        );
+    fn what_an_absent_value_changes_is_found() {
+        let (fresh, reused) = ("- --root=\n- --limit=5\n- --new", "- --root=\n- --limit=0");
+        assert_eq!(differing_lines(fresh, reused), ["- --limit=0", "- --limit=5", "- --new"]);
+    }
+
+    #[test]
+    fn the_chart_has_the_programs_version_which_is_not_the_releases() {
+        let chart = |version: &str| json!({"version": version, "appVersion": version});
+        let own = chart(env!("CARGO_PKG_VERSION"));
+        assert_eq!(version_breaks(&chart("0.0.1"), &own), [""; 0]);
+        assert_eq!(version_breaks(&own, &own).len(), 2);
+        assert_eq!(version_breaks(&chart("0.0.1"), &chart("0.0.2")).len(), 2);
     }
 
     #[test]

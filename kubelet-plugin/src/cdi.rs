@@ -15,7 +15,7 @@ const VERSION: &str = "0.3.0";
 const KIND: &str = "tessera.dev/claim";
 const FILE_PREFIX: &str = "tessera.dev-claim-";
 
-/// Where a container has a file for each of its claims. The mount tells which claim a process belongs to.
+/// Where a container has an empty file for each of its claims. The mount tells which claim a process belongs to.
 pub const CLAIM_MARKS: &str = "/run/tessera/claims";
 /// The same for each of its devices, if their claim has several requests.
 pub const DEVICE_MARKS: &str = "/run/tessera/devices";
@@ -31,11 +31,9 @@ pub struct Edits {
 }
 
 impl Edits {
-    /// What every container of a claim gets. `folder` is where the node has its specs.
-    ///
-    /// The claim's mark is the spec itself. So a container that has been created cannot start once the spec is gone.
-    pub fn bare(uid: &ClaimUid, folder: &Path) -> Edits {
-        let mark = Mount { host: path(folder, uid), container: format!("{CLAIM_MARKS}/{uid}").into() };
+    /// What every container of a claim gets. `mark` is the claim's empty file on the node.
+    pub fn bare(uid: &ClaimUid, mark: PathBuf) -> Edits {
+        let mark = Mount { host: mark, container: format!("{CLAIM_MARKS}/{uid}").into() };
         // The variable stops NVIDIA's container runtime, where it is installed, from adding more GPUs.
         Edits { mounts: vec![mark], env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()], ..Default::default() }
     }
@@ -177,7 +175,7 @@ mod tests {
         let uid = ClaimUid::try_from("3f1c9a52-7b0e-4c1d-9a77-5d2e8f604b13".to_owned()).unwrap();
         let node = |path: &str, minor| DeviceNode { path: path.into(), major: 195, minor };
         let library = Mount { host: "/usr/lib64/libcuda.so.580".into(), container: "/usr/lib64/libcuda.so.1".into() };
-        let mut common = Edits::bare(&uid, folder.path());
+        let mut common = Edits::bare(&uid, "/run/tessera/mark".into());
         common.nodes.push(node("/dev/nvidiactl", 255));
         common.mounts.push(library);
         common.hook = Some(vec!["/run/tessera/hook".into(), "/usr/local/nvidia/lib64".into()]);
@@ -185,7 +183,6 @@ mod tests {
         write(folder.path(), &uid, &spec(&uid, &common, &[gpu]).unwrap()).unwrap();
 
         let file = path(folder.path(), &uid);
-        assert_eq!(common.mounts[0].host, file);
         assert!(read_spec(&file, 0).unwrap().get_device(&device_name(&uid, 0)).is_some());
         let lowest = minimum_required_version(&parse_spec(&file).unwrap()).unwrap().to_string();
         assert_eq!(lowest.trim_start_matches('v'), VERSION);

@@ -5,6 +5,7 @@
 
 pub mod accounts;
 pub mod front;
+pub mod marks;
 pub mod relay_front;
 
 use std::fs::{self, Permissions};

@@ -1,7 +1,7 @@
 //! Flags.
 
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use tessera_api::gpunode::Use;
@@ -150,10 +150,5 @@ impl Settings {
     /// The plugin's own folder, which survives reboots.
     pub fn state_dir(&self) -> PathBuf {
         self.kubelet_dir.join("plugins").join(tessera_api::names::DRIVER)
-    }
-
-    /// Where the container runtime finds the specs.
-    pub(crate) fn cdi_dir_on_node(&self) -> &Path {
-        self.node_cdi_dir.as_ref().unwrap_or(&self.cdi_dir)
     }
 }

@@ -12,7 +12,7 @@ use tessera_runtime::listing::list;
 use tracing::Instrument;
 
 use crate::backoff::Backoff;
-use crate::container_files::accounts;
+use crate::container_files::{accounts, marks};
 use crate::devices::Refusal;
 use crate::plugin::Plugin;
 use crate::prepare::{self, Found};
@@ -90,6 +90,7 @@ fn tend_container_files(plugin: &Plugin) -> anyhow::Result<()> {
     let specs = cdi::claims(&plugin.settings.cdi_dir);
     let is_prepared = |uid: &ClaimUid| plugin.records.get(uid).is_some() || specs.contains(uid);
     accounts::remove_unless(&plugin.settings, is_prepared)?;
+    marks::remove_unless(&plugin.settings, is_prepared)?;
     lending::remove_gates_unless(&plugin.settings, |uid| is_prepared(uid) || plugin.records.was_damaged(uid))?;
     plugin.driver().map_or(Ok(()), |driver| driver.restore_container_files(&plugin.container_folders()))
 }

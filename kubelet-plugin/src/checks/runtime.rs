@@ -146,7 +146,7 @@ pub async fn check(settings: &Settings, node: &Node) -> Result<Vec<Check>, Check
         ));
     };
     let toolkit = TOOLKIT_CONFIGS.into_iter().find_map(read).unwrap_or_default();
-    Ok(judge(&name, &runtime, settings.cdi_dir_on_node(), &toolkit))
+    Ok(judge(&name, &runtime, settings.node_cdi_dir.as_ref().unwrap_or(&settings.cdi_dir), &toolkit))
 }
 
 #[cfg(test)]

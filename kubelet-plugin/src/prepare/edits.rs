@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 use tessera_api::device_id::{Part, Share, Strategy};
 
 use crate::cdi::{self, Edits};
-use crate::container_files::accounts;
+use crate::container_files::{accounts, marks};
 use crate::devices::NodeState;
 use crate::driver::{Mount, Nodes, Root, Sysfs};
 use crate::plugin::Plugin;
@@ -56,7 +56,7 @@ fn of_device(plugin: &Plugin, device: &Device, state: &NodeState, nodes: &Nodes)
 fn for_containers(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<(Edits, Vec<Edits>)> {
     let driver = plugin.driver()?;
     let nodes = Nodes::read(&driver.root)?;
-    let mut common = Edits::bare(&record.uid, plugin.settings.cdi_dir_on_node());
+    let mut common = Edits::bare(&record.uid, marks::path(&plugin.settings, &record.uid));
     let has_view = record.devices.iter().any(|device| device.view);
     let view = if record.has_gate() {
         common.mounts.push(lending::gate_mount(plugin, record)?);
@@ -104,7 +104,7 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
     for (((_, vm), handover), file) in machines().zip(&handovers).zip(files) {
         devices.push(Edits { nodes: handover.nodes(&sysfs, vm)?, mounts: vec![file], ..Default::default() });
     }
-    Ok((Edits::bare(&record.uid, plugin.settings.cdi_dir_on_node()), devices))
+    Ok((Edits::bare(&record.uid, marks::path(&plugin.settings, &record.uid)), devices))
 }
 
 /// A claim that is leaving or released has no spec, nor has a guest that has been ended. Either can happen meanwhile.
@@ -117,7 +117,8 @@ pub fn write_spec(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow
             && plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none())
     };
     if is_usable() {
+        marks::make(&plugin.settings, uid)?;
         cdi::write(folder, uid, &cdi::spec(uid, &common, &devices)?)?;
     }
-    if is_usable() { Ok(()) } else { cdi::remove(folder, uid) }
+    if is_usable() { Ok(()) } else { cdi::remove(folder, uid).and(marks::remove(&plugin.settings, uid)) }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::unprepare;
+use crate::container_files::marks;
 use crate::plugin::Plugin;
 use crate::record::ClaimUid;
 use crate::{cdi, processes};
@@ -36,8 +37,9 @@ pub async fn unprepare_once_unused(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyh
         return unprepare(plugin, uid).await;
     }
     plugin.leaving.0.lock().insert(uid.clone());
-    // With the spec gone, no container can start after the look at the processes.
+    // With these gone, no container can be created or start after the look at the processes.
     cdi::remove(&plugin.settings.cdi_dir, uid)?;
+    marks::remove(&plugin.settings, uid)?;
     if let Some(user) = release_if_unused(plugin, uid).await? {
         tracing::warn!("the claim keeps its devices while {user} runs in a container that has them");
     }

@@ -207,7 +207,7 @@ mod tests {
         let (own, other): (ClaimUid, ClaimUid) =
             ("a".repeat(36).try_into().unwrap(), "b".repeat(36).try_into().unwrap());
         for root in ["", "/run/containerd/task/k8s.io/1f/rootfs"] {
-            let mountinfo = format!("1 2 0:9 /cdi/spec.json {root}{CLAIM_MARKS}/{own} ro - tmpfs tmpfs rw");
+            let mountinfo = format!("1 2 0:9 /tessera/marks/{own} {root}{CLAIM_MARKS}/{own} ro - tmpfs tmpfs rw");
             assert!(has_or_is_getting(&mountinfo, &own) && !has_or_is_getting(&mountinfo, &other));
         }
     }

@@ -22,7 +22,7 @@ pub struct Host {
     /// The folder that holds the GPU driver. Without it, the usual places are tried.
     #[arg(long)]
     pub driver_root: Option<PathBuf>,
-    /// A folder on a tmpfs for MPS sockets. It must be mounted at the same path.
+    /// A folder on a tmpfs for MPS sockets and the claims' marks. It must be mounted at the same path.
     #[arg(long, default_value = "/run/tessera")]
     pub run_dir: PathBuf,
 }

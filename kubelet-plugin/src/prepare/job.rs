@@ -63,8 +63,14 @@ impl<'a> Job<'a> {
                 bail!(Refusal::new(ending.into()));
             }
             self.plugin.leaving.remove(&record.uid);
-            return self.repair(Record { pods: record.pods, ..Record::clone(&stored) });
+            let repaired = self.repair(Record { pods: record.pods, ..Record::clone(&stored) })?;
+            ensure!(
+                self.plugin.records.is_live(&repaired.uid),
+                "the claim was released meanwhile; this will be retried"
+            );
+            return Ok(repaired);
         }
+        self.plugin.leaving.remove(&record.uid);
         let known = gpus.iter().map(|name| self.plugin.known_gpu(name)).collect::<anyhow::Result<Vec<_>>>()?;
         known.iter().try_for_each(|gpu| admit(self.plugin, &record, gpu, found))?;
         lending::enter(self.plugin, &mut record)?;

@@ -1,4 +1,4 @@
-//! Keeps a claim's devices for as long as a container has them, though the kubelet has unprepared it.
+//! Keeps a claim's devices while a container has them, though the kubelet has unprepared it. The sweep limits that time.
 //!
 //! Once a minute the kubelet unprepares the claims of pods that were deleted by force, even while their containers start
 //! or stop. It is not given an error, since it would then take the call's other claims for prepared too.

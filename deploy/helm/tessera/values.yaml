@@ -81,7 +81,7 @@ networkPolicy:
   enabled: false
   # Where the API server's calls come from, such as [{ipBlock: {cidr: 10.0.0.0/28}}]. It must not be empty then.
   apiServer: []
-  # Who else may read the metrics.
+  # Who else may read the metrics. Write [] for nobody, since null gives this default.
   monitoring:
     - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
 

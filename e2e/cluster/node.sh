@@ -3,7 +3,8 @@
 # UTS namespaces. Ending it ends all of it. No link leaves the namespace, and no setting of the machine is written.
 #
 # It runs in its state folder, with TOOLS, CGROUP, GATES, CONTROLLERS, KUBELET_DIR, POD_SECURITY and PROFILE set. A
-# service restarts when it ends, unless hold/NAME exists, and its PID is in pid/NAME.
+# service restarts when it ends, unless hold/NAME exists, and its PID is in pid/NAME. If audit.json exists, it is the
+# API server's audit policy, and the log is log/audit.log.
 set -euo pipefail
 # shellcheck source=e2e/cluster/node-common.sh
 source "$(dirname "$0")/node-common.sh"
@@ -75,6 +76,10 @@ else
   manager_flags=(--kube-api-qps 1000 --kube-api-burst 1000)
   kubelet_rates=$'kubeAPIQPS: 500\nkubeAPIBurst: 500'
   limited='[]'
+fi
+
+if [ -e audit.json ]; then
+  server_flags+=(--audit-policy-file audit.json --audit-log-path log/audit.log --audit-log-maxsize 10000)
 fi
 
 service() {

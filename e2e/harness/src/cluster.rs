@@ -1,6 +1,7 @@
 //! A development cluster: bringing it up, reaching it, and taking it down.
 
 mod api;
+pub mod audit;
 pub mod kind;
 pub mod local;
 mod namespaces;
@@ -60,6 +61,10 @@ pub struct Options {
     #[arg(skip)]
     #[serde(default)]
     pub watchful: bool,
+    /// Keep an audit log of the writes to claims' statuses. Not on kind.
+    #[arg(skip)]
+    #[serde(default)]
+    pub audited: bool,
 }
 
 impl Options {

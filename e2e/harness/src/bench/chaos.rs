@@ -21,11 +21,12 @@ use super::{memory_mib, targets};
 use crate::agreement;
 use crate::cluster::local::Local;
 use crate::cluster::release::CONTROLLER_PROGRAM;
-use crate::cluster::{self, Cluster, Options, items, text};
+use crate::cluster::{self, Cluster, Options, audit, items, text};
 use crate::machine::{Machine, eventually, within};
 use crate::workloads::{collection, path};
 
 const PODS: &str = "/api/v1/pods?fieldSelector=metadata.namespace!=tessera-system";
+const LEDGER_WEBHOOK: &str = "ledger.tessera.dev";
 const PROGRAMS: [&str; 2] = [CONTROLLER_PROGRAM, "tessera-kubelet-plugin\0serve"];
 const FAULTS: [Fault; 3] = [Fault::LeaderKill, Fault::PluginKill, Fault::ApiServerOutage];
 /// The events that show that the full mix did what it is for, with words that they must have.
@@ -220,7 +221,8 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
 
 fn show(Report { pods, claims, forced_deletes, faults, findings, .. }: &Report) {
     println!("        {claims} claims of {pods} pods; {forced_deletes} forced deletes; faults {faults:?}");
-    let Findings { double_allocations, containers_seen, .. } = findings;
+    let double_allocations = findings.double_allocations.len();
+    let containers_seen = findings.containers_seen;
     println!(
         "        {double_allocations} double allocations; no device in two of the {containers_seen} containers seen; no pod stuck; nothing left"
     );
@@ -245,20 +247,36 @@ fn show_features(c: &Cluster) -> Result<bool> {
     Ok(has_all)
 }
 
+/// Returns whether each double allocation is of a claim that the API server wrote while it could not reach the webhook.
+///
+/// Only the plugin can stop those. Any other is a fault of the ledger.
+fn show_unchecked(c: &Cluster, findings: &Findings) -> Result<bool> {
+    let unchecked = audit::written_without(&c.machine, LEDGER_WEBHOOK)?;
+    println!("        {} claims were allocated while the API server could not reach the webhook", unchecked.len());
+    let mut explains_all = true;
+    for claims in &findings.double_allocations {
+        let missed = Vec::from_iter(claims.intersection(&unchecked));
+        println!("        a double allocation among {claims:?}, of which the webhook never saw {missed:?}");
+        explains_all &= !missed.is_empty();
+    }
+    Ok(explains_all)
+}
+
 pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result<()> {
     ensure!(rounds > 0, "--faults: use at least 1");
     let values = "--set=controller.preemption=On,controller.minimumRunSeconds=2,controller.saveAfterSeconds=10";
-    let options = Options::of(&[&format!("--gpus=h100:{GPUS}"), values]);
-    let (with, has_all_features, without) = cluster::with(machine, &options, |c| {
+    let options = Options { audited: true, ..Options::of(&[&format!("--gpus=h100:{GPUS}"), values]) };
+    let (with, ledger_held, has_all_features, without) = cluster::with(machine, &options, |c| {
         c.clear()?;
         println!("With the ledger's webhook:");
         let with = play(c, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full }).inspect(show)?;
+        let ledger_held = show_unchecked(c, &with.findings)?;
         let has_all_features = show_features(c)?;
         c.clear()?;
         println!("Without it, and with no faults, until the third double allocation:");
         c.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;
         let plan = Plan { claims: claims.min(1000), seed, pods: 24, rounds: 0, mix: Mix::Plain { ungated: 0.7 } };
-        Ok((with, has_all_features, play(c, &plan).inspect(show)?))
+        Ok((with, ledger_held, has_all_features, play(c, &plan).inspect(show)?))
     })?;
     let (before, after) = (with.memory[0], with.memory[with.memory.len() - 1]);
     println!("Resident MiB from {:.0}% of the run to its end:", MEMORY_AT[0] * 100.0);
@@ -267,8 +285,9 @@ pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result
         println!("        {program}: {}", readings.join(" "));
     }
     targets(&[
+        (ledger_held, "no device is allocated twice where the webhook saw both claims"),
         (before.iter().zip(after).all(|(before, after)| after <= before * 1.1), "memory grows by at most a tenth"),
         (has_all_features, "pods are preempted for priorities and guarantees, and GPUs are lent and given back"),
-        (without.findings.double_allocations > 0, "without the webhook, double allocations are seen"),
+        (!without.findings.double_allocations.is_empty(), "without the webhook, double allocations are seen"),
     ])
 }

@@ -27,7 +27,8 @@ pub struct Findings {
     names: HashMap<String, String>,
     /// Each set of claims that containers had at one moment.
     together: BTreeSet<BTreeSet<String>>,
-    pub double_allocations: usize,
+    /// For each allocation that overlapped another, the names of the claims that were then on its GPUs, its own included.
+    pub double_allocations: Vec<BTreeSet<String>>,
     pub containers_seen: usize,
 }
 
@@ -60,8 +61,11 @@ impl Findings {
                     let on_its_gpus = self.now.values().flatten().filter(is_beside);
                     let together: Vec<Device> = on_its_gpus.chain(&own).cloned().collect();
                     let is_new = self.ever.insert(uid.clone(), own.clone()).as_ref() != Some(&own);
-                    self.double_allocations += usize::from(is_new && clash(&together, USABLE_MIB).is_some());
-                    self.now.insert(uid, own);
+                    self.now.insert(uid, own.clone());
+                    if is_new && clash(&together, USABLE_MIB).is_some() {
+                        let involved = self.now.iter().filter(|(_, held)| held.iter().any(|other| is_beside(&other)));
+                        self.double_allocations.push(involved.map(|(uid, _)| self.names[uid].clone()).collect());
+                    }
                 }
             }
             Event::Delete(claim) => drop(self.now.remove(&claim.uid().unwrap_or_default())),
@@ -125,7 +129,7 @@ impl Witness {
     }
 
     pub fn doubles_so_far(&self) -> usize {
-        lock(&self.findings).double_allocations
+        lock(&self.findings).double_allocations.len()
     }
 
     pub fn finish(self) -> Findings {

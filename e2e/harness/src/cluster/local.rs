@@ -85,6 +85,9 @@ pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     let state = &machine.state;
     fs::write(state.join("base-spec.json"), base_spec(machine, !options.is_real())?.to_string())?;
     write_scheduler_config(machine, options, "LeastAllocated")?;
+    if options.audited {
+        super::audit::write_policy(machine)?;
+    }
     if !options.is_real() {
         Local { machine: machine.clone(), pid: 0 }.install_gpus(&Spec::parse(NODE, &options.gpus)?)?;
     }

@@ -17,7 +17,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tessera_api::names::CONTROLLER;
 use tessera_scheduler::{Force, Version, Writer};
 
@@ -82,8 +82,9 @@ impl Ledger {
         let own = format!("system:serviceaccount:{}:{CONTROLLER}", controller.settings.release.namespace);
         let writer = if request.user_info.username.as_ref() == Some(&own) { Writer::Tessera } else { Writer::Other };
         let based_on = request.old_object.as_ref().map_or(0, |old| Version::of(&old.metadata).number);
-        let verdict = self
-            .force(request.dry_run)
+        let force = self.force(request.dry_run);
+        let is_advisory = force == Ok(Force::Advisory);
+        let verdict = force
             .and_then(|force| controller.admission.review(&request.object, based_on, writer, force, Instant::now()));
         if let Err(why) = &verdict {
             controller.metrics.refusals.inc();
@@ -93,7 +94,12 @@ impl Ledger {
                 "refused an allocation: {why}"
             );
         }
-        Ok(request.verdict(verdict, &[]))
+        let mut answer = request.verdict(verdict, &[]);
+        if is_advisory {
+            // The API server's audit log then shows which allocations the ledger did not hold.
+            answer["response"]["auditAnnotations"] = json!({"advisory": "true"});
+        }
+        Ok(answer)
     }
 }
 

@@ -15,7 +15,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tessera_api::names::LABEL_GANG;
 
-use self::mix::{GPUS, Mix, OWNER, PROGRAM, UNGATED};
+use self::mix::{GPUS, LOAN_PROGRAM, Mix, OWNER, PROGRAM, UNGATED};
 use super::witness::{Findings, Witness};
 use super::{memory_mib, targets};
 use crate::agreement;
@@ -26,7 +26,6 @@ use crate::machine::{Machine, eventually, within};
 use crate::workloads::{collection, path};
 
 const PODS: &str = "/api/v1/pods?fieldSelector=metadata.namespace!=tessera-system";
-const LEDGER_WEBHOOK: &str = "ledger.tessera.dev";
 const PROGRAMS: [&str; 2] = [CONTROLLER_PROGRAM, "tessera-kubelet-plugin\0serve"];
 const FAULTS: [Fault; 3] = [Fault::LeaderKill, Fault::PluginKill, Fault::ApiServerOutage];
 /// The events that show that the full mix did what it is for, with words that they must have.
@@ -150,7 +149,7 @@ fn deck(rounds: usize, random: &mut StdRng) -> Vec<Fault> {
 
 fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
     let local = Local::find(&c.machine)?;
-    let witness = Witness::start(c, PROGRAM)?;
+    let witness = Witness::start(c, PROGRAM, LOAN_PROGRAM)?;
     let mut report = Report::default();
     let mut random = StdRng::seed_from_u64(plan.seed * 2);
     let mut faults = deck(plan.rounds, &mut StdRng::seed_from_u64(plan.seed * 2 + 1));
@@ -247,16 +246,16 @@ fn show_features(c: &Cluster) -> Result<bool> {
     Ok(has_all)
 }
 
-/// Returns whether each double allocation is of a claim that the API server wrote while it could not reach the webhook.
+/// Returns whether each double allocation is of a claim that was written while no leader could be reached.
 ///
 /// Only the plugin can stop those. Any other is a fault of the ledger.
 fn show_unchecked(c: &Cluster, findings: &Findings) -> Result<bool> {
-    let unchecked = audit::written_without(&c.machine, LEDGER_WEBHOOK)?;
-    println!("        {} claims were allocated while the API server could not reach the webhook", unchecked.len());
+    let unchecked = audit::unchecked_claims(&c.machine)?;
+    println!("        {} claims were allocated while no leader could be reached", unchecked.len());
     let mut explains_all = true;
     for claims in &findings.double_allocations {
         let missed = Vec::from_iter(claims.intersection(&unchecked));
-        println!("        a double allocation among {claims:?}, of which the webhook never saw {missed:?}");
+        println!("        a double allocation among {claims:?}, of which no leader saw {missed:?}");
         explains_all &= !missed.is_empty();
     }
     Ok(explains_all)
@@ -285,7 +284,7 @@ pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result
         println!("        {program}: {}", readings.join(" "));
     }
     targets(&[
-        (ledger_held, "no device is allocated twice where the webhook saw both claims"),
+        (ledger_held, "no device is allocated twice where a leader saw both claims"),
         (before.iter().zip(after).all(|(before, after)| after <= before * 1.1), "memory grows by at most a tenth"),
         (has_all_features, "pods are preempted for priorities and guarantees, and GPUs are lent and given back"),
         (!without.findings.double_allocations.is_empty(), "without the webhook, double allocations are seen"),

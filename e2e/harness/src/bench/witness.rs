@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use k8s_openapi::api::resource::v1::ResourceClaim;
@@ -18,17 +18,29 @@ use crate::workloads::devices;
 const LENT: &str = "lent";
 const USABLE_MIB: u32 = 81_079;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A leader's watch has long shown an allocation of this age, whether or not its webhook was asked about it.
+const KNOWN_AFTER: Duration = Duration::from_secs(5);
 
+struct Allocation {
+    claim_name: String,
+    devices: Vec<Device>,
+    first_seen: Instant,
+}
+
+/// Claims are known by their UID, unless a field says otherwise.
 #[derive(Default)]
 pub struct Findings {
-    /// By UID: the last devices of every claim that was ever allocated, and of those that are now.
-    ever: HashMap<String, Vec<Device>>,
-    now: HashMap<String, Vec<Device>>,
-    names: HashMap<String, String>,
+    /// The last allocation of every claim that ever had one.
+    ever: HashMap<String, Allocation>,
+    allocated_now: BTreeSet<String>,
+    /// The new allocations of a list, which are compared once all of it has come.
+    to_compare: Vec<String>,
     /// Each set of claims that containers had at one moment.
     together: BTreeSet<BTreeSet<String>>,
-    /// For each allocation that overlapped another, the names of the claims that were then on its GPUs, its own included.
-    pub double_allocations: Vec<BTreeSet<String>>,
+    /// The claims of containers that neither lend nor borrow.
+    ordinary: BTreeSet<String>,
+    /// For each allocation that overlapped others, the names of its claim and of those among them that were new too.
+    pub double_allocations: BTreeSet<BTreeSet<String>>,
     pub containers_seen: usize,
 }
 
@@ -41,47 +53,85 @@ fn lock(findings: &Mutex<Findings>) -> MutexGuard<'_, Findings> {
     findings.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Whether the devices of these allocations cannot all be allocated.
+///
+/// A guest is allocated beside its owner, and an ordinary pod before the guest has left. Two guests clash.
+fn overlap<'a>(allocations: impl IntoIterator<Item = &'a Allocation>) -> bool {
+    let devices = allocations.into_iter().flat_map(|allocation| &allocation.devices).cloned();
+    let (guests, others): (Vec<Device>, Vec<Device>) = devices.partition(|device| device.kind == LENT);
+    clash(&guests, USABLE_MIB).is_some() || clash(&others, USABLE_MIB).is_some()
+}
+
 impl Findings {
     /// One watch delivers changes in the order in which they were stored, so an overlap here did exist.
-    fn event(&mut self, event: Event<ResourceClaim>) {
+    fn event(&mut self, event: Event<ResourceClaim>, now: Instant) {
         match event {
-            Event::Init => self.now.clear(),
-            Event::Apply(claim) | Event::InitApply(claim) => {
-                let own: Vec<Device> =
-                    devices(&serde_json::json!(claim)).iter().map(|name| Device::named(name)).collect();
-                let uid = claim.uid().unwrap_or_default();
-                self.now.remove(&uid);
-                self.names.insert(uid.clone(), claim.name_any());
-                if !own.is_empty() {
-                    // A guest is allocated beside its owner, and an ordinary pod before the guest has left. Two guests clash.
-                    let is_beside = |other: &&Device| {
-                        own.iter()
-                            .any(|device| device.gpu == other.gpu && (device.kind == LENT) == (other.kind == LENT))
-                    };
-                    let on_its_gpus = self.now.values().flatten().filter(is_beside);
-                    let together: Vec<Device> = on_its_gpus.chain(&own).cloned().collect();
-                    let is_new = self.ever.insert(uid.clone(), own.clone()).as_ref() != Some(&own);
-                    self.now.insert(uid, own.clone());
-                    if is_new && clash(&together, USABLE_MIB).is_some() {
-                        let involved = self.now.iter().filter(|(_, held)| held.iter().any(|other| is_beside(&other)));
-                        self.double_allocations.push(involved.map(|(uid, _)| self.names[uid].clone()).collect());
-                    }
-                }
+            Event::Init => self.allocated_now.clear(),
+            Event::InitApply(claim) => self.note(&claim, now),
+            Event::InitDone => self.compare(),
+            Event::Apply(claim) => {
+                self.note(&claim, now);
+                self.compare();
             }
-            Event::Delete(claim) => drop(self.now.remove(&claim.uid().unwrap_or_default())),
-            Event::InitDone => {}
+            Event::Delete(claim) => drop(self.allocated_now.remove(&claim.uid().unwrap_or_default())),
         }
     }
 
-    /// The devices that were in two containers at once, each with the claims that were in use on its GPU.
+    fn note(&mut self, claim: &ResourceClaim, now: Instant) {
+        let uid = claim.uid().unwrap_or_default();
+        let devices = Vec::from_iter(devices(&serde_json::json!(claim)).iter().map(|name| Device::named(name)));
+        if devices.is_empty() {
+            self.allocated_now.remove(&uid);
+            return;
+        }
+        if self.ever.get(&uid).is_none_or(|last| last.devices != devices) {
+            self.ever.insert(uid.clone(), Allocation { claim_name: claim.name_any(), devices, first_seen: now });
+            self.to_compare.push(uid.clone());
+        }
+        self.allocated_now.insert(uid);
+    }
+
+    /// The other allocations that leave no room for that of `uid`.
+    fn in_the_way_of(&self, uid: &String) -> Vec<&Allocation> {
+        let new = &self.ever[uid];
+        let is_on_its_gpus = |device: &Device| new.devices.iter().any(|own| own.gpu == device.gpu);
+        let others = self.allocated_now.iter().filter(|other| *other != uid).map(|other| &self.ever[other]);
+        let neighbours = Vec::from_iter(others.filter(|other| other.devices.iter().any(is_on_its_gpus)));
+        let each_alone = Vec::from_iter(neighbours.iter().copied().filter(|other| overlap([new, other])));
+        // Shares can be too much together, although any two of them fit.
+        let is_one_too_many = overlap(neighbours.iter().copied().chain([new])) && !overlap(neighbours.clone());
+        if each_alone.is_empty() && is_one_too_many { neighbours } else { each_alone }
+    }
+
+    fn compare(&mut self) {
+        for uid in std::mem::take(&mut self.to_compare) {
+            let in_the_way = self.in_the_way_of(&uid);
+            if in_the_way.is_empty() {
+                continue;
+            }
+            let new = &self.ever[&uid];
+            let recent = in_the_way.into_iter().filter(|other| new.first_seen < other.first_seen + KNOWN_AFTER);
+            let names = recent.chain([new]).map(|allocation| allocation.claim_name.clone()).collect();
+            self.double_allocations.insert(names);
+        }
+    }
+
+    /// The devices that were in two containers at once, each with the claims that were in use on its GPU. A guest may be
+    /// beside an owner, and beside nobody else.
     ///
     /// This is asked at the end. While a container runs, the watch can still show an allocation that was taken back.
     pub fn in_two_containers(&self) -> BTreeSet<String> {
-        let devices_of = |uid: &String| self.ever.get(uid).into_iter().flatten();
+        let devices_of = |uid: &String| self.ever.get(uid).into_iter().flat_map(|allocation| &allocation.devices);
+        let is_guest = |uid: &&String| devices_of(uid).any(|device| device.kind == LENT);
+        let clash_of =
+            |uids: Vec<&String>| clash(&Vec::from_iter(uids.into_iter().flat_map(devices_of).cloned()), USABLE_MIB);
         let describe = |claims: &BTreeSet<String>| {
-            let overlap = clash(&Vec::from_iter(claims.iter().flat_map(devices_of).cloned()), USABLE_MIB)?;
+            let without_guests = claims.iter().filter(|uid| !is_guest(uid)).collect();
+            let without_owners = claims.iter().filter(|uid| is_guest(uid) || self.ordinary.contains(*uid)).collect();
+            let overlap = clash_of(without_guests).or_else(|| clash_of(without_owners))?;
             let on_that_gpu = claims.iter().filter(|uid| devices_of(uid).any(|device| overlap.contains(&device.gpu)));
-            Some(format!("{overlap}, among {:?}", BTreeSet::from_iter(on_that_gpu.map(|uid| &self.names[uid]))))
+            let names = BTreeSet::from_iter(on_that_gpu.map(|uid| &self.ever[uid].claim_name));
+            Some(format!("{overlap}, among {names:?}"))
         };
         self.together.iter().filter_map(describe).collect()
     }
@@ -94,8 +144,8 @@ fn claims_of(local: &Local, pid: u32) -> Vec<String> {
 }
 
 impl Witness {
-    /// `program` is how the command line of each workload's only process starts.
-    pub fn start(c: &Cluster, program: &'static str) -> anyhow::Result<Witness> {
+    /// The programs are how the command line of an ordinary container starts, and that of an owner or a guest.
+    pub fn start(c: &Cluster, program: &'static str, loan_program: &'static str) -> anyhow::Result<Witness> {
         let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&c.machine)?);
         let (of_claims, of_containers) = (findings.clone(), findings.clone());
         let of_pods = watcher::Config::default().fields(&format!("metadata.namespace!={NAMESPACE}"));
@@ -103,7 +153,7 @@ impl Witness {
         let claims = async move {
             while let Some(event) = events.next().await {
                 match event {
-                    Ok(event) => lock(&of_claims).event(event),
+                    Ok(event) => lock(&of_claims).event(event, Instant::now()),
                     Err(_) => tokio::time::sleep(LOOK_EVERY).await,
                 }
             }
@@ -113,13 +163,19 @@ impl Witness {
             loop {
                 tokio::time::sleep(LOOK_EVERY).await;
                 // Only those that two scans in a row find were certainly there at one moment.
-                let (first, second) = (local.pids(program), local.pids(program));
+                let ordinary = local.pids(program);
+                let first = [ordinary.clone(), local.pids(loan_program)].concat();
+                let second = [local.pids(program), local.pids(loan_program)].concat();
                 let mut findings = lock(&of_containers);
                 known.retain(|pid, _| first.contains(pid) && second.contains(pid));
                 for pid in first.into_iter().filter(|pid| second.contains(pid)) {
                     known.entry(pid).or_insert_with(|| {
                         findings.containers_seen += 1;
-                        claims_of(&local, pid)
+                        let claims = claims_of(&local, pid);
+                        if ordinary.contains(&pid) {
+                            findings.ordinary.extend(claims.clone());
+                        }
+                        claims
                     });
                 }
                 findings.together.insert(known.values().flatten().cloned().collect());
@@ -135,5 +191,67 @@ impl Witness {
     pub fn finish(self) -> Findings {
         self.tasks.iter().for_each(JoinHandle::abort);
         std::mem::take(&mut lock(&self.findings))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// A claim whose name is also its UID, on the first GPU.
+    fn claim(name: &str, piece: &str) -> ResourceClaim {
+        let device = format!("gpu-0000-00-06-0{piece}");
+        let result = json!({"request": "gpu", "driver": "gpu.nvidia.com", "pool": "node-1", "device": device});
+        let status = json!({"allocation": {"devices": {"results": [result]}}});
+        serde_json::from_value(json!({"metadata": {"name": name, "uid": name}, "spec": {}, "status": status})).unwrap()
+    }
+
+    fn after(events: impl IntoIterator<Item = (u64, Event<ResourceClaim>)>) -> Findings {
+        let start = Instant::now();
+        let mut findings = Findings::default();
+        for (second, event) in events {
+            findings.event(event, start + Duration::from_secs(second));
+        }
+        findings
+    }
+
+    fn names(names: &[&str]) -> BTreeSet<String> {
+        names.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn an_overlap_names_no_bystander() {
+        let slices = [("beside", "-mig-19-0"), ("first", "-mig-19-1"), ("second", "-mig-19-1"), ("later", "-mig-19-2")];
+        let findings = after(slices.map(|(name, piece)| (0, Event::Apply(claim(name, piece)))));
+        assert_eq!(findings.double_allocations, [names(&["first", "second"])].into());
+    }
+
+    #[test]
+    fn shares_overlap_by_their_sum() {
+        let shares = ["a", "b", "c"].map(|name| (0, Event::Apply(claim(name, "-mps-30000-0"))));
+        assert_eq!(after(shares).double_allocations, [names(&["a", "b", "c"])].into());
+    }
+
+    #[test]
+    fn a_list_shows_an_overlap_with_an_old_allocation_in_any_order() {
+        let findings = after([
+            (0, Event::Apply(claim("old", ""))),
+            (60, Event::Init),
+            (60, Event::InitApply(claim("new", ""))),
+            (60, Event::InitApply(claim("old", ""))),
+            (60, Event::InitDone),
+        ]);
+        assert_eq!(findings.double_allocations, [names(&["new"])].into());
+    }
+
+    #[test]
+    fn a_guest_may_run_beside_its_owner_and_nobody_else() {
+        let mut findings = after([(0, Event::Apply(claim("pod", ""))), (0, Event::Apply(claim("guest", "-lent")))]);
+        findings.together.insert(names(&["pod", "guest"]));
+        assert!(findings.double_allocations.is_empty() && findings.in_two_containers().is_empty());
+        findings.ordinary.insert("pod".into());
+        assert_eq!(findings.in_two_containers().len(), 1);
     }
 }

@@ -13,6 +13,8 @@ use crate::workloads::{GPU_BUDGETS, pod};
 
 /// How the command line of each ordinary pod starts.
 pub const PROGRAM: &str = "sleep\x001.0";
+/// The same for the process that has the GPU in an owner or a guest.
+pub const LOAN_PROGRAM: &str = "gpu-load\0";
 /// A label that keeps the gate off a pod.
 pub const UNGATED: &str = "chaos-ungated";
 /// A label of the pods that must end well.

@@ -50,8 +50,11 @@ enum Command {
         /// Run only the scenarios, all of them on kind.
         #[arg(long)]
         kind: bool,
+        /// Run only the scenarios, in the order that this number stands for.
+        #[arg(long, value_name = "SEED")]
+        shuffle: Option<u64>,
         /// Run only the format check, the linters and the unit tests. They need no cluster and no root.
-        #[arg(long, conflicts_with_all = ["only", "kind"])]
+        #[arg(long, conflicts_with_all = ["only", "kind", "shuffle"])]
         quick: bool,
     },
     /// Check that everything of the last release still works.
@@ -121,12 +124,12 @@ fn run() -> anyhow::Result<()> {
     match command {
         Command::Demo => demo::run(&machine),
         Command::Test { quick: true, .. } => checks::quick(&machine),
-        Command::Test { only, kind, quick: false } => {
-            if only.is_empty() && !kind {
+        Command::Test { only, kind, shuffle, quick: false } => {
+            if only.is_empty() && !kind && shuffle.is_none() {
                 checks::all(&machine)?;
-                return compat::check_all_beside(&machine, || scenarios::run(&machine, &only, kind));
+                return compat::check_all_beside(&machine, || scenarios::run(&machine, &only, kind, shuffle));
             }
-            scenarios::run(&machine, &only, kind)
+            scenarios::run(&machine, &only, kind, shuffle)
         }
         Command::Compat(options) => compat::run(&machine, &options),
         Command::Up(options) => {

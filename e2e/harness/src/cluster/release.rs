@@ -165,10 +165,11 @@ impl Cluster {
     pub fn set_gpus(&self, spec: &Spec) -> anyhow::Result<()> {
         self.without_plugins(|| {
             self.backend.install_gpus(spec)?;
-            self.backend.shell(
-                &spec.node,
-                &format!("rm -rf {0}/health.json {0}/claims /var/run/cdi/tessera*", self.plugin_dir()),
-            )?;
+            let stored = format!("{0}/health.json {0}/claims", self.plugin_dir());
+            let of_this_boot = "/var/run/cdi/tessera* /run/tessera/activity.json /run/tessera/lending.json";
+            self.backend.shell(&spec.node, &format!("rm -rf {stored} {of_this_boot}"))?;
+            let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
+            self.api.delete(&format!("{leases}?fieldSelector=metadata.name={}.plugin", spec.node))?;
             self.api
                 .delete(&format!("/apis/tessera.dev/v1alpha1/gpunodes?fieldSelector=metadata.name={}", spec.node))?;
             self.api

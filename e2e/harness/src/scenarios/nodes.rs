@@ -198,8 +198,17 @@ fn autoscalers_see_shares_and_nodes_get_labels(c: &Cluster) -> Result<()> {
         holds!(c.pod("waiting")?["spec"]["nodeName"] == "hollow-0" && placeholders()?.is_empty())
     })?;
     c.clear()?;
-    c.kubectl(&["label", "node", c.node(), "nvidia.com/gpu.family-"])?;
-    eventually("the node to be let go", || holds!(metadata()?["annotations"][KEEP].is_null()))
+    eventually("the node to be let go", || holds!(metadata()?["annotations"][KEEP].is_null()))?;
+
+    // The labels outlast the setting.
+    c.install(&[])?;
+    let labels = metadata()?["labels"].take();
+    for name in labels.as_object().context("the node has no labels")?.keys() {
+        if name.starts_with("nvidia.com/") {
+            c.kubectl(&["label", "node", c.node(), &format!("{name}-")])?;
+        }
+    }
+    Ok(())
 }
 
 fn classes_of_another_release_are_left_to_it(c: &Cluster) -> Result<()> {

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use anyhow::{anyhow, ensure};
-use parking_lot::Mutex;
 use serde_json::json;
 use tessera_simulator::Spec;
 
+use super::leftovers::Inventory;
+use super::order::Order;
 use super::{Scenario, all};
 use crate::cluster::{self, Cluster, Options};
 use crate::machine::{Machine, eventually};
@@ -35,8 +36,9 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<Fingerprint> {
     let state = cluster.gpus()?;
     let spec = &cluster.api.get(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()))?["spec"];
     let failing = state.failures.values().any(|&times| times > 0);
+    let loans = cluster.loans()?;
     let node = format!(
-        "{:?} {spec}",
+        "{:?} {spec} {loans}",
         (
             state
                 .gpus
@@ -65,20 +67,6 @@ fn play(cluster: &Cluster, scenario: &Scenario) -> anyhow::Result<()> {
     eventually("the holders to go", || holds!(cluster.holders()?.is_empty(), "{:?}", cluster.holders()))
 }
 
-/// The scenarios that have yet to start, which several clusters take from, and the titles of those that failed.
-struct Queue {
-    waiting: Mutex<Vec<Scenario>>,
-    failed: Mutex<Vec<String>>,
-}
-
-impl Queue {
-    fn take(&self, suits: impl Fn(&Scenario) -> bool) -> Option<Scenario> {
-        let mut waiting = self.waiting.lock();
-        let position = waiting.iter().position(suits)?;
-        Some(waiting.remove(position))
-    }
-}
-
 /// A scenario for one node counts on the GPUs that it names, but the examples and some of its pods name no node.
 fn keep_pods_on_the_first_node(cluster: &Cluster) -> anyhow::Result<()> {
     let taint = json!({"spec": {"taints": [{"key": "example.com/spare", "effect": "NoSchedule"}]}});
@@ -88,18 +76,25 @@ fn keep_pods_on_the_first_node(cluster: &Cluster) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Plays `first`, and then others that are for the same kind of cluster, until one fails or none is left.
-fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyhow::Result<()> {
+/// Plays `first`, and then takes from `waiting` the others that are for the same kind of cluster, until none is left or one
+/// fails. It returns that one.
+fn play_until_failure(
+    cluster: &Cluster,
+    first: Scenario,
+    waiting: &mut Vec<Scenario>,
+) -> anyhow::Result<Option<Scenario>> {
     cluster.clear()?;
     if !first.multi_node {
         keep_pods_on_the_first_node(cluster)?;
     }
     let mut gpus = first.gpus;
     let mut clean = fingerprint(cluster)?;
+    let inventory = Inventory::of(cluster)?;
     let is_alike =
         |other: &Scenario| (other.multi_node, other.beta, other.strict) == (first.multi_node, first.beta, first.strict);
+    let take_next = || waiting.iter().position(is_alike).map(|position| waiting.remove(position));
     let place = cluster.machine.state.file_name().unwrap_or_default().display();
-    for scenario in std::iter::once(first).chain(std::iter::from_fn(|| queue.take(is_alike))) {
+    for scenario in std::iter::once(first).chain(std::iter::from_fn(take_next)) {
         let start = Instant::now();
         let now = fingerprint(cluster)?;
         if now.release != clean.release {
@@ -113,13 +108,13 @@ fn play_until_failure(cluster: &Cluster, first: Scenario, queue: &Queue) -> anyh
         if let Err(error) = play(cluster, &scenario) {
             println!("FAILED  {} in {place}\n{error:?}", scenario.title());
             cluster::keep_logs(&cluster.machine);
-            queue.failed.lock().push(scenario.title());
-            return Ok(());
+            return Ok(Some(scenario));
         }
         hollow::remove_all(cluster)?;
+        inventory.remove_what_is_new(cluster)?;
         println!("ok      {} ({} s in {place})", scenario.title(), start.elapsed().as_secs());
     }
-    Ok(())
+    Ok(None)
 }
 
 /// The cluster that a scenario runs in. With `kind` that is on kind even if one node would do.
@@ -138,31 +133,33 @@ fn options_for(scenario: &Scenario, kind: bool) -> Options {
     Options { kind: kind || scenario.multi_node, watchful: scenario.multi_node, ..Options::of(&flags) }
 }
 
-/// Plays the scenarios that `suits` accepts, in one cluster at a time. After a failure the rest get a new one.
-fn play_all(machine: &Machine, queue: &Queue, kind: bool, suits: impl Fn(&Scenario) -> bool) -> anyhow::Result<()> {
-    while let Some(first) = queue.take(&suits) {
-        cluster::with(machine, &options_for(&first, kind), |cluster| play_until_failure(cluster, first, queue))
+/// Plays scenarios in one cluster at a time, and returns those that failed. After a failure the rest get a new cluster.
+fn play_all(machine: &Machine, mut waiting: Vec<Scenario>, kind: bool) -> anyhow::Result<Vec<Scenario>> {
+    let mut failed = Vec::new();
+    while !waiting.is_empty() {
+        let first = waiting.remove(0);
+        let options = options_for(&first, kind);
+        let failure = cluster::with(machine, &options, |cluster| play_until_failure(cluster, first, &mut waiting))
             .inspect_err(|error| println!("FAILED  the cluster in {}: {error:#}", machine.state.display()))?;
+        failed.extend(failure);
     }
-    Ok(())
+    Ok(failed)
 }
 
 /// A scenario spends most of its time waiting, so two local clusters run side by side.
-fn play_local(machine: &Machine, queue: &Queue) -> anyhow::Result<()> {
-    let mut second = machine.clone();
-    second.state.as_mut_os_string().push("-2");
+fn play_local(machine: &Machine, [first, second]: [Vec<Scenario>; 2]) -> anyhow::Result<Vec<Scenario>> {
+    let mut other_machine = machine.clone();
+    other_machine.state.as_mut_os_string().push("-2");
     std::thread::scope(|scope| {
-        let beside = scope.spawn(|| {
-            play_all(&second, queue, false, |scenario| !scenario.multi_node && scenario.is_special())?;
-            play_all(&second, queue, false, |scenario| !scenario.multi_node)
-        });
-        let played = play_all(machine, queue, false, |scenario| !scenario.multi_node && !scenario.is_special());
-        played.and(beside.join().map_err(|panic| anyhow!("a scenario panicked: {panic:?}"))?)
+        let beside = scope.spawn(|| play_all(&other_machine, second, false));
+        let failed = play_all(machine, first, false);
+        let failed_beside = beside.join().map_err(|panic| anyhow!("a scenario panicked: {panic:?}"))?;
+        Ok([failed?, failed_beside?].concat())
     })
 }
 
-/// Runs the scenarios whose names contain one of `only`, or all.
-pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()> {
+/// Runs the scenarios whose names contain one of `only`, or all. With a `seed` their order is shuffled.
+pub fn run(machine: &Machine, only: &[String], kind: bool, seed: Option<u64>) -> anyhow::Result<()> {
     let mut chosen = all();
     chosen.retain(|scenario| only.is_empty() || only.iter().any(|word| scenario.title().contains(word)));
     chosen.retain(|scenario| !(kind && scenario.local_only));
@@ -171,13 +168,11 @@ pub fn run(machine: &Machine, only: &[String], kind: bool) -> anyhow::Result<()>
     machine.fetch("cluster")?;
     machine.fetch("scenarios")?;
     machine.fetch("linters")?;
-    let queue = Queue { waiting: Mutex::new(chosen), failed: Mutex::default() };
-    if !kind {
-        play_local(machine, &queue)?;
-    }
-    play_all(machine, &queue, kind, |_| true)?;
-    let failed = queue.failed.into_inner();
+    let order = Order::of(chosen, kind, seed);
+    let mut failed = play_local(machine, order.local)?;
+    failed.extend(play_all(machine, order.kind, kind)?);
+    let titles: Vec<String> = failed.iter().map(Scenario::title).collect();
     println!("scenarios: {} passed, {} failed", count - failed.len(), failed.len());
-    ensure!(failed.is_empty(), "these scenarios failed: {}", failed.join(", "));
+    ensure!(failed.is_empty(), "these scenarios failed: {}", titles.join(", "));
     Ok(())
 }

@@ -3,6 +3,9 @@
 //! One that succeeds is no use of the GPU. Each thread keeps the answers that the driver has given it since the process's
 //! last other call. Nothing but another call can change those, so while the gate is closed they are given again. Any other
 //! question waits at the gate, and so asks for the GPU.
+//!
+//! `cuCtxGetCurrent` must not be one of them. The CUDA runtime begins its calls with it, and with an answer could go on to
+//! the driver's private functions, which pass no gate.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -20,7 +23,6 @@ const NO_KEY: u32 = u32::MAX;
 pub enum Poll {
     /// Changes nothing if the thread has that context already.
     SetContext = 1,
-    GetContext,
     IsCapturing,
     /// Succeeds if a stream or an event has no work left.
     IsDone,
@@ -30,7 +32,6 @@ impl Poll {
     pub fn named(name: &[u8]) -> Option<Poll> {
         match name.strip_suffix(b"_ptsz").unwrap_or(name) {
             b"cuCtxSetCurrent" => Some(Poll::SetContext),
-            b"cuCtxGetCurrent" => Some(Poll::GetContext),
             b"cuStreamIsCapturing" => Some(Poll::IsCapturing),
             b"cuStreamQuery" | b"cuEventQuery" => Some(Poll::IsDone),
             _ => None,
@@ -38,18 +39,14 @@ impl Poll {
     }
 
     pub fn numbered(number: u32) -> Option<Poll> {
-        [Poll::SetContext, Poll::GetContext, Poll::IsCapturing, Poll::IsDone]
-            .get((number as usize).checked_sub(1)?)
-            .copied()
+        [Poll::SetContext, Poll::IsCapturing, Poll::IsDone].get((number as usize).checked_sub(1)?).copied()
     }
 
     /// The handle that a call with these arguments is about, and where it puts its answer and how many bytes that has.
     fn parts(self, [first, second]: [u64; 2]) -> (u64, *mut u8, usize) {
-        let place = |address: u64| core::ptr::with_exposed_provenance_mut(address as usize);
         match self {
             Poll::SetContext | Poll::IsDone => (first, core::ptr::dangling_mut(), 0),
-            Poll::GetContext => (0, place(first), size_of::<u64>()),
-            Poll::IsCapturing => (first, place(second), size_of::<u32>()),
+            Poll::IsCapturing => (first, core::ptr::with_exposed_provenance_mut(second as usize), size_of::<u32>()),
         }
     }
 }
@@ -60,7 +57,7 @@ struct Question {
     handle: u64,
 }
 
-type Answer = [u8; 8];
+type Answer = [u8; 4];
 
 /// What one thread has been told since the process's count of calls was `calls`.
 #[derive(Default)]
@@ -177,25 +174,25 @@ mod tests {
         let (first_context, second_context, stream) = (about(1, 10), about(1, 11), about(2, 20));
         let mut answers = Answers::default();
         for _round in 0..2 {
-            answers.keep(Poll::SetContext, first_context, [0; 8], 5);
-            answers.keep(Poll::IsCapturing, stream, [7; 8], 5);
+            answers.keep(Poll::SetContext, first_context, [0; 4], 5);
+            answers.keep(Poll::IsCapturing, stream, [7; 4], 5);
         }
-        assert_eq!((answers.get(first_context), answers.get(stream)), (Some([0; 8]), Some([7; 8])));
+        assert_eq!((answers.get(first_context), answers.get(stream)), (Some([0; 4]), Some([7; 4])));
         assert_eq!(answers.get(about(2, 21)), None);
 
-        answers.keep(Poll::SetContext, second_context, [0; 8], 5);
+        answers.keep(Poll::SetContext, second_context, [0; 4], 5);
         assert_eq!((answers.get(first_context), answers.get(stream)), (None, None));
-        answers.keep(Poll::IsDone, stream, [0; 8], 6);
+        answers.keep(Poll::IsDone, stream, [0; 4], 6);
         assert_eq!(answers.get(second_context), None);
     }
 
     #[test]
     fn polls_are_known_by_name_and_number() {
-        for name in ["cuCtxSetCurrent", "cuCtxGetCurrent", "cuStreamIsCapturing_ptsz", "cuStreamQuery", "cuEventQuery"]
-        {
+        for name in ["cuCtxSetCurrent", "cuStreamIsCapturing_ptsz", "cuStreamQuery", "cuEventQuery"] {
             let poll = Poll::named(name.as_bytes()).unwrap();
             assert_eq!(Poll::numbered(poll as u32), Some(poll));
         }
         assert_eq!((Poll::named(b"cuStreamSynchronize"), Poll::numbered(0)), (None, None));
+        assert_eq!(Poll::named(b"cuCtxGetCurrent"), None);
     }
 }

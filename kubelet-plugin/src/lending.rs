@@ -6,6 +6,7 @@
 //! The lenders and the rest of the plugin meet at the `board`.
 
 mod board;
+mod calls;
 mod gate;
 mod helper;
 mod hindrance;

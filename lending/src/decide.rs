@@ -189,8 +189,8 @@ impl Situation {
         if side.to_restore().next().is_some() {
             // A process that was never locked must not take the room either.
             let is_quiet = side.first_in(State::Running).is_none() || !side.is_in_call;
-            let restore =
-                if may_restore && is_quiet { call(role, side, State::Checkpointed, Call::Restore) } else { None };
+            let is_safe = may_restore && is_quiet && !self.is_room_shrinking;
+            let restore = if is_safe { call(role, side, State::Checkpointed, Call::Restore) } else { None };
             return call(role, side, State::Unknown, Call::GetState).or(restore);
         }
         call(role, side, State::Locked, Call::Unlock)

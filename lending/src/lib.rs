@@ -14,10 +14,12 @@
 #![doc(hidden)]
 
 mod decide;
+mod growth;
 pub mod model;
 mod pace;
 mod situation;
 
 pub use self::decide::{Ending, Step, next};
+pub use self::growth::Growth;
 pub use self::pace::Pace;
 pub use self::situation::{Call, Gate, Intent, Limits, Process, Role, Side, Situation, State, Underway, Wish};

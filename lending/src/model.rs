@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::{
-    Call, Ending, Gate, Intent, Limits, Pace, Process, Role, Side, Situation, State, Step, Underway, Wish, next,
+    Call, Ending, Gate, Growth, Intent, Limits, Pace, Process, Role, Side, Situation, State, Step, Underway, Wish, next,
 };
 
 /// How often the plugin looks while a loan is under way, what a step costs it, and how long a killed process lasts.
@@ -68,6 +68,7 @@ pub struct Model {
     pub wish: Wish,
     /// What a process of neither side holds.
     pub strangers_bytes: u64,
+    growth: Growth,
     total_bytes: u64,
     limits: Limits,
     /// The driver's pace, and what the plugin has learned of it.
@@ -132,6 +133,7 @@ impl Model {
             may_suspend_guest: true,
             wish: Wish::Stay,
             strangers_bytes: 0,
+            growth: Growth::default(),
             total_bytes,
             limits,
             real_pace,
@@ -203,6 +205,7 @@ impl Model {
             pod.tasks.iter_mut().for_each(|task| task.known = State::Unknown);
         }
         self.pace = Pace::default();
+        self.growth = Growth::default();
     }
 
     /// Lets time pass, in which the plugin does nothing.
@@ -240,6 +243,7 @@ impl Model {
             unwanted_for: self.now - self.wanted_at,
             free_bytes: self.free_bytes(),
             has_strangers: self.strangers_bytes > 0,
+            is_room_shrinking: self.growth.is_going_on(self.now),
             has_guests_remains: false,
             underway: underway.map(|&Moving { role, pid, call, since, .. }| Underway {
                 role,
@@ -305,6 +309,7 @@ impl Model {
 
     /// The plugin looks once and takes the step that it finds, if any. That takes a little time.
     pub fn look(&mut self) -> Option<Step> {
+        self.growth.note(self.strangers_bytes, self.now);
         let step = next(&self.situation());
         step.into_iter().for_each(|step| self.perform(step));
         self.pass(if step.is_some_and(|step| step != Step::KillGuest) { STEP_TAKES } else { LOOK_EVERY });

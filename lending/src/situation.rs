@@ -128,6 +128,8 @@ pub struct Situation {
     pub free_bytes: u64,
     /// Whether a process of neither side is on the GPU.
     pub has_strangers: bool,
+    /// Whether processes that pass no gate are [taking more](crate::Growth) of the free memory.
+    pub is_room_shrinking: bool,
     /// Whether a guest's process that is ending still holds memory.
     pub has_guests_remains: bool,
     pub underway: Option<Underway>,

@@ -111,9 +111,38 @@ fn an_owner_is_not_restored_while_a_stranger_has_its_room() {
     let mut model = lent(40, 10, false);
     model.strangers_bytes = 60 * GIB;
     call_as_owner(&mut model, None);
-    assert!(!run(&mut model, seconds(60)).iter().any(|step| matches!(step, Step::Call(_, Call::Restore, _))));
+    assert!(!restores(&run(&mut model, seconds(60))));
     model.strangers_bytes = 0;
     come_back(&mut model, None);
+}
+
+fn restores(steps: &[Step]) -> bool {
+    steps.iter().any(|step| matches!(step, Step::Call(_, Call::Restore, _)))
+}
+
+#[test]
+fn an_owner_is_not_restored_until_a_stranger_has_stopped_growing() {
+    let mut model = lent(20, 10, false);
+    call_as_owner(&mut model, None);
+    for gib in 1..=30 {
+        model.strangers_bytes = gib * GIB;
+        assert!(!restores(&run(&mut model, seconds(1))), "beside {gib} GiB");
+    }
+    come_back(&mut model, None);
+}
+
+#[test]
+fn a_stranger_whose_memory_comes_and_goes_or_leaks_does_not_keep_an_owner_away() {
+    let sizes: [fn(u64) -> u64; 2] = [|second| (1 + second % 2) * GIB, |second| GIB + (second << 20)];
+    for size_at in sizes {
+        let mut model = lent(20, 10, false);
+        call_as_owner(&mut model, None);
+        for second in 0..15 {
+            model.strangers_bytes = size_at(second);
+            run(&mut model, seconds(1));
+        }
+        assert!(model.owner.is_some_and(|owner| owner.can_work()));
+    }
 }
 
 #[test]

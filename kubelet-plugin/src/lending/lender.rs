@@ -12,11 +12,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tessera_api::lending::Standing;
-use tessera_lending::{Call, Intent, Pace, Role, State, Step, next};
+use tessera_lending::{Call, Growth, Intent, Pace, Role, State, Step, next};
 
 use self::assess::Assessment;
 use self::sight::Sight;
 pub use self::tell::REBOOTED;
+use super::calls::Calls;
 use super::gate;
 use super::helper::Helper;
 use crate::plugin::Plugin;
@@ -29,9 +30,9 @@ const LOOK_AT_REST_EVERY: Duration = Duration::from_secs(1);
 
 /// What is remembered of one claim for as long as the plugin runs.
 struct Memo {
-    /// Each process's count of calls, once they have been read, and when one was last seen to change.
-    calls: Option<Vec<(u32, u32)>>,
-    called_at: Option<Instant>,
+    /// Each process's count of calls, once they have been read.
+    counts: Option<Vec<(u32, u32)>>,
+    calls: Calls,
     /// Whether a call was inside the driver at the last look.
     was_in_call: bool,
     /// Its idle time counts from here at the earliest: from when it was first seen, or was last told to resume.
@@ -65,6 +66,9 @@ pub struct Lender {
     states: BTreeMap<u32, State>,
     /// The processes of guests that were on the GPU at the last look, those that are ending included.
     guests_pids: BTreeSet<u32>,
+    /// Of the processes that pass no gate, in the time since `started_at`.
+    growth: Growth,
+    started_at: Instant,
     helper: Option<Helper>,
     pending: Option<Pending>,
     /// After a failure, no call is made before this.
@@ -82,9 +86,9 @@ pub struct Lender {
 impl Memo {
     fn new() -> Memo {
         Memo {
-            calls: None,
+            counts: None,
+            calls: Calls::default(),
             was_in_call: false,
-            called_at: None,
             watched_from: Instant::now(),
             refusal: None,
             standing: None,
@@ -104,6 +108,8 @@ impl Lender {
             memos: BTreeMap::new(),
             states: BTreeMap::new(),
             guests_pids: BTreeSet::new(),
+            growth: Growth::default(),
+            started_at: now,
             helper: None,
             pending: None,
             retry_at: now,
@@ -142,6 +148,7 @@ impl Lender {
         self.take_up_commands()?;
         let sight = Sight::take(&self.plugin, &self.gpu)?;
         self.note_calls(&sight);
+        self.note_growth(&sight);
         let assessment = self.assess(&sight, &requests);
         if self.drop_futile_commands(&sight, &assessment)? {
             return Ok(());

@@ -44,18 +44,20 @@ impl Lender {
             self.helper = None;
         }
         for member in sight.members() {
+            let unloaded_for = self.unloaded_for(member);
             let memo = self.memo(&member.record.uid);
-            let calls = Vec::from_iter(member.meters.iter().map(|meter| (meter.pid, meter.calls)));
+            let counts = Vec::from_iter(member.meters.iter().map(|meter| (meter.pid, meter.calls)));
             // A call that is seen only once shows in the count, unless it only asked how things stand.
             let is_in_call = member.meters.iter().any(|meter| meter.is_in_call);
             let is_calling = (is_in_call && memo.was_in_call) || member.meters.iter().any(|meter| meter.is_waiting);
             memo.was_in_call = is_in_call;
             let has_called =
-                memo.calls.as_ref().is_some_and(|before| calls.iter().any(|count| !before.contains(count)));
+                memo.counts.as_ref().is_some_and(|before| counts.iter().any(|count| !before.contains(count)));
             if is_calling || has_called {
-                memo.called_at = Some(now);
+                let idle_time = Duration::from_secs(member.lending.terms.suspend_after_seconds.unwrap_or(0));
+                memo.calls.note(now, unloaded_for, idle_time);
             }
-            memo.calls = Some(calls);
+            memo.counts = Some(counts);
             memo.refusal.take_if(|(_, until)| now > *until);
         }
         if sight.guest.as_ref().is_some_and(|guest| guest.lending.intent != Intent::Ended) {
@@ -66,6 +68,14 @@ impl Lender {
         } else if let Some(since) = self.waiting_since.take() {
             self.tell_of_return(sight, now - since);
         }
+    }
+
+    /// A guest's processes are left out, since they have a gate or are being killed.
+    pub(super) fn note_growth(&mut self, sight: &Sight) {
+        let is_held_back =
+            |pid: u32| self.guests_pids.contains(&pid) || sight.members().flat_map(Member::pids).any(|own| own == pid);
+        let bytes = sight.on_gpu.iter().filter(|(pid, _)| !is_held_back(**pid)).map(|(_, bytes)| bytes).sum();
+        self.growth.note(bytes, self.started_at.elapsed());
     }
 
     fn process(&self, member: &Member, pid: u32, sight: &Sight) -> Process {
@@ -141,7 +151,8 @@ impl Lender {
         let of_habit = || {
             let wanted = Duration::from_secs(terms.suspend_after_seconds?);
             let reason = "it keeps calling CUDA though the GPU does no work for it, as a monitor or a probe does; ask NVML instead";
-            (self.unloaded_for(member) > wanted + HABIT && self.quiet_for(member) < wanted).then(|| reason.into())
+            let is_habit = self.memos.get(&member.record.uid)?.calls.are_a_habit(Instant::now(), wanted);
+            (is_habit && self.unloaded_for(member) > wanted + HABIT).then(|| reason.into())
         };
         own.or_else(of_gpu).or_else(of_health).or_else(is_alone).or_else(of_liveness).or_else(of_habit)
     }
@@ -190,8 +201,7 @@ impl Lender {
 
     /// For how long it has made no call of CUDA.
     fn quiet_for(&self, member: &Member) -> Duration {
-        let called_at = self.memos.get(&member.record.uid).and_then(|memo| memo.called_at);
-        called_at.map_or(Duration::MAX, |time| time.elapsed())
+        self.memos.get(&member.record.uid).map_or(Duration::MAX, |memo| memo.calls.quiet_for(Instant::now()))
     }
 
     fn idle_for(&self, member: &Member) -> Duration {
@@ -267,6 +277,7 @@ impl Lender {
             unwanted_for: self.wanted_at.elapsed(),
             free_bytes: sight.free_bytes,
             has_strangers: sight.has_strangers,
+            is_room_shrinking: self.growth.is_going_on(self.started_at.elapsed()),
             has_guests_remains: self
                 .guests_pids
                 .iter()

@@ -8,6 +8,7 @@ restore of itself.
 import ctypes
 import hashlib
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -18,11 +19,12 @@ DEMAND = "/tmp/work"
 # A block has 1 GB.
 BLOCK_WORDS = 250_000_000
 STEPS = 20
+BARE_SAMPLES = 3
 
 
 class Run(NamedTuple):
-    touch: Callable[[], Any]
-    """The least work that needs the GPU."""
+    touches: list[Callable[[], Any]]
+    """Little pieces of work that need the GPU, each by another path to the driver. The rounds begin with them in turn."""
     train: Callable[[], bytes]
 
 
@@ -46,7 +48,8 @@ def pytorch(gigabytes: int) -> Run:
         sums = [block.mul_(3).add_(1).sum(dtype=torch.int32) for block in blocks]
         return b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in [*model.parameters(), *sums])
 
-    return Run(torch.cuda.synchronize, train)
+    square = torch.ones(64, 64, device="cuda")
+    return Run([torch.cuda.synchronize, lambda: (square @ square).cpu(), lambda: (square + 1).cpu()], train)
 
 
 def jax_run(gigabytes: int) -> Run:
@@ -71,29 +74,38 @@ def jax_run(gigabytes: int) -> Run:
         blocks = [stir(block) for block in blocks]
         return b"".join(numpy.asarray(array).tobytes() for array in [weights, *(block.sum() for block in blocks)])
 
-    return Run(lambda: jax.device_put(numpy.ones(4, "float32")).block_until_ready(), train)
+    ones = numpy.ones((64, 512), "float32")
+    on_gpu = jax.device_put(ones)
+    return Run(
+        [lambda: jax.device_put(ones).block_until_ready(), lambda: step(weights, on_gpu).block_until_ready()], train
+    )
 
 
 def time_bare_restore(pid: int) -> None:
     driver = ctypes.CDLL("libcuda.so.1")
     assert driver.cuInit(0) == 0
-    seconds = {}
-    for call in ["Lock", "Checkpoint", "Restore", "Unlock"]:
+    calls = ["Lock", "Checkpoint", "Restore", "Unlock"]
+    seconds: dict[str, list[float]] = {call: [] for call in calls}
+    for call in calls * BARE_SAMPLES:
         start = time.monotonic()
         assert getattr(driver, f"cuCheckpointProcess{call}")(pid, (ctypes.c_uint64 * 8)()) == 0
-        seconds[call] = time.monotonic() - start
-    print(f"bare suspend {seconds['Checkpoint']:.2f} s, bare restore {seconds['Restore']:.2f} s")
+        seconds[call].append(time.monotonic() - start)
+    median = {call: statistics.median(samples) for call, samples in seconds.items()}
+    print(f"bare suspend {median['Checkpoint']:.2f} s, bare restore {median['Restore']:.2f} s")
 
 
 def main(framework: str, gigabytes: int, rounds: int, mode: str) -> None:
     run = {"pytorch": pytorch, "jax": jax_run}[framework](gigabytes)
+    # The first time, each also loads or compiles its kernels.
+    for touch in run.touches:
+        touch()
     for number in range(1, rounds + 1):
         if mode == "on-demand" and number > 1:
             while not os.path.exists(DEMAND):
                 time.sleep(0.01)
             os.remove(DEMAND)
         start = time.monotonic()
-        run.touch()
+        run.touches[(number - 1) % len(run.touches)]()
         waited = time.monotonic() - start
         print(f"round {number} gave {hashlib.sha256(run.train()).hexdigest()[:16]} and waited {waited:.2f} s")
     if mode == "baseline":

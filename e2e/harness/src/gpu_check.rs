@@ -280,6 +280,7 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
                 Ok(figures) => println!("ok      {name}: {figures}"),
                 Err(error) => {
                     println!("FAILED  {name}: {error:#}");
+                    cluster::keep_logs(&c.machine);
                     failed += 1;
                 }
             }

@@ -1,20 +1,23 @@
 //! The checks of loans. A run in a pod that is suspended must give what a plain process gives that never is.
 
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tessera_allocator::requests::whole;
 use tessera_api::names::ANNOTATION_SUSPEND_AFTER;
 
 use super::{Check, number_after};
+use crate::machine::eventually;
 use crate::workloads::loans::agree_to_borrow;
 
 const OWNER: &str = "pytorch 20 4";
 /// It trains on while the owner returns.
 const MOVED_GUEST: &str = "pytorch 8 100";
-const JAX: &str = "jax 4 3";
+const JAX: &str = "jax 20 3";
 /// JAX asks about its streams every five seconds, and must have done so once since its last work.
 const JAX_IDLE_TIME: &str = "7s";
+const TWO_OF_JAXS_POLLS: Duration = Duration::from_secs(12);
 const LARGE_GUEST_GB: u64 = 70;
 /// The owner's 20 GB, two contexts, and what a returning owner must find free.
 const OWNER_AND_OVERHEAD_GB: u64 = 25;
@@ -64,6 +67,14 @@ impl Check<'_> {
         self.c.logged(name, "round 1 ").map(drop)
     }
 
+    fn lend_to_a_large_guest(&self, name: &str) -> Result<()> {
+        self.lend_to(name, "evict", &format!("pytorch {LARGE_GUEST_GB} 1000000"))
+    }
+
+    fn returns(&self) -> Result<u64> {
+        self.c.loans()?["totals"]["returns"].as_u64().context("the plugin reports no totals")
+    }
+
     fn gpu_gigabytes(&self) -> Result<u64> {
         let status = self.c.gpu_node(self.c.node())?;
         ensure!(status["gpus"][1].is_null(), "a guest would take a free GPU; run this on a machine with one");
@@ -95,7 +106,7 @@ impl Check<'_> {
         check_round(&self.output("other/moved")?, &of_guest, 100)?;
         println!("        the guest was moved out while it trained, and went on to the baseline's result");
 
-        self.lend_to("other/large", "evict", &format!("pytorch {LARGE_GUEST_GB} 1000000"))?;
+        self.lend_to_a_large_guest("other/large")?;
         is_quick &= come_back(3, LARGE_GUEST_GB)?;
         self.c.told("other/large", &["GpuLoanEnded"])?;
         if LARGE_GUEST_GB + OWNER_AND_OVERHEAD_GB <= total_gb {
@@ -110,21 +121,22 @@ impl Check<'_> {
         self.gpu_gigabytes()?;
         let baseline = output_of(self.start_on_host(JAX, "at-once")?)?;
         self.start_owner(JAX, JAX_IDLE_TIME, &baseline)?;
-        self.lend_to("other/guest", "suspend", "pytorch 1 1000000")?;
-        let returns_before = self.c.loans()?["totals"]["returns"].take();
-        std::thread::sleep(std::time::Duration::from_secs(12));
-        ensure!(self.c.loans()?["totals"]["returns"] == returns_before, "JAX came back with no work to do");
+        self.lend_to_a_large_guest("other/first")?;
+        std::thread::sleep(TWO_OF_JAXS_POLLS);
+        let events = self.c.events("owner")?;
+        ensure!(!events.iter().any(|event| event.starts_with("GpuReturned")), "JAX came back with no work: {events:?}");
+        self.c.stands("owner", "suspended")?;
         let wait = check_round(&self.c.demand("owner", 2)?, &baseline, 2)?;
         println!("        a JAX owner came back after {wait:.2} s");
+        self.c.told("other/first", &["GpuLoanEnded"])?;
 
-        self.c.told("other/guest", &["GpuSuspended"])?;
-        self.c.stands("other/guest", "running")?;
-        check_round(&self.c.exec("owner", "", &format!("$TRAIN {JAX} at-once"))?, &baseline, 3)
-            .context("a new process")?;
+        self.lend_to_a_large_guest("other/second")?;
+        let returns_before = self.returns()?;
+        let log = self.c.exec("owner", "", &format!("timeout 120 $TRAIN {JAX} at-once")).context("a new process")?;
+        check_round(&log, &baseline, 3).context("a new process")?;
+        self.c.told("other/second", &["GpuLoanEnded"])?;
+        eventually("the new process to count as a return", || holds!(self.returns()? > returns_before))?;
         check_round(&self.c.demand("owner", 3)?, &baseline, 3)?;
-        let returns = self.c.loans()?["totals"]["returns"].take();
-        Ok(format!(
-            "an owner came back by a call and by a new process, with the baseline's results ({returns} returns in all)"
-        ))
+        Ok("an owner of 20 GB came back by a call and by a new process, with the baseline's results bit for bit".into())
     }
 }

@@ -241,7 +241,7 @@ impl Model {
             may_suspend_guest: self.may_suspend_guest,
             verdict: None,
             unwanted_for: self.now - self.wanted_at,
-            free_bytes: self.free_bytes(),
+            free_bytes: self.growth.room_in(self.free_bytes()),
             has_strangers: self.strangers_bytes > 0,
             is_room_shrinking: self.growth.is_going_on(self.now),
             has_guests_remains: false,

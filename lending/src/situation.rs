@@ -125,6 +125,7 @@ pub struct Situation {
     pub verdict: Option<Ending>,
     /// For how long no guest has wanted the GPU.
     pub unwanted_for: Duration,
+    /// What a restore can count on.
     pub free_bytes: u64,
     /// Whether a process of neither side is on the GPU.
     pub has_strangers: bool,

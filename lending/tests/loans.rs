@@ -132,6 +132,17 @@ fn an_owner_is_not_restored_until_a_stranger_has_stopped_growing() {
 }
 
 #[test]
+fn an_owner_is_not_restored_into_what_a_stranger_has_only_just_freed() {
+    let mut model = lent(20, 10, false);
+    call_as_owner(&mut model, None);
+    for gib in [65, 1].repeat(10) {
+        model.strangers_bytes = gib * GIB;
+        assert!(!restores(&run(&mut model, seconds(20))), "beside {gib} GiB");
+    }
+    come_back(&mut model, None);
+}
+
+#[test]
 fn a_stranger_whose_memory_comes_and_goes_or_leaks_does_not_keep_an_owner_away() {
     let sizes: [fn(u64) -> u64; 2] = [|second| (1 + second % 2) * GIB, |second| GIB + (second << 20)];
     for size_at in sizes {

@@ -44,12 +44,14 @@ impl Lender {
             self.helper = None;
         }
         for member in sight.members() {
-            let unloaded_for = self.unloaded_for(member);
+            let is_waiting = member.meters.iter().any(|meter| meter.is_waiting);
+            // The GPU cannot work for a call that waits at the gate, however long that takes.
+            let unloaded_for = if is_waiting { Duration::ZERO } else { self.unloaded_for(member) };
             let memo = self.memo(&member.record.uid);
             let counts = Vec::from_iter(member.meters.iter().map(|meter| (meter.pid, meter.calls)));
             // A call that is seen only once shows in the count, unless it only asked how things stand.
             let is_in_call = member.meters.iter().any(|meter| meter.is_in_call);
-            let is_calling = (is_in_call && memo.was_in_call) || member.meters.iter().any(|meter| meter.is_waiting);
+            let is_calling = (is_in_call && memo.was_in_call) || is_waiting;
             memo.was_in_call = is_in_call;
             let has_called =
                 memo.counts.as_ref().is_some_and(|before| counts.iter().any(|count| !before.contains(count)));
@@ -275,7 +277,7 @@ impl Lender {
             may_suspend_guest: sight.guest.as_ref().is_some_and(may_suspend),
             verdict: sight.guest.as_ref().and_then(|guest| self.verdict(guest, sight, requests)),
             unwanted_for: self.wanted_at.elapsed(),
-            free_bytes: sight.free_bytes,
+            free_bytes: self.growth.room_in(sight.free_bytes),
             has_strangers: sight.has_strangers,
             is_room_shrinking: self.growth.is_going_on(self.started_at.elapsed()),
             has_guests_remains: self

@@ -24,6 +24,9 @@ use super::Finding;
 /// What Kubernetes puts before a DeviceClass's name to make a resource name of it.
 pub(super) const CLASS_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 
+/// A pod's annotations that count only where Tessera allocates its GPUs, and kube-scheduler does not.
+pub(super) const OF_ALLOCATION: [&str; 3] = [ANNOTATION_MODEL, ANNOTATION_PLACEMENT, ANNOTATION_OPPORTUNISTIC];
+
 /// The findings for the labels and annotations of `object`, and of the templates in it.
 pub fn keys(object: &Value) -> Vec<Finding> {
     let sites = sites(object);
@@ -125,12 +128,16 @@ fn misplaced(key: &Key, site: &Site, map: &str, sites: &[Site]) -> Option<String
     Some(format!("this has no effect on a {kind:.60}; {fix}"))
 }
 
-/// Whether a pod may get a GPU. Its claims cannot be seen from here, so any claim counts.
-fn asks_for_gpu(pod: &Value) -> bool {
-    let mut resources = pods::containers(&pod["spec"]).flat_map(pods::resource_names);
+/// Whether Tessera may allocate a GPU for a pod. Its claims cannot be seen from here, so any claim counts.
+fn asks_tessera(pod: &Value) -> bool {
     [ANNOTATION_GPU, kai::FRACTION, kai::MEMORY].iter().any(|key| pod["metadata"][ANNOTATIONS].get(key).is_some())
         || !pods::items(&pod["spec"]["resourceClaims"]).is_empty()
-        || resources.any(|name| legacy::asks_for_gpu(name) || name.starts_with(CLASS_RESOURCE))
+        || pods::containers(&pod["spec"]).flat_map(pods::resource_names).any(legacy::asks_for_gpu)
+}
+
+fn asks_for_gpu(pod: &Value) -> bool {
+    let mut resources = pods::containers(&pod["spec"]).flat_map(pods::resource_names);
+    asks_tessera(pod) || resources.any(|name| name.starts_with(CLASS_RESOURCE))
 }
 
 /// Why `key` has nothing to act on in this pod.
@@ -158,6 +165,12 @@ fn idle(key: &Key, site: &Site) -> Option<String> {
             if !asks_for_gpu(site.object) =>
         {
             "the pod asks for no GPU"
+        }
+        name if OF_ALLOCATION.contains(&name) && !asks_tessera(site.object) => {
+            return Some(format!(
+                "kube-scheduler allocates what is asked for by a class's resource name, so this has no effect; ask with \
+                 the annotation {ANNOTATION_GPU} instead"
+            ));
         }
         _ => return None,
     };

@@ -24,7 +24,7 @@ use self::table::{CDI, GPU_POLICY, NODE_POLICY, VISIBLE_DEVICES, look_up};
 pub use self::table::{Entry, Place, Stack, TABLE, Treatment};
 pub use self::workload::of_workload;
 use super::Finding;
-use super::keys::{CLASS_RESOURCE, unquoted};
+use super::keys::{CLASS_RESOURCE, OF_ALLOCATION, unquoted};
 use super::tiny;
 
 type Annotations = BTreeMap<String, String>;
@@ -155,7 +155,9 @@ pub fn untranslated(pod: &Value) -> Vec<Finding> {
     let problem =
         format!("Tessera obeys this only for a pod that it translates; label the namespace {LABEL_TRANSLATE}=true");
     let narrowing = mentions(pod).into_iter().filter(|mention| narrowing::KEYS.contains(&mention.pattern));
-    narrowing.map(|mention| Finding::warning(mention.field, &problem)).collect()
+    let own = OF_ALLOCATION.into_iter().filter(|key| pod["metadata"]["annotations"].get(key).is_some());
+    let fields = narrowing.map(|mention| mention.field).chain(own.map(|key| format!("metadata.annotations[{key}]")));
+    fields.map(|field| Finding::warning(field, &problem)).collect()
 }
 
 /// Whether the name would get a GPU to a pod that asks for none.
@@ -287,6 +289,19 @@ mod tests {
         let pod = with(share(), Place::Annotation, "nvidia.com/nouse-gputype", "T4");
         assert!(untranslated(&pod)[0].problem.contains("label the namespace"));
         assert_eq!(untranslated(&with(pod, Place::Scheduler, "hami-scheduler", "")), []);
+    }
+
+    #[test]
+    fn tesseras_own_annotations_are_not_ignored_in_silence_where_kube_scheduler_allocates() {
+        let no_gpu = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{"name": "main"}]}});
+        let by_old_name = with(no_gpu.clone(), Place::Resource, "nvidia.com/gpu", "");
+        let by_class = with(no_gpu, Place::Resource, "deviceclass.resource.kubernetes.io/gpu.nvidia.com", "");
+        for (key, value) in OF_ALLOCATION.into_iter().zip(["H100", "spread", "evict"]) {
+            let found = untranslated(&with(by_old_name.clone(), Place::Annotation, key, value));
+            assert!(matches!(&found[..], [one] if one.field.contains(key)), "{found:?}");
+            let found = crate::lint::keys(&with(by_class.clone(), Place::Annotation, key, value));
+            assert!(matches!(&found[..], [one] if one.problem.contains("kube-scheduler allocates")), "{found:?}");
+        }
     }
 
     #[test]

@@ -164,9 +164,10 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
-      - name: rules-out-gpus
+      - name: says-which-gpus-it-takes
         expression: >-
-          object.metadata.?annotations.orValue({}).exists(key, key.matches('{{ $others.narrowing }}'))
+          object.metadata.?annotations.orValue({}).exists(key, key.matches('{{ $others.narrowing }}')
+            || key in ['tessera.dev/gpu-model', 'tessera.dev/placement', 'tessera.dev/opportunistic'])
   # Helm stores a release before it changes anything, so a rollback that is refused here leaves everything as it was.
   - name: rollback.tessera.dev
     admissionReviewVersions: [v1]

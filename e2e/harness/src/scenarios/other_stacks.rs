@@ -23,9 +23,16 @@ fn pod(c: &Cluster, name: &str, annotations: Value, limits: Value) -> Value {
 }
 
 fn other_stacks_annotations_are_obeyed_or_named(c: &Cluster) -> Result<()> {
-    let early = pod(c, "early", json!({"nvidia.com/nouse-gputype": "T4"}), json!({"nvidia.com/gpu": 1}));
-    let said = c.answer_for_pod("apply --dry-run=server", early)?;
-    ensure!(said.contains("label the namespace"), "{said}");
+    for (key, value) in [
+        ("nvidia.com/nouse-gputype", "T4"),
+        ("tessera.dev/gpu-model", "H100"),
+        ("tessera.dev/placement", "spread"),
+        ("tessera.dev/opportunistic", "evict"),
+    ] {
+        let early = pod(c, "early", json!({key: value}), json!({"nvidia.com/gpu": 1}));
+        let said = c.answer_for_pod("apply --dry-run=server", early)?;
+        ensure!(said.contains("label the namespace tessera.dev/translate"), "{key}: {said}");
+    }
 
     c.translate("default", true)?;
     let h100 = c.gpu_node(c.node())?["gpus"][0]["uuid"].take();

@@ -54,6 +54,18 @@ async fn users(cluster: &Cluster, found: &Found) -> anyhow::Result<(Vec<Holding>
     Ok((claims, pods))
 }
 
+/// The pods that no controller would make again. A guest has agreed to go at any time, so it is not among them.
+fn bare_pods<'a>(claims: &[Holding], pods: &'a BTreeMap<String, Pod>) -> Vec<&'a str> {
+    let is_guest = |pod: &Pod| {
+        let mut lent = claims.iter().filter(|holding| holding.is_lent);
+        lent.any(|holding| {
+            pod.namespace().as_ref() == Some(&holding.namespace) && holding.pods.contains(&pod.name_any())
+        })
+    };
+    let bare = pods.iter().filter(|(_, pod)| !has_controller(&pod.metadata) && !is_guest(pod));
+    bare.map(|(name, _)| name.as_str()).collect()
+}
+
 /// Says why the pod may not go yet, if it may not.
 async fn try_to_evict(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Option<String>> {
     let pods = cluster.within(&pod.namespace().unwrap_or_default());
@@ -103,18 +115,17 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
             }
             return Ok(true);
         }
+        pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
+        let bare = bare_pods(&claims, &pods);
+        if !force && !bare.is_empty() {
+            let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
+            say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
+            return say(format!("{} {state}", found.title)).map(|()| false);
+        }
         if !target.dry_run && !has_ended_loan {
             has_ended_loan = true;
             end_loan(cluster, &found, &claims, *timeout).await?;
             continue;
-        }
-        pods.retain(|_, pod| pod.metadata.deletion_timestamp.is_none());
-        let is_bare = |pod: &Pod| !has_controller(&pod.metadata);
-        let bare = Vec::from_iter(pods.iter().filter(|(_, pod)| !force && is_bare(pod)).map(|(name, _)| name.as_str()));
-        if !bare.is_empty() {
-            let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
-            say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
-            return say(format!("{} {state}", found.title)).map(|()| false);
         }
         for (name, pod) in &pods {
             match if target.dry_run { None } else { try_to_evict(cluster, pod).await? } {

@@ -49,6 +49,10 @@ impl Loans {
         self.0.values().flat_map(|report| &report.pods)
     }
 
+    pub fn is_switched_off(&self, node: &str) -> bool {
+        self.0.get(node).is_some_and(|report| report.is_switched_off)
+    }
+
     pub fn of(&self, holding: &Holding) -> Option<&Participant> {
         let is_its = |pod: &&Participant| {
             pod.namespace == holding.namespace && pod.claim == holding.claim && pod.gpu == holding.device.gpu

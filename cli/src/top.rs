@@ -137,9 +137,16 @@ fn rows(
             gpu: position,
             device: it.device_name(),
             lending: loans.and_then(|loans| loans.of(it)).cloned(),
-            prospect: (loans.is_some() && !it.is_lent).then(|| {
-                lending::prospect(it.device.part, devices[&(&it.namespace, pod)], gpu, &statuses[&it.node].driver)
-            }),
+            prospect: match loans {
+                Some(loans) if loans.is_switched_off(&it.node) => Some(lending::SWITCHED_OFF.into()),
+                Some(_) if !it.is_lent => Some(lending::prospect(
+                    it.device.part,
+                    devices[&(&it.namespace, pod)],
+                    gpu,
+                    &statuses[&it.node].driver,
+                )),
+                _ => None,
+            },
             size: size(gpu, it.device.part),
             allocated_mib: gpu.memory_of(it.device.part),
             fault: gpu.fault().map(String::from),

@@ -82,6 +82,9 @@ pub struct Options {
     /// Seconds for which a pod is safe from that after it has got its node.
     #[arg(long, default_value_t = Options::default().minimum_run_seconds)]
     pub minimum_run_seconds: u32,
+    /// Warn new pods that their annotations for lending have no effect, since the plugins lend no GPUs.
+    #[arg(long)]
+    pub lending_is_off: bool,
     /// Take each group of a LeaderWorkerSet for a gang.
     #[arg(long)]
     pub leader_worker_set_gangs: bool,
@@ -115,6 +118,7 @@ impl Default for Options {
             health_evict: FaultEviction::default(),
             preemption: Preemption::default(),
             minimum_run_seconds: 30,
+            lending_is_off: false,
             leader_worker_set_gangs: false,
             topology_labels: TOPOLOGY_LABELS.map(String::from).into(),
             budget_grace_seconds: 120,

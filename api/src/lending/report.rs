@@ -18,6 +18,9 @@ pub struct Report {
     pub lendable: BTreeMap<String, Vec<String>>,
     pub pods: Vec<Participant>,
     pub totals: Totals,
+    /// Whether the plugin has been told to lend nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_switched_off: bool,
 }
 
 /// What has happened since the node booted.

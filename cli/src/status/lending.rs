@@ -22,7 +22,8 @@ impl LendingView {
     /// `None` if no node has anything to report.
     pub fn of<'a>(reports: impl Iterator<Item = &'a Report>) -> Option<LendingView> {
         let mut sum: Option<LendingView> = None;
-        for report in reports {
+        let has_figures = |report: &&Report| !report.pods.is_empty() || report.totals != Totals::default();
+        for report in reports.filter(has_figures) {
             let having =
                 |role, standing| report.pods.iter().filter(|pod| pod.role == role && pod.standing == standing).count();
             let view = sum.get_or_insert_default();

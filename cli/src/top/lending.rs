@@ -11,6 +11,7 @@ use super::Row;
 use crate::loans::describe;
 
 const MOST_NAMES: usize = 5;
+pub const SWITCHED_OFF: &str = "cannot lend its GPU: lending is switched off; set the Helm value lending.enabled";
 
 /// For a pod that has not agreed, as far as its devices tell. `devices` is how many it has.
 pub fn prospect(part: Part, devices: usize, gpu: &Gpu, driver: &Driver) -> String {

@@ -15,7 +15,7 @@ use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tessera_allocator::lint;
-use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, GATE, LABEL_ALLOW_OPPORTUNISTIC};
+use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, ANNOTATION_SUSPEND_AFTER, GATE, LABEL_ALLOW_OPPORTUNISTIC};
 use tessera_api::pods::push;
 use tessera_api::reapply::reapply;
 use tessera_api::template::Template;
@@ -52,19 +52,29 @@ fn settings(controller: &Controller, translates: bool) -> lint::Admission {
     lint::Admission::new(translates, rules.shared_replicas, &rules.schedulers)
 }
 
+/// For annotations that are right, but that the cluster's settings leave without effect.
+fn lending_warnings(controller: &Controller, namespace: &str, pod: &Value) -> Vec<String> {
+    let has = |key: &&str| pod["metadata"]["annotations"].get(key).is_some();
+    if controller.options.lending_is_off {
+        let warning =
+            |key| format!("{key} has no effect, since lending is switched off; set the Helm value lending.enabled");
+        [ANNOTATION_SUSPEND_AFTER, ANNOTATION_OPPORTUNISTIC].into_iter().filter(has).map(warning).collect()
+    } else if has(&ANNOTATION_OPPORTUNISTIC) && !controller.admission.allows_guests(namespace) {
+        vec![format!(
+            "{ANNOTATION_OPPORTUNISTIC} has no effect until an administrator labels the namespace {LABEL_ALLOW_OPPORTUNISTIC}=true"
+        )]
+    } else {
+        Vec::new()
+    }
+}
+
 fn answer(controller: &Controller, request: &Request<Value>, settings: &lint::Admission) -> Json<Value> {
     let mut pod = request.object.clone();
     let mut warnings = match lint::admit(&mut pod, settings) {
         Ok(warnings) => warnings,
         Err(error) => return request.verdict(Err(error.to_string()), &[]),
     };
-    if pod["metadata"]["annotations"].get(ANNOTATION_OPPORTUNISTIC).is_some()
-        && !controller.admission.allows_guests(&request.namespace)
-    {
-        warnings.push(format!(
-            "{ANNOTATION_OPPORTUNISTIC} has no effect until an administrator labels the namespace {LABEL_ALLOW_OPPORTUNISTIC}=true"
-        ));
-    }
+    warnings.extend(lending_warnings(controller, &request.namespace, &pod));
     if needs_gate(controller, &request.namespace, &pod) {
         push(&mut pod["spec"]["schedulingGates"], json!({"name": GATE}));
     }

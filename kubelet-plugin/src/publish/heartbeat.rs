@@ -34,7 +34,8 @@ pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>
             continue;
         };
         news.mark_unchanged();
-        let report = plugin.loans.report();
+        let mut report = plugin.loans.report();
+        report.is_switched_off = !plugin.options.lend;
         let annotation = [(ANNOTATION_LENDING.into(), serde_json::json!(report).to_string())];
         let metadata = ObjectMeta {
             annotations: (report != Report::default()).then(|| annotation.into()),

@@ -58,6 +58,9 @@ spec:
             {{- if ne $evict "Crashed" }}
             - --health-evict={{ $evict }}
             {{- end }}
+            {{- if not (dig "lending" "enabled" true .Values.AsMap) }}
+            - --lending-is-off
+            {{- end }}
             {{- if dig "gangs" "leaderWorkerSet" false .Values.AsMap }}
             - --leader-worker-set-gangs
             {{- end }}

@@ -5,13 +5,13 @@ mod outages;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tessera_allocator::requests::{share, slice, whole};
-use tessera_api::names::ANNOTATION_SUSPEND_AFTER;
+use tessera_api::names::{ANNOTATION_OPPORTUNISTIC, ANNOTATION_SUSPEND_AFTER};
 
 use super::{Scenario, scenario};
 use crate::cluster::Cluster;
 use crate::machine::eventually;
 use crate::workloads::loans::{NOTEBOOK, agree_to_borrow, agree_to_lend, confine};
-use crate::workloads::{devices, path};
+use crate::workloads::{collection, devices, path, pod};
 
 const GUEST: &str = "other/guest";
 
@@ -22,6 +22,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(time_sliced_shares_lend_their_gpu_together, "h100:1"),
         scenario!(outages::a_loan_outlasts_a_plugin_that_is_killed_at_every_step, "h100:1", local_only),
         scenario!(outages::an_owner_returns_without_the_control_plane_and_after_a_reboot, "h100:1", local_only),
+        scenario!(with_lending_switched_off_owners_and_guests_are_told, "h100:1"),
         scenario!(what_cannot_be_suspended_is_told_and_left_alone, "h100:8"),
     ]
 }
@@ -87,8 +88,15 @@ fn commands_and_a_drain_end_loans(c: &Cluster) -> Result<()> {
     c.submit_guest("other/second", "suspend", "1Gi")?;
     c.logged("other/second", "holding")?;
     c.says("gpu suspend -n other second", &["it is a guest"])?;
+    for flags in ["--dry-run", "--timeout=1m"] {
+        c.says(&format!("gpu drain {} 0 {flags}", c.node()), &["make these pods again: default/owner; pass --force"])?;
+    }
+    c.kubectl(&["gpu", "uncordon", c.node(), "0"])?;
+    ensure!(c.pod("other/second")?["metadata"]["deletionTimestamp"].is_null(), "a refused drain has evicted the guest");
     let said = c.kubectl(&["gpu", "resume", "--all"])?;
     ensure!(said.contains("Every loan has ended: there were 1 suspended owner and 1 guest."), "{said}");
+    let claims = c.api.list(&collection("resourceclaims", "other/"))?;
+    ensure!(claims.iter().all(|claim| devices(claim).is_empty()), "a loan is left: {claims:?}");
     c.gone("other/second")?;
     c.demand("owner", 2)?;
 
@@ -125,6 +133,19 @@ fn time_sliced_shares_lend_their_gpu_together(c: &Cluster) -> Result<()> {
     c.gone(GUEST)?;
     c.told("a", &["GpuNotLendable", "another pod on its GPU has not agreed"])?;
     c.demand("b", 1).map(drop)
+}
+
+fn with_lending_switched_off_owners_and_guests_are_told(c: &Cluster) -> Result<()> {
+    c.install(&["lending.enabled=false"])?;
+    for (key, value) in [(ANNOTATION_SUSPEND_AFTER, "5m"), (ANNOTATION_OPPORTUNISTIC, "evict")] {
+        let mut asking = pod("asking", json!([{"name": "gpu", "resourceClaimName": "gpu"}]));
+        asking["metadata"]["annotations"][key] = value.into();
+        let said = c.answer_for_pod("apply --dry-run=server", asking)?;
+        ensure!(said.contains(&format!("{key} has no effect, since lending is switched off")), "{said}");
+    }
+    c.submit_owner("owner", &whole(1), NOTEBOOK)?;
+    c.says("gpu top", &["owner: cannot lend its GPU: lending is switched off; set the Helm value lending.enabled"])?;
+    holds!(!c.kubectl(&["gpu", "status"])?.contains("Lending"))
 }
 
 fn what_cannot_be_suspended_is_told_and_left_alone(c: &Cluster) -> Result<()> {

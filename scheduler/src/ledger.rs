@@ -167,7 +167,10 @@ impl Ledger {
     /// Enters a hold without a check. The caller has made one, or the API server has the allocation anyway.
     pub fn enter(&mut self, claim: &Version, state: HoldState, held: Held, now: Instant) {
         let Held { node, devices, tenure } = held;
-        let on_node = self.by_node.entry(node.clone()).or_default();
+        let slot = self.by_node.entry(node);
+        // All holds on a node share the memory of its name.
+        let node = slot.key().clone();
+        let on_node = slot.or_default();
         on_node.reserve_exact(devices.len());
         on_node.extend(devices.into_iter().map(|device| Hold { claim: claim.uid.clone(), state, device, tenure }));
         if let HoldState::Approved(number) = state {

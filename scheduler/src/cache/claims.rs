@@ -92,15 +92,16 @@ pub struct Claims {
     /// The GPU of each holder claim. These claims are not among the others.
     pub holders: FxHashMap<Key, GpuKey>,
     specs: Interner<Spec>,
+    nodes: Interner<str>,
 }
 
-fn reach(allocation: &AllocationResult) -> Reach {
+fn reach(allocation: &AllocationResult, nodes: &mut Interner<str>) -> Reach {
     let Some(selector) = &allocation.node_selector else { return Reach::Anywhere };
     if let [term] = &selector.node_selector_terms[..]
         && let Some(field) = term.match_fields.iter().flatten().find(|field| field.operator == "In")
         && let Some([name]) = field.values.as_deref()
     {
-        return Reach::Node(name.as_str().into());
+        return Reach::Node(nodes.intern(name.as_str()));
     }
     Reach::Selected(Box::new(selector.clone()))
 }
@@ -188,7 +189,7 @@ impl Claims {
         Claim {
             spec: self.spec_of(claim, &version),
             version,
-            reach: allocation.map(reach),
+            reach: allocation.map(|allocation| reach(allocation, &mut self.nodes)),
             reserved_for,
             has_finalizer: claim.finalizers().iter().any(|finalizer| finalizer == CLAIM_FINALIZER),
             deleting,

@@ -133,6 +133,7 @@ pub struct Shared {
     rules: Interner<NodeRules>,
     spreads: Interner<Vec<Spread>>,
     members: Interner<Member>,
+    nodes: Interner<str>,
 }
 
 /// The name of the claim behind an entry of `spec.resourceClaims`. `None` while that is not known, and `Some(None)` if
@@ -282,7 +283,7 @@ impl Shared {
             ports: HostPort::all_of(spec).into(),
             volumes: Volume::all_of(spec, &version.key).into(),
             affinity: PodAffinity::of(&pod.metadata, spec).map(|affinity| self.affinities.intern(affinity)),
-            node: node.map(Arc::from),
+            node: node.map(|name| self.nodes.intern(name)),
             pending: (node.is_none() && !deleting).then(|| Box::new(self.pending(pod, spec, claims_named, settings))),
             version,
         }

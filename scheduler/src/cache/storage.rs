@@ -272,7 +272,7 @@ impl Storage {
             labels: self.labels.intern(Labels::new(volume.labels())),
             affinity: VolumeAffinity::of(spec).map(|affinity| self.affinities.intern(affinity)),
             attachment: attachment(spec)
-                .map(|(driver, handle)| (self.drivers.intern(driver.into()), handle_hash(handle))),
+                .map(|(driver, handle)| (self.drivers.intern(driver.to_owned()), handle_hash(handle))),
         })
     }
 

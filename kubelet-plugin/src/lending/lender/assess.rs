@@ -32,15 +32,11 @@ impl Lender {
     pub(super) fn note_calls(&mut self, sight: &Sight) {
         let now = Instant::now();
         self.memos.retain(|claim, _| sight.members().any(|member| member.record.uid == *claim));
-        self.states.retain(|pid, _| sight.members().flat_map(Member::pids).any(|known| known == *pid));
+        self.states.retain(|pid, _| sight.is_of_a_member(*pid));
         self.guests_pids.extend(sight.guest.iter().flat_map(|guest| guest.pids().chain(guest.strays.iter().copied())));
         self.guests_pids.retain(|pid| sight.on_gpu.contains_key(pid));
         // The driver need not answer about a process that has ended.
-        if self
-            .pending
-            .take_if(|pending| !sight.members().flat_map(Member::pids).any(|pid| pid == pending.pid))
-            .is_some()
-        {
+        if self.pending.take_if(|pending| !sight.is_of_a_member(pending.pid)).is_some() {
             self.helper = None;
         }
         for member in sight.members() {
@@ -74,8 +70,7 @@ impl Lender {
 
     /// A guest's processes are left out, since they have a gate or are being killed.
     pub(super) fn note_growth(&mut self, sight: &Sight) {
-        let is_held_back =
-            |pid: u32| self.guests_pids.contains(&pid) || sight.members().flat_map(Member::pids).any(|own| own == pid);
+        let is_held_back = |pid: u32| self.guests_pids.contains(&pid) || sight.is_of_a_member(pid);
         let bytes = sight.on_gpu.iter().filter(|(pid, _)| !is_held_back(**pid)).map(|(_, bytes)| bytes).sum();
         self.growth.note(bytes, self.started_at.elapsed());
     }
@@ -280,10 +275,7 @@ impl Lender {
             free_bytes: self.growth.room_in(sight.free_bytes),
             has_strangers: sight.has_strangers,
             is_room_shrinking: self.growth.is_going_on(self.started_at.elapsed()),
-            has_guests_remains: self
-                .guests_pids
-                .iter()
-                .any(|pid| !sight.members().flat_map(Member::pids).any(|own| own == *pid)),
+            has_guests_remains: self.guests_pids.iter().any(|pid| !sight.is_of_a_member(*pid)),
             underway: self.pending.as_ref().map(|pending| Underway {
                 role: pending.role,
                 pid: pending.pid,

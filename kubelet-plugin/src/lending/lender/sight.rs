@@ -116,6 +116,11 @@ impl Sight {
         self.owners.iter().chain(&self.guest)
     }
 
+    /// Whether a process of an owner or of the guest has this PID, and has started CUDA through its gate.
+    pub fn is_of_a_member(&self, pid: u32) -> bool {
+        self.members().flat_map(Member::pids).any(|own| own == pid)
+    }
+
     pub fn side(&self, role: Role) -> &[Member] {
         match role {
             Role::Owner => &self.owners,

@@ -8,7 +8,7 @@ use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::GpuSet;
 use crate::ranking::{Rank, Ranking};
 use crate::search::{Outcome, Room};
-use crate::{Allocator, Demand, Fleet, Leeway, Node, Placement};
+use crate::{Allocator, Fleet, Node, Placement, PlacementOptions, PodRequest};
 
 /// How many nodes are looked at for a GPU that has no replica of the pod, and how many such GPUs are compared.
 const NODES_TRIED_APART: usize = 64;
@@ -112,14 +112,14 @@ impl Allocator {
     /// The best placement on a node that `filter` passes.
     pub fn choose(
         &mut self,
-        demand: &Demand,
+        demand: &PodRequest,
         filter: &dyn NodeFilter,
         budget: &mut Budget,
     ) -> Result<Choice, Unfinished> {
         let epoch = self.scorer.refresh(&self.fleet);
         let Allocator { fleet, scorer, finder, rankings, .. } = self;
         let mut search = |node: &Node, budget: &mut Budget| {
-            let room = Room::now(node, Leeway::default());
+            let room = Room::now(node, PlacementOptions::default());
             finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
         };
         rankings.of(demand).refresh(fleet, demand, epoch, &mut search, budget)?;
@@ -127,7 +127,7 @@ impl Allocator {
     }
 
     /// As [`Allocator::choose`], but among the nodes that it has looked at so far. For a pod that is out of budget.
-    pub fn choose_among_ranked(&mut self, demand: &Demand, filter: &dyn NodeFilter, budget: &mut Budget) -> Choice {
+    pub fn choose_among_ranked(&mut self, demand: &PodRequest, filter: &dyn NodeFilter, budget: &mut Budget) -> Choice {
         let Allocator { fleet, scorer, finder, rankings, .. } = self;
         let ranking = &*rankings.of(demand);
         let Some((rank, node)) =
@@ -137,7 +137,7 @@ impl Allocator {
         };
         // These searches repeat, or narrow, ones that have come to an end.
         let mut search = |node: &Node, blocked: GpuSet| {
-            let room = Room { blocked: node.saved | blocked, ..Room::now(node, Leeway::default()) };
+            let room = Room { blocked: node.saved | blocked, ..Room::now(node, PlacementOptions::default()) };
             budget::unlimited(|budget| {
                 finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
             })
@@ -172,7 +172,7 @@ impl Allocator {
     pub fn choose_on(
         &mut self,
         node: &str,
-        demand: &Demand,
+        demand: &PodRequest,
         open: GpuSet,
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
@@ -181,7 +181,7 @@ impl Allocator {
         if node.offline.is_some() || demand.rules.check(node).is_err() {
             return Ok(None);
         }
-        let room = Room { blocked: node.saved & !open, ..Room::now(node, Leeway::default()) };
+        let room = Room { blocked: node.saved & !open, ..Room::now(node, PlacementOptions::default()) };
         let score = &mut |after: &_| self.scorer.score(node, after, demand);
         Ok(match self.finder.best(node, demand, room, score, budget)? {
             Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
@@ -195,7 +195,7 @@ impl Allocator {
     pub fn choose_lent(
         &mut self,
         node: &str,
-        demand: &Demand,
+        demand: &PodRequest,
         gpus: GpuSet,
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
@@ -211,7 +211,12 @@ impl Allocator {
     }
 
     /// The names of the nodes that have room for `demand`, best first.
-    pub fn with_room(&mut self, demand: &Demand, most: usize, budget: &mut Budget) -> Result<Vec<String>, Unfinished> {
+    pub fn with_room(
+        &mut self,
+        demand: &PodRequest,
+        most: usize,
+        budget: &mut Budget,
+    ) -> Result<Vec<String>, Unfinished> {
         self.choose(demand, &Avoid(&[]), budget)?;
         let ranked = self.rankings.of(demand).in_order();
         Ok(ranked.filter_map(|(_, position)| Some(self.fleet.at(position)?.name.clone())).take(most).collect())

@@ -10,7 +10,7 @@ use crate::budget::{Budget, Unfinished};
 use crate::offers::{self, Offers};
 use crate::policy::Score;
 use crate::search::{self, Outcome, Progress, Room};
-use crate::{Demand, Node};
+use crate::{Node, PodRequest};
 
 /// Past this many long searches, all are forgotten.
 const MAX_SEARCHES: usize = 50_000;
@@ -24,7 +24,7 @@ pub struct Finder {
 }
 
 /// Everything that the outcome of a search depends on, apart from the needs.
-fn state_of(node: &Node, demand: &Demand, room: Room) -> u64 {
+fn state_of(node: &Node, demand: &PodRequest, room: Room) -> u64 {
     let mut hasher = FxHasher::default();
     (node.hardware.id, node.taints_hash(), room).hash(&mut hasher);
     if !room.emptied {
@@ -41,7 +41,7 @@ impl Finder {
     pub fn offers(
         &mut self,
         node: &Node,
-        demand: &Demand,
+        demand: &PodRequest,
         budget: &mut Budget,
     ) -> Result<Vec<Arc<Offers>>, Unfinished> {
         demand.needs.iter().map(|need| self.offers.of(need, node, budget)).collect()
@@ -51,7 +51,7 @@ impl Finder {
     pub fn best(
         &mut self,
         node: &Node,
-        demand: &Demand,
+        demand: &PodRequest,
         room: Room,
         score: &mut dyn FnMut(&[Usage]) -> Score,
         budget: &mut Budget,
@@ -79,7 +79,7 @@ impl Finder {
     pub fn any(
         &mut self,
         node: &Node,
-        demand: &Demand,
+        demand: &PodRequest,
         room: Room,
         budget: &mut Budget,
     ) -> Result<Outcome, Unfinished> {

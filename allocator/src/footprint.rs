@@ -6,7 +6,7 @@ use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::members;
 use crate::pod::Resources;
 use crate::search::{Outcome, Room};
-use crate::{Allocator, Demand, Node};
+use crate::{Allocator, Node, PodRequest};
 
 /// Keeps seven sevenths from counting as less than one.
 const SLACK: f64 = 1e-6;
@@ -59,7 +59,7 @@ impl Node {
 
 impl Allocator {
     /// One footprint for each model of GPU that could serve `demand`. There is none if it takes nothing.
-    pub fn footprints(&mut self, demand: &Demand, budget: &mut Budget) -> Result<Vec<Footprint>, Unfinished> {
+    pub fn footprints(&mut self, demand: &PodRequest, budget: &mut Budget) -> Result<Vec<Footprint>, Unfinished> {
         let mut footprints: Vec<Footprint> = Vec::new();
         let mut seen = FxHashSet::default();
         for node in self.fleet.nodes() {

@@ -1,6 +1,6 @@
 //! Decides which node and which devices a pod gets. Nothing here does I/O or reads a clock.
 //!
-//! A [`Catalog`] compiles a claim into a [`Need`]. A pod's needs, resources and node rules make a [`Demand`]. The
+//! A [`Catalog`] compiles a claim into a [`CompiledClaim`]. A pod's needs, resources and node rules make a [`PodRequest`]. The
 //! [`Allocator`] holds the [`Fleet`] and answers a demand with a [`Placement`] or explains it with a [`Refusal`].
 //!
 //! Inside, `offers` lists what each kind of hardware could give a need, `search` finds the best set of those on one
@@ -10,12 +10,13 @@
 pub mod budget;
 pub mod capacity;
 mod choice;
+mod claim;
+mod compat;
 mod finder;
 mod fleet;
 mod footprint;
 mod hardware;
 pub mod lint;
-mod need;
 mod offers;
 mod placement;
 pub mod pod;
@@ -23,7 +24,7 @@ pub mod policy;
 mod ranking;
 mod refusal;
 pub mod requests;
-mod saving;
+mod reservation;
 mod search;
 pub mod selector;
 pub mod taints;
@@ -34,29 +35,31 @@ use std::sync::Arc;
 use budget::{Budget, Unfinished, unlimited};
 use choice::Avoid;
 pub use choice::{Choice, NodeFilter};
+pub use claim::{Catalog, ClaimText, CompiledClaim, Problem, entries_of, is_ours};
+#[expect(deprecated)]
+pub use compat::{Demand, Leeway, Need, Saving};
 pub use fleet::{Fleet, Node, SharedGpus};
 pub use footprint::Footprint;
 pub use hardware::GpuSet;
-pub use need::{Catalog, ClaimText, Need, Problem, entries_of, is_ours};
 pub use placement::{Pick, Placement};
 use pod::{NodeRules, Resources};
 use policy::{Policy, Scorer};
 pub use refusal::{Diagnosis, Reason, Refusal, Standing, Survey};
-pub use saving::Saving;
+pub use reservation::Reservation;
 use search::{Outcome, Room};
 use tessera_api::device_id::Part;
 use tessera_api::names::CLASS_GPU;
 
 /// Everything that one pod asks of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Demand {
+pub struct PodRequest {
     /// One for each claim that is not allocated yet.
-    pub needs: Vec<Arc<Need>>,
+    pub needs: Vec<Arc<CompiledClaim>>,
     pub resources: Resources,
     pub rules: Arc<NodeRules>,
 }
 
-impl Demand {
+impl PodRequest {
     /// The fewest devices that can satisfy it.
     pub fn fewest_devices(&self) -> usize {
         self.needs.iter().map(|need| need.fewest_devices()).fold(0, usize::saturating_add)
@@ -75,7 +78,7 @@ impl Demand {
 
 /// What a placement on one given node may disregard.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Leeway {
+pub struct PlacementOptions {
     /// GPUs that are being saved may be used.
     pub saved_gpus: bool,
     /// CPU and memory need not be free: they are charged already, or preemption is about to free them.
@@ -103,7 +106,7 @@ impl Allocator {
     }
 
     /// The best placement on any node but those in `avoid`.
-    pub fn place(&mut self, demand: &Demand, avoid: &[String]) -> Option<Placement> {
+    pub fn place(&mut self, demand: &PodRequest, avoid: &[String]) -> Option<Placement> {
         match unlimited(|budget| self.choose(demand, &Avoid(avoid), budget)) {
             Choice::Placed(placement) => Some(placement),
             Choice::NoRoom | Choice::Filtered => None,
@@ -111,37 +114,37 @@ impl Allocator {
     }
 
     /// The best placement on one node.
-    pub fn place_on(&mut self, node: &str, demand: &Demand, leeway: Leeway) -> Option<Placement> {
-        if !leeway.resources && self.fleet.node(node)?.free().lacks(demand.resources).is_some() {
+    pub fn place_on(&mut self, node: &str, demand: &PodRequest, options: PlacementOptions) -> Option<Placement> {
+        if !options.resources && self.fleet.node(node)?.free().lacks(demand.resources).is_some() {
             return None;
         }
-        let open = if leeway.saved_gpus { GpuSet::MAX } else { 0 };
+        let open = if options.saved_gpus { GpuSet::MAX } else { 0 };
         unlimited(|budget| self.choose_on(node, demand, open, budget))
     }
 
     /// Why `demand` has no placement, on any node but those in `avoid` or on the one given.
-    pub fn explain(&mut self, demand: &Demand, avoid: &[String], only: Option<&str>) -> Refusal {
+    pub fn explain(&mut self, demand: &PodRequest, avoid: &[String], only: Option<&str>) -> Refusal {
         let mut survey = Survey::new(only).avoiding(avoid);
         unlimited(|budget| self.survey(&mut survey, demand, &mut |_, _| false, budget));
         self.conclude(survey, demand, &|_| Vec::new()).refusal
     }
 
     /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet.
-    pub fn choose_saving(&mut self, demand: &Demand, avoid: &[String]) -> Option<Saving> {
+    pub fn choose_saving(&mut self, demand: &PodRequest, avoid: &[String]) -> Option<Reservation> {
         let barred = |node: &Node| if avoid.contains(&node.name) { None } else { Some(0) };
         self.nearest_to_free(demand, &barred, &mut Budget::new(u64::MAX))
     }
 
     /// The models of GPU that could hold a piece of `demand` that autoscalers cannot see. `None` if it needs no such
     /// piece, and empty if the fleet has no GPU to tell by.
-    pub fn models_for_unpublished(&mut self, demand: &Demand) -> Option<BTreeSet<String>> {
+    pub fn models_for_unpublished(&mut self, demand: &PodRequest) -> Option<BTreeSet<String>> {
         unlimited(|budget| self.models_for_unpublished_within(demand, budget))
     }
 
     /// As [`Allocator::models_for_unpublished`], within a budget.
     pub fn models_for_unpublished_within(
         &mut self,
-        demand: &Demand,
+        demand: &PodRequest,
         budget: &mut Budget,
     ) -> Result<Option<BTreeSet<String>>, Unfinished> {
         let mut alternatives = demand.needs.iter().flat_map(|need| need.requests.iter().flatten());
@@ -178,7 +181,7 @@ impl Allocator {
     }
 
     /// Takes a placement and learns from it. For simulations: the controller takes usage from its ledger instead.
-    pub fn commit(&mut self, placement: &Placement, demand: &Demand) {
+    pub fn commit(&mut self, placement: &Placement, demand: &PodRequest) {
         let parts = placement.held();
         self.fleet.update(&placement.node, |node| {
             node.requested += demand.resources;

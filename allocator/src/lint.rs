@@ -24,7 +24,7 @@ use tessera_api::names::{ANNOTATION_PLACEMENT, CLASS_SHARED, DRIVER};
 pub use self::admit::{Admission, MAX_JUDGED_TERMS, admit};
 pub use self::keys::keys;
 pub use self::old_names::{misspelt_names, old_names};
-use crate::need::{Alternative, alternatives, expressions, spreads};
+use crate::claim::{Alternative, alternatives, expressions, spreads};
 use crate::selector::{DeviceView, Selector, SelectorError};
 use crate::{Catalog, Problem, is_ours};
 

@@ -15,8 +15,8 @@ use tessera_api::quantity::Quantity;
 
 use crate::Node;
 use crate::budget::{Budget, Unfinished};
+use crate::claim::{Alternative, CompiledClaim, Test};
 use crate::hardware::{Hardware, Listing};
-use crate::need::{Alternative, Need, Test};
 use crate::selector::{DeviceView, SelectorError};
 
 const MAX_CACHED: usize = 8192;
@@ -110,7 +110,7 @@ fn unsatisfied(alternative: &Alternative, index: usize, test: &Test, hardware: &
 type Evaluated = Vec<Result<bool, SelectorError>>;
 
 struct Builder<'a> {
-    need: &'a Need,
+    need: &'a CompiledClaim,
     hardware: &'a Hardware,
     /// The node's status with its real UUIDs, if a selector reads them.
     identified: Option<GpuNodeStatus>,
@@ -286,7 +286,7 @@ fn tier(gpu: &Gpu, part: Part) -> i32 {
 }
 
 impl Offers {
-    fn new(need: &Need, node: &Node, evaluator: &mut Evaluator) -> Result<Offers, Unfinished> {
+    fn new(need: &CompiledClaim, node: &Node, evaluator: &mut Evaluator) -> Result<Offers, Unfinished> {
         let hardware = &*node.hardware;
         let identified = need.reads_identity.then(|| node.status());
         let mut builder = Builder { need, hardware, identified, values: Vec::new(), failure: None };
@@ -318,7 +318,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn of(&mut self, need: &Need, node: &Node, budget: &mut Budget) -> Result<Arc<Offers>, Unfinished> {
+    pub fn of(&mut self, need: &CompiledClaim, node: &Node, budget: &mut Budget) -> Result<Arc<Offers>, Unfinished> {
         let key = (need.id, node.hardware.id, need.reads_identity.then_some(node.identity));
         let known = if need.reads_identity { &mut self.by_node } else { &mut self.by_kind };
         if let Some(offers) = known.get(&key) {

@@ -11,9 +11,9 @@ use tessera_api::device_id::{DeviceId, Part};
 use tessera_api::devices::is_published;
 use tessera_api::names::DRIVER;
 
+use crate::claim::Alternative;
 use crate::hardware::Hardware;
-use crate::need::Alternative;
-use crate::{Need, Node};
+use crate::{CompiledClaim, Node};
 
 /// One chosen device. The numbers are positions: in the demand's needs, in the claim, and among the node's GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,7 @@ impl Placement {
     }
 
     /// The allocation of the claim at this position, whose need is `need`.
-    pub fn allocation(&self, claim: usize, need: &Need, now: Time) -> AllocationResult {
+    pub fn allocation(&self, claim: usize, need: &CompiledClaim, now: Time) -> AllocationResult {
         let picks = || self.picks.iter().filter(|pick| pick.claim == claim);
         let alternative = |pick: &Pick| &need.requests[pick.request][pick.alternative];
         let result = |pick: &Pick| DeviceRequestAllocationResult {

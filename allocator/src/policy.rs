@@ -13,7 +13,7 @@ use self::forecast::Forecast;
 use self::headroom::Headroom;
 use self::mix::Mix;
 use crate::pod::Resources;
-use crate::{Demand, Fleet, Node};
+use crate::{Fleet, Node, PodRequest};
 
 /// How to choose among the placements that fit.
 #[derive(Clone, Debug, Default)]
@@ -91,7 +91,7 @@ impl Scorer {
         self.epoch
     }
 
-    pub fn score(&mut self, node: &Node, after: &[Usage], demand: &Demand) -> Score {
+    pub fn score(&mut self, node: &Node, after: &[Usage], demand: &PodRequest) -> Score {
         let changed = || (0..after.len()).filter(|&gpu| after[gpu] != node.usage[gpu]);
         let free = node.hardware.total_free(&node.usage);
         let slack = fixed(changed().map(|gpu| node.free_of(gpu)).sum());

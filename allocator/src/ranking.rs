@@ -12,7 +12,7 @@ use crate::budget::{self, Budget, Unfinished};
 use crate::fleet::Zone;
 use crate::policy::Score;
 use crate::search::{Merit, Outcome};
-use crate::{Demand, Fleet, Node};
+use crate::{Fleet, Node, PodRequest};
 
 /// Past this many entries in all rankings together, the older half of the rankings is dropped.
 const MAX_ENTRIES: usize = 400_000;
@@ -75,7 +75,7 @@ pub struct Ranking {
 
 #[derive(Default)]
 pub struct Rankings {
-    by_demand: FxHashMap<Demand, Ranking>,
+    by_demand: FxHashMap<PodRequest, Ranking>,
     decisions: u64,
 }
 
@@ -106,7 +106,7 @@ impl Ranking {
     fn rank(
         &mut self,
         node: &Node,
-        demand: &Demand,
+        demand: &PodRequest,
         search: &mut Searcher,
         budget: &mut Budget,
     ) -> Result<Option<Rank>, Unfinished> {
@@ -146,7 +146,7 @@ impl Ranking {
     pub fn refresh(
         &mut self,
         fleet: &Fleet,
-        demand: &Demand,
+        demand: &PodRequest,
         epoch: u64,
         search: &mut Searcher,
         budget: &mut Budget,
@@ -180,7 +180,7 @@ impl Ranking {
 }
 
 impl Rankings {
-    pub fn of(&mut self, demand: &Demand) -> &mut Ranking {
+    pub fn of(&mut self, demand: &PodRequest) -> &mut Ranking {
         self.decisions += 1;
         // Adding up is a pass over all rankings, so it is done only now and then.
         if self.decisions.is_multiple_of(32 + self.by_demand.len() as u64 / 8) {

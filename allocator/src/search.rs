@@ -16,12 +16,12 @@ use tessera_api::usage::Usage;
 
 pub use self::counting::{MAX_RESULTS, least};
 use crate::budget::{self, Budget, Unfinished};
+use crate::claim::{Alternative, CompiledClaim};
 use crate::hardware::{GpuSet, Hardware, members};
-use crate::need::{Alternative, Need};
 use crate::offers::{Candidate, Choices, Offers};
 use crate::policy::Score;
 use crate::taints::GpuTaint;
-use crate::{Demand, Leeway, Node, Pick};
+use crate::{Node, Pick, PlacementOptions, PodRequest};
 
 const STEPS_TO_FIND: u32 = 20_000;
 const STEPS_TO_IMPROVE: u32 = 1_000;
@@ -44,11 +44,11 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn now(node: &Node, leeway: Leeway) -> Room {
+    pub fn now(node: &Node, options: PlacementOptions) -> Room {
         Room {
             emptied: false,
             present: node.hardware.healthy,
-            blocked: if leeway.saved_gpus { 0 } else { node.saved },
+            blocked: if options.saved_gpus { 0 } else { node.saved },
             distinct: false,
             untainted: false,
         }
@@ -117,7 +117,7 @@ impl Progress {
 struct Request<'a> {
     claim: usize,
     index: usize,
-    need: &'a Need,
+    need: &'a CompiledClaim,
     choices: &'a [Choices],
 }
 
@@ -147,7 +147,7 @@ struct Search<'a> {
 /// an earlier search with the same other arguments.
 pub fn best(
     node: &Node,
-    demand: &Demand,
+    demand: &PodRequest,
     offers: &[Arc<Offers>],
     room: Room,
     score: &mut dyn FnMut(&[Usage]) -> Score,
@@ -240,7 +240,7 @@ impl<'a> Search<'a> {
     }
 
     /// Whether `candidate` can join the picks so far.
-    fn allows(&self, pick: &Pick, candidate: &Candidate, need: &Need) -> bool {
+    fn allows(&self, pick: &Pick, candidate: &Candidate, need: &CompiledClaim) -> bool {
         let mut same_claim = self.picks.iter().filter(|(other, _)| other.claim == pick.claim);
         let compatible = |(other, theirs): &(Pick, &Candidate)| {
             let same_device = other.gpu == pick.gpu && other.part == pick.part && !matches!(pick.part, Part::Share(_));

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 use tessera_allocator::pod::{NodeRules, Resources, ZONE_LABEL};
 use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::{one_of, request, share, slice, standard_catalog, whole};
-use tessera_allocator::{Allocator, Catalog, Choice, Demand, Leeway, Node, NodeFilter, Placement, Reason, Refusal};
+use tessera_allocator::{
+    Allocator, Catalog, Choice, Node, NodeFilter, Placement, PlacementOptions, PodRequest, Reason, Refusal,
+};
 use tessera_api::device_id::Part;
 use tessera_api::fixtures::h100_node;
 use tessera_api::gpunode::GpuNodeStatus;
@@ -37,16 +39,16 @@ impl Cluster {
         Cluster::of((0..nodes).map(|index| h100_node(&format!("n{index}"), gpus)))
     }
 
-    fn demand(&mut self, devices: &Value) -> Demand {
+    fn demand(&mut self, devices: &Value) -> PodRequest {
         let need = self.catalog.need(&devices.to_string(), None).expect("a valid claim");
-        Demand {
+        PodRequest {
             needs: vec![need],
             resources: Resources { cpu_millis: 2000, memory_bytes: 0, pods: 1 },
             ..Default::default()
         }
     }
 
-    fn take(&mut self, demand: &Demand) -> Placement {
+    fn take(&mut self, demand: &PodRequest) -> Placement {
         let placement = self.allocator.place(demand, &[]).expect("room");
         self.allocator.commit(&placement, demand);
         placement
@@ -138,7 +140,7 @@ fn a_small_claim_takes_the_gpu_whose_partner_is_gone() {
 fn spread_opens_the_emptiest_node() {
     let mut cluster = Cluster::h100s(3, 2);
     let need = cluster.catalog.need(&slice("1g.10gb").to_string(), Some("Spread")).unwrap();
-    let demand = Demand { needs: vec![need], ..Default::default() };
+    let demand = PodRequest { needs: vec![need], ..Default::default() };
     let places: BTreeSet<_> = (0..6).map(|_| cluster.take(&demand)).map(|it| (gpus(&it), it.node)).collect();
     assert_eq!(places.len(), 6);
 }
@@ -212,7 +214,7 @@ fn affinity_and_taints_are_honoured() {
     let term = json!({"matchExpressions": [{"key": "name", "operator": "In", "values": ["n2"]}]});
     let affinity = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": term}]}});
     let rules = NodeRules::of_pod(&serde_json::from_value(json!({"containers": [], "affinity": affinity})).unwrap());
-    let demand = Demand { rules: Arc::new(rules), ..cluster.demand(&whole(1)) };
+    let demand = PodRequest { rules: Arc::new(rules), ..cluster.demand(&whole(1)) };
     assert_eq!([(); 2].map(|()| cluster.take(&demand).node), ["n2", "n1"]);
     assert!(cluster.allocator.place(&demand, &[]).is_none());
 }
@@ -227,7 +229,9 @@ fn saved_gpus_are_the_nearest_to_free_and_go_only_to_their_waiter() {
     assert_eq!((saving.node.as_str(), saving.members().count(), saving.gpus & 0b10), ("n1", 2, 0b10));
     cluster.allocator.fleet.update("n1", |node| node.saved = saving.gpus);
     assert_eq!(cluster.refusal(&whole(1)).reason, Reason::Saved);
-    assert!(cluster.allocator.place_on("n1", &small, Leeway { saved_gpus: true, resources: false }).is_some());
+    assert!(
+        cluster.allocator.place_on("n1", &small, PlacementOptions { saved_gpus: true, resources: false }).is_some()
+    );
 }
 
 #[test]

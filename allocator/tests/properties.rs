@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tessera_allocator::pod::Resources;
 use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::{one_of, request, share, standard_catalog, whole};
-use tessera_allocator::{Allocator, Demand, Leeway, Reason};
+use tessera_allocator::{Allocator, PlacementOptions, PodRequest, Reason};
 use tessera_api::fixtures::h100_node;
 use tessera_api::names::CLASS_MIG;
 
@@ -121,10 +121,10 @@ proptest! {
         let (mut books, mut cpus) = (BTreeMap::<_, Books>::new(), BTreeMap::<String, i64>::new());
         for (wants, cpu) in pods {
             let needs = wants.iter().map(|want| catalog.need(&devices(want).to_string(), None).unwrap()).collect();
-            let demand = Demand { needs, resources: Resources { cpu_millis: cpu * 1000, memory_bytes: 0, pods: 1 }, ..Default::default() };
+            let demand = PodRequest { needs, resources: Resources { cpu_millis: cpu * 1000, memory_bytes: 0, pods: 1 }, ..Default::default() };
             let Some(placement) = allocator.place(&demand, &[]) else {
                 // The remembered ranks must agree with a fresh search, and the refusal with both.
-                prop_assert!(names.iter().all(|node| allocator.place_on(node, &demand, Leeway::default()).is_none()));
+                prop_assert!(names.iter().all(|node| allocator.place_on(node, &demand, PlacementOptions::default()).is_none()));
                 let refusal = allocator.explain(&demand, &[], None);
                 prop_assert!(refusal.reason == Reason::TooLarge || refusal.waiting_helps, "{refusal}");
                 continue;

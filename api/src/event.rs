@@ -12,7 +12,7 @@ const MAX_MESSAGE: usize = 1024;
 
 /// Something to tell a pod's owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Notice {
+pub struct PodEvent {
     pub namespace: String,
     pub pod: PodRef,
     pub warning: bool,
@@ -22,7 +22,10 @@ pub struct Notice {
     pub obstacle: Option<String>,
 }
 
-impl Notice {
+#[deprecated(note = "it is now called PodEvent")]
+pub type Notice = PodEvent;
+
+impl PodEvent {
     /// The event to apply. Its name depends only on the pod and the reason, so a later message replaces an earlier one.
     pub fn event(&self, source: &str, now: Timestamp) -> Event {
         let uid: String = self.pod.uid.chars().take(8).collect();

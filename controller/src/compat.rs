@@ -15,7 +15,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use tessera_allocator::policy::Policy;
 use tessera_allocator::{Catalog, Reason};
-use tessera_api::event::Notice;
+use tessera_api::event::PodEvent;
 use tessera_scheduler::{
     Effect, Failure, Force, Holder, NodeReport, Obstacle, Outcome, Scheduler, Serve, Turn, WriteOutcome, Writer,
 };
@@ -35,7 +35,7 @@ pub struct World {
     planned: Vec<Effect>,
     /// The `Serve` actions under way, by pod UID.
     serving: HashMap<Arc<str>, Serve>,
-    notices: VecDeque<Notice>,
+    notices: VecDeque<PodEvent>,
 }
 
 impl World {
@@ -103,14 +103,14 @@ impl World {
     }
 
     /// Queues an event.
-    pub fn tell(&mut self, notice: Notice) {
+    pub fn tell(&mut self, notice: PodEvent) {
         if self.notices.len() == MAX_NOTICES {
             self.notices.pop_front();
         }
         self.notices.push_back(notice);
     }
 
-    pub fn take_notice(&mut self) -> Option<Notice> {
+    pub fn take_notice(&mut self) -> Option<PodEvent> {
         self.scheduler.take_event().map(|event| event.notice).or_else(|| self.notices.pop_front())
     }
 

@@ -8,9 +8,9 @@ use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
 use kube::{Client, ResourceExt};
-use tessera_api::event::Notice;
+use tessera_api::event::PodEvent;
 use tessera_api::names::CONTROLLER;
-use tessera_scheduler::PodEvent;
+use tessera_scheduler::QueuedEvent;
 use tokio::task::JoinHandle;
 
 use crate::Controller;
@@ -24,7 +24,7 @@ const MAX_STRAGGLERS: usize = 32;
 const TRIES: u32 = 5;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-async fn apply(client: &Client, next: &PodEvent, at: Timestamp) -> request::Result<()> {
+async fn apply(client: &Client, next: &QueuedEvent, at: Timestamp) -> request::Result<()> {
     let params = PatchParams::apply(CONTROLLER).force();
     let api: Api<Event> = Api::namespaced(client.clone(), &next.notice.namespace);
     let event = next.event(at);
@@ -32,7 +32,7 @@ async fn apply(client: &Client, next: &PodEvent, at: Timestamp) -> request::Resu
 }
 
 /// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
-async fn deliver(controller: Arc<Controller>, next: PodEvent) {
+async fn deliver(controller: Arc<Controller>, next: QueuedEvent) {
     let at = Timestamp::now();
     let mut tries = 1;
     // A new leader gives its own explanations, which an older one must not replace.
@@ -43,7 +43,7 @@ async fn deliver(controller: Arc<Controller>, next: PodEvent) {
             Err(error) if error.is_unreachable() => tracing::debug!("writing an event: {error}"),
             Err(error) if !error.is_refusal() && tries < TRIES => tries += 1,
             Err(error) => {
-                let Notice { namespace, pod, .. } = &next.notice;
+                let PodEvent { namespace, pod, .. } = &next.notice;
                 return tracing::warn!("writing an event for pod {namespace}/{}: {error}", pod.name);
             }
         }

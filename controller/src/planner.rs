@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tessera_runtime::metrics::Histogram;
-use tessera_scheduler::{Effect, Outcome, PodEvent, Scheduler, Turn};
+use tessera_scheduler::{Effect, Outcome, QueuedEvent, Scheduler, Turn};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -27,7 +27,7 @@ type Job = Box<dyn FnOnce(&mut Scheduler, Instant) + Send>;
 enum Message {
     Run(Job),
     /// Answered once there is an event.
-    NextEvent(oneshot::Sender<PodEvent>),
+    NextEvent(oneshot::Sender<QueuedEvent>),
 }
 
 /// The handle to the thread, which ends when this is dropped.
@@ -95,7 +95,7 @@ impl Planner {
     }
 
     /// Waits for the next event to write. Only one task may call this.
-    pub async fn next_event(&self) -> PodEvent {
+    pub async fn next_event(&self) -> QueuedEvent {
         let (sender, receiver) = oneshot::channel();
         self.send(Message::NextEvent(sender));
         answer(receiver).await
@@ -117,7 +117,7 @@ struct Worker {
     leadership: Arc<Leadership>,
     term: Arc<Mutex<Option<Term>>>,
     /// The writer of events, while it waits for one.
-    writer: Option<oneshot::Sender<PodEvent>>,
+    writer: Option<oneshot::Sender<QueuedEvent>>,
     turn_seconds: Histogram,
 }
 

@@ -12,7 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, Patch, PatchParams};
 use parking_lot::Mutex;
 use tessera_api::device_id::Part;
-use tessera_api::event::Notice;
+use tessera_api::event::PodEvent;
 use tessera_api::gpunode::{Check, Eviction, Gpu, Level};
 use tessera_api::names::{ANNOTATION_TOLD_AT, PLUGIN};
 use tokio::sync::watch;
@@ -165,7 +165,7 @@ impl Plugin {
             let namespace = record.namespace.clone();
             let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);
             let notice =
-                Notice { namespace, pod: pod.clone(), warning, reason, message: message.into(), obstacle: None };
+                PodEvent { namespace, pod: pod.clone(), warning, reason, message: message.into(), obstacle: None };
             let now = Timestamp::now();
             let mut event = notice.event(PLUGIN, now);
             // An event's own times are in seconds, and `kubectl gpu suspend` must see a repeated answer as a new one.

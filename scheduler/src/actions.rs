@@ -29,7 +29,7 @@ use crate::cluster::Cluster;
 use crate::filters::{Block, Context, Filters};
 use crate::leader::LeaderState;
 use crate::queue::{Attempt, Workload};
-use crate::request::{PodRequest, Reading, is_foreign};
+use crate::request::{Reading, ResolvedRequest, is_foreign};
 use crate::snapshot::Snapshot;
 
 /// The work of one turn: about 2 ms in a release build.
@@ -65,9 +65,9 @@ pub enum Decision {
     TakeBack,
     /// kube-scheduler has refused every node that has room.
     StartOver,
-    Allocate(PodRequest, Placement),
+    Allocate(ResolvedRequest, Placement),
     /// Make room, or go on making it.
-    Preempt(Plan, PodRequest),
+    Preempt(Plan, ResolvedRequest),
     /// The room that is being made is of no use. The pod looks for no other victims for this long.
     StopPreempting(Duration),
     /// Leave the claims to kube-scheduler, and point it at the placement if there is one.
@@ -80,7 +80,7 @@ pub enum Decision {
 pub struct Subject<'a> {
     pub pod: &'a Arc<PodInfo>,
     pub pending: &'a Pending,
-    pub request: &'a PodRequest,
+    pub request: &'a ResolvedRequest,
     /// The nodes on which kube-scheduler has refused it.
     pub refused: &'a [Arc<str>],
 }
@@ -156,7 +156,7 @@ fn find_place(
     cluster: &mut Cluster,
     workload: &mut Workload,
     inputs: Inputs,
-    request: &PodRequest,
+    request: &ResolvedRequest,
     budget: &mut Budget,
 ) -> Result<Decision, Unfinished> {
     let Inputs { leader, pod, pending, .. } = inputs;
@@ -261,7 +261,7 @@ pub fn decide(
             return Ok(Decision::Wait(wait::over_quota(cluster, explanation, inputs)));
         }
     }
-    let mut request = match PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
+    let mut request = match ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
         Ok(request) => request,
         Err(explanation) => return Ok(Decision::Wait(wait::invalid(explanation, inputs))),
     };

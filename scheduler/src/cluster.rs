@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{Catalog, Demand, Footprint};
+use tessera_allocator::{Catalog, Footprint, PodRequest};
 
 use crate::admission::{Admission, Reserved, Turns};
 use crate::cache::ClusterCache;
@@ -60,7 +60,7 @@ pub struct Cluster {
     /// By pod, the node on which Tessera keeps room for it, and what the pod will add to the accounts.
     expected: FxHashMap<Key, (Arc<str>, Vec<Charge>)>,
     /// Those of recent demands. They hold until a node changes.
-    footprints: FxHashMap<Demand, Arc<[Footprint]>>,
+    footprints: FxHashMap<PodRequest, Arc<[Footprint]>>,
     /// Whether a budget or a namespace has changed since the teams were made.
     pub has_stale_teams: bool,
     pub news: News,
@@ -216,7 +216,7 @@ impl Cluster {
     }
 
     /// What a demand takes of each model of GPU.
-    pub fn footprints(&mut self, demand: &Demand, budget: &mut Budget) -> Result<Arc<[Footprint]>, Unfinished> {
+    pub fn footprints(&mut self, demand: &PodRequest, budget: &mut Budget) -> Result<Arc<[Footprint]>, Unfinished> {
         if let Some(known) = self.footprints.get(demand) {
             return Ok(known.clone());
         }

@@ -161,7 +161,7 @@ impl Commit<'_> {
         let missing = || (!is_in_doubt && tell_from <= now).then(|| self.claim_missing());
         if let Some(explanation) = self.leader.templates.refusal(pending).map(write_refused).or_else(missing) {
             workload.waits_for = Some((explanation.obstacle, 1));
-            self.leader.tell(&mut workload, &pod.version, &explanation, now);
+            self.leader.record_event(&mut workload, &pod.version, &explanation, now);
         }
         if now - workload.since >= statuses::REPAIR_AFTER
             && let Some(list) = statuses::full_list(pod, pending, &self.cluster.cache)
@@ -242,7 +242,12 @@ impl Commit<'_> {
                 tried.last().map_or("", |node| node)
             );
             workload.waits_for = Some((obstacle, self.pod.claims.len()));
-            self.leader.tell(&mut workload, &self.pod.version, &Explanation::new(obstacle, message, false), self.now);
+            self.leader.record_event(
+                &mut workload,
+                &self.pod.version,
+                &Explanation::new(obstacle, message, false),
+                self.now,
+            );
         }
         let pause = backoff(LOOK_AGAIN, workload.scheduler_refusals, LONGEST_BACKOFF);
         self.leader.queue.put(workload, State::Backoff, Some(self.now + pause));

@@ -11,7 +11,7 @@ use crate::cache::pod::{Gate, PodInfo};
 use crate::cluster::Cluster;
 use crate::commit::{Serving, backoff, write_refused};
 use crate::effect::{ClaimWrite, Failure, Outcome, Ticket, WriteOutcome};
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::leader::LeaderState;
 use crate::ledger::HoldState;
 use crate::object::Version;
@@ -139,7 +139,7 @@ fn requeue(
     if let Some((node, message)) = allocation
         && stored == claims.len()
     {
-        leader.events.record(&pod.key, PodEvent::allocated(&pod, message));
+        leader.events.record(&pod.key, QueuedEvent::allocated(&pod, message));
         allocated_on = Some(node);
     }
     if leader.queue.get_mut(&pod.key).is_none_or(|workload| workload.state != State::Writing(ticket)) {
@@ -163,7 +163,7 @@ fn requeue(
     {
         let explanation = write_refused(&answer);
         workload.waits_for = Some((explanation.obstacle, claims.len().max(1)));
-        leader.tell(&mut workload, &pod, &explanation, now);
+        leader.record_event(&mut workload, &pod, &explanation, now);
     }
     let pause = backoff(FIRST_RETRY, workload.failures, LONGEST_RETRY);
     leader.queue.put(workload, State::Backoff, Some(now + pause));

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rustc_hash::FxHashMap;
-use tessera_api::event::Notice;
+use tessera_api::event::PodEvent;
 use tessera_api::gpunode::PodRef;
 use tessera_api::names::{ANNOTATION_NEXT_STEP, CONTROLLER};
 
@@ -19,18 +19,18 @@ const ALLOCATED: &str = "GpuAllocated";
 /// These say how far a pod has come, so only the latest of them is true.
 const PROGRESS: [&str; 3] = [PENDING, DELEGATED, ALLOCATED];
 
-/// Something to tell a pod's owner.
+/// An event that has yet to be written.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct PodEvent {
-    pub notice: Notice,
+pub struct QueuedEvent {
+    pub notice: PodEvent,
     /// What to do, where that is not the obstacle's usual [`next_step`](Obstacle::next_step).
     pub next_step: Option<String>,
 }
 
-impl PodEvent {
-    pub(crate) fn warning(pod: &Version, reason: &'static str, message: String) -> PodEvent {
-        let notice = Notice {
+impl QueuedEvent {
+    pub(crate) fn warning(pod: &Version, reason: &'static str, message: String) -> QueuedEvent {
+        let notice = PodEvent {
             namespace: pod.key.namespace().into(),
             pod: PodRef { name: pod.key.name().into(), uid: pod.uid.to_string() },
             warning: true,
@@ -38,19 +38,19 @@ impl PodEvent {
             message,
             obstacle: None,
         };
-        PodEvent { notice, next_step: None }
+        QueuedEvent { notice, next_step: None }
     }
 
-    pub(crate) fn allocated(pod: &Version, message: String) -> PodEvent {
-        let mut event = PodEvent::warning(pod, ALLOCATED, message);
+    pub(crate) fn allocated(pod: &Version, message: String) -> QueuedEvent {
+        let mut event = QueuedEvent::warning(pod, ALLOCATED, message);
         event.notice.warning = false;
         event
     }
 
-    pub(crate) fn explaining(pod: &Version, explanation: &Explanation) -> PodEvent {
+    pub(crate) fn explaining(pod: &Version, explanation: &Explanation) -> QueuedEvent {
         let is_delegated = explanation.obstacle == Obstacle::Gpus(tessera_allocator::Reason::Unjudged);
         let mut event =
-            PodEvent::warning(pod, if is_delegated { DELEGATED } else { PENDING }, explanation.message.clone());
+            QueuedEvent::warning(pod, if is_delegated { DELEGATED } else { PENDING }, explanation.message.clone());
         event.notice.warning = !is_delegated;
         event.notice.obstacle = Some(explanation.obstacle.to_string());
         event.next_step = explanation.next_step.clone();
@@ -77,14 +77,14 @@ type Place = (bool, u64);
 
 #[derive(Default)]
 pub struct Events {
-    in_order: BTreeMap<Place, (Key, PodEvent)>,
+    in_order: BTreeMap<Place, (Key, QueuedEvent)>,
     by_pod: FxHashMap<Key, Vec<(&'static str, Place)>>,
     recorded: u64,
 }
 
 impl Events {
     /// An event that replaces an unwritten one keeps that one's place.
-    pub fn record(&mut self, pod: &Key, event: PodEvent) {
+    pub fn record(&mut self, pod: &Key, event: QueuedEvent) {
         let reason = event.notice.reason;
         if PROGRESS.contains(&reason) {
             self.drop_where(pod, |other| other != reason && PROGRESS.contains(&other));
@@ -122,7 +122,7 @@ impl Events {
         self.drop_where(pod, |reason| PROGRESS.contains(&reason));
     }
 
-    pub fn take(&mut self) -> Option<PodEvent> {
+    pub fn take(&mut self) -> Option<QueuedEvent> {
         let (_, (pod, event)) = self.in_order.pop_first()?;
         self.drop_where(&pod, |reason| reason == event.notice.reason);
         Some(event)

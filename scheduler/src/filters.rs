@@ -31,7 +31,7 @@ use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::{Pending, PodInfo};
 use crate::explanation::Outlook;
 use crate::object::Key;
-use crate::request::PodRequest;
+use crate::request::ResolvedRequest;
 use crate::snapshot::{Domains, Placements, Zones};
 
 /// A rule that allows at most this many nodes names them, so that no other is looked at.
@@ -79,7 +79,7 @@ impl<'a> Filters<'a> {
     /// Fails with what keeps the pod off every node.
     pub fn new(
         context: Context<'a>,
-        request: &'a PodRequest,
+        request: &'a ResolvedRequest,
         domains: &mut Domains,
         matcher: &'a Matcher,
     ) -> Result<Filters<'a>, Block<'a>> {

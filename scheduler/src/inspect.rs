@@ -21,7 +21,7 @@ use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
-use crate::request::{PodRequest, Reading};
+use crate::request::{Reading, ResolvedRequest};
 use crate::reservations::ReservationRecord;
 
 /// What the controller would decide for a pod now.
@@ -53,7 +53,7 @@ fn decide(cluster: &mut Cluster, pod: &Arc<PodInfo>, budget: &mut Budget) -> Res
     if !cluster.has_all_claims(pod, pending) {
         return Ok(Examination::ClaimsMissing);
     }
-    let mut request = match PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
+    let mut request = match ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
         Ok(request) => request,
         Err(explanation) => return Ok(Examination::Waits(explanation, None)),
     };

@@ -15,7 +15,7 @@ use crate::cache::pod::{Gate, Order, Pending, PodInfo};
 use crate::cluster::{Cluster, News};
 use crate::commit::{self, Commit, GangCommit, Serving};
 use crate::effect::{Effect, Serve, Ticket};
-use crate::events::{Events, PodEvent};
+use crate::events::{Events, QueuedEvent};
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
 use crate::queue::{Attempt, Changes, Lanes, LastEvent, Queue, Refused, ReserveTiming, State, Workload};
@@ -171,9 +171,9 @@ impl LeaderState {
     }
 
     /// Tells a pod why it waits, or notes from when it may be told.
-    pub fn tell(&mut self, workload: &mut Workload, pod: &Version, explanation: &Explanation, now: Instant) {
+    pub fn record_event(&mut self, workload: &mut Workload, pod: &Version, explanation: &Explanation, now: Instant) {
         if workload.last_event.as_ref().is_none_or(|last| last.next_from(explanation) <= now) {
-            self.events.record(&pod.key, PodEvent::explaining(pod, explanation));
+            self.events.record(&pod.key, QueuedEvent::explaining(pod, explanation));
             workload.last_event = Some(LastEvent { explanation: explanation.clone(), at: now });
         }
         workload.tell_from = workload.last_event.as_ref().map(|last| last.next_from(explanation));
@@ -277,7 +277,7 @@ impl LeaderState {
         if workload.is_slow && workload.last_event.is_none() && now - workload.since >= TELL_SEARCHING_AFTER {
             let explanation = explain::still_searching();
             workload.waits_for = Some((explanation.obstacle, pod.claims.len()));
-            self.tell(&mut workload, &pod.version, &explanation, now);
+            self.record_event(&mut workload, &pod.version, &explanation, now);
         }
         self.queue.activate(workload);
     }

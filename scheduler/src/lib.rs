@@ -51,7 +51,7 @@ use self::cluster::Cluster;
 pub use self::effect::{
     ClaimWrite, Effect, Evictions, Failure, Mismatch, Outcome, Serve, Ticket, Ungate, WriteOutcome,
 };
-pub use self::events::PodEvent;
+pub use self::events::QueuedEvent;
 pub use self::explanation::{Explanation, Obstacle};
 pub use self::inspect::{Defragmentation, Examination, Fit, Move};
 use self::leader::LeaderState;
@@ -158,7 +158,7 @@ impl Scheduler {
     }
 
     /// The next event to write. Events that are no longer true have been dropped.
-    pub fn take_event(&mut self) -> Option<PodEvent> {
+    pub fn take_event(&mut self) -> Option<QueuedEvent> {
         self.leader.as_mut()?.events.take()
     }
 

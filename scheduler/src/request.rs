@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{Catalog, ClaimText, Demand, Footprint, Problem, Reason};
+use tessera_allocator::{Catalog, ClaimText, Footprint, PodRequest, Problem, Reason};
 use tessera_api::names::CLASSES;
 
 use crate::actions::borrow::Borrowing;
@@ -16,9 +16,9 @@ use crate::object::Key;
 use crate::snapshot::{Accounts, Charge, Standing};
 
 #[derive(Clone, Default)]
-pub struct PodRequest {
+pub struct ResolvedRequest {
     /// What the allocator is asked for.
-    pub demand: Demand,
+    pub demand: PodRequest,
     /// The claim of each of the demand's needs.
     pub claims: Vec<Key>,
     /// The claims that are allocated already.
@@ -76,7 +76,7 @@ pub fn left_to_scheduler(claim: &Key, why: &dyn std::fmt::Display) -> String {
     format!("Claim {} is left to kube-scheduler: {why}", claim.name())
 }
 
-impl PodRequest {
+impl ResolvedRequest {
     /// Reads the pod's claims, which must all be in the cache. The inner error is for a claim that nobody can allocate.
     pub fn read(
         pod: &PodInfo,
@@ -84,11 +84,11 @@ impl PodRequest {
         reading: Reading,
         cluster: &mut Cluster,
         budget: &mut Budget,
-    ) -> Result<Result<PodRequest, Explanation>, Unfinished> {
+    ) -> Result<Result<ResolvedRequest, Explanation>, Unfinished> {
         let Cluster { cache, catalog, .. } = cluster;
-        let demand = Demand { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
+        let demand = PodRequest { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
         let precedence = Precedence { is_guaranteed: false, priority: pod.priority };
-        let mut request = PodRequest { demand, precedence, ..Default::default() };
+        let mut request = ResolvedRequest { demand, precedence, ..Default::default() };
         let models = pending.models.as_ref().map(|models| models.selector());
         for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
             let key = &claim.version.key;

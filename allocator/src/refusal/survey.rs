@@ -7,7 +7,7 @@ use tessera_api::device_id::Part;
 use super::verdict::{Subject, Verdict, rounded};
 use super::{Reason, Refusal, gaps};
 use crate::budget::{self, Budget, Unfinished, unlimited};
-use crate::{Allocator, Demand, Node};
+use crate::{Allocator, Node, PodRequest};
 
 /// How near to taking a demand a node is, if the pod accepts it and its GPUs are large enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +88,7 @@ impl Allocator {
     pub fn survey(
         &mut self,
         survey: &mut Survey,
-        demand: &Demand,
+        demand: &PodRequest,
         set_aside: &mut dyn FnMut(&Node, Standing) -> bool,
         budget: &mut Budget,
     ) -> Result<(), Unfinished> {
@@ -131,7 +131,7 @@ impl Allocator {
     pub fn conclude(
         &mut self,
         survey: Survey,
-        demand: &Demand,
+        demand: &PodRequest,
         held: &dyn Fn(&str) -> Vec<(usize, Part)>,
     ) -> Diagnosis {
         let Survey { counts, free, found_room, oversized, nearest, accepted, .. } = survey;

@@ -12,7 +12,7 @@ use crate::finder::Finder;
 use crate::hardware::{GpuSet, members};
 use crate::offers::{Miss, Offers};
 use crate::search::{self, MAX_RESULTS, Outcome, Room};
-use crate::{Demand, Leeway, Node};
+use crate::{Node, PlacementOptions, PodRequest};
 
 const MAX_CACHED: usize = 50_000;
 /// kube-scheduler tries every order of a node's devices before it refuses a claim. This many orders take it a second.
@@ -67,7 +67,7 @@ impl Verdicts {
         &mut self,
         finder: &mut Finder,
         node: &Node,
-        demand: &Demand,
+        demand: &PodRequest,
         budget: &mut Budget,
     ) -> Result<Verdict, Unfinished> {
         if demand.reads_identity() {
@@ -119,7 +119,7 @@ pub fn matching(offers: &[Arc<Offers>]) -> GpuSet {
 }
 
 /// An alternative that nothing on the node matches does not count.
-fn fewest_devices(demand: &Demand, offers: &[Arc<Offers>]) -> usize {
+fn fewest_devices(demand: &PodRequest, offers: &[Arc<Offers>]) -> usize {
     let requests = demand.needs.iter().zip(offers).flat_map(|(need, offers)| need.requests.iter().zip(&offers.choices));
     let fewest = requests.filter_map(|(alternatives, choices)| {
         let possible = alternatives.iter().zip(choices).filter(|(_, choices)| !choices.candidates.is_empty());
@@ -129,7 +129,7 @@ fn fewest_devices(demand: &Demand, offers: &[Arc<Offers>]) -> usize {
 }
 
 /// [`Subject::Oversized`] if kube-scheduler would stall on a demand that the node cannot hold.
-fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Subject {
+fn subject_of_too_many(node: &Node, demand: &PodRequest, offers: &[Arc<Offers>]) -> Subject {
     let published = |choices: &crate::offers::Choices| {
         choices.candidates.iter().filter(|candidate| is_published(candidate.part, node.partitionable())).count()
     };
@@ -139,7 +139,7 @@ fn subject_of_too_many(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> 
     if wanted > 1 && orders > ORDERS_THAT_STALL { Subject::Oversized } else { Subject::Node }
 }
 
-fn too_large(node: &Node, demand: &Demand, offers: &[Arc<Offers>]) -> Verdict {
+fn too_large(node: &Node, demand: &PodRequest, offers: &[Arc<Offers>]) -> Verdict {
     let count = f64::from(matching(offers).count_ones());
     let wanted = search::least(offers);
     let devices = fewest_devices(demand, offers);
@@ -201,7 +201,7 @@ fn out_of_service(node: &Node, matching: GpuSet) -> Option<Verdict> {
     Some(Verdict::new(Reason::Unhealthy, 0.0, format!("has GPU {gpu} out of service ({why}){others}")))
 }
 
-fn judge(finder: &mut Finder, node: &Node, demand: &Demand, budget: &mut Budget) -> Result<Verdict, Unfinished> {
+fn judge(finder: &mut Finder, node: &Node, demand: &PodRequest, budget: &mut Budget) -> Result<Verdict, Unfinished> {
     let offers = finder.offers(node, demand, budget)?;
     if let Some(verdict) = unmatched(&offers) {
         return Ok(verdict);
@@ -210,7 +210,7 @@ fn judge(finder: &mut Finder, node: &Node, demand: &Demand, budget: &mut Budget)
         return Ok(Verdict::new(Reason::TooLarge, f64::MAX, format!("has {shortage} even when empty")));
     }
     let mut try_in = |room| finder.any(node, demand, room, budget);
-    let now = Room::now(node, Leeway::default());
+    let now = Room::now(node, PlacementOptions::default());
     match (try_in(now)?, node.free().lacks(demand.resources)) {
         (Outcome::Found(..), Some(shortage)) => {
             let closeness = node.free().cpu_millis as f64;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tessera_api::usage::Usage;
 
-use crate::Demand;
+use crate::PodRequest;
+use crate::claim::CompiledClaim;
 use crate::hardware::{GpuSet, Hardware, members};
-use crate::need::Need;
 use crate::offers::{Choices, Offers};
 
 /// The API server's limit for the devices of one claim.
@@ -24,7 +24,7 @@ pub fn least(offers: &[Arc<Offers>]) -> f64 {
 }
 
 /// False if the constraint at `position` cannot hold. `free` says how much of a set of GPUs is free.
-fn could_hold(need: &Need, offers: &Offers, position: usize, free: &dyn Fn(GpuSet) -> f64) -> bool {
+fn could_hold(need: &CompiledClaim, offers: &Offers, position: usize, free: &dyn Fn(GpuSet) -> f64) -> bool {
     let constraint = &need.constraints[position];
     let mut gpus_by_value: FxHashMap<usize, GpuSet> = FxHashMap::default();
     let mut devices: usize = 0;
@@ -53,7 +53,7 @@ fn could_hold(need: &Need, offers: &Offers, position: usize, free: &dyn Fn(GpuSe
 /// False if the GPUs in `usable`, of which `usage` is taken, cannot hold the demand.
 pub fn could_fit(
     hardware: &Hardware,
-    demand: &Demand,
+    demand: &PodRequest,
     offers: &[Arc<Offers>],
     usable: GpuSet,
     usage: &[Usage],

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 use serde_json::json;
 use tessera_allocator::policy::{self, Shape};
-use tessera_allocator::{Allocator, Catalog, Demand, requests};
+use tessera_allocator::{Allocator, Catalog, PodRequest, requests};
 use tessera_api::device_id::gpu_name;
 use tessera_api::gpunode::{Gpu, GpuNodeStatus, Use};
 use tessera_api::names::CLASS_GPU;
@@ -63,7 +63,7 @@ fn status(node: &Node) -> GpuNodeStatus {
     GpuNodeStatus { gpus: (0..node.gpus).map(gpu).collect(), ..Default::default() }
 }
 
-fn demand(pod: &Pod, catalog: &mut Catalog) -> anyhow::Result<Demand> {
+fn demand(pod: &Pod, catalog: &mut Catalog) -> anyhow::Result<PodRequest> {
     let selector = Some(requests::one_of("productName", &pod.models)).filter(|_| !pod.models.is_empty());
     let selectors = Vec::from_iter(selector.as_deref());
     let devices = match (pod.gpus, pod.milli) {
@@ -72,7 +72,7 @@ fn demand(pod: &Pod, catalog: &mut Catalog) -> anyhow::Result<Demand> {
         (_, milli) => Some(requests::share(json!({"memory": format!("{milli}Mi")}), &selectors)),
     };
     let need = devices.map(|devices| catalog.need(&devices.to_string(), None)).transpose()?;
-    Ok(Demand { needs: Vec::from_iter(need), resources: pod.resources, ..Default::default() })
+    Ok(PodRequest { needs: Vec::from_iter(need), resources: pod.resources, ..Default::default() })
 }
 
 /// The pods in random order, cut or filled with random draws to `target` thousandths. Each comes with the number of

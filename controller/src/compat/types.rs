@@ -8,7 +8,7 @@ use std::time::Instant;
 use k8s_openapi::api::resource::v1::{AllocationResult, ResourceClaim};
 use kube::core::ObjectMeta;
 use tessera_allocator::pod::{NodeRules, Resources};
-use tessera_api::event::Notice;
+use tessera_api::event::PodEvent;
 use tessera_api::legacy::Ask;
 use tessera_scheduler::{self as scheduler, Effect, Serve, Ungate};
 
@@ -120,7 +120,7 @@ pub enum Action {
         writes: Vec<ClaimWrite>,
         ungate: bool,
         /// Always `None`: the world queues the notice of an allocation by itself.
-        notice: Option<Notice>,
+        notice: Option<PodEvent>,
     },
     /// Clear allocations that no pod has reserved.
     Deallocate(Vec<Version>),

@@ -12,7 +12,7 @@ use super::{Decision, Inputs, Subject};
 use crate::cache::claims::Tenure;
 use crate::cache::pod::{Pending, PodInfo};
 use crate::cluster::Cluster;
-use crate::request::PodRequest;
+use crate::request::ResolvedRequest;
 use crate::reservations::Reservations;
 
 const WORK_FOR_A_NODE: u64 = 5;
@@ -30,7 +30,7 @@ pub enum Borrowing {
 }
 
 impl Borrowing {
-    pub fn of(pod: &PodInfo, pending: &Pending, request: &PodRequest, cluster: &Cluster) -> Borrowing {
+    pub fn of(pod: &PodInfo, pending: &Pending, request: &ResolvedRequest, cluster: &Cluster) -> Borrowing {
         // Another pod could join a claim that is not this one's own.
         let has_one_own_claim = pod.claims.len() == 1 && pending.templated_claims == 1;
         let can_be_lent = matches!(request.demand.needs.as_slice(), [need] if need.can_be_lent());
@@ -126,7 +126,7 @@ pub fn find(
         return Ok(None);
     }
     // With no footprints, no GpuBudget stands in its way.
-    let request = PodRequest { footprints: Arc::default(), tenure: Tenure::Lent, ..subject.request.clone() };
+    let request = ResolvedRequest { footprints: Arc::default(), tenure: Tenure::Lent, ..subject.request.clone() };
     let placement = best_place(cluster, Subject { request: &request, ..subject }, inputs, budget)?;
     Ok(placement.map(|placement| Decision::Allocate(request, placement)))
 }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use tessera_allocator::budget::{Budget, Unfinished};
 
-pub use self::refusal::{Progress, Refusal, Saving};
+pub use self::refusal::{Progress, Refusal, ReservationChange};
 pub use self::roster::{Roster, members_of};
 pub use self::trial::Seat;
 use self::trial::{Party, Trial};

@@ -22,13 +22,13 @@ use crate::effect::{ClaimWrite, Serve, Ticket, Ungate};
 use crate::ledger::HoldState;
 use crate::object::GpuKey;
 use crate::queue::{State, Workload};
-use crate::request::{PodRequest, Precedence};
+use crate::request::{Precedence, ResolvedRequest};
 
 /// The pause of a pod whose devices a webhook gave away while they were being chosen.
 pub(super) const AFTER_LOST_RACE: Duration = Duration::from_millis(10);
 
 /// What the pod is told once its claims are written.
-fn describe(request: &PodRequest, placement: &Placement) -> String {
+fn describe(request: &ResolvedRequest, placement: &Placement) -> String {
     let mut message = format!("Node {}.", placement.node);
     for (position, (key, need)) in request.claims.iter().zip(&request.demand.needs).enumerate() {
         let got_share =
@@ -67,7 +67,7 @@ impl Commit<'_> {
         self.pending.gate == Gate::Ours && !self.is_in_gang() && self.pod.volume_claims().all(is_bound)
     }
 
-    fn writes(&self, ticket: Ticket, request: &PodRequest, placement: &Placement) -> Vec<ClaimWrite> {
+    fn writes(&self, ticket: Ticket, request: &ResolvedRequest, placement: &Placement) -> Vec<ClaimWrite> {
         let may_reserve = self.may_reserve_claims();
         let claims = request.claims.iter().zip(&request.demand.needs).enumerate();
         let writes = claims.filter_map(|(position, (key, need))| {
@@ -123,7 +123,7 @@ impl Commit<'_> {
     pub(super) fn prepare(
         &mut self,
         workload: &Workload,
-        request: &PodRequest,
+        request: &ResolvedRequest,
         placement: &Placement,
     ) -> Option<Serve> {
         let mut serve = self.new_serve(workload);
@@ -141,7 +141,7 @@ impl Commit<'_> {
         mut self,
         workload: Box<Workload>,
         mut serve: Serve,
-        request: &PodRequest,
+        request: &ResolvedRequest,
         placement: &Placement,
     ) {
         let gpus = gpus_of(placement);
@@ -164,7 +164,7 @@ impl Commit<'_> {
         self.serve(workload, serve, Some((node, describe(request, placement))));
     }
 
-    pub(super) fn allocate(mut self, mut workload: Box<Workload>, request: &PodRequest, placement: &Placement) {
+    pub(super) fn allocate(mut self, mut workload: Box<Workload>, request: &ResolvedRequest, placement: &Placement) {
         let Some(mut serve) = self.prepare(&workload, request, placement) else {
             return self.leader.queue.put(workload, State::Backoff, Some(self.now + AFTER_LOST_RACE));
         };

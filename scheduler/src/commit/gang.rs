@@ -14,14 +14,14 @@ use tessera_api::pods::{only_node, require};
 use super::allocation::AFTER_LOST_RACE;
 use super::preemption::{TRY_AGAIN, explanation_of};
 use super::{Commit, LONGEST_BACKOFF, LOOK_AGAIN, backoff};
-use crate::actions::gang::{GangState, PATIENCE_WITH_GROUPS, Refusal, Room, Roster, Saving, Seat, Step};
+use crate::actions::gang::{GangState, PATIENCE_WITH_GROUPS, Refusal, ReservationChange, Room, Roster, Seat, Step};
 use crate::actions::preempt::Plan;
 use crate::actions::reserve::RECONSIDER;
 use crate::actions::{TURN, wait};
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::effect::{Serve, Ungate};
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::explanation::{Explanation, Obstacle};
 use crate::leader::LeaderState;
 use crate::queue::{Changes, Group, State, Workload};
@@ -61,7 +61,7 @@ impl Commit<'_> {
         let name = self.pod.gang.as_ref().map_or("", |member| &member.membership.name);
         let message =
             format!("There is no PodGroup {name:.253} to state the size of the pod's gang, so the pod starts alone.");
-        self.leader.events.record(self.pod.key(), PodEvent::warning(&self.pod.version, "GpuNoPodGroup", message));
+        self.leader.events.record(self.pod.key(), QueuedEvent::warning(&self.pod.version, "GpuNoPodGroup", message));
         workload.starts_alone = true;
         self.leader.queue.activate(workload);
     }
@@ -116,7 +116,7 @@ impl GangCommit<'_> {
             }
             self.with_member(pod, |commit, mut workload| {
                 if let Some(explanation) = explanation {
-                    commit.leader.tell(&mut workload, &pod.version, explanation, commit.now);
+                    commit.leader.record_event(&mut workload, &pod.version, explanation, commit.now);
                     workload.waits_for = Some((explanation.obstacle, pod.claims.len()));
                 }
                 workload.refusal = None;
@@ -293,11 +293,11 @@ impl GangCommit<'_> {
         self.park(Some(&explanation), Changes::ROOM | Changes::NODES | Changes::OTHER_DEVICES, self.now + TRY_AGAIN);
     }
 
-    fn save(&mut self, saving: Saving) -> Option<Instant> {
+    fn save(&mut self, saving: ReservationChange) -> Option<Instant> {
         match saving {
-            Saving::AsItIs => {}
-            Saving::NotBefore(from) => return Some(from),
-            Saving::Start(seats) => {
+            ReservationChange::AsItIs => {}
+            ReservationChange::NotBefore(from) => return Some(from),
+            ReservationChange::Start(seats) => {
                 tracing::info!(gang = %self.roster.member.gang, "saving GPUs");
                 let others =
                     self.leader.reservations.all().filter(|(_, other)| other.is_for_starving() && other.gang.is_some());
@@ -306,7 +306,7 @@ impl GangCommit<'_> {
                 }
                 self.reserve(&seats, |_seat| Some(Purpose::Starving));
             }
-            Saving::End => {
+            ReservationChange::End => {
                 self.end_reservations();
                 self.state.refused_since = Some(self.now);
             }

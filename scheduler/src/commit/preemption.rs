@@ -13,12 +13,12 @@ use crate::actions::preempt::grounds::Grounds;
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::effect::{Effect, Evictions};
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::leader::LeaderState;
 use crate::object::Version;
 use crate::queue::{Changes, Group, State, Workload};
-use crate::request::PodRequest;
+use crate::request::ResolvedRequest;
 use crate::reservations::Purpose;
 
 /// How often a plan is tried again if nothing changes. A victim may have got stuck, or its eviction lost.
@@ -37,7 +37,7 @@ pub(super) fn explanation_of(grounds: Grounds, victims: usize, place: &str) -> E
 }
 
 /// It names the pod only to a victim of the same namespace, and never its team.
-fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster) -> PodEvent {
+fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster) -> QueuedEvent {
     let who = if victim.key().namespace() == pod.key().namespace() {
         format!("pod {}", pod.key().name())
     } else {
@@ -57,7 +57,7 @@ fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster
             ("GpuPreempted", format!("{who} has the higher priority {}, and needs {place}", pod.priority))
         }
     };
-    PodEvent::warning(&victim.version, reason, format!("Evicting the pod: {why}."))
+    QueuedEvent::warning(&victim.version, reason, format!("Evicting the pod: {why}."))
 }
 
 impl LeaderState {
@@ -65,7 +65,7 @@ impl LeaderState {
     pub fn evictions_of(
         &mut self,
         victims: &[Version],
-        farewell: impl Fn(&PodInfo) -> PodEvent,
+        farewell: impl Fn(&PodInfo) -> QueuedEvent,
         cluster: &Cluster,
         now: Instant,
     ) -> Option<Evictions> {
@@ -129,14 +129,14 @@ impl LeaderState {
                      pod is deleted in {} s, whatever its PodDisruptionBudget says.",
                     cluster.settings.reclaim_grace.as_secs()
                 );
-                self.events.record(&pod.key, PodEvent::warning(pod, "GpuReclaiming", message));
+                self.events.record(&pod.key, QueuedEvent::warning(pod, "GpuReclaiming", message));
             }
         }
     }
 }
 
 impl Commit<'_> {
-    fn keep_room(&mut self, workload: &mut Workload, plan: &Plan, request: &PodRequest) {
+    fn keep_room(&mut self, workload: &mut Workload, plan: &Plan, request: &ResolvedRequest) {
         let key = self.pod.key();
         let gpus = BTreeSet::from_iter(plan.devices.iter().map(|device| device.gpu.clone()));
         if self.leader.reservations.renew_plan(key, plan, &gpus, self.cluster) {
@@ -157,13 +157,13 @@ impl Commit<'_> {
     }
 
     /// The pod keeps its gate, if it has one, so that no autoscaler adds a node for it.
-    pub(super) fn preempt(mut self, mut workload: Box<Workload>, plan: &Plan, request: &PodRequest) {
+    pub(super) fn preempt(mut self, mut workload: Box<Workload>, plan: &Plan, request: &ResolvedRequest) {
         self.keep_room(&mut workload, plan, request);
         self.leader.evict_for(self.pod, &plan.victims, plan.grounds, self.cluster, self.now);
         // No other pod is to take its quota meanwhile.
         self.cluster.quotas.admit(self.pod.key());
         let explanation = explanation_of(plan.grounds, plan.victims.len(), &format!("node {}", plan.node));
-        self.leader.tell(&mut workload, &self.pod.version, &explanation, self.now);
+        self.leader.record_event(&mut workload, &self.pod.version, &explanation, self.now);
         workload.waits_for = Some((explanation.obstacle, request.claims.len()));
         workload.refusal = None;
         workload.gate_from = self.now;

@@ -17,7 +17,7 @@ use crate::cache::pod::Gate;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
 use crate::queue::{ReserveTiming, State, Workload};
-use crate::request::{PodRequest, Precedence};
+use crate::request::{Precedence, ResolvedRequest};
 use crate::reservations::{Purpose, Reservation, ReservationRecord};
 
 /// kube-scheduler's longest backoff, within which it comes to a pod that is left to it.
@@ -92,7 +92,13 @@ impl Commit<'_> {
     }
 
     /// Reserves the GPUs of a placement, and ends the reservations that were on them.
-    pub(super) fn keep(&mut self, placement: &Placement, request: &PodRequest, purpose: Purpose, length: Duration) {
+    pub(super) fn keep(
+        &mut self,
+        placement: &Placement,
+        request: &ResolvedRequest,
+        purpose: Purpose,
+        length: Duration,
+    ) {
         let gpus = gpus_of(placement);
         self.displace_reservations(&placement.node, &gpus, request.precedence);
         let node = placement.node.as_str().into();
@@ -157,7 +163,7 @@ impl Commit<'_> {
 
     fn park(mut self, mut workload: Box<Workload>, wait: Wait, steer: Option<Vec<PreferredSchedulingTerm>>) {
         let explanation = self.explanation(&wait);
-        self.leader.tell(&mut workload, &self.pod.version, &explanation, self.now);
+        self.leader.record_event(&mut workload, &self.pod.version, &explanation, self.now);
         let gate = wait.refusal.report.gate;
         workload.waits_for = Some((explanation.obstacle, wait.claims.len()));
         workload.is_slow = wait.is_slow;
@@ -205,7 +211,8 @@ impl Commit<'_> {
             workload.delegations == 0 || matches!(workload.reserve, ReserveTiming::From(from) if from <= self.now);
         if may_reserve && self.leader.reservations.of(key).is_none() {
             workload.delegations += 1;
-            let request = PodRequest { claims: wait.claims.clone(), precedence: wait.precedence, ..Default::default() };
+            let request =
+                ResolvedRequest { claims: wait.claims.clone(), precedence: wait.precedence, ..Default::default() };
             self.keep(&placement, &request, Purpose::Delegated, RESERVE_FOR_DELEGATED);
         }
         let steer = self.pending.rules.preferred().iter().cloned().chain([preference_for(&placement.node)]).collect();

@@ -20,7 +20,7 @@ use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::leader::LeaderState;
 use crate::object::Version;
-use crate::request::{PodRequest, Reading};
+use crate::request::{Reading, ResolvedRequest};
 
 /// A pod to evict, and the node that has room for its replacement.
 #[derive(Clone, Debug)]
@@ -44,7 +44,8 @@ pub enum Defragmentation {
 
 fn search(pod: &Arc<PodInfo>, leader: &LeaderState, cluster: &mut Cluster, now: Instant) -> Option<Defragmentation> {
     let pending = pod.pending.as_deref()?;
-    let mut request = unlimited(|budget| PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)).ok()?;
+    let mut request =
+        unlimited(|budget| ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)).ok()?;
     unlimited(|budget| request.prepare(pod.key(), cluster, budget));
     let subject = Subject { pod, pending, request: &request, refused: &[] };
     let inputs = Inputs { leader, pod, pending, is_preempting: false, now };

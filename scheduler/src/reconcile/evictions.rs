@@ -10,7 +10,7 @@ use crate::actions::borrow::is_guest;
 use crate::cache::claims::Reach;
 use crate::cluster::Cluster;
 use crate::effect::{self, Effect, Mismatch};
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::leader::LeaderState;
 use crate::ledger::HoldState;
 use crate::object::{Key, Version};
@@ -54,7 +54,7 @@ fn bound_elsewhere(pod: &Key, cluster: &Cluster) -> Option<(Mismatch, String)> {
 
 pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
     if leader.evictions.start(&pod.uid, now) {
-        leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
+        leader.events.record(&pod.key, QueuedEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         leader.effects.push(Effect::Evict(pod));
     }
 }
@@ -62,7 +62,7 @@ pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
 /// A guest has agreed to go at any time, so no disruption budget keeps it.
 pub fn evict_guest(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
     if leader.evictions.start(&pod.uid, now) {
-        leader.events.record(&pod.key, PodEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
+        leader.events.record(&pod.key, QueuedEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         let victims = vec![pod];
         let evictions = effect::Evictions { preemptor: None, overridden: victims.clone(), victims, marks: Vec::new() };
         leader.effects.push(Effect::EvictTogether(evictions));
@@ -71,7 +71,7 @@ pub fn evict_guest(pod: Version, why: &str, leader: &mut LeaderState, now: Insta
 
 pub fn tell_refusal(pod: &Version, answer: &str, leader: &mut LeaderState) {
     let message = format!("The API server refuses to evict the pod: {answer}");
-    leader.events.record(&pod.key, PodEvent::warning(pod, "GpuEvictionRefused", message));
+    leader.events.record(&pod.key, QueuedEvent::warning(pod, "GpuEvictionRefused", message));
 }
 
 /// Evicts the pod, unless it or its claim has changed while the API server was asked.

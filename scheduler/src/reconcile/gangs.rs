@@ -11,7 +11,7 @@ use crate::cache::gangs::Gang;
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::effect::Effect;
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::leader::LeaderState;
 use crate::object::Key;
 
@@ -51,7 +51,8 @@ fn end(gang: &Gang, why: &str, cluster: &Cluster, leader: &mut LeaderState, now:
     let may_go = |pod: &&Arc<PodInfo>| cluster.cache.disruption_budgets.let_go([&***pod]);
     let victims =
         Vec::from_iter(members_of(gang, cluster).filter(is_ungated).filter(may_go).map(|pod| pod.version.clone()));
-    let farewell = |pod: &PodInfo| PodEvent::warning(&pod.version, "GpuEvicted", format!("Evicting the pod: {why}."));
+    let farewell =
+        |pod: &PodInfo| QueuedEvent::warning(&pod.version, "GpuEvicted", format!("Evicting the pod: {why}."));
     let evictions = leader.evictions_of(&victims, farewell, cluster, now);
     leader.effects.extend(evictions.map(Effect::EvictTogether));
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tessera_allocator::pod::{NodeRules, Resources};
-use tessera_allocator::{Demand, Reason};
+use tessera_allocator::{PodRequest, Reason};
 
 use crate::cluster::Cluster;
 use crate::effect::Effect;
@@ -41,11 +41,11 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    pub(crate) fn new(demand: &Demand, models: BTreeSet<String>) -> Placeholder {
+    pub(crate) fn new(demand: &PodRequest, models: BTreeSet<String>) -> Placeholder {
         let mut hasher = DefaultHasher::new();
         (&demand.rules, &models, demand.resources).hash(&mut hasher);
         let name = format!("tessera-placeholder-{:08x}", hasher.finish() as u32);
-        let Demand { rules, resources, .. } = demand.clone();
+        let PodRequest { rules, resources, .. } = demand.clone();
         Placeholder { name, rules, resources, models, selector: None, gpus: 1, avoided: Arc::default(), domain: None }
     }
 }

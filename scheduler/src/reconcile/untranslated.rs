@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use rustc_hash::FxHashMap;
 
 use crate::effect::Effect;
-use crate::events::PodEvent;
+use crate::events::QueuedEvent;
 use crate::leader::LeaderState;
 use crate::object::{Key, Version};
 
@@ -66,7 +66,7 @@ impl Untranslated {
                 let outcome = if replaces { "It is being replaced." } else { "Create it again." };
                 let message =
                     format!("The pod was created while Tessera did not translate its GPU resources. {outcome}");
-                leader.events.record(&stuck.pod.key, PodEvent::warning(&stuck.pod, "GpuNotTranslated", message));
+                leader.events.record(&stuck.pod.key, QueuedEvent::warning(&stuck.pod, "GpuNotTranslated", message));
             }
             if replaces && leader.evictions.start(&stuck.pod.uid, now) {
                 leader.effects.push(Effect::Evict(stuck.pod.clone()));

@@ -19,7 +19,7 @@ use tessera_api::gpunode::{GpuNode, GpuNodeStatus};
 use tessera_api::names::{ANNOTATION_GANG_EVICTED, ANNOTATION_GANG_STARTED, CONTROLLER, DRIVER, GATE, LABEL_HOLDER};
 use tessera_api::slices::{Layout, pool};
 use tessera_scheduler::{
-    Effect, Examination, Failure, Force, GpuKey, Key, Observed, Obstacle, Outcome, PodEvent, Scheduler, Serve,
+    Effect, Examination, Failure, Force, GpuKey, Key, Observed, Obstacle, Outcome, QueuedEvent, Scheduler, Serve,
     Settings, Turn, Ungate, WriteOutcome, Writer,
 };
 
@@ -53,7 +53,7 @@ pub struct Cluster {
     pub refusal: Option<&'static str>,
     version: u64,
     objects: BTreeMap<(TypeId, Key), Value>,
-    events: Vec<PodEvent>,
+    events: Vec<QueuedEvent>,
 }
 
 /// A name may start with a namespace and a slash.
@@ -384,13 +384,13 @@ impl Cluster {
 /// What pods are told.
 impl Cluster {
     /// Writes the events that are due, and returns all that a pod has had.
-    pub fn events(&mut self, name: &str) -> Vec<PodEvent> {
+    pub fn events(&mut self, name: &str) -> Vec<QueuedEvent> {
         self.events.extend(std::iter::from_fn(|| self.scheduler.take_event()));
         self.events.iter().filter(|event| event.notice.pod.name == key::<Pod>(name).name()).cloned().collect()
     }
 
     #[track_caller]
-    pub fn last_event(&mut self, name: &str) -> PodEvent {
+    pub fn last_event(&mut self, name: &str) -> QueuedEvent {
         let Some(event) = self.events(name).pop() else { panic!("{name} was told nothing") };
         event
     }

@@ -17,7 +17,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::Gpu;
-use tessera_scheduler::{PodEvent, Writer};
+use tessera_scheduler::{QueuedEvent, Writer};
 
 use self::budgets::Budgets;
 use self::gangs::Gangs;
@@ -144,7 +144,7 @@ impl Checker {
         change(&mut self.tally.borrow_mut());
     }
 
-    pub fn note_event(&self, world: &World, event: &PodEvent) {
+    pub fn note_event(&self, world: &World, event: &QueuedEvent) {
         if event.notice.reason == "GpuReclaiming" {
             self.budgets.note_warning(world, &event.notice.pod.uid);
         }

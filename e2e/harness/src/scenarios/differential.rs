@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::whole;
-use tessera_allocator::{Allocator, Catalog, Demand};
+use tessera_allocator::{Allocator, Catalog, PodRequest};
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::names::{CLASS_GPU, CLASS_MIG};
@@ -127,7 +127,7 @@ fn tessera_and_kube_scheduler_agree(c: &Cluster) -> Result<()> {
                 allocator.fleet.update(&name, |node| node.take(gpu, Part::Whole));
             }
             let need = catalog.need(&devices.to_string(), None).with_context(|| devices.to_string())?;
-            let fits = allocator.place(&Demand { needs: vec![need], ..Default::default() }, &[]).is_some();
+            let fits = allocator.place(&PodRequest { needs: vec![need], ..Default::default() }, &[]).is_some();
             cases.push((name, devices, fits));
         }
         for (name, devices, _) in &cases {

@@ -20,7 +20,7 @@ use crate::reconcile::placeholders::Placeholder;
 use crate::reservations::Reservation;
 
 /// What becomes of the GPUs that are saved for a gang.
-pub enum Saving {
+pub enum ReservationChange {
     AsItIs,
     /// With when to think of it.
     NotBefore(Instant),
@@ -32,7 +32,7 @@ pub struct Refusal {
     pub refused: Refused,
     /// `None` leaves them as they are.
     pub placeholders: Option<Vec<Placeholder>>,
-    pub saving: Saving,
+    pub saving: ReservationChange,
     /// The work that the failed trial took.
     pub work: u64,
 }
@@ -49,7 +49,7 @@ pub struct Progress {
 pub fn given_up(cluster: &Cluster, inputs: Inputs) -> Refusal {
     let cost = total_budget(cluster);
     let refused = stamp(Report { cost, ..Report::new(gave_up()) }, 0, inputs);
-    Refusal { refused, placeholders: Some(Vec::new()), saving: Saving::End, work: cost }
+    Refusal { refused, placeholders: Some(Vec::new()), saving: ReservationChange::End, work: cost }
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -160,13 +160,13 @@ pub fn work_out(
     let mut grounds =
         party.preemptor().map_or(Vec::new(), |subject| Grounds::all_for(cluster, subject, preempt_from, inputs));
     let mut saving = match may_save_from(party, state, cluster, inputs) {
-        _ if !own.is_empty() && is_saved_in_vain(party, &own, cluster) => Saving::End,
-        Some(from) if now < from => Saving::NotBefore(from),
+        _ if !own.is_empty() && is_saved_in_vain(party, &own, cluster) => ReservationChange::End,
+        Some(from) if now < from => ReservationChange::NotBefore(from),
         Some(_) => {
             grounds.push(Grounds::Starving);
-            Saving::AsItIs
+            ReservationChange::AsItIs
         }
-        None => Saving::AsItIs,
+        None => ReservationChange::AsItIs,
     };
     let members = Vec::from_iter(party.applicants.iter().map(|applicant| &applicant.pod.version.uid));
     let signature = hash((members, party.roster.started, &grounds));
@@ -190,14 +190,14 @@ pub fn work_out(
         }
     };
     match progress.run(party, cluster, inputs, budget)? {
-        Some(room) if room.grounds == Grounds::Starving => saving = Saving::Start(room.seats),
+        Some(room) if room.grounds == Grounds::Starving => saving = ReservationChange::Start(room.seats),
         Some(room) => return Ok(Step::Preempt(room)),
         None => {}
     }
     let mut report = std::mem::replace(&mut progress.report, Report::new(gave_up()));
     report.expire_by(preempt_from.filter(|from| now < *from));
     if !own.is_empty() && !report.may_reserve {
-        saving = Saving::End;
+        saving = ReservationChange::End;
     }
     let placeholders = Some(std::mem::take(&mut progress.placeholders));
     Ok(Step::Wait(Refusal { refused: stamp(report, signature, inputs), placeholders, saving, work }))

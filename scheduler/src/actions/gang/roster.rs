@@ -10,7 +10,7 @@ use crate::actions::{Inputs, has_claim_in_doubt, shared_claims};
 use crate::cache::gangs::{Gang, Member};
 use crate::cache::pod::{Gate, PodInfo};
 use crate::cluster::Cluster;
-use crate::request::{PodRequest, Reading};
+use crate::request::{Reading, ResolvedRequest};
 
 pub struct Roster {
     /// What the member whose turn it is says of the gang.
@@ -53,7 +53,7 @@ fn stage_of(cluster: &mut Cluster, inputs: Inputs, budget: &mut Budget) -> Resul
     {
         return Ok(Stage::Unready);
     }
-    Ok(match PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
+    Ok(match ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
         Err(_told_in_its_own_turn) => Stage::Unready,
         Ok(request) if request.has_left_its_gang(pending) => Stage::Started,
         Ok(_) => Stage::Ready,

@@ -20,7 +20,7 @@ use crate::cache::pod::{Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::filters::Filters;
 use crate::object::Key;
-use crate::request::{PodRequest, Reading};
+use crate::request::{Reading, ResolvedRequest};
 use crate::snapshot::{Charge, Standing};
 
 /// What placing one member is taken to cost, beside its search.
@@ -30,7 +30,7 @@ const WORK_OF_A_SEAT: u64 = 300;
 pub struct Applicant<'a> {
     pub pod: &'a Arc<PodInfo>,
     pub pending: &'a Pending,
-    pub request: PodRequest,
+    pub request: ResolvedRequest,
     refused: Vec<Arc<str>>,
 }
 
@@ -47,7 +47,7 @@ pub struct Party<'a> {
 #[derive(Clone)]
 pub struct Seat {
     pub pod: Arc<PodInfo>,
-    pub request: PodRequest,
+    pub request: ResolvedRequest,
     /// `None` if it is left to kube-scheduler with no trial.
     pub node: Option<Arc<str>>,
     /// `None` if it needs no more devices of Tessera's.
@@ -82,7 +82,7 @@ impl NodeFilter for Among<'_> {
 
 impl Seat {
     pub fn anywhere(pod: &Arc<PodInfo>) -> Seat {
-        Seat { pod: pod.clone(), request: PodRequest::default(), node: None, placement: None }
+        Seat { pod: pod.clone(), request: ResolvedRequest::default(), node: None, placement: None }
     }
 
     /// Whether Tessera allocates its claims. One that mixes drivers is kube-scheduler's.
@@ -128,7 +128,7 @@ struct Sitting<'a> {
 
 impl Sitting<'_> {
     /// The request, less the claims that it shares with earlier members.
-    fn request_of(&self, applicant: &Applicant) -> PodRequest {
+    fn request_of(&self, applicant: &Applicant) -> ResolvedRequest {
         let mut request = applicant.request.clone();
         while let Some((position, node)) =
             request.claims.iter().enumerate().find_map(|(at, claim)| Some((at, self.shared.get(claim)?)))
@@ -232,7 +232,7 @@ impl<'a> Party<'a> {
         for (pod, pending) in pods.iter().filter_map(|pod| Some((pod, pod.pending.as_deref()?))) {
             if cluster.snapshot.pods.get(pod.key()).is_some() {
                 party.placed.push(pod);
-            } else if let Ok(mut request) = PodRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
+            } else if let Ok(mut request) = ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
                 if !request.demand.needs.is_empty() {
                     request.footprints = cluster.footprints(&request.demand, budget)?;
                 }

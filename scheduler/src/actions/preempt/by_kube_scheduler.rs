@@ -3,7 +3,7 @@
 //! It never preempts for an unallocated claim that it cannot satisfy. So where the GPUs are free and only pods of a
 //! lower priority are in the way, the claim is allocated first. kube-scheduler then chooses and ends the victims.
 
-use tessera_allocator::Demand;
+use tessera_allocator::PodRequest;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::pod::Resources;
 
@@ -48,7 +48,7 @@ pub fn find(
     if !subject.pending.may_preempt || !cluster.snapshot.pods.has_priority_below(priority) {
         return Ok(Found::NoRoom);
     }
-    let gpus_only = Demand { resources: Resources::default(), ..subject.request.demand.clone() };
+    let gpus_only = PodRequest { resources: Resources::default(), ..subject.request.demand.clone() };
     let mut tried = 0;
     for node in cluster.snapshot.allocator.with_room(&gpus_only, NODES_CONSIDERED, budget)? {
         let victims = lower_priority_pods(cluster, &node, priority);

@@ -10,7 +10,7 @@ use tessera_allocator::{Choice, Placement};
 use crate::actions::Subject;
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
-use crate::request::{PodRequest, Reading};
+use crate::request::{Reading, ResolvedRequest};
 
 /// Where each pod's replacement has room.
 pub type Places = Vec<(Arc<PodInfo>, Placement)>;
@@ -24,7 +24,7 @@ pub fn replace(
     let mut requests = Vec::new();
     for pod in pods {
         let Some(pending) = pod.movable.as_deref() else { return Ok(None) };
-        match PodRequest::read(pod, pending, Reading::Anew, cluster, budget)? {
+        match ResolvedRequest::read(pod, pending, Reading::Anew, cluster, budget)? {
             Ok(request) if request.delegated.is_none() && !request.demand.needs.is_empty() => {
                 requests.push((pod, pending, request))
             }

@@ -1,4 +1,4 @@
-//! Compiles claims and their DeviceClasses. Equal claims share one [`Need`], so work on it is done once.
+//! Compiles claims and their DeviceClasses. Equal claims share one [`CompiledClaim`], so work on it is done once.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{Hash, Hasher};
@@ -99,7 +99,7 @@ pub(crate) struct Constraint {
 
 /// What one claim asks for.
 #[derive(Debug)]
-pub struct Need {
+pub struct CompiledClaim {
     pub(crate) id: u64,
     pub(crate) requests: Vec<Vec<Alternative>>,
     pub(crate) constraints: Vec<Constraint>,
@@ -108,21 +108,21 @@ pub struct Need {
     pub(crate) reads_identity: bool,
 }
 
-impl PartialEq for Need {
+impl PartialEq for CompiledClaim {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
 }
 
-impl Eq for Need {}
+impl Eq for CompiledClaim {}
 
-impl Hash for Need {
+impl Hash for CompiledClaim {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.id.hash(state);
     }
 }
 
-impl Need {
+impl CompiledClaim {
     /// Whether the claim has a `GpuShare`, which has no effect on a device that is no share.
     pub fn asks_for_share(&self) -> bool {
         self.requests.iter().flatten().any(|alternative| alternative.configs.asks_for_share())
@@ -221,7 +221,7 @@ struct Class {
 pub struct Catalog {
     classes: HashMap<String, Class>,
     selectors: HashMap<String, Result<Arc<Selector>, SelectorError>>,
-    needs: HashMap<String, Result<Arc<Need>, Problem>>,
+    needs: HashMap<String, Result<Arc<CompiledClaim>, Problem>>,
     made: u64,
 }
 
@@ -265,7 +265,7 @@ impl Catalog {
     }
 
     /// The need of a claim, given as its `spec.devices` in JSON, with its placement annotation.
-    pub fn need(&mut self, devices: &str, placement: Option<&str>) -> Result<Arc<Need>, Problem> {
+    pub fn need(&mut self, devices: &str, placement: Option<&str>) -> Result<Arc<CompiledClaim>, Problem> {
         unlimited(|budget| self.need_within(ClaimText::new(devices, placement), budget))
     }
 
@@ -274,7 +274,7 @@ impl Catalog {
         &mut self,
         text: ClaimText,
         budget: &mut Budget,
-    ) -> Result<Result<Arc<Need>, Problem>, Unfinished> {
+    ) -> Result<Result<Arc<CompiledClaim>, Problem>, Unfinished> {
         let key = format!("{:?}{}", (text.placement, text.models, text.approximate), text.devices);
         if let Some(known) = self.needs.get(&key) {
             return Ok(known.clone());
@@ -325,7 +325,7 @@ impl Catalog {
         Ok(Test { field, reads_identity: selector.may_read(&IDENTITY_ATTRIBUTES), selector })
     }
 
-    fn compile(&mut self, mut claim: DeviceClaim, text: ClaimText) -> Result<Need, Problem> {
+    fn compile(&mut self, mut claim: DeviceClaim, text: ClaimText) -> Result<CompiledClaim, Problem> {
         let classes = Catalog::classes_of(&claim);
         match classes.iter().filter(|class| self.is_foreign(class)).count() {
             foreign if foreign == classes.len() => return Err(Problem::NotOurs),
@@ -404,7 +404,7 @@ impl Catalog {
             Ok(Constraint { attribute, distinct, requests: it.requests.unwrap_or_default() })
         });
         self.made += 1;
-        Ok(Need {
+        Ok(CompiledClaim {
             id: self.made,
             reads_identity: requests.iter().flatten().flat_map(|it| &it.tests).any(|test| test.reads_identity),
             constraints: constraints.collect::<Result<_, Problem>>()?,

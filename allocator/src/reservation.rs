@@ -7,17 +7,17 @@ use crate::budget::{self, Budget, Unfinished};
 use crate::hardware::{GpuSet, members};
 use crate::policy::Score;
 use crate::search::{Outcome, Room};
-use crate::{Allocator, Demand, Node};
+use crate::{Allocator, Node, PodRequest};
 
 /// GPUs of one node that take no new work until a waiting pod has them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Saving {
+pub struct Reservation {
     pub node: String,
     /// One bit for each GPU, by position.
     pub gpus: GpuSet,
 }
 
-impl Saving {
+impl Reservation {
     /// The positions of the GPUs.
     pub fn members(&self) -> impl Iterator<Item = usize> + use<> {
         members(self.gpus)
@@ -37,12 +37,12 @@ impl Allocator {
     /// of a node that must not be chosen, or `None` to pass the node over. If the budget ends, the best so far is taken.
     pub fn nearest_to_free(
         &mut self,
-        demand: &Demand,
+        demand: &PodRequest,
         barred: &dyn Fn(&Node) -> Option<GpuSet>,
         budget: &mut Budget,
-    ) -> Option<Saving> {
+    ) -> Option<Reservation> {
         let mut states = FxHashSet::default();
-        let mut best: Option<((i32, i32, bool), Saving)> = None;
+        let mut best: Option<((i32, i32, bool), Reservation)> = None;
         for node in self.fleet.nodes() {
             budget.spend(budget::NODE);
             let is_open = node.offline.is_none()
@@ -66,7 +66,7 @@ impl Allocator {
                     let key = (merit.alternatives, merit.score.cost, node.free().lacks(demand.resources).is_some());
                     if best.as_ref().is_none_or(|(best, _)| key < *best) {
                         let gpus = picks.iter().filter(|pick| !pick.admin).fold(0, |set, pick| set | 1 << pick.gpu);
-                        best = Some((key, Saving { node: node.name.clone(), gpus }));
+                        best = Some((key, Reservation { node: node.name.clone(), gpus }));
                     }
                 }
                 Ok(_) => {}

@@ -38,6 +38,44 @@ pub fn add_node(driver: &mut Driver, graph: Handle, kind: Kind) -> Result<Handle
     Ok(node)
 }
 
+/// The most that the graph has allocated at once.
+fn peak_of(driver: &mut Driver, graph: Handle) -> Result<u64> {
+    let mut allocated = 0;
+    let mut peak = 0;
+    for node in nodes_of(driver, graph)?.clone() {
+        match driver.get(node)?.kind {
+            Kind::AllocationNode { bytes } => allocated += in_blocks(bytes)?,
+            Kind::FreeNode { address } => {
+                if let Kind::AllocationNode { bytes } = driver.get(address)?.kind {
+                    allocated -= in_blocks(bytes)?;
+                }
+            }
+            _ => {}
+        }
+        peak = peak.max(allocated);
+    }
+    Ok(peak)
+}
+
+/// Each graph keeps addresses for its peak, and all graphs together have addresses for twice the GPU's memory.
+pub fn add_allocation(driver: &mut Driver, graph: Handle, bytes: u64) -> Result<Handle> {
+    let (_, device) = driver.current()?;
+    let (_, memory) = driver.describe(device)?;
+    let node = add_node(driver, graph, Kind::AllocationNode { bytes })?;
+    let mut addresses = peak_of(driver, graph)?;
+    for object in driver.objects.values().filter(|object| object.device == device) {
+        if let Kind::Executable { peak } = object.kind {
+            addresses += peak;
+        }
+    }
+    if addresses > 2 * memory {
+        nodes_of(driver, graph)?.pop();
+        driver.destroy(node)?;
+        bail!(Failure::OutOfMemory);
+    }
+    Ok(node)
+}
+
 fn memory_of(driver: &mut Driver, device: usize) -> Result<Handle> {
     let known = driver.find(device, |kind| *kind == Kind::GraphMemory);
     known.map_or_else(|| driver.make(Object { kind: Kind::GraphMemory, device, context: None, bytes: 0 }, 0), Ok)
@@ -109,20 +147,7 @@ export!(driver;
     }
 
     fn cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) {
-        let mut now = 0;
-        let mut peak = 0;
-        for node in nodes_of(driver, graph)?.clone() {
-            match driver.get(node)?.kind {
-                Kind::AllocationNode { bytes } => now += in_blocks(bytes)?,
-                Kind::FreeNode { address } => {
-                    if let Kind::AllocationNode { bytes } = driver.get(address)?.kind {
-                        now -= in_blocks(bytes)?;
-                    }
-                }
-                _ => {}
-            }
-            peak = peak.max(now);
-        }
+        let peak = peak_of(driver, graph)?;
         Ok(out.put(make(driver, Kind::Executable { peak })?)?)
     }
 

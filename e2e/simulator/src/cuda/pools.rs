@@ -31,7 +31,7 @@ fn used_of(driver: &mut Driver, pool: Handle) -> Result<&mut u64> {
 fn allocate(driver: &mut Driver, bytes: u64, pool: Option<Handle>, stream: Handle) -> Result<Handle> {
     let span = in_blocks(bytes)?;
     if let Some(&graph) = driver.captures.get(&stream) {
-        return graphs::add_node(driver, graph, Kind::AllocationNode { bytes });
+        return graphs::add_allocation(driver, graph, bytes);
     }
     let (_, device) = driver.current()?;
     let pool = pool.map_or_else(|| default_of(driver, device), Ok)?;

@@ -1,5 +1,7 @@
 //! Every way in which CUDA hands out memory.
 
+use std::cell::Cell;
+
 use anyhow::{Result, ensure};
 
 use super::memory;
@@ -41,7 +43,9 @@ fn try_way(
     let (before, _) = memory(cuda)?;
     let got = until_refused((before << 20) / piece + PIECES_BEYOND * (PIECE / piece).max(1), allocate)?;
     let (full, _) = memory(cuda)?;
-    got.iter().try_for_each(|handle| free(*handle))?;
+    for handle in &got {
+        free(*handle)?;
+    }
     cuda.call("cuCtxSynchronize", &[])?;
     let got = (got.len() as u64 * piece) >> 20;
     println!("way {name}: got {got} of {before} MiB, leaving {full} and then {}", memory(cuda)?.0);
@@ -63,7 +67,9 @@ fn instantiate(cuda: &Cuda, stream: u64, pieces: u64) -> Result<u64> {
     for _ in 0..2 {
         let addresses = until_refused(pieces, |_| cuda.get("cuMemAllocAsync", &[PIECE, stream]))?;
         ensure!(addresses.len() as u64 == pieces, "an allocation was refused that was only being captured");
-        addresses.iter().try_for_each(|address| cuda.call("cuMemFreeAsync", &[*address, stream]))?;
+        for address in addresses {
+            cuda.call("cuMemFreeAsync", &[address, stream])?;
+        }
     }
     let mut graph = 0u64;
     cuda.call("cuStreamEndCapture", &[stream, at(&mut graph)])?;
@@ -77,6 +83,25 @@ fn run_graph(cuda: &Cuda, stream: u64, pieces: u64) -> Result<u64> {
     cuda.call("cuGraphLaunch", &[executable, stream])?;
     cuda.call("cuStreamSynchronize", &[stream])?;
     Ok(executable)
+}
+
+/// Runs ever larger graphs. Each replaces the one before it, since the driver has few addresses for graphs.
+fn try_graphs(cuda: &Cuda, stream: u64) -> Result<()> {
+    let largest = Cell::new(None);
+    let replace_largest = |executable| match largest.replace(executable) {
+        Some(replaced) => cuda.call("cuGraphExecDestroy", &[replaced]),
+        None => Ok(()),
+    };
+    let grow = |number| {
+        let executable = run_graph(cuda, stream, number + 1)?;
+        replace_largest(Some(executable))?;
+        Ok(executable)
+    };
+    let end = |_| {
+        replace_largest(None)?;
+        cuda.call("cuDeviceGraphMemTrim", &[0])
+    };
+    try_way(cuda, "graph", PIECE, grow, end)
 }
 
 pub fn try_all(cuda: &Cuda) -> Result<()> {
@@ -114,16 +139,14 @@ pub fn try_all(cuda: &Cuda) -> Result<()> {
     cuda.call("cuMemPoolSetAttribute", &[pool, 4, at(&mut { u64::MAX })])?;
     let (free, _) = memory(cuda)?;
     let kept = until_refused((free << 20) / PIECE, |_| cuda.get("cuMemAllocFromPoolAsync", &[PIECE, pool, stream]))?;
-    kept.iter().try_for_each(|address| to_pool(*address))?;
+    for address in kept {
+        to_pool(address)?;
+    }
     cuda.call("cuCtxSynchronize", &[])?;
     cuda.call("cuMemFree_v2", &[cuda.get("cuMemAlloc_v2", &[(free / 2) << 20])?])?;
     cuda.call("cuMemPoolDestroy", &[pool])?;
 
-    let end_graph = |executable| {
-        cuda.call("cuGraphExecDestroy", &[executable])?;
-        cuda.call("cuDeviceGraphMemTrim", &[0])
-    };
-    try_way(cuda, "graph", PIECE, |number| run_graph(cuda, stream, number + 1), end_graph)?;
+    try_graphs(cuda, stream)?;
 
     let primary = cuda.get("cuCtxGetCurrent", &[])?;
     let (before, _) = memory(cuda)?;

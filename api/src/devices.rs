@@ -81,6 +81,22 @@ impl Gpu {
         }
     }
 
+    /// How much of the GPU `part` is: by compute slices for MIG, by memory for a share or a vGPU.
+    pub fn size_of(&self, part: Part) -> f64 {
+        match (part, self.profile_of(part), &self.mig) {
+            (Part::Share(share), ..) => f64::from(share.memory_mib) / f64::from(self.usable_mib.max(1)),
+            (Part::Vgpu { .. }, ..) => self.size_of_vgpu(self.memory_of(part)),
+            (_, Some(profile), Some(mig)) => f64::from(profile.compute_slices) / f64::from(mig.compute_slices().max(1)),
+            _ => 1.0,
+        }
+    }
+
+    /// How much of the GPU a vGPU with this much memory is.
+    pub fn size_of_vgpu(&self, memory_mib: u32) -> f64 {
+        let alike = self.vgpu_types.iter().filter(|vgpu_type| vgpu_type.memory_mib == memory_mib);
+        1.0 / f64::from(alike.map(|vgpu_type| vgpu_type.max_instances).max().unwrap_or(1).max(1))
+    }
+
     /// The name under which `part` is allocated.
     pub fn device_id(&self, part: Part) -> DeviceId {
         DeviceId { gpu: self.name.clone(), part, label: self.profile_name(part).map(slug).unwrap_or_default() }

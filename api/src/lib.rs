@@ -8,6 +8,7 @@
 //! [`gang`] reads which pods start together, and [`gpubudget`] has what
 //! teams are promised. [`lending`] has the terms on which idle GPUs are lent.
 
+pub mod accounting;
 pub mod activity;
 pub mod config;
 pub mod cuda;

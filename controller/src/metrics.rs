@@ -1,4 +1,5 @@
 //! The controller's metrics. Only the leader reports the fleet, so that sums over replicas are right.
+//! What `kubectl gpu usage` reads comes from every replica, so that a change of leader leaves no gap in it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,8 +11,9 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use parking_lot::Mutex;
+use tessera_api::accounting;
 use tessera_runtime::metrics::{self, Counter, Histogram, Registry, gauge, seconds};
-use tessera_scheduler::{BudgetReport, NodeReport, Obstacle, Scheduler, Waiting};
+use tessera_scheduler::{BudgetReport, Membership, NodeReport, Obstacle, Scheduler, Waiting};
 
 use crate::Controller;
 
@@ -46,6 +48,8 @@ impl Default for Metrics {
 /// What only the planner knows.
 struct Report {
     scheduler_refusals: u64,
+    memberships: Vec<Membership>,
+    borrowed_gpus: BTreeMap<String, f64>,
     /// `None` on a standby.
     fleet: Option<Fleet>,
 }
@@ -62,7 +66,21 @@ fn report(scheduler: &mut Scheduler, now: Instant) -> Report {
         waiting: scheduler.waiting(now),
         budgets: scheduler.budget_reports(),
     });
-    Report { scheduler_refusals: scheduler.scheduler_refusals(), fleet }
+    Report {
+        scheduler_refusals: scheduler.scheduler_refusals(),
+        memberships: scheduler.memberships(),
+        borrowed_gpus: scheduler.borrowed_gpus(),
+        fleet,
+    }
+}
+
+fn fill_usage(report: &Report, registry: &mut Registry) {
+    let memberships = report.memberships.iter().cloned().map(|Membership { namespace, model, budget, .. }| {
+        (vec![("namespace", namespace), ("modelName", model), ("budget", budget)], 1.0)
+    });
+    gauge(registry, accounting::BUDGET, "The GpuBudget that counts a namespace's GPUs of a model", memberships);
+    let borrowed = report.borrowed_gpus.iter().map(|(budget, gpus)| (vec![("budget", budget.clone())], *gpus));
+    gauge(registry, accounting::BORROWED_GPUS, "The GPUs that a team holds beyond its guarantee", borrowed);
 }
 
 fn fill_budgets(budgets: &[BudgetReport], registry: &mut Registry) {
@@ -116,6 +134,7 @@ fn fill(controller: &Controller, report: Option<Report>, registry: &mut Registry
     let scheduler_refusals: Counter = Counter::default();
     scheduler_refusals.inc_by(report.scheduler_refusals);
     registry.register("scheduler_refusals", "Nodes that Tessera chose and kube-scheduler refused", scheduler_refusals);
+    fill_usage(&report, registry);
     if let Some(fleet) = &report.fleet {
         fill_fleet(fleet, registry);
     }

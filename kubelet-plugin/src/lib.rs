@@ -11,6 +11,7 @@ mod backoff;
 mod cdi;
 mod checks;
 mod container_files;
+mod count_usage;
 mod cuda;
 mod devices;
 mod driver;
@@ -23,6 +24,7 @@ mod locks;
 mod metrics;
 mod monitor;
 mod mps;
+mod node_pods;
 mod nvml;
 mod plugin;
 mod prepare;
@@ -34,6 +36,7 @@ pub mod settings;
 pub mod storage;
 mod sweep;
 mod unclaimed;
+mod usage;
 mod vm;
 
 use std::sync::Arc;
@@ -83,11 +86,13 @@ pub async fn serve_with(settings: Settings, options: Options) -> anyhow::Result<
         tokio::join!(publish::heartbeat::stop(&plugin), lending::restore_owners(&plugin));
         outcome
     };
-    // These two go on until the owners are restored.
+    // These go on until the owners are restored.
     let failure = tokio::select! {
         outcome = serving => return outcome,
         result = monitor::run(plugin.clone()) => result.context("following the GPUs"),
         result = lending::run(plugin.clone()) => result.context("lending GPUs"),
+        result = count_usage::run(plugin.clone()) => result.context("counting the use of GPUs"),
+        Err(error) = plugin.follow_pods() => Err(error).context("following the node's pods"),
     };
     publish::heartbeat::stop(&plugin).await;
     failure

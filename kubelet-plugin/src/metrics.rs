@@ -42,6 +42,7 @@ fn bytes(mib: u32) -> f64 {
 fn fill(plugin: &Plugin, registry: &mut Registry) {
     registry.register("kubelet_call_seconds", "Preparing or unpreparing one claim", plugin.metrics.calls.clone());
     registry.register("share_overruns", "Times that a share went over its memory", plugin.metrics.overruns.clone());
+    plugin.usage.register(&plugin.settings.node, registry);
     let node = || ("Hostname", plugin.settings.node.clone());
     let checks = plugin.checks.lock().clone();
     let passed = checks.iter().map(|it| (vec![node(), ("check", it.name.clone())], f64::from(it.level == Level::Ok)));

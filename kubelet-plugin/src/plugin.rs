@@ -25,9 +25,11 @@ use crate::inventory::Inventory;
 use crate::lending::Board;
 use crate::locks::Locks;
 use crate::metrics::Metrics;
+use crate::node_pods::NodePods;
 use crate::prepare::Leaving;
 use crate::record::{ClaimUid, Record, Store};
 use crate::settings::{Options, Settings};
+use crate::usage;
 
 const EVICTION_LIFE: Duration = Duration::from_secs(300);
 
@@ -54,6 +56,8 @@ pub struct Plugin {
     pub checks: Mutex<Vec<Check>>,
     pub activity: Tracker,
     pub loans: Board,
+    pub pods: NodePods,
+    pub usage: usage::Counters,
     pub metrics: Metrics,
     evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
     runtime: tokio::runtime::Handle,
@@ -63,6 +67,7 @@ pub struct Plugin {
 
 impl Plugin {
     pub fn open(settings: Settings, options: Options, client: kube::Client) -> anyhow::Result<Plugin> {
+        usage::check_label_keys(&options.usage_labels)?;
         let state = settings.state_dir();
         for folder in [&state, &settings.host.run_dir] {
             fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
@@ -84,6 +89,8 @@ impl Plugin {
             checks: Mutex::default(),
             activity: Tracker::open(settings.host.run_dir.join("activity.json")),
             loans: Board::open(settings.host.run_dir.join("lending.json")),
+            pods: NodePods::default(),
+            usage: usage::Counters::open(settings.host.run_dir.join("usage.json")),
             metrics: Metrics::default(),
             evictions: Mutex::default(),
             runtime: tokio::runtime::Handle::current(),
@@ -126,6 +133,19 @@ impl Plugin {
     pub async fn scanned(&self) {
         let mut changed = self.changed.subscribe();
         while !self.inventory.lock().scanned && changed.changed().await.is_ok() {}
+    }
+
+    /// Starts to follow the node's pods, if loans or the recorded labels need them.
+    pub async fn follow_pods(&self) -> anyhow::Result<()> {
+        if !self.options.lend && self.options.usage_labels.is_empty() {
+            return Ok(());
+        }
+        // A node without GPUs costs the API server nothing.
+        let mut changed = self.changed.subscribe();
+        while self.inventory.lock().gpus.is_empty() {
+            changed.changed().await?;
+        }
+        self.pods.start(&self.client, &self.settings.node, &self.options.usage_labels).await
     }
 
     /// The claims that have no record, though a damaged one or a spec shows that they were prepared here.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use tessera_api::accounting::LabelKey;
 use tessera_api::gpunode::Use;
 
 use crate::driver::Extra;
@@ -113,6 +114,9 @@ pub struct Options {
     /// Serve the metrics only to callers that send the token in this file.
     #[arg(long, value_name = "FILE")]
     pub(crate) metrics_token_file: Option<PathBuf>,
+    /// Count the use of GPUs by these labels of pods or their namespaces. For this the plugin reads both.
+    #[arg(long, value_delimiter = ',', value_name = "KEY")]
+    pub(crate) usage_labels: Vec<LabelKey>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
@@ -137,6 +141,7 @@ impl Default for Options {
             max_suspend_seconds: MAX_SUSPEND_SECONDS,
             counters: Counters::default(),
             metrics_token_file: None,
+            usage_labels: Vec::new(),
         }
     }
 }

@@ -26,6 +26,8 @@ pub const PORT: u16 = 9400;
 
 /// The labels of one series.
 pub type Labels = Vec<(&'static str, String)>;
+/// The labels and the value of one series.
+pub type Series = (Vec<(String, String)>, f64);
 /// A histogram for each set of labels.
 pub type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
@@ -36,8 +38,25 @@ pub fn seconds() -> Histogram {
 
 /// Adds a gauge with these series.
 pub fn gauge(registry: &mut Registry, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
-    let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-    series.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
+    let with_owned_names = |labels: Labels| labels.into_iter().map(|(name, value)| (name.into(), value)).collect();
+    gauges(registry, name, help, series.into_iter().map(|(labels, value)| (with_owned_names(labels), value)));
+}
+
+/// As [`gauge`], where the names of the labels come from the settings.
+pub fn gauges(registry: &mut Registry, name: &str, help: &str, series: impl IntoIterator<Item = Series>) {
+    let family = Family::<_, Gauge<f64, AtomicU64>>::default();
+    for (labels, value) in series {
+        family.get_or_create(&labels).inc_by(value);
+    }
+    registry.register(name, help, family);
+}
+
+/// Adds a counter with these series, whose totals are kept elsewhere.
+pub fn counters(registry: &mut Registry, name: &str, help: &str, series: impl IntoIterator<Item = Series>) {
+    let family = Family::<_, Counter<f64, AtomicU64>>::default();
+    for (labels, total) in series {
+        family.get_or_create(&labels).inc_by(total);
+    }
     registry.register(name, help, family);
 }
 
@@ -48,7 +67,8 @@ pub fn counter(registry: &mut Registry, name: &str, help: &str, total: f64) {
 
 /// What `fill` registers, as a scrape gets it.
 pub fn text(fill: impl FnOnce(&mut Registry)) -> String {
-    let (mut registry, mut text) = (Registry::with_prefix("tessera"), String::new());
+    let mut registry = Registry::with_prefix("tessera");
+    let mut text = String::new();
     fill(&mut registry);
     // Writing to a string cannot fail.
     let _ = encode(&mut text, &registry);

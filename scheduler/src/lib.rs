@@ -61,7 +61,7 @@ pub use self::observe::Observed;
 use self::queue::Lanes;
 use self::reconcile::Reconcilers;
 pub use self::reconcile::placeholders::Placeholder;
-pub use self::report::{BudgetReport, NodeReport, Waiting};
+pub use self::report::{BudgetReport, Membership, NodeReport, Waiting};
 pub use self::reservations::ReservationRecord;
 pub use self::settings::{FaultEviction, GangKeys, MinimumRun, Moves, Preemption, Settings, TOPOLOGY_LABELS};
 

@@ -40,6 +40,15 @@ pub struct BudgetReport {
     pub status: GpuBudgetStatus,
 }
 
+/// The GpuBudget that counts one namespace's GPUs of one model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Membership {
+    pub namespace: String,
+    pub model: String,
+    pub budget: String,
+}
+
 fn report(node: &Node) -> NodeReport {
     let mut models: BTreeMap<String, Capacity> = BTreeMap::new();
     for (position, gpu) in node.gpus().iter().enumerate() {
@@ -62,6 +71,24 @@ impl Scheduler {
             Some(BudgetReport { name: name.clone(), guaranteed, limit, status })
         });
         reports.collect()
+    }
+
+    /// Which budget counts what. A standby knows this too.
+    pub fn memberships(&self) -> Vec<Membership> {
+        let teams = self.cluster.snapshot.pods.accounts.counting_teams();
+        let memberships = teams.into_iter().map(|(namespace, model, team)| Membership {
+            namespace: namespace.into(),
+            model: model.into(),
+            budget: team.name.clone(),
+        });
+        memberships.collect()
+    }
+
+    /// By budget, the GPUs that its team holds beyond its guarantee. A standby knows this too.
+    pub fn borrowed_gpus(&self) -> BTreeMap<String, f64> {
+        let accounts = &self.cluster.snapshot.pods.accounts;
+        let borrowed = |team| (accounts.team(team).name.clone(), in_gpus(accounts.borrowed_by(team).max(0)));
+        accounts.all_teams().map(borrowed).collect()
     }
 
     /// What waits, by obstacle. The usual obstacle is always listed.

@@ -97,6 +97,11 @@ metrics:
   # Labels for those objects, by which your Prometheus or Grafana selects them.
   labels: {}
 
+usage:
+  # The labels by which `kubectl gpu usage` can group: a pod's own, or else its namespace's. Unless the list is empty,
+  # each plugin may read pods and namespaces.
+  labels: [team, project, app, app.kubernetes.io/name]
+
 shares:
   # Stop or Report: what happens to a share that uses more than its memory.
   onOverrun: Stop

@@ -9,7 +9,6 @@ use parking_lot::{Condvar, Mutex};
 use tessera_api::lending::{Participant, Report, Standing, Totals};
 use tokio::sync::watch;
 
-use super::pods::Caches;
 use super::ram::Census;
 use crate::storage;
 
@@ -65,7 +64,6 @@ pub struct Board {
     requested: Condvar,
     news: watch::Sender<()>,
     census: Mutex<Option<(Arc<Census>, Instant)>>,
-    pub caches: Mutex<Option<Caches>>,
 }
 
 /// An ordinary claim that is being prepared.
@@ -100,7 +98,6 @@ impl Board {
             requested: Condvar::new(),
             news: watch::Sender::new(()),
             census: Mutex::default(),
-            caches: Mutex::default(),
         }
     }
 

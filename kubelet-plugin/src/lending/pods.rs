@@ -1,21 +1,15 @@
-//! Follows this node's pods and the namespaces, and keeps the terms in the records up to date.
+//! Keeps the terms in the records up to date with the pods and their namespaces.
 
-use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::core::PartialObjectMeta;
-use kube::runtime::reflector::{self, ObjectRef, Store};
-use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
-use tokio::sync::watch;
+use kube::Api;
 use tokio::time::{sleep, timeout};
 
 use super::terms;
+use crate::node_pods::Caches;
 use crate::plugin::Plugin;
 use crate::record::{Record, Terms};
 
@@ -24,44 +18,11 @@ const READ_LIMIT: Duration = Duration::from_secs(3);
 const SETTLE: Duration = Duration::from_millis(100);
 const RESYNC_EVERY: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
-pub struct Caches {
-    pods: Store<Pod>,
-    namespaces: Store<PartialObjectMeta<Namespace>>,
-}
-
-fn cache<K>(plugin: &Plugin, config: watcher::Config, changed: watch::Sender<()>) -> Store<K>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
-{
-    let (store, writer) = reflector::store();
-    let trim = |object: &mut K| {
-        object.meta_mut().managed_fields = None;
-        object.annotations_mut().retain(|key, _| key.starts_with("tessera.dev/"));
-        object.labels_mut().retain(|key, _| key.starts_with("tessera.dev/"));
-    };
-    let events = watcher(Api::<K>::all(plugin.client.clone()), config).default_backoff().modify(trim);
-    tokio::spawn(events.reflect(writer).for_each(move |event| {
-        match event {
-            Ok(_) => changed.send_replace(()),
-            Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
-        }
-        std::future::ready(())
-    }));
-    store
-}
-
-impl Caches {
-    /// `None` if no pod of the claim is known.
-    fn terms_of(&self, record: &Record) -> Option<Terms> {
-        let uses_claim = |pod: &&Pod| {
-            pod.metadata.namespace.as_ref() == Some(&record.namespace)
-                && terms::claims_of(pod).any(|claim| claim == record.name)
-        };
-        let all = self.pods.state();
-        let pods = Vec::from_iter(all.iter().map(Arc::as_ref).filter(uses_claim));
-        terms::of_claim(&pods, &self.namespaces.get(&ObjectRef::new(&record.namespace))?.metadata)
-    }
+/// `None` if no pod of the claim is known.
+fn cached_terms(caches: &Caches, record: &Record) -> Option<Terms> {
+    let pods = caches.pods_of(record);
+    let pods = Vec::from_iter(pods.iter().map(Arc::as_ref));
+    terms::of_claim(&pods, &caches.namespace(&record.namespace)?.metadata)
 }
 
 async fn read_terms(plugin: &Plugin, record: &Record) -> anyhow::Result<Option<Terms>> {
@@ -78,8 +39,7 @@ pub async fn terms_of_new(plugin: &Plugin, record: &Record) -> Terms {
     if !plugin.options.lend {
         return Terms::default();
     }
-    let caches = plugin.loans.caches.lock().clone();
-    if let Some(terms) = caches.and_then(|caches| caches.terms_of(record)) {
+    if let Some(terms) = plugin.pods.caches().and_then(|caches| cached_terms(&caches, record)) {
         return terms;
     }
     let read = read_terms(plugin, record).await;
@@ -88,7 +48,7 @@ pub async fn terms_of_new(plugin: &Plugin, record: &Record) -> Terms {
 
 fn update_records(plugin: &Plugin, caches: &Caches) {
     for record in plugin.records.all() {
-        let Some(terms) = caches.terms_of(&record) else { continue };
+        let Some(terms) = cached_terms(caches, &record) else { continue };
         let takes_part = terms.offers_gpu() || terms.command.is_some();
         let is_news = record.lending.as_ref().map_or(takes_part, |lending| lending.terms != terms);
         if is_news && let Err(error) = plugin.records.change_lending(&record.uid, |lending| lending.terms = terms) {
@@ -102,23 +62,13 @@ pub async fn follow(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
     if !plugin.options.lend {
         return Ok(());
     }
-    // A node without GPUs costs the API server nothing.
-    let mut inventory = plugin.changed.subscribe();
-    while plugin.inventory.lock().gpus.is_empty() {
-        inventory.changed().await?;
-    }
-    let (sender, mut changed) = watch::channel(());
-    let own = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", plugin.settings.node);
-    let caches = Caches {
-        pods: cache(plugin, watcher::Config::default().fields(&own), sender.clone()),
-        namespaces: cache(plugin, watcher::Config::default(), sender),
-    };
-    tokio::try_join!(caches.pods.wait_until_ready(), caches.namespaces.wait_until_ready())?;
-    *plugin.loans.caches.lock() = Some(caches.clone());
+    let mut changed = plugin.pods.changed.subscribe();
     loop {
         changed.mark_unchanged();
-        let (shared, current) = (plugin.clone(), caches.clone());
-        tokio::task::spawn_blocking(move || update_records(&shared, &current)).await?;
+        if let Some(caches) = plugin.pods.caches() {
+            let shared = plugin.clone();
+            tokio::task::spawn_blocking(move || update_records(&shared, &caches)).await?;
+        }
         tokio::select! {
             () = sleep(RESYNC_EVERY) => {}
             signal = changed.changed() => signal?,

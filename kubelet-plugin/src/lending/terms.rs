@@ -7,19 +7,10 @@ use tessera_api::lending::{Departure, allows_guests, parse_suspend_after};
 use tessera_api::names::{ANNOTATION_COMMAND, ANNOTATION_OPPORTUNISTIC, ANNOTATION_SUSPEND_AFTER};
 use tessera_api::quantity::Quantity;
 
+use crate::node_pods::claims_of;
 use crate::record::{Allowance, Terms};
 
 const LONGEST_COMMAND: usize = 80;
-
-/// The names of the pod's ResourceClaims, as far as they have been made.
-pub fn claims_of(pod: &Pod) -> impl Iterator<Item = &str> {
-    let named = pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten());
-    let generated = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
-    let extended = pod.status.iter().flat_map(|status| &status.extended_resource_claim_status);
-    let named = named.filter_map(|claim| claim.resource_claim_name.as_deref());
-    let generated = generated.filter_map(|claim| claim.resource_claim_name.as_deref());
-    named.chain(generated).chain(extended.map(|claim| claim.resource_claim_name.as_str()))
-}
 
 fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))

@@ -140,6 +140,19 @@ impl Accounts {
         team.map_or(Account::Outside(model), |team| Account::Team(*team))
     }
 
+    /// Each namespace and model whose GPUs a team counts, with that team.
+    pub fn counting_teams(&self) -> Vec<(&str, &str, &Team)> {
+        let mut all = Vec::new();
+        for namespace in self.teams.by_namespace.keys() {
+            for (position, model) in (0..).zip(&self.models) {
+                if let Account::Team(team) = self.account_of(namespace, position) {
+                    all.push((namespace.as_str(), &*model.name, self.team(team)));
+                }
+            }
+        }
+        all
+    }
+
     /// What this much of a model costs a namespace. `None` if no accounts are kept.
     pub fn charge(&self, namespace: &str, model: &str, amount: Amount) -> Option<Charge> {
         Some(Charge { account: self.account_of(namespace, self.model(model)?), amount })

@@ -18,6 +18,9 @@ spec:
   {{- include "tessera.placement" (list $root $root.Values.kubeletPlugin) | nindent 2 }}
   affinity: {{ toJson $root.Values.kubeletPlugin.affinity }}
 {{- end }}
+{{- define "tessera.usageLabels" -}}
+{{ dig "usage" "labels" (list "team" "project" "app" "app.kubernetes.io/name") .Values.AsMap | join "," }}
+{{- end }}
 {{- define "tessera.nodeFlags" -}}
 - --host-root=/host
 {{- with .Values.nvidiaDriverRoot }}
@@ -75,6 +78,9 @@ spec:
             {{- end }}
             {{- if dig "lending" "enabled" true .Values.AsMap }}
             - --lend
+            {{- end }}
+            {{- with include "tessera.usageLabels" . }}
+            - --usage-labels={{ . }}
             {{- end }}
             - --max-return-seconds={{ dig "lending" "maxReturnSeconds" 15 .Values.AsMap | int }}
             - --max-suspend-seconds={{ dig "lending" "maxSuspendSeconds" 1800 .Values.AsMap | int }}
@@ -160,7 +166,7 @@ spec:
 {{- define "tessera.plugin.cluster" -}}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
-{{- if dig "lending" "enabled" true .Values.AsMap }}
+{{- if or (dig "lending" "enabled" true .Values.AsMap) (include "tessera.usageLabels" .) }}
 - {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
 {{- end }}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}

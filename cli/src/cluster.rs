@@ -59,7 +59,20 @@ pub fn checked<'a>(what: &str, name: &'a str) -> anyhow::Result<&'a str> {
 }
 
 impl Connection {
+    /// The namespace that was named, unless `-A` overrules it.
+    pub fn named_namespace(&self) -> anyhow::Result<Option<&str>> {
+        match &self.namespace {
+            Some(namespace) if !self.all_namespaces => checked("--namespace", namespace).map(Some),
+            _ => Ok(None),
+        }
+    }
+
     pub async fn open(&self) -> anyhow::Result<Cluster> {
+        self.open_with_patience(Duration::from_secs(60)).await
+    }
+
+    /// `patience` is how long to wait for one answer, unless `--request-timeout` says so.
+    pub async fn open_with_patience(&self, patience: Duration) -> anyhow::Result<Cluster> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut config = match &self.kubeconfig {
             Some(path) => Config::from_custom_kubeconfig(
@@ -77,7 +90,7 @@ impl Connection {
         // The client would retry an eviction that a disruption budget refuses, silently and for minutes.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
-        config.read_timeout = Some(self.request_timeout.unwrap_or(Duration::from_secs(60))).filter(|it| !it.is_zero());
+        config.read_timeout = Some(self.request_timeout.unwrap_or(patience)).filter(|it| !it.is_zero());
         Ok(Cluster {
             namespace: checked("--namespace", self.namespace.as_ref().unwrap_or(&config.default_namespace))?.into(),
             named_namespace: self.namespace.is_some() && !self.all_namespaces,

@@ -1,20 +1,32 @@
 //! Completion: scripts for shells that run `kubectl-gpu`, and the answers that kubectl asks a plugin for.
 
+mod wanted;
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, FromArgMatches, ValueEnum};
 use clap_complete::Shell;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::ResourceExt;
 use kube::api::ListParams;
-use tessera_api::gpunode::GpuNode;
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tessera_api::device_id::slug;
+use tessera_api::gpunode::{Gpu, GpuNode};
 
-use crate::cluster::{Connection, list};
+use self::wanted::{Completion, Wanted};
+use crate::cluster::{Cluster, Connection, list};
 use crate::output::print;
 
 pub const COMMAND: &str = "__complete";
-/// kubectl's codes for completing file names, and for not doing so.
-const DIRECTIVES: [&str; 2] = [":0", ":4"];
+/// The last line of an answer tells kubectl's script what else to do.
+const COMPLETE_FILES: &str = ":0";
+const ADD_A_SPACE: &str = ":4";
+const ADD_NO_SPACE: &str = ":6";
+const ANSWER_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Target {
@@ -45,56 +57,73 @@ pub fn script(arguments: &Arguments) -> anyhow::Result<()> {
     print(&String::from_utf8_lossy(&script))
 }
 
-/// The names of the objects that `what` takes, which is a command or the flag `namespace`.
-async fn names(what: &str, before: &[String]) -> anyhow::Result<Vec<String>> {
-    let typed = std::iter::once("gpu").chain(before.iter().map(String::as_str));
-    let cluster =
-        Connection::from_arg_matches(&crate::Arguments::command().ignore_errors(true).try_get_matches_from(typed)?)?
-            .open()
-            .await?;
-    match what {
-        "namespace" => list(&cluster.all(), ListParams::default(), |it: Namespace| Some(it.name_any())).await,
-        "why" | "top" | "suspend" | "resume" => {
-            list(&cluster.scoped(), ListParams::default(), |it: Pod| Some(it.name_any())).await
+/// The cluster that the flags name which have been typed so far.
+async fn cluster_of(typed: &[String]) -> anyhow::Result<Cluster> {
+    let words = std::iter::once("gpu").chain(typed.iter().map(String::as_str));
+    let flags = crate::Arguments::command().ignore_errors(true).try_get_matches_from(words)?;
+    Connection::from_arg_matches(&flags)?.open().await
+}
+
+async fn names<K>(api: Api<K>) -> anyhow::Result<Vec<String>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    list(&api, ListParams::default(), |object| Some(object.name_any())).await
+}
+
+/// The GPUs of one node, or of all.
+async fn gpus(cluster: &Cluster, only: Option<&str>) -> anyhow::Result<Vec<Gpu>> {
+    let of_node = |node: GpuNode| {
+        if only.is_some_and(|name| name != node.name_any()) { None } else { Some(node.status?.gpus) }
+    };
+    Ok(list(&cluster.all(), ListParams::default(), of_node).await?.concat())
+}
+
+async fn look_up(wanted: &Wanted, typed: &[String]) -> anyhow::Result<Vec<String>> {
+    let cluster = || cluster_of(typed);
+    match wanted {
+        Wanted::Words(words) => Ok(words.clone()),
+        Wanted::Files => Ok(Vec::new()),
+        Wanted::Namespaces => names(cluster().await?.all::<Namespace>()).await,
+        Wanted::Pods => names(cluster().await?.scoped::<Pod>()).await,
+        Wanted::Deployments => names(cluster().await?.scoped::<Deployment>()).await,
+        Wanted::Jobs => names(cluster().await?.scoped::<Job>()).await,
+        Wanted::StatefulSets => names(cluster().await?.scoped::<StatefulSet>()).await,
+        Wanted::Nodes => names(cluster().await?.all::<GpuNode>()).await,
+        Wanted::GpusOfNode(node) => {
+            let count = gpus(&cluster().await?, Some(node)).await?.len();
+            Ok((0..count).map(|number| number.to_string()).collect())
         }
-        _ => list(&cluster.all(), ListParams::default(), |it: GpuNode| Some(it.name_any())).await,
+        Wanted::MigProfiles => {
+            let gpus = gpus(&cluster().await?, None).await?;
+            let profiles = gpus.into_iter().flat_map(|gpu| gpu.mig).flat_map(|mig| mig.profiles);
+            Ok(profiles.map(|profile| profile.name).collect::<BTreeSet<_>>().into_iter().collect())
+        }
+        Wanted::Models => {
+            let gpus = gpus(&cluster().await?, None).await?;
+            Ok(gpus.iter().map(|gpu| slug(&gpu.product_name)).collect::<BTreeSet<_>>().into_iter().collect())
+        }
     }
 }
 
 /// Prints what could stand in the place of the last word.
 pub async fn candidates(words: &[String]) -> anyhow::Result<()> {
-    let (last, before) = words.split_last().map_or(("", words), |(last, before)| (last, before));
+    let (last, typed) = words.split_last().map_or(("", words), |(last, typed)| (last, typed));
     let mut root = crate::Arguments::command();
     root.build();
-    let command = before.iter().find_map(|word| root.find_subcommand(word));
-    let flags = || command.unwrap_or(&root).get_arguments();
-    let is_typed = |flag: &&clap::Arg| {
-        let spellings = [flag.get_long().map(|it| format!("--{it}")), flag.get_short().map(|it| format!("-{it}"))];
-        flag.get_action().takes_values() && spellings.iter().flatten().any(|it| Some(it) == before.last())
+    let Completion { prefix, partial, wanted } = wanted::after(&root, typed, last);
+    // An error would land in the line that is being typed, so a cluster that does not answer has no names.
+    let found = match tokio::time::timeout(ANSWER_LIMIT, look_up(&wanted, typed)).await {
+        Ok(Ok(found)) => found,
+        Ok(Err(_)) | Err(_) => Vec::new(),
     };
-    let values =
-        |flag: &clap::Arg| Vec::from_iter(flag.get_possible_values().iter().map(|it| it.get_name().to_owned()));
-    let ask = async |what| {
-        tokio::time::timeout(Duration::from_secs(3), names(what, before))
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_default()
+    let mut lines: Vec<String> = found.iter().map(|name| format!("{prefix}{name}")).collect();
+    lines.retain(|candidate| candidate.starts_with(partial));
+    let directive = match &lines[..] {
+        _ if wanted == Wanted::Files => COMPLETE_FILES,
+        [only] if only.ends_with(':') => ADD_NO_SPACE,
+        _ => ADD_A_SPACE,
     };
-    let all = match (flags().find(is_typed), command.map(clap::Command::get_name)) {
-        (Some(flag), _) if flag.get_id() == "namespace" => ask("namespace").await,
-        (Some(flag), _) => values(flag),
-        _ if last.starts_with('-') => flags().filter_map(|flag| Some(format!("--{}", flag.get_long()?))).collect(),
-        (_, None) => root.get_subcommands().filter(|it| !it.is_hide_set()).map(|it| it.get_name().into()).collect(),
-        (
-            _,
-            Some(
-                name @ ("why" | "top" | "suspend" | "resume" | "status" | "doctor" | "cordon" | "uncordon" | "drain"
-                | "release"),
-            ),
-        ) => ask(name).await,
-        _ => flags().filter(|flag| flag.is_positional()).flat_map(values).collect(),
-    };
-    let matching = all.iter().map(String::as_str).filter(|it| it.starts_with(last));
-    print(&String::from_iter(matching.chain([DIRECTIVES[usize::from(!all.is_empty())]]).map(|it| format!("{it}\n"))))
+    lines.push(directive.into());
+    print(&(lines.join("\n") + "\n"))
 }

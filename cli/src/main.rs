@@ -22,6 +22,7 @@ mod status;
 mod suspend;
 mod taint_rules;
 mod top;
+mod usage;
 mod why;
 mod world;
 
@@ -52,6 +53,8 @@ enum Command {
     Defrag(defrag::Arguments),
     /// Show each pod's use against its allocation, and what idle pods could do with
     Top(top::Arguments),
+    /// Report who held which GPUs over some time, how much they used, and the cost
+    Usage(usage::Arguments),
     /// Move an idle pod's GPU memory to its RAM, until it calls CUDA again
     Suspend(suspend::Suspend),
     /// Give a suspended pod its GPU back, or end every loan
@@ -85,21 +88,22 @@ type Passed = bool;
 async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Passed> {
     let cluster = || connection.open();
     match command {
-        Command::Status(it) => status::run(&cluster().await?, &it).await?,
-        Command::Why(it) => why::run(&cluster().await?, &it).await?,
-        Command::Fit(it) => return fit::run(&cluster().await?, &it).await,
+        Command::Status(arguments) => status::run(&cluster().await?, &arguments).await?,
+        Command::Why(arguments) => why::run(&cluster().await?, &arguments).await?,
+        Command::Fit(arguments) => return fit::run(&cluster().await?, &arguments).await,
         Command::Defrag(arguments) => return defrag::run(&cluster().await?, &arguments).await,
-        Command::Top(it) => top::run(&cluster().await?, &it).await?,
+        Command::Top(arguments) => top::run(&cluster().await?, &arguments).await?,
+        Command::Usage(arguments) => usage::run(&connection, &arguments).await?,
         Command::Suspend(arguments) => return suspend::suspend(&cluster().await?, &arguments).await,
         Command::Resume(arguments) => return suspend::resume(&cluster().await?, &arguments).await,
-        Command::Cordon(it) => cordon::set(&cluster().await?, &it, true).await.map(drop)?,
-        Command::Drain(it) => return drain::run(&cluster().await?, &it).await,
-        Command::Uncordon(it) => cordon::set(&cluster().await?, &it, false).await.map(drop)?,
+        Command::Cordon(arguments) => cordon::set(&cluster().await?, &arguments, true).await.map(drop)?,
+        Command::Drain(arguments) => return drain::run(&cluster().await?, &arguments).await,
+        Command::Uncordon(arguments) => cordon::set(&cluster().await?, &arguments, false).await.map(drop)?,
         Command::Release(arguments) => release::run(&cluster().await?, &arguments).await?,
-        Command::Doctor(it) => return doctor::run(&cluster().await?, &it).await,
-        Command::Lint(it) => return lint::run(&it),
-        Command::Simulate(it) => simulate::run(&it)?,
-        Command::Completion(it) => complete::script(&it)?,
+        Command::Doctor(arguments) => return doctor::run(&cluster().await?, &arguments).await,
+        Command::Lint(arguments) => return lint::run(&arguments),
+        Command::Simulate(arguments) => simulate::run(&arguments)?,
+        Command::Completion(arguments) => complete::script(&arguments)?,
         Command::Complete { words } => complete::candidates(&words).await?,
     }
     Ok(true)
@@ -108,7 +112,8 @@ async fn run(Arguments { connection, command }: Arguments) -> anyhow::Result<Pas
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     match run(Arguments::parse()).await {
-        Ok(passed) => ExitCode::from(u8::from(!passed)),
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(1),
         Err(error) => {
             eprintln!("error: {}", output::plain(&format!("{error:#}")));
             ExitCode::from(2)

@@ -28,13 +28,18 @@ pub struct Output {
 }
 
 impl Format {
-    /// Prints `value`, or what `text` makes of it. `text` is told whether to be wide.
-    pub fn show(self, value: &impl Serialize, text: impl FnOnce(bool) -> String) -> anyhow::Result<()> {
-        print(&match self {
+    /// `value` in this format, or what `text` makes of it. `text` is told whether to be wide.
+    pub fn render(self, value: &impl Serialize, text: impl FnOnce(bool) -> String) -> anyhow::Result<String> {
+        Ok(match self {
             Format::Text | Format::Wide => text(self == Format::Wide),
             Format::Json => serde_json::to_string_pretty(value)? + "\n",
             Format::Yaml => serde_saphyr::to_string(value)?,
         })
+    }
+
+    /// Prints what [`Format::render`] gives.
+    pub fn show(self, value: &impl Serialize, text: impl FnOnce(bool) -> String) -> anyhow::Result<()> {
+        print(&self.render(value, text)?)
     }
 }
 

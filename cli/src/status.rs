@@ -4,6 +4,7 @@ mod budgets;
 mod layout;
 mod lending;
 mod render;
+mod watch;
 
 use std::collections::BTreeMap;
 
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// Show only these nodes
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
+    /// Keep running, and show the status again whenever it has changed
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -197,13 +201,22 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
 }
 
 pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()> {
+    if arguments.watch {
+        watch::run(arguments.output.format, async || read(cluster, arguments).await).await
+    } else {
+        crate::output::print(&read(cluster, arguments).await?)
+    }
+}
+
+/// The status now, as it is to be printed.
+async fn read(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<String> {
     let snapshot = Snapshot::read(cluster).await?;
     for name in &arguments.nodes {
         ensure!(snapshot.statuses.contains_key(name), "there is no GPU node {name}; see `kubectl get gpunodes`");
     }
     let mut report = report(&snapshot, &arguments.nodes, cluster.named_namespace.then_some(&cluster.namespace));
     report.budgets = budgets::read(cluster).await?;
-    arguments.output.format.show(&report, |wide| {
+    arguments.output.format.render(&report, |wide| {
         let gpus = if !report.nodes.is_empty() {
             render::report(&report, wide, !arguments.nodes.is_empty())
         } else if cluster.named_namespace {

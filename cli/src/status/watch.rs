@@ -1,0 +1,60 @@
+//! `--watch`: shows the status again whenever it has changed.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::output::{Format, plain};
+
+const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+/// The pause is this many times as long as a reading took, so that a large cluster is not read all the time.
+const PAUSE_FACTOR: u32 = 10;
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+/// What stands before each status.
+fn heading(format: Format, is_terminal: bool, now: Timestamp) -> String {
+    let time = now.strftime("%H:%M:%S UTC");
+    match format {
+        Format::Json => String::new(),
+        Format::Yaml => "---\n".into(),
+        Format::Text | Format::Wide if is_terminal => format!("Last changed at {time}. Press Ctrl-C to stop.\n\n"),
+        Format::Text | Format::Wide => format!("--- {time}\n"),
+    }
+}
+
+fn show(format: Format, status: &str) -> std::io::Result<()> {
+    let is_terminal = std::io::stdout().is_terminal();
+    if is_terminal && matches!(format, Format::Text | Format::Wide) {
+        // Past the stream that takes colours out, since this is needed with NO_COLOR too.
+        write!(std::io::stdout(), "{CLEAR_SCREEN}")?;
+    }
+    let mut out = anstream::stdout();
+    write!(out, "{}{status}", heading(format, is_terminal, Timestamp::now()))?;
+    out.flush()
+}
+
+/// Runs until it is interrupted or nobody reads its output. Only a failure of the first reading ends it.
+pub async fn run(format: Format, read: impl AsyncFn() -> anyhow::Result<String>) -> anyhow::Result<()> {
+    let mut shown: Option<Result<String, String>> = None;
+    loop {
+        let began = Instant::now();
+        let reading = match read().await {
+            Err(error) if shown.is_none() => return Err(error),
+            reading => reading.map_err(|error| format!("{error:#}")),
+        };
+        if shown.as_ref() != Some(&reading) {
+            match &reading {
+                Ok(status) => match show(format, status) {
+                    Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
+                    written => written?,
+                },
+                Err(error) => {
+                    eprintln!("warning: the status above may be out of date, and is read again: {}", plain(error))
+                }
+            }
+        }
+        shown = Some(reading);
+        tokio::time::sleep(SHORTEST_PAUSE.max(began.elapsed() * PAUSE_FACTOR)).await;
+    }
+}

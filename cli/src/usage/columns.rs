@@ -1,0 +1,81 @@
+//! The columns and the sentences that the table and the page have in common.
+
+use super::report::{Figures, Report};
+use crate::output::age;
+
+pub const NOT_KNOWN: &str = "-";
+
+pub struct Column {
+    pub title: &'static str,
+    pub meaning: &'static str,
+    /// One for each row, and then the total.
+    pub cells: Vec<String>,
+}
+
+/// With as many places as tell the rows apart, where all of them add up to `total`.
+pub fn number(value: f64, total: f64) -> String {
+    let places = match total {
+        ..1.0 => 3,
+        ..100.0 => 2,
+        ..10_000.0 => 1,
+        _ => 0,
+    };
+    format!("{value:.places$}")
+}
+
+pub fn money(amount: f64) -> String {
+    format!("{amount:.2}")
+}
+
+pub fn title(report: &Report) -> String {
+    let scope = report.namespace.as_ref().map(|namespace| format!(" in namespace {namespace}")).unwrap_or_default();
+    format!("GPU hours{scope} by {}", report.by)
+}
+
+/// What the gaps mean for the figures, if there are any.
+pub fn coverage(report: &Report) -> Option<String> {
+    if report.gaps.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "Prometheus has data for {}% of the nodes' time. What was used in the gaps may be missing from the figures",
+        report.coverage_percent
+    ))
+}
+
+/// A column that would be empty in most clusters is left out if it is.
+pub fn of(report: &Report) -> Vec<Column> {
+    let total = &report.total;
+    let hours = |hours: f64| Some(number(hours, total.all_hours()));
+    let time = |seconds: f64| age(seconds.round() as u64);
+    let mut columns = Vec::new();
+    let mut add = |title, meaning, cell: &dyn Fn(&Figures) -> Option<String>| {
+        let rows = report.rows.iter().map(|row| &row.figures).chain([total]);
+        columns.push(Column { title, meaning, cells: rows.map(|row| cell(row).unwrap_or(NOT_KNOWN.into())).collect() });
+    };
+    add("Allocated", "GPU hours that pods held. A part of a GPU counts by its size.", &|row| {
+        hours(row.allocated_hours)
+    });
+    add("Busy", "Allocated hours in which the pod kept its GPU working.", &|row| hours(row.busy_hours));
+    add("Idle", "Allocated hours in which it did not.", &|row| hours(row.idle_hours));
+    if total.unmeasured_hours > 0.0 {
+        let meaning = "Allocated hours whose use is not known, as for virtual machines.";
+        add("Unmeasured", meaning, &|row| hours(row.unmeasured_hours));
+    }
+    add("Used", "The busy part of the busy and idle hours.", &|row| Some(format!("{:.0}%", row.busy_percent?)));
+    add("Borrowed", "Allocated hours beyond what the team's budget guarantees.", &|row| hours(row.borrowed_hours?));
+    add("Lent", "Idle hours in which the pod was suspended and another pod had its GPU.", &|row| hours(row.lent_hours));
+    if total.guest_hours > 0.0 {
+        add("As guest", "Hours on GPUs that others had lent, on top of the allocated ones.", &|row| {
+            hours(row.guest_hours)
+        });
+    }
+    add("Pods", "Pods that got their GPUs.", &|row| Some(row.pods.to_string()));
+    add("Mean wait", "Their mean time from creation to a node.", &|row| row.mean_wait_seconds.map(time));
+    add("Max wait", "The longest such time.", &|row| row.longest_wait_seconds.map(time));
+    if report.has_prices {
+        add("Cost", "The hours at the given prices. A lent hour is the guest's cost.", &|row| row.cost.map(money));
+        add("Idle cost", "The part of the cost that paid for idle hours.", &|row| row.idle_cost.map(money));
+    }
+    columns
+}

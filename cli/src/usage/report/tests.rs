@@ -1,0 +1,89 @@
+use tessera_api::accounting::State;
+
+use super::*;
+use crate::usage::prices::Price;
+use crate::usage::read::Use;
+use crate::usage::window::{DAY, HOUR};
+
+fn used(namespace: &str, model: &str, label: Option<&str>, hours: &[(State, f64)]) -> (Tenant, Use) {
+    let tenant = Tenant { namespace: namespace.into(), model: model.into(), label: label.map(String::from) };
+    let gpu_seconds = hours.iter().map(|(state, hours)| (*state, hours * HOUR as f64)).collect();
+    (tenant, Use { gpu_seconds, pods: 2.0, wait_seconds: 40.0, longest_wait_seconds: 30.0 })
+}
+
+/// A day with no tenants is one without data.
+fn day(number: i64, tenants: &[(Tenant, Use)], budgets: Option<Budgets>) -> PeriodData {
+    let time = Window { since: number * DAY, until: (number + 1) * DAY };
+    let slot = Slot { time, scraped_nodes: tenants.len() as u32, missing_nodes: 0, has_controller: budgets.is_some() };
+    PeriodData { time, slots: vec![slot], tenants: tenants.iter().cloned().collect(), budgets, warnings: Vec::new() }
+}
+
+/// On the first day `first` and `lab` are one team, which borrows 12 hours, and `batch` is a guest. The second has no data.
+pub fn two_days(first: &str) -> Vec<PeriodData> {
+    let tenants = [
+        used(first, "NVIDIA H100", Some("vision"), &[(State::Busy, 20.0), (State::Idle, 6.0), (State::Lent, 4.0)]),
+        used("lab", "Tesla T4", None, &[(State::Unmeasured, 10.0)]),
+        used("batch", "NVIDIA H100", None, &[(State::Guest, 4.0)]),
+    ];
+    let in_team = |(tenant, _): &(Tenant, Use)| ((tenant.namespace.clone(), tenant.model.clone()), "research".into());
+    let budgets = Budgets {
+        counting: tenants[..2].iter().map(in_team).collect(),
+        borrowed_seconds: [("research".into(), 12.0 * HOUR as f64)].into(),
+    };
+    vec![day(0, &tenants, Some(budgets)), day(1, &[], None)]
+}
+
+pub fn report(data: &[PeriodData], by: &str, prices: &[&str], namespace: Option<&str>) -> Report {
+    let prices: Vec<Price> = prices.iter().map(|price| price.parse().unwrap()).collect();
+    let question = Question {
+        window: Window { since: 0, until: data.len() as i64 * DAY },
+        grouping: &by.parse().unwrap(),
+        namespace,
+        namespace_labels: &[("lab".into(), Some("speech".into()))].into(),
+        prices: &Prices::of(&prices).unwrap(),
+        currency: None,
+    };
+    Report::of(&question, data)
+}
+
+fn column<T>(report: &Report, figure: impl Fn(&Figures) -> T) -> Vec<(&str, T)> {
+    report.rows.iter().map(|row| (row.name.as_str(), figure(&row.figures))).collect()
+}
+
+#[test]
+fn a_lent_hour_is_paid_once_and_by_the_guest() {
+    let report = report(&two_days("web"), "namespace", &["h100=3", "1"], None);
+    assert_eq!(column(&report, |row| row.allocated_hours), [("web", 30.0), ("lab", 10.0), ("batch", 0.0)]);
+    assert_eq!(column(&report, |row| row.cost), [("web", Some(78.0)), ("lab", Some(10.0)), ("batch", Some(12.0))]);
+    assert_eq!(report.total.idle_hours, 10.0);
+    assert_eq!(report.total.idle_cost, Some(18.0));
+    assert_eq!(report.total.busy_percent, Some(66.7));
+    assert_eq!(report.total.mean_wait_seconds, Some(20.0));
+}
+
+#[test]
+fn what_a_team_borrowed_is_shared_out_by_what_each_held() {
+    let data = two_days("web");
+    let borrowed = |figures: &Figures| figures.borrowed_hours.unwrap();
+    assert_eq!(column(&report(&data, "namespace", &[], None), borrowed), [("web", 9.0), ("lab", 3.0), ("batch", 0.0)]);
+    assert_eq!(column(&report(&data, "budget", &[], None), borrowed), [("research", 12.0), ("(none)", 0.0)]);
+    assert_eq!(column(&report(&data, "model", &[], Some("lab")), borrowed), [("Tesla T4", 3.0)]);
+}
+
+#[test]
+fn what_is_not_known_is_not_zero() {
+    let mut data = two_days("web");
+    data[0].budgets = None;
+    let report = report(&data, "budget", &["h100=3", "a100=2"], None);
+    assert_eq!(column(&report, |row| (row.borrowed_hours, row.cost)), [("(unknown)", (None, None))]);
+    assert_eq!(report.periods[1].total, None);
+    assert_eq!(report.coverage_percent, 50.0);
+    assert!(report.notes[0].contains("Tesla T4") && report.notes[1].contains("a100=2"), "{:?}", report.notes);
+}
+
+#[test]
+fn a_label_that_was_not_recorded_is_taken_from_the_namespace() {
+    let report = report(&two_days("web"), "label:team", &[], None);
+    assert_eq!(column(&report, Figures::all_hours), [("vision", 30.0), ("speech", 10.0), ("(unknown)", 4.0)]);
+    assert!(report.notes[0].starts_with("For 32% of the GPU hours the label team"), "{:?}", report.notes);
+}

@@ -10,7 +10,7 @@ use tessera_api::gpunode::{Gpu, GpuNodeStatus};
 use tessera_api::usage::Usage;
 
 use crate::hardware::{self, GpuSet, Hardware};
-use crate::pod::{NodeFacts, Resources, ZONE_LABEL};
+use crate::pod::{Exclusion, NodeFacts, NodeRules, Resources, ZONE_LABEL};
 use crate::taints::GpuTaint;
 
 /// The fleet remembers this many changes, and as many again as it has nodes.
@@ -141,6 +141,13 @@ impl Node {
     /// How much of a GPU `part` is, from 0 to 1.
     pub fn size_of(&self, gpu: usize, part: Part) -> f64 {
         self.hardware.size(gpu, part)
+    }
+}
+
+impl NodeRules {
+    /// The weight of the pod's preferences that `node` meets, or why the pod cannot go there.
+    pub fn check<'a>(&self, node: &'a Node) -> Result<i32, Exclusion<'a>> {
+        self.check_facts(&node.name, &node.facts, &node.hardware.status.driver.cuda_version)
     }
 }
 

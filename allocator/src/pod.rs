@@ -16,7 +16,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tessera_api::cuda::Cuda;
 
 pub use self::amounts::Amounts;
-use crate::Node;
 
 /// What a pod requests, or a node has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -238,20 +237,26 @@ impl NodeRules {
         }
     }
 
-    /// The weight of the pod's preferences that `node` meets, or why the pod cannot go there.
-    pub fn check<'a>(&self, node: &'a Node) -> Result<i32, Exclusion<'a>> {
+    /// [`NodeRules::check`] for a node with this name and these facts, whose driver runs `cuda_version`.
+    pub(crate) fn check_facts<'a>(
+        &self,
+        name: &str,
+        facts: &'a NodeFacts,
+        cuda_version: &str,
+    ) -> Result<i32, Exclusion<'a>> {
         if let Some(needs) = self.cuda
-            && let Some(has) = Cuda::parse(&node.hardware.status.driver.cuda_version).filter(|has| *has < needs)
+            && let Some(has) = Cuda::parse(cuda_version)
+            && has < needs
         {
             return Err(Exclusion::Cuda(has, needs));
         }
-        if !self.selects(&node.name, &node.facts.labels) {
+        if !self.selects(name, &facts.labels) {
             return Err(Exclusion::Selector);
         }
-        if let Some(taint) = node.facts.taints.iter().find(|taint| !self.tolerates(taint)) {
+        if let Some(taint) = facts.taints.iter().find(|taint| !self.tolerates(taint)) {
             return Err(Exclusion::Taint(taint));
         }
-        let met = self.preferred().iter().filter(|term| term_matches(&term.preference, &node.name, &node.facts.labels));
+        let met = self.preferred().iter().filter(|term| term_matches(&term.preference, name, &facts.labels));
         Ok(met.map(|term| term.weight).sum())
     }
 

@@ -14,7 +14,9 @@ mod binding;
 mod call;
 mod cost;
 mod device;
+mod environment;
 mod functions;
+mod growth;
 mod lists;
 mod pattern;
 mod quantity;
@@ -105,7 +107,7 @@ impl Selector {
     ///
     /// A few calls are inexact only for certain values, so this too can give [`SelectorError::Unsupported`].
     pub fn matches(&self, device: &DeviceView) -> Result<bool, SelectorError> {
-        let mut context = Context::with_env(functions::environment());
+        let mut context = Context::with_env(environment::shared());
         context.set_variable_resolver(device.variables()?);
         binding::install(&mut context, &self.bound).map_err(|error| explain(error, device))?;
         match call::watch_for_decline(|| Value::resolve_val(&self.program, &context)) {

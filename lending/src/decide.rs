@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Call, Gate, Intent, Role, Side, Situation, State, Wish};
+use crate::{Call, Ending, Gate, Intent, Role, Side, Situation, State, Wish};
 
 /// What an owner must find free beside a guest's memory, for the kernels that it loads next.
 const HEADROOM: u64 = 1 << 30;
@@ -12,25 +12,6 @@ const LINGER: Duration = Duration::from_secs(30);
 const LEAST_GRACE: Duration = Duration::from_secs(1);
 /// The time of a move is only an estimate.
 const CAUTION: f64 = 1.1;
-
-/// Why a guest loses the GPU for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// The owner is back, and the guest may not be suspended.
-    Evicted,
-    /// To suspend it would keep the owner waiting for too long.
-    TooSlow,
-    SuspendedTooLong,
-    /// One of its processes does not pass the gate.
-    Stray,
-    /// The driver has lost its state, or refuses to move it.
-    Failed,
-    /// An ordinary claim has been allocated on the GPU.
-    Displaced,
-    /// Its namespace or the node takes no guests any more.
-    Barred,
-    Rebooted,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {

@@ -14,12 +14,14 @@
 #![doc(hidden)]
 
 mod decide;
+mod driver;
 mod growth;
 pub mod model;
 mod pace;
 mod situation;
 
-pub use self::decide::{Ending, Step, next};
+pub use self::decide::{Step, next};
+pub use self::driver::{Call, State};
 pub use self::growth::Growth;
 pub use self::pace::Pace;
-pub use self::situation::{Call, Gate, Intent, Limits, Process, Role, Side, Situation, State, Underway, Wish};
+pub use self::situation::{Ending, Gate, Intent, Limits, Process, Role, Side, Situation, Underway, Wish};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, Pace};
+use crate::{Call, Pace, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -35,27 +35,6 @@ pub enum Gate {
     /// New processes wait, and so does a call that runs out of memory.
     Crowded,
     Closed,
-}
-
-/// A process's state in the driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
-    Unknown,
-    Running,
-    Locked,
-    Checkpointed,
-    /// What it had on the GPU is lost.
-    Failed,
-}
-
-/// One of the driver's checkpoint calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Call {
-    GetState,
-    Lock,
-    Checkpoint,
-    Restore,
-    Unlock,
 }
 
 /// A process that has started CUDA.
@@ -97,6 +76,25 @@ pub enum Wish {
     Suspend,
 }
 
+/// Why a guest loses the GPU for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The owner is back, and the guest may not be suspended.
+    Evicted,
+    /// To suspend it would keep the owner waiting for too long.
+    TooSlow,
+    SuspendedTooLong,
+    /// One of its processes does not pass the gate.
+    Stray,
+    /// The driver has lost its state, or refuses to move it.
+    Failed,
+    /// An ordinary claim has been allocated on the GPU.
+    Displaced,
+    /// Its namespace or the node takes no guests any more.
+    Barred,
+    Rebooted,
+}
+
 /// A call that the driver has yet to answer.
 #[derive(Clone, Copy, Debug)]
 pub struct Underway {
@@ -136,18 +134,6 @@ pub struct Situation {
     pub underway: Option<Underway>,
     pub pace: Pace,
     pub limits: Limits,
-}
-
-impl Call {
-    /// The state that a success leaves.
-    pub fn result(self) -> State {
-        match self {
-            Call::GetState => State::Unknown,
-            Call::Lock | Call::Restore => State::Locked,
-            Call::Checkpoint => State::Checkpointed,
-            Call::Unlock => State::Running,
-        }
-    }
 }
 
 impl Side {

@@ -9,6 +9,7 @@ use cel::common::ast::{ComprehensionExpr, Expr, LiteralValue};
 
 use super::device;
 use super::functions::Function;
+use super::growth::Growth;
 use super::pattern::{MAX_STEPS, Pattern};
 use super::syntax::{keys_and_values, string_literal};
 
@@ -22,37 +23,6 @@ const DEVICE_ENTRIES: f64 = 32.0;
 const DEVICE_TEXT: f64 = 64.0;
 /// The longest text that a number turns into.
 const NUMBER_TEXT: f64 = 32.0;
-
-/// How a function's result and work relate to its operands. The work is linear unless a variant says otherwise.
-#[derive(Clone, Copy)]
-pub(super) enum Growth {
-    /// A value of fixed size.
-    Scalar,
-    /// No larger than one of the operands.
-    Same,
-    /// An element of the first operand.
-    Element,
-    /// An element of the first operand, found without reading the others.
-    Lookup,
-    /// The operand as text, perhaps with escapes.
-    Text,
-    Concat,
-    Replace,
-    Split,
-    Join,
-    Format,
-    Flatten,
-    /// A list as long as the operand says.
-    Range,
-    /// A scalar, from comparing every part of one operand with the whole of the other.
-    Pairs,
-    /// Elements of the first operand, from comparing them with each other.
-    Reorder,
-    /// Part of the first operand, found by the regular expression in the second.
-    Search,
-    /// A list of such parts.
-    SearchAll,
-}
 
 /// Upper bounds at one level of nesting. Floats, because they saturate instead of overflowing.
 #[derive(Clone, Copy, Default)]

@@ -1,31 +1,30 @@
-//! The table of every function and operator that a selector may use, and the environment built from it.
+//! The table of every function and operator that a selector may use.
 //!
 //! A function without a body is the `cel` crate's. One with a body is registered as a global function under a name
 //! that CEL source cannot spell, takes operands of any type, and checks them itself.
 
 use std::cmp::Ordering;
-use std::sync::{Arc, LazyLock};
 
 use cel::common::ast::{CallExpr, Expr, operators as op};
 use cel::common::functions::Function as Body;
-use cel::common::types::{DYN_TYPE, Kind};
+use cel::common::types::Kind;
 use cel::common::value::CowVal;
-use cel::{DeclarationError, Env, ExecutionError, IdedExpr, extensions};
+use cel::{ExecutionError, IdedExpr};
 
 use super::call::{Args, Outcome, arg, boolean, int, mismatch};
-use super::cost::Growth::{self, *};
 use super::device::Domains;
+use super::growth::Growth::{self, *};
 use super::quantity::CelQuantity;
 use super::version::CelVersion;
-use super::{binding, lists, quantity, rewrite, strings, version};
+use super::{lists, quantity, strings, version};
 
 pub(super) struct Function {
     pub(super) name: &'static str,
     is_method: bool,
     /// The possible numbers of arguments between the parentheses.
-    arities: &'static [usize],
+    pub(super) arities: &'static [usize],
     pub(super) growth: Growth,
-    body: Option<Body>,
+    pub(super) body: Option<Body>,
 }
 
 const fn global(name: &'static str, arities: &'static [usize], growth: Growth) -> Function {
@@ -36,7 +35,7 @@ const fn method(name: &'static str, arities: &'static [usize], growth: Growth) -
     Function { name, is_method: true, arities, growth, body: None }
 }
 
-static FUNCTIONS: &[Function] = &[
+pub(super) static FUNCTIONS: &[Function] = &[
     // Operators.
     global(op::LOGICAL_AND, &[2], Scalar),
     global(op::LOGICAL_OR, &[2], Scalar),
@@ -168,29 +167,6 @@ impl Function {
     pub(super) fn body_name(&self) -> Option<String> {
         self.body.map(|_| format!("{}{}", if self.is_method { "@." } else { "@" }, self.name))
     }
-}
-
-/// The macros and functions, shared by every selector.
-pub(super) fn environment() -> Arc<Env> {
-    static ENVIRONMENT: LazyLock<Arc<Env>> =
-        LazyLock::new(|| Arc::new(build_environment().expect("the function table has no duplicates")));
-    Arc::clone(&ENVIRONMENT)
-}
-
-fn build_environment() -> Result<Env, DeclarationError> {
-    let mut env = Env::stdlib();
-    env.add_extension(extensions::strings)?;
-    env.add_extension(extensions::lists)?;
-    env.add_macro(rewrite::bind_macro())?;
-    env.add_overload(binding::RAISE, binding::RAISE, vec![DYN_TYPE], binding::raise)?;
-    for function in FUNCTIONS {
-        let Some((name, body)) = function.body_name().zip(function.body) else { continue };
-        for arity in function.arities {
-            let operands = (0..arity + usize::from(function.is_method)).map(|_| DYN_TYPE).collect();
-            env.add_overload(&name, &format!("{name}/{arity}"), operands, body)?;
-        }
-    }
-    Ok(env)
 }
 
 /// `==`. A quantity or version on the left refuses any other type but null, though `!=` calls the two unequal.

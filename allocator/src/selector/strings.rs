@@ -1,11 +1,12 @@
 //! The string functions that the `cel` crate lacks or answers differently. Indexes count code points.
 
-use cel::ExecutionError;
+use std::sync::LazyLock;
+
 use cel::common::types::{CelBool, CelDouble, CelInt, CelList, CelString, CelUInt};
 use cel::common::value::{CowVal, Val};
+use cel::{Env, ExecutionError};
 
 use super::call::{Args, Outcome, arg, boolean, decline, list, mismatch, optional_int_arg, position, text, text_arg};
-use super::functions::environment;
 use super::pattern::Pattern;
 
 pub(super) fn index_of<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
@@ -20,7 +21,8 @@ pub(super) fn last_index_of<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
 
 /// The offset operand, and every index at which the second operand occurs in the first.
 fn occurrences(function: &str, args: &[CowVal]) -> Result<(Option<usize>, Vec<usize>), ExecutionError> {
-    let (haystack, needle) = (text_arg(function, args, 0)?, text_arg(function, args, 1)?);
+    let haystack = text_arg(function, args, 0)?;
+    let needle = text_arg(function, args, 1)?;
     // For an offset outside the string, some releases of cel-go give an error and others -1.
     let inside = |offset: i64| {
         let index = usize::try_from(offset).ok().filter(|&index| index < haystack.chars().count());
@@ -34,13 +36,14 @@ fn occurrences(function: &str, args: &[CowVal]) -> Result<(Option<usize>, Vec<us
 
 /// The crate's conversion, except for the doubles that Go writes with an exponent.
 pub(super) fn string<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
+    static STANDARD_LIBRARY: LazyLock<Env> = LazyLock::new(Env::stdlib);
     if let Ok(double) = arg::<CelDouble>("string", &args, 0)
         && *double.inner() != 0.0
         && !(1e-4..1e6).contains(&double.inner().abs())
     {
         return Err(decline("string() is applied to a very large or very small double".to_owned()));
     }
-    let convert = environment().find_overload("string", &args).ok_or_else(|| mismatch("string", &args))?;
+    let convert = STANDARD_LIBRARY.find_overload("string", &args).ok_or_else(|| mismatch("string", &args))?;
     convert(args)
 }
 
@@ -48,11 +51,16 @@ pub(super) fn string<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
 ///
 /// The crate follows a later specification than Kubernetes for the other clauses.
 pub(super) fn format_clauses(template: &str) -> Result<(Vec<(String, char)>, String), String> {
-    let (mut clauses, mut literal) = (Vec::new(), String::new());
+    let mut clauses = Vec::new();
+    let mut literal = String::new();
     let mut chars = template.chars();
-    while let Some(c) = chars.next() {
-        match if c == '%' { chars.next() } else { Some('%') } {
-            Some('%') => literal.push(c),
+    while let Some(character) = chars.next() {
+        if character != '%' {
+            literal.push(character);
+            continue;
+        }
+        match chars.next() {
+            Some('%') => literal.push('%'),
             Some(verb @ ('s' | 'd')) => clauses.push((std::mem::take(&mut literal), verb)),
             _ => return Err("format() has a clause other than %s and %d".to_owned()),
         }
@@ -86,8 +94,8 @@ fn render(value: &dyn Val, verb: char) -> Option<String> {
 
 /// The first matches of the second argument in the first.
 fn found(function: &str, args: &[CowVal], limit: usize) -> Result<Vec<String>, ExecutionError> {
-    let (subject, pattern) =
-        (text_arg(function, args, 0)?, Pattern::compile(text_arg(function, args, 1)?).map_err(decline)?);
+    let subject = text_arg(function, args, 0)?;
+    let pattern = Pattern::compile(text_arg(function, args, 1)?).map_err(decline)?;
     Ok(pattern.find_all(subject).map_err(decline)?.take(limit).map(String::from).collect())
 }
 
@@ -102,5 +110,5 @@ pub(super) fn find<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
 /// Successive matches up to the limit, if that is not negative.
 pub(super) fn find_all<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
     let limit = optional_int_arg("findAll", &args, 2)?.and_then(|limit| usize::try_from(limit).ok());
-    Ok(list(found("findAll", &args, limit.unwrap_or(usize::MAX))?.into_iter().map(|it| text(it).into_owned())))
+    Ok(list(found("findAll", &args, limit.unwrap_or(usize::MAX))?.into_iter().map(|part| text(part).into_owned())))
 }

@@ -9,8 +9,8 @@ use std::thread;
 use cel::IdedExpr;
 use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, MapExpr};
 
-use super::functions::{self, Function};
-use super::{device, rewrite, strings};
+use super::functions::Function;
+use super::{device, environment, rewrite, strings};
 
 /// The longest expression, which is also the API server's limit.
 pub(super) const MAX_BYTES: usize = 10 * 1024;
@@ -38,7 +38,7 @@ pub(super) fn parse(expression: &str) -> Result<IdedExpr, String> {
 }
 
 fn parse_and_check(expression: &str) -> Result<IdedExpr, String> {
-    let parser = functions::environment().parser().max_recursion_depth(MAX_DEPTH).error_recovery_limit(0);
+    let parser = environment::shared().parser().max_recursion_depth(MAX_DEPTH).error_recovery_limit(0);
     let tree = parser.parse(expression).map_err(|failure| match failure.errors.first() {
         Some(error) if !failure.errors.iter().any(|error| error.msg.contains("Recursion limit")) => {
             format!("it does not parse at line {}, column {}: {:.200}", error.pos.0, error.pos.1, error.msg)

@@ -110,8 +110,8 @@ impl Memory {
     }
 }
 
-fn lower(a: Option<u32>, b: Option<u32>) -> Option<u32> {
-    a.into_iter().chain(b).min()
+fn lower(left: Option<u32>, right: Option<u32>) -> Option<u32> {
+    left.into_iter().chain(right).min()
 }
 
 impl MpsLimits {

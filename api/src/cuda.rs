@@ -18,7 +18,7 @@ pub struct Cuda(pub u32);
 impl Cuda {
     /// Reads `12`, `12.4` or `12.4.1`. A driver runs every update of a version, so a third number is ignored.
     pub fn parse(text: &str) -> Option<Cuda> {
-        let numbers = text.trim().trim_start_matches(['v', 'V']).split('.').map(|it| it.parse().ok());
+        let numbers = text.trim().trim_start_matches(['v', 'V']).split('.').map(|number| number.parse().ok());
         match numbers.collect::<Option<Vec<u32>>>()?[..] {
             [major @ 1..100] => Some(Cuda(major * 1000)),
             [major @ 1..100, minor @ 0..100] | [major @ 1..100, minor @ 0..100, _] => {

@@ -100,8 +100,8 @@ pub fn gpu_name(pci_bus_id: &str) -> String {
 
 /// A profile's or type's name in the characters that a device name allows: `1g10gb-me` for `1g.10gb+me`.
 pub fn slug(name: &str) -> String {
-    let legal = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    name.chars().filter(|&c| c != '.').map(legal).take(20).collect()
+    let legal = |character: char| if character.is_ascii_alphanumeric() { character.to_ascii_lowercase() } else { '-' };
+    name.chars().filter(|&character| character != '.').map(legal).take(20).collect()
 }
 
 impl fmt::Display for Strategy {
@@ -150,7 +150,7 @@ impl DeviceId {
 }
 
 fn parse(name: &str) -> Option<DeviceId> {
-    if name.len() > 63 || !name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-') {
+    if name.len() > 63 || !name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-') {
         return None;
     }
     let words: Vec<&str> = name.split('-').collect();

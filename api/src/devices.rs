@@ -27,20 +27,36 @@ impl Gpu {
     /// Every part but shares, as far as it is offered. Smaller MIG
     /// profiles come first, so that kube-scheduler's first fit takes the smallest that will do.
     pub fn offered_parts(&self) -> Vec<Part> {
-        let mut parts = Vec::from_iter(self.uses.contains(&Use::Whole).then_some(Part::Whole));
-        parts.extend(self.uses.contains(&Use::Vfio).then_some(Part::Vfio));
-        for it in self.vgpu_types.iter().filter(|_| self.uses.contains(&Use::Vgpu)) {
-            parts.extend((0..it.max_instances.min(MAX_SLOTS)).map(|slot| Part::Vgpu { kind: it.id, slot }));
+        let mut parts = Vec::new();
+        if self.uses.contains(&Use::Whole) {
+            parts.push(Part::Whole);
+        }
+        if self.uses.contains(&Use::Vfio) {
+            parts.push(Part::Vfio);
+        }
+        if self.uses.contains(&Use::Vgpu) {
+            for vgpu in &self.vgpu_types {
+                parts.extend((0..vgpu.max_instances.min(MAX_SLOTS)).map(|slot| Part::Vgpu { kind: vgpu.id, slot }));
+            }
         }
         let Some(mig) = &self.mig else { return parts };
-        for instance in mig.instances.iter().filter(|_| self.offers_instances) {
-            let (profile, start) = (instance.profile_id, instance.start);
-            parts.extend(instance.devices.iter().map(|device| Part::Static { profile, start, compute: device.id }));
+        if self.offers_instances {
+            for instance in &mig.instances {
+                for device in &instance.devices {
+                    parts.push(Part::Static {
+                        profile: instance.profile_id,
+                        start: instance.start,
+                        compute: device.id,
+                    });
+                }
+            }
         }
         if self.uses.contains(&Use::Mig) {
             let taken = mig.static_footprint();
             let mut profiles: Vec<&Profile> = mig.profiles.iter().collect();
-            profiles.sort_by_key(|p| (p.capacity.memory_mib, p.compute_slices, p.capacity.ofa_engines, p.id));
+            profiles.sort_by_key(|profile| {
+                (profile.capacity.memory_mib, profile.compute_slices, profile.capacity.ofa_engines, profile.id)
+            });
             for profile in profiles {
                 // The last placements are the ones that fewest other profiles can use.
                 let free = profile.starts.iter().rev().filter(|&&start| mig.footprint(profile, start) & taken == 0);
@@ -76,8 +92,10 @@ impl Gpu {
         match part {
             Part::Whole | Part::Vfio => self.memory_mib,
             Part::Share(share) => share.memory_mib,
-            Part::Vgpu { kind, .. } => self.vgpu_type(kind).map_or(0, |it| it.memory_mib),
-            Part::Slice { .. } | Part::Static { .. } => self.profile_of(part).map_or(0, |it| it.capacity.memory_mib),
+            Part::Vgpu { kind, .. } => self.vgpu_type(kind).map_or(0, |vgpu| vgpu.memory_mib),
+            Part::Slice { .. } | Part::Static { .. } => {
+                self.profile_of(part).map_or(0, |profile| profile.capacity.memory_mib)
+            }
         }
     }
 
@@ -201,51 +219,52 @@ impl Builder {
 
 /// `part` of `gpu` as it is published, or as it would be.
 pub fn device(driver: &Driver, gpu: &Gpu, part: Part) -> Device {
-    let mut it = Builder::default();
-    it.string("productName", &gpu.product_name);
-    it.string("brand", &gpu.brand);
-    it.string("architecture", &gpu.architecture);
-    it.string("addressingMode", gpu.addressing_mode.as_deref().unwrap_or_default());
-    it.version("cudaComputeCapability", &gpu.compute_capability);
-    it.version("driverVersion", &driver.version);
-    it.version("cudaDriverVersion", &driver.cuda_version);
-    it.string("resource.kubernetes.io/pciBusID", &gpu.pci_bus_id);
-    it.string("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().unwrap_or_default());
-    it.int("resource.kubernetes.io/numaNode", gpu.numa_node);
-    it.string("tessera.dev/rawDriverVersion", &driver.version);
-    it.int("tessera.dev/nvlinkGroup", gpu.nvlink_group);
-    it.string(if matches!(part, Part::Whole | Part::Vfio) { "uuid" } else { "parentUUID" }, &gpu.uuid);
-    it.string("type", part.kind());
+    let mut builder = Builder::default();
+    builder.string("productName", &gpu.product_name);
+    builder.string("brand", &gpu.brand);
+    builder.string("architecture", &gpu.architecture);
+    builder.string("addressingMode", gpu.addressing_mode.as_deref().unwrap_or_default());
+    builder.version("cudaComputeCapability", &gpu.compute_capability);
+    builder.version("driverVersion", &driver.version);
+    builder.version("cudaDriverVersion", &driver.cuda_version);
+    builder.string("resource.kubernetes.io/pciBusID", &gpu.pci_bus_id);
+    builder.string("resource.kubernetes.io/pcieRoot", gpu.pcie_root.as_deref().unwrap_or_default());
+    builder.int("resource.kubernetes.io/numaNode", gpu.numa_node);
+    builder.string("tessera.dev/rawDriverVersion", &driver.version);
+    builder.int("tessera.dev/nvlinkGroup", gpu.nvlink_group);
+    builder.string(if matches!(part, Part::Whole | Part::Vfio) { "uuid" } else { "parentUUID" }, &gpu.uuid);
+    builder.string("type", part.kind());
     match part {
         // A GPU that uses the node's memory has no figure of its own.
         Part::Whole if gpu.memory_mib == 0 => {}
-        Part::Whole => it.capacity("memory", in_words(gpu.memory_mib)),
+        Part::Whole => builder.capacity("memory", in_words(gpu.memory_mib)),
         Part::Vfio => {
-            it.string("vendorID", "0x10de");
-            it.string("deviceID", gpu.pci_device_id.as_deref().unwrap_or_default());
-            it.attributes
+            builder.string("vendorID", "0x10de");
+            builder.string("deviceID", gpu.pci_device_id.as_deref().unwrap_or_default());
+            builder
+                .attributes
                 .insert("iommuFDEnabled".into(), DeviceAttribute { bool: Some(gpu.iommufd), ..Default::default() });
-            it.capacity("addressableMemory", in_words(gpu.memory_mib));
-            it.capacity("memory", in_words(gpu.memory_mib));
+            builder.capacity("addressableMemory", in_words(gpu.memory_mib));
+            builder.capacity("memory", in_words(gpu.memory_mib));
         }
         Part::Vgpu { .. } => {
-            it.string("profile", gpu.profile_name(part).unwrap_or_default());
-            it.capacity("memory", in_words(gpu.memory_of(part)));
+            builder.string("profile", gpu.profile_name(part).unwrap_or_default());
+            builder.capacity("memory", in_words(gpu.memory_of(part)));
         }
         Part::Share(_) => {
-            it.capacity("memory", in_words(gpu.usable_mib));
-            it.capacity("compute", 100);
+            builder.capacity("memory", in_words(gpu.usable_mib));
+            builder.capacity("compute", 100);
         }
         Part::Slice { .. } | Part::Static { .. } => {}
     }
     if let Some(profile) = gpu.profile_of(part) {
-        it.mig(profile);
+        builder.mig(profile);
         if let Part::Static { start, compute, .. } = part {
-            it.static_mig(gpu, profile, start, compute);
+            builder.static_mig(gpu, profile, start, compute);
         }
     }
     let name = gpu.device_id(part).to_string();
-    Device { name, attributes: Some(it.attributes), capacity: Some(it.capacity), ..Default::default() }
+    Device { name, attributes: Some(builder.attributes), capacity: Some(builder.capacity), ..Default::default() }
 }
 
 /// One device of each kind, with every attribute and capacity that such a device can have.

@@ -13,7 +13,7 @@ fn h100_profiles() -> Vec<Profile> {
         memory_slices,
         starts: starts.to_vec(),
         max_instances,
-        capacity: Capacity { memory_mib, ofa_engines: u32::from(id == 20 || id == 0), ..Default::default() },
+        capacity: Capacity { memory_mib, ofa_engines: if id == 20 || id == 0 { 1 } else { 0 }, ..Default::default() },
     };
     vec![
         profile(19, "1g.10gb", 1, 1, &[0, 1, 2, 3, 4, 5, 6], 7, 9984),
@@ -64,7 +64,8 @@ pub fn every_kind() -> GpuNodeStatus {
     };
     let gpu = &mut node.gpus[0];
     gpu.uses = Use::ALL.to_vec();
-    (gpu.addressing_mode, gpu.pci_device_id) = (Some("HMM".into()), Some("0x2330".into()));
+    gpu.addressing_mode = Some("HMM".into());
+    gpu.pci_device_id = Some("0x2330".into());
     gpu.vgpu_types = [(1, "H100-20C", 20480, 4), (2, "H100-20Q", 20480, 4), (3, "H100-40C", 40960, 2)].map(vgpu).into();
     let devices = vec![MigDevice { id: 0, uuid: "MIG-sample".into(), compute_slices: 1, multiprocessors: 16 }];
     gpu.mig.get_or_insert_default().instances.push(StaticInstance { profile_id: 19, start: 6, devices });

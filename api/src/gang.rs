@@ -107,20 +107,27 @@ impl Membership {
 
     /// A size that Tessera cannot use makes no gang, so that such a pod runs as it would without Tessera.
     fn by_other_keys(pod: &ObjectMeta, reads_leader_worker_sets: bool) -> Option<Membership> {
-        let (labels, annotations) = (&pod.labels, &pod.annotations);
+        let labels = &pod.labels;
+        let annotations = &pod.annotations;
         let size_in = |key| parse_size(value(annotations, key)?).ok();
         if let Some(id) = value(labels, LEADER_WORKER_KEY) {
+            if !reads_leader_worker_sets {
+                return None;
+            }
             let name = value(labels, LEADER_WORKER_NAME).unwrap_or(id);
             let group = Membership::new(Source::LeaderWorkerSet, name, Some(size_in(LEADER_WORKER_SIZE)?));
-            return reads_leader_worker_sets.then(|| Membership { id: id.into(), ..group });
+            return Some(Membership { id: id.into(), ..group });
         }
         if let Some(name) = value(labels, KUEUE_NAME).or(value(annotations, KUEUE_NAME)) {
-            let group = Membership::new(Source::Kueue, name, Some(size_in(KUEUE_SIZE)?));
-            return (value(annotations, KUEUE_ONE_BY_ONE) != Some("true")).then_some(group);
+            if value(annotations, KUEUE_ONE_BY_ONE) == Some("true") {
+                return None;
+            }
+            return Some(Membership::new(Source::Kueue, name, Some(size_in(KUEUE_SIZE)?)));
         }
-        let coscheduled =
-            value(labels, COSCHEDULING_NAME).map(|name| Membership::new(Source::Coscheduling, name, None));
-        coscheduled.or_else(|| Some(Membership::new(Source::Volcano, value(annotations, VOLCANO_NAME)?, None)))
+        if let Some(name) = value(labels, COSCHEDULING_NAME) {
+            return Some(Membership::new(Source::Coscheduling, name, None));
+        }
+        value(annotations, VOLCANO_NAME).map(|name| Membership::new(Source::Volcano, name, None))
     }
 
     /// `None` for a pod that is in no gang.

@@ -128,7 +128,8 @@ impl Condition {
 
     /// Whether an administrator should read it.
     pub fn is_amiss(&self) -> bool {
-        (self.status == "True") != (self.r#type == CONDITION_READY)
+        let holds = self.status == "True";
+        if self.r#type == CONDITION_READY { !holds } else { holds }
     }
 }
 
@@ -137,7 +138,7 @@ impl From<&NamespaceSelector> for LabelSelector {
         let expressions = selector.match_expressions.iter().map(|requirement| LabelSelectorRequirement {
             key: requirement.key.clone(),
             operator: format!("{:?}", requirement.operator),
-            values: (!requirement.values.is_empty()).then(|| requirement.values.clone()),
+            values: if requirement.values.is_empty() { None } else { Some(requirement.values.clone()) },
         });
         LabelSelector {
             match_labels: Some(selector.match_labels.clone()),
@@ -159,7 +160,9 @@ impl GpuBudgetSpec {
             return refuse("limit", "this is below spec.guaranteed; raise it, or leave it out for no limit".into());
         }
         for (position, requirement) in self.namespace_selector.match_expressions.iter().enumerate() {
-            if matches!(requirement.operator, Operator::In | Operator::NotIn) == requirement.values.is_empty() {
+            let takes_values = matches!(requirement.operator, Operator::In | Operator::NotIn);
+            let has_values = !requirement.values.is_empty();
+            if takes_values != has_values {
                 let problem = "give values with In and NotIn, and none with Exists and DoesNotExist";
                 return refuse(&format!("namespaceSelector.matchExpressions[{position}].values"), problem.into());
             }

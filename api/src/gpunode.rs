@@ -87,7 +87,7 @@ impl FromStr for Use {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = |it: &Use| format!("{it:?}").eq_ignore_ascii_case(text.trim());
+        let named = |known: &Use| format!("{known:?}").eq_ignore_ascii_case(text.trim());
         Use::ALL
             .into_iter()
             .find(named)
@@ -157,12 +157,18 @@ pub const DRIVER_RELEASED: &str =
     "the node is cordoned and no GPU is in use, so the plugin has let go of the GPU driver";
 
 /// Why a node takes no new claims, in words that follow its name. `withdrawn` is the summary of one that offers nothing.
-pub fn why_offline(in_cluster: bool, withdrawn: Option<&str>, silent: bool, has_slices: bool) -> Option<String> {
+pub fn why_offline(
+    in_cluster: bool,
+    withdrawn: Option<&str>,
+    heartbeat_expired: bool,
+    has_slices: bool,
+) -> Option<String> {
     match withdrawn {
         _ if !in_cluster => Some("is not in the cluster".into()),
         Some(summary) => Some(format!("says: {summary}")),
-        None if silent => Some("has a plugin that stopped reporting".into()),
-        None => (!has_slices).then(|| "has no complete set of ResourceSlices".into()),
+        None if heartbeat_expired => Some("has a plugin that stopped reporting".into()),
+        None if !has_slices => Some("has no complete set of ResourceSlices".into()),
+        None => None,
     }
 }
 
@@ -225,10 +231,10 @@ pub struct Gpu {
     pub unhealthy: Option<String>,
 }
 
-/// What [`Gpu::unhealthy`] says of a sound GPU that is cordoned. It is a value of the stored format, which is
+/// What [`Gpu::unhealthy`] says of a working GPU that is cordoned. It is a value of the stored format, which is
 /// compared as a whole, and must not be reworded.
 pub const CORDONED: &str = "cordoned";
-/// What it says of a sound GPU on which a process with no claim holds memory. The same holds for these words.
+/// What it says of a working GPU on which a process with no claim holds memory. The same holds for these words.
 pub const OCCUPIED: &str = "occupied by a process with no claim";
 /// What it says of a GPU on which CUDA cannot start. The same holds for these words.
 pub const NO_FABRIC: &str = "not registered with Fabric Manager";
@@ -246,7 +252,7 @@ impl Gpu {
 
     /// Looks a vGPU type up by NVML's ID.
     pub fn vgpu_type(&self, id: u32) -> Option<&VgpuType> {
-        self.vgpu_types.iter().find(|it| it.id == id)
+        self.vgpu_types.iter().find(|vgpu| vgpu.id == id)
     }
 }
 

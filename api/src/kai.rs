@@ -63,7 +63,7 @@ impl Request {
     /// Puts the request into the limits of its container. `spec` is the valid pod spec that it was read from.
     pub fn rewrite(&self, spec: &mut Value) {
         for list in CONTAINER_LISTS {
-            let containers = spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+            let containers = pods::items_mut(spec, list).iter_mut();
             for container in containers.filter(|container| container["name"] == self.container) {
                 for (name, amount) in self.limits {
                     container["resources"]["limits"][name] = amount.to_string().into();

@@ -72,8 +72,13 @@ pub fn asks_for_gpu(name: &str) -> bool {
 
 /// How much of `resource` is in `amounts`. A percentage of memory counts as that much of a GPU with `gpu_mib`.
 pub fn amount_of(amounts: &Amounts, resource: &str, gpu_mib: impl Fn() -> u32) -> i64 {
-    let percent = amounts.get(PERCENTAGE).filter(|_| resource == MEMORY);
-    amounts.get(resource).copied().unwrap_or(0) + percent.map_or(0, |percent| percent * i64::from(gpu_mib()) / 100)
+    let mut amount = amounts.get(resource).copied().unwrap_or(0);
+    if resource == MEMORY
+        && let Some(percent) = amounts.get(PERCENTAGE)
+    {
+        amount += percent * i64::from(gpu_mib()) / 100;
+    }
+    amount
 }
 
 impl Ask {
@@ -92,8 +97,9 @@ impl Ask {
     /// The reverse of [`Ask::template_name`].
     pub fn of_template(name: &str) -> Option<Ask> {
         let (kind, count) = name.strip_prefix(TEMPLATE)?.rsplit_once(".x")?;
-        let within =
-            |text: &str, range: std::ops::RangeInclusive<u32>| text.parse().ok().filter(|it| range.contains(it));
+        let within = |text: &str, range: std::ops::RangeInclusive<u32>| {
+            text.parse().ok().filter(|number| range.contains(number))
+        };
         let kind = match kind.split_once('-') {
             None => Kind::Whole,
             Some(("mig", profile)) if read::is_profile(profile) => Kind::Slice(profile.into()),
@@ -108,7 +114,8 @@ impl Ask {
             }
             _ => return None,
         };
-        Some(Ask { kind, count: within(count, 1..=MAX_COUNT)? }).filter(|ask| ask.template_name() == name)
+        let ask = Ask { kind, count: within(count, 1..=MAX_COUNT)? };
+        (ask.template_name() == name).then_some(ask)
     }
 
     /// Adds what a quota on the old names is charged for this. As in HAMi, memory and cores count once for each GPU.

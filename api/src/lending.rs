@@ -77,9 +77,9 @@ impl Command {
     /// Reads the first word. Anything may follow it, to tell one command from the next.
     pub fn parse(text: &str) -> Result<Command, String> {
         let word = text.split_whitespace().next().unwrap_or_default();
-        let known = [Command::Suspend, Command::Resume].into_iter();
-        let mut named = known.filter(|command| command.to_string().eq_ignore_ascii_case(word));
-        named.next().ok_or_else(|| format!("{} is no command; use `kubectl gpu suspend` or `resume`", quoted(text)))
+        let is_named = |command: &Command| command.to_string().eq_ignore_ascii_case(word);
+        let command = [Command::Suspend, Command::Resume].into_iter().find(is_named);
+        command.ok_or_else(|| format!("{} is no command; use `kubectl gpu suspend` or `resume`", quoted(text)))
     }
 }
 

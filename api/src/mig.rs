@@ -148,13 +148,25 @@ impl Mig {
 
     /// Everything that any instance could cover.
     pub fn extent(&self) -> Footprint {
-        self.profiles.iter().flat_map(|p| p.starts.iter().map(|&start| self.footprint(p, start))).fold(0, |a, b| a | b)
+        let mut extent = 0;
+        for profile in &self.profiles {
+            for &start in &profile.starts {
+                extent |= self.footprint(profile, start);
+            }
+        }
+        extent
     }
 
     /// What the administrator's instances cover.
     pub fn static_footprint(&self) -> Footprint {
-        let of = |i: &StaticInstance| self.profile(i.profile_id).map_or(Footprint::MAX, |p| self.footprint(p, i.start));
-        self.instances.iter().map(of).fold(0, |a, b| a | b)
+        let mut covered = 0;
+        for instance in &self.instances {
+            covered |= match self.profile(instance.profile_id) {
+                Some(profile) => self.footprint(profile, instance.start),
+                None => Footprint::MAX,
+            };
+        }
+        covered
     }
 
     /// The compute slices of the whole GPU.

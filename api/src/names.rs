@@ -25,7 +25,7 @@ pub const CLAIM_FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 pub const LABEL_PUBLISHED: &str = "tessera.dev/published";
 /// Label on the Leases that the plugins renew.
 pub const LABEL_HEARTBEAT: &str = "tessera.dev/heartbeat";
-/// The taint on the devices of a sick GPU.
+/// The taint on the devices of an unhealthy GPU.
 pub const TAINT_UNHEALTHY: &str = "tessera.dev/unhealthy";
 /// Label on holder claims.
 pub const LABEL_HOLDER: &str = "tessera.dev/holder";
@@ -71,7 +71,7 @@ pub const ANNOTATION_DRAINED_AT: &str = "tessera.dev/drained-at";
 pub const ANNOTATION_KEPT: &str = "tessera.dev/kept";
 /// Label on an MPS supervisor's pod that waits to be replaced.
 pub const LABEL_OUTDATED: &str = "tessera.dev/outdated";
-/// Annotation that the controller changes on a claim to make a write of unknown fate fail.
+/// Annotation that the controller changes on a claim to make a write fail whose outcome is unknown.
 pub const ANNOTATION_FENCE: &str = "tessera.dev/fence";
 /// Label on a namespace whose pods' resource names from before DRA become claims.
 pub const LABEL_TRANSLATE: &str = "tessera.dev/translate";

@@ -123,8 +123,12 @@ impl Narrowing {
             match piece.split_once('-')? {
                 ("on" | "or", part) => models.push(part),
                 ("not", part) => not_models.push(part),
-                ("at", id) if is_id(id) => narrowing.gpus.extend([id.into()]),
-                ("off", id) if is_id(id) => narrowing.not_gpus.extend([id.into()]),
+                ("at", id) if is_id(id) => {
+                    narrowing.gpus.insert(id.into());
+                }
+                ("off", id) if is_id(id) => {
+                    narrowing.not_gpus.insert(id.into());
+                }
                 _ => return None,
             }
         }

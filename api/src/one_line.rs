@@ -11,7 +11,7 @@ use crate::config::{ConfigError, quoted};
 use crate::legacy;
 use crate::names::{ANNOTATION_CONTAINER, ANNOTATION_GPU};
 use crate::narrowing::Narrowing;
-use crate::pods::{self, CONTAINER_LISTS, items, push};
+use crate::pods::{self, CONTAINER_LISTS, items, items_mut, push};
 use crate::size::Size;
 use crate::template::Template;
 
@@ -32,7 +32,7 @@ pub fn template_of(entry: &Value) -> Option<Template> {
 
 /// Keeps all of a pod's claims from Tessera's templates to these GPUs.
 pub fn narrow(spec: &mut Value, narrowing: &Narrowing) {
-    for entry in spec.get_mut("resourceClaims").and_then(Value::as_array_mut).into_iter().flatten() {
+    for entry in items_mut(spec, "resourceClaims") {
         if let Some(template) = template_of(entry) {
             entry["resourceClaimTemplateName"] = template.narrowed(narrowing.clone()).name().into();
         }
@@ -119,7 +119,7 @@ impl OneLine {
             None => push(&mut spec["resourceClaims"], json!({"name": CLAIM, "resourceClaimTemplateName": template})),
         }
         for list in CONTAINER_LISTS {
-            for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            for container in items_mut(spec, list) {
                 if self.containers.contains(name_of(container)) {
                     push(&mut container["resources"]["claims"], json!({"name": CLAIM}));
                 } else {

@@ -50,7 +50,9 @@ pub fn require(spec: &mut Value, list: &str, requirement: Value) {
     if terms.as_array().is_none_or(Vec::is_empty) {
         *terms = json!([{}]);
     }
-    terms.as_array_mut().into_iter().flatten().for_each(|term| push(&mut term[list], requirement.clone()));
+    for term in terms.as_array_mut().into_iter().flatten() {
+        push(&mut term[list], requirement.clone());
+    }
 }
 
 /// Lets the pod onto nodes that have a `NoSchedule` taint with this key.
@@ -58,14 +60,14 @@ pub fn tolerate(spec: &mut Value, key: &str) {
     push(&mut spec["tolerations"], json!({"key": key, "operator": "Exists", "effect": "NoSchedule"}));
 }
 
-/// Turns `nodeName` into an affinity for that node, since nothing allocates the claims of a pod that is born bound.
+/// Turns `nodeName` into an affinity for that node, since nothing allocates the claims of a pod that has one.
 pub fn unbind(spec: &mut Value) {
     let node = spec.as_object_mut().and_then(|spec| spec.remove("nodeName"));
     if let Some(Value::String(node)) = node
         && !node.is_empty()
     {
         require(spec, "matchFields", only_node(&node));
-        // A pod that is born bound heeds no `NoSchedule` taint.
+        // `NoSchedule` taints do not apply to a pod that is created with a `nodeName`.
         push(&mut spec["tolerations"], json!({"operator": "Exists", "effect": "NoSchedule"}));
     }
 }
@@ -76,6 +78,14 @@ pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 /// The items of a list that may be absent.
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The items of the list that `object` has as its `member`. An absent list stays absent.
+pub(crate) fn items_mut<'a>(object: &'a mut Value, member: &str) -> &'a mut [Value] {
+    match object.get_mut(member) {
+        Some(Value::Array(items)) => items,
+        _ => &mut [],
+    }
 }
 
 /// The init containers and then the app containers.

@@ -94,13 +94,15 @@ fn parse(text: &str) -> Option<Quantity> {
     let (whole, rest) = split_digits(text.strip_prefix(['+', '-']).unwrap_or(text));
     let (fraction, suffix) = rest.strip_prefix('.').map_or(("", rest), split_digits);
     // The mantissa can be wider than any integer type, so it is held as decimal digits, lowest first.
-    let mut digits: Vec<u32> = whole.bytes().chain(fraction.bytes()).rev().map(|b| u32::from(b - b'0')).collect();
+    let mut digits: Vec<u32> = whole.bytes().chain(fraction.bytes()).rev().map(|byte| u32::from(byte - b'0')).collect();
     if digits.is_empty() {
         return None;
     }
     let (exponent, cap) = match BINARY_SUFFIXES.iter().position(|known| *known == suffix) {
         Some(index) => {
-            (0..=index).for_each(|_| multiply_by_1024(&mut digits));
+            for _ in 0..=index {
+                multiply_by_1024(&mut digits);
+            }
             (0, MAX_BINARY_NANOS)
         }
         None => (decimal_exponent(suffix)?, MAX_NANOS),
@@ -148,7 +150,8 @@ fn shift_rounding_up(digits: &[u32], shift: i64) -> i128 {
     let (dropped, kept) = digits.split_at((-shift).clamp(0, digits.len() as i64) as usize);
     let value = kept.iter().rev().fold(0_i128, |value, &digit| value.saturating_mul(10).saturating_add(digit.into()));
     let scale = 10_i128.saturating_pow(shift.clamp(0, 39) as u32);
-    value.saturating_mul(scale).saturating_add(dropped.iter().any(|&digit| digit != 0).into())
+    let rounded_down = value.saturating_mul(scale);
+    if dropped.iter().any(|&digit| digit != 0) { rounded_down.saturating_add(1) } else { rounded_down }
 }
 
 /// Writes a byte count with the largest binary suffix that divides it: `80Gi`, `81559Mi`, `123`.

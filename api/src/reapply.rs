@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::legacy::{self, Amounts, Ask, Plan};
 use crate::names::LABEL_CUDA;
 use crate::one_line::{self, template_of};
-use crate::pods::{self, CONTAINER_LISTS, items, only_node, push};
+use crate::pods::{self, CONTAINER_LISTS, items, items_mut, only_node, push};
 
 /// Whether `new` is `old` without some of the list items that `is_added` accepts, at any depth.
 fn only_lacks(old: &Value, new: &Value, is_added: &impl Fn(&Value) -> bool) -> bool {
@@ -29,6 +29,7 @@ fn only_lacks(old: &Value, new: &Value, is_added: &impl Fn(&Value) -> bool) -> b
     }
 }
 
+/// Gives `new` the `member` of `old`, if it lacks only what admission has added to that.
 fn restore(member: &str, old: &Value, new: &mut Value, is_added: impl Fn(&Value) -> bool) {
     if old[member] != new[member] && only_lacks(&old[member], &new[member], &is_added) {
         new[member] = old[member].clone();
@@ -56,9 +57,7 @@ fn with_defaults(new: &Value, behind: &Plan) -> Value {
     let mut spec = new.clone();
     let mut users = behind.users.iter();
     for list in CONTAINER_LISTS {
-        for (container, claims) in
-            spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(&mut users)
-        {
+        for (container, claims) in items_mut(&mut spec, list).iter_mut().zip(&mut users) {
             let mut in_all = Amounts::new();
             let mut of_one_gpu = Amounts::new();
             for ask in claims.iter().map(|&claim| &behind.claims[claim]) {
@@ -75,6 +74,7 @@ fn with_defaults(new: &Value, behind: &Plan) -> Value {
     spec
 }
 
+/// Gives the resources `new` the old resource names of `old`, and no others.
 fn restore_old_names(old: &Value, new: &mut Value) {
     for list in ["limits", "requests"] {
         if let Some(Value::Object(amounts)) = new.get_mut(list) {
@@ -110,8 +110,7 @@ pub fn reapply(old: &Value, new: &mut Value, replicas: u32) {
         items(&old["resourceClaims"]).iter().any(|entry| entry["name"] == claim["name"] && template_of(entry).is_some())
     };
     for list in CONTAINER_LISTS {
-        let containers = new.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
-        for (before, container) in items(&old[list]).iter().zip(containers) {
+        for (before, container) in items(&old[list]).iter().zip(items_mut(new, list)) {
             let Some(resources) = container.get_mut("resources") else { continue };
             restore("claims", &before["resources"], resources, is_added_claim);
             if asks_as_before {

@@ -46,7 +46,7 @@ fn memory(text: &str) -> Result<Memory, String> {
             _ => Err("use a percentage from 0.01% to 100%, or a number of whole GPUs".into()),
         };
     }
-    if let (Ok(_), "gb" | "gib" | "mb" | "mib") = (number.parse::<Quantity>(), unit) {
+    if number.parse::<Quantity>().is_ok() && matches!(unit, "gb" | "gib" | "mb" | "mib") {
         return Err(format!("for a share, write {number}{}i", unit[..1].to_ascii_uppercase()));
     }
     let unit = UNITS.into_iter().find(|known| known.eq_ignore_ascii_case(unit)).unwrap_or(unit);

@@ -62,7 +62,7 @@ fn counters(mig: &Mig, footprint: Footprint) -> BTreeMap<String, Counter> {
     bits.map(|bit| (mig.name_of_bit(bit), Counter { value: Quantity("1".into()) })).collect()
 }
 
-/// The taint on the devices of a sick GPU.
+/// The taint on the devices of an unhealthy GPU.
 pub fn unhealthy_taint() -> DeviceTaint {
     DeviceTaint { key: TAINT_UNHEALTHY.into(), effect: "NoSchedule".into(), ..Default::default() }
 }
@@ -77,7 +77,8 @@ fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, taints: bool, prep
         parts.extend(kept);
     }
     parts.retain(|&part| is_published(part, partitionable));
-    let mig = gpu.mig.as_ref().filter(|_| parts.iter().any(|part| matches!(part, Part::Slice { .. })));
+    let has_slices = parts.iter().any(|part| matches!(part, Part::Slice { .. }));
+    let mig = if has_slices { gpu.mig.as_ref() } else { None };
     let devices = parts.iter().map(|&part| {
         let footprint = match part {
             Part::Whole => mig.map(|mig| mig.extent()),
@@ -90,15 +91,15 @@ fn content(status: &GpuNodeStatus, gpu: &Gpu, layout: Layout, taints: bool, prep
             let counter_set = gpu.name.clone();
             vec![DeviceCounterConsumption { counter_set, counters: counters(mig, footprint), ..Default::default() }]
         });
-        let taints = gpu.unhealthy.as_ref().map(|_| vec![unhealthy_taint()]);
+        let taints = if gpu.unhealthy.is_some() { Some(vec![unhealthy_taint()]) } else { None };
         Device { consumes_counters, taints, ..device(&status.driver, gpu, part) }
     });
     let set = mig.map(|mig| CounterSet { name: gpu.name.clone(), counters: counters(mig, mig.extent()) });
     Content { devices: devices.collect(), sets: set.into_iter().collect() }
 }
 
-/// The node's slices at generation 1. A sick GPU is tainted where the server keeps `taints`, and left out elsewhere.
-/// `prepared` holds the devices that are in use on the node. There is always at least one slice.
+/// The node's slices at generation 1. An unhealthy GPU is tainted where the server keeps `taints`, and left out
+/// elsewhere. `prepared` holds the devices that are in use on the node. There is always at least one slice.
 pub fn pool(
     node: &Node,
     status: &GpuNodeStatus,

@@ -67,7 +67,7 @@ impl Usage {
             Part::Share(share) => self.room_for_shares(gpu.usable_mib, share) > 0,
             Part::Vgpu { kind, slot } => {
                 let alike =
-                    |it: &VgpuType| it.memory_mib == self.vgpu_mib && self.vgpus.count_ones() < it.max_instances;
+                    |vgpu: &VgpuType| vgpu.memory_mib == self.vgpu_mib && self.vgpus.count_ones() < vgpu.max_instances;
                 let only_vgpus = Usage { vgpus: 0, ..*self }.is_free();
                 only_vgpus
                     && self.vgpus & slot_bit(slot) == 0
@@ -104,7 +104,8 @@ impl Usage {
             Part::Whole | Part::Vfio => self.whole = true,
             Part::Slice { profile, start } => {
                 self.slices |= footprint(gpu, profile, start);
-                let compute = gpu.mig.as_ref().and_then(|mig| mig.profile(profile)).map_or(0, |p| p.compute_slices);
+                let profile = gpu.mig.as_ref().and_then(|mig| mig.profile(profile));
+                let compute = profile.map_or(0, |profile| profile.compute_slices);
                 self.compute_slices = self.compute_slices.saturating_add(compute as u8);
             }
             Part::Static { start, compute, .. } => self.statics |= static_bit(start, compute),
@@ -116,7 +117,7 @@ impl Usage {
             }
             Part::Vgpu { kind, slot } => {
                 self.vgpus |= slot_bit(slot);
-                self.vgpu_mib = gpu.vgpu_type(kind).map_or(gpu.memory_mib, |it| it.memory_mib);
+                self.vgpu_mib = gpu.vgpu_type(kind).map_or(gpu.memory_mib, |vgpu| vgpu.memory_mib);
             }
         }
         self

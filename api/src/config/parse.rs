@@ -88,8 +88,9 @@ pub(super) fn share_memory(field: &Field) -> Result<Memory, ConfigError> {
 fn iommu(field: &Field) -> Result<Iommu, ConfigError> {
     let [policy, api_device] = field.fields(IOMMU)?;
     Ok(Iommu {
-        prefer_iommufd: policy.map_or(Ok(false), |it| it.choice(&[("LegacyOnly", false), ("PreferIommuFD", true)]))?,
-        api_device: api_device.map_or(Ok(false), |it| it.flag())?,
+        prefer_iommufd: policy
+            .map_or(Ok(false), |field| field.choice(&[("LegacyOnly", false), ("PreferIommuFD", true)]))?,
+        api_device: api_device.map_or(Ok(false), |field| field.flag())?,
     })
 }
 
@@ -116,7 +117,9 @@ fn sharing(field: &Field, kind: Kind) -> Result<Sharing, ConfigError> {
 fn mps_limits(field: &Field) -> Result<MpsLimits, ConfigError> {
     let [threads, memory, by_device, multi_user] = field.fields(MPS)?;
     // Every server is multi-user, so the field is only checked.
-    multi_user.map(|field| field.flag()).transpose()?;
+    if let Some(field) = multi_user {
+        field.flag()?;
+    }
     let mut limits = MpsLimits {
         threads: threads.map(|field| field.percent(0)).transpose()?.filter(|&percent| percent > 0),
         memory_mib: memory.map(|field| field.mebibytes(QUANTITY)).transpose()?,

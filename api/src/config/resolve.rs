@@ -38,6 +38,13 @@ pub struct ShareRequest {
     memory_ceiling: Option<Memory>,
 }
 
+/// The positions of the entries that count for one request: the last of the class's, and the last of the claim's.
+#[derive(Default)]
+struct Winners {
+    class: Option<usize>,
+    claim: Option<usize>,
+}
+
 fn error(field: &str, problem: String) -> ConfigError {
     ConfigError { field: field.to_owned(), problem }
 }
@@ -48,7 +55,8 @@ impl ShareRequest {
         let memory_mib = self.memory.on(usable_mib);
         match self.memory_ceiling.map(|ceiling| ceiling.on(usable_mib)) {
             Some(most) if memory_mib > most => {
-                let (asked, most) = (in_words(memory_mib), in_words(most));
+                let asked = in_words(memory_mib);
+                let most = in_words(most);
                 Err(error(
                     "GpuShare.memory",
                     format!("{asked} is over the DeviceClass's limit; ask for at most {most}"),
@@ -114,13 +122,16 @@ impl Configs {
         self.0.iter().any(|entry| !entry.from_class && matches!(entry.config, Config::Share(_)))
     }
 
-    /// The positions of the class's and the claim's winning entries. A claim's entry that names the request must
-    /// suit the device.
-    fn winners(&self, request: &str, part: Part) -> Result<[Option<usize>; 2], ConfigError> {
-        let mut winners = [None, None];
+    /// A claim's entry that names the request must suit the device.
+    fn winners(&self, request: &str, part: Part) -> Result<Winners, ConfigError> {
+        let mut winners = Winners::default();
         for (index, entry) in self.0.iter().enumerate().filter(|(_, entry)| entry.applies_to(request)) {
             if entry.suits(part) {
-                winners[usize::from(!entry.from_class)] = Some(index);
+                if entry.from_class {
+                    winners.class = Some(index);
+                } else {
+                    winners.claim = Some(index);
+                }
             } else if !entry.from_class && entry.requests.iter().any(|named| named == request) {
                 let (device, kind) = match part {
                     Part::Whole => ("a whole GPU", "GpuConfig"),
@@ -142,7 +153,7 @@ impl Configs {
             Config::Gpu(sharing) | Config::Mig(sharing) => sharing.clone().map(|sharing| (index, sharing)),
             Config::Share(_) | Config::Vfio(_) => None,
         };
-        let [class, claim] = self.winners(request, part)?;
+        let Winners { class, claim } = self.winners(request, part)?;
         Ok(match (class.and_then(sharing), claim.map(sharing)) {
             (Some((_, Sharing::Mps(ceiling))), Some(Some((index, Sharing::Mps(own))))) => {
                 Some((index, Sharing::Mps(MpsLimits { ceiling: Some(Box::new(ceiling)), ..own })))
@@ -157,7 +168,7 @@ impl Configs {
 
     /// How a virtual machine reaches `part`.
     pub fn iommu(&self, request: &str, part: Part) -> Result<Iommu, ConfigError> {
-        let [class, claim] = self.winners(request, part)?;
+        let Winners { class, claim } = self.winners(request, part)?;
         Ok(match claim.or(class).map(|index| &self.0[index].config) {
             Some(Config::Vfio(iommu)) => *iommu,
             _ => Iommu::default(),
@@ -166,7 +177,7 @@ impl Configs {
 
     /// Whether the containers that use `request` see their share as the whole GPU, if the claim or its class says.
     pub fn view(&self, request: &str) -> Result<Option<bool>, ConfigError> {
-        let [class, claim] = self.winners(request, crate::devices::ANY_SHARE)?;
+        let Winners { class, claim } = self.winners(request, crate::devices::ANY_SHARE)?;
         Ok([claim, class].into_iter().flatten().find_map(|index| self.0[index].view))
     }
 
@@ -176,7 +187,9 @@ impl Configs {
             Some(Config::Share(share)) => *share,
             _ => GpuShare::default(),
         };
-        let [class, mut own] = self.winners(request, crate::devices::ANY_SHARE)?.map(share);
+        let winners = self.winners(request, crate::devices::ANY_SHARE)?;
+        let class = share(winners.class);
+        let mut own = share(winners.claim);
         for (name, amount) in capacity {
             let value = Value::from(amount.0.as_str());
             let field = Field { path: format!("capacity.requests.{name}"), value: &value };
@@ -191,7 +204,8 @@ impl Configs {
             return Err(error("GpuShare.memory", fix.into()));
         };
         let compute = own.compute.or(class.compute);
-        if let (Some(asked), Some(most)) = (compute, class.compute)
+        if let Some(asked) = compute
+            && let Some(most) = class.compute
             && asked > most
         {
             let problem = format!("{asked} is over the DeviceClass's limit; ask for at most {most}");

@@ -22,7 +22,9 @@ fn gpu(sharing: Value) -> Value {
 
 fn configs(class: &[Value], claim: &[Value]) -> Configs {
     let mut configs = Configs::default();
-    for (from_class, parameters) in class.iter().map(|it| (true, it)).chain(claim.iter().map(|it| (false, it))) {
+    let of_class = class.iter().map(|parameters| (true, parameters));
+    let of_claim = claim.iter().map(|parameters| (false, parameters));
+    for (from_class, parameters) in of_class.chain(of_claim) {
         let parameters = RawExtension(parameters.clone());
         let opaque = OpaqueDeviceConfiguration { driver: crate::names::DRIVER.into(), parameters };
         configs.add("config".into(), from_class, &["gpu".into()], Some(&opaque)).unwrap();

@@ -66,8 +66,11 @@ impl GpuNodeStatus {
 
     /// Why the API server refuses the node's ResourceSlices, if it does.
     pub fn slices_refusal(&self) -> Option<Check> {
-        let by_summary = || self.summary.starts_with(SLICES_REFUSED).then(|| Check::slices_refused(&self.summary));
-        self.check(CHECK_SLICES_REFUSED).cloned().or_else(by_summary)
+        match self.check(CHECK_SLICES_REFUSED) {
+            Some(check) => Some(check.clone()),
+            None if self.summary.starts_with(SLICES_REFUSED) => Some(Check::slices_refused(&self.summary)),
+            None => None,
+        }
     }
 
     pub fn slices_were_refused(&self) -> bool {

@@ -27,10 +27,10 @@ fn peak(spec: &PodSpec, name: &str) -> i64 {
     let mut running = 0i64;
     let mut peak = 0;
     for container in spec.init_containers.iter().flatten() {
-        let with_it = running.saturating_add(amount(container, name));
-        peak = peak.max(with_it);
+        let with_container = running.saturating_add(amount(container, name));
+        peak = peak.max(with_container);
         if container.restart_policy.as_deref() == Some("Always") {
-            running = with_it;
+            running = with_container;
         }
     }
     peak.max(spec.containers.iter().fold(running, |sum, container| sum.saturating_add(amount(container, name))))

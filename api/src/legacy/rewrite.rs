@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{GPU, Plan, is_device, is_translated};
-use crate::pods::{self, push, tolerate, unbind};
+use crate::pods::{self, CONTAINER_LISTS, items_mut, push, tolerate, unbind};
 
 /// Takes the old names out of a container, and returns them. Those in `kept` stay, with an amount of zero.
 fn strip(container: &mut Value, kept: &BTreeSet<String>) -> Vec<String> {
@@ -14,7 +14,11 @@ fn strip(container: &mut Value, kept: &BTreeSet<String>) -> Vec<String> {
         if let Some(Value::Object(amounts)) = container.pointer_mut(list) {
             names.extend(amounts.keys().filter(|name| is_translated(name)).cloned());
             amounts.retain(|name, _| !is_translated(name) || kept.contains(name));
-            amounts.iter_mut().filter(|(name, _)| kept.contains(*name)).for_each(|(_, amount)| *amount = "0".into());
+            for (name, amount) in amounts {
+                if kept.contains(name) {
+                    *amount = "0".into();
+                }
+            }
         }
     }
     names
@@ -33,22 +37,20 @@ impl Plan {
             return;
         }
         // Another webhook may have added a container since an earlier translation.
-        let taken =
-            |name: &String| spec["resourceClaims"].as_array().into_iter().flatten().any(|it| it["name"] == *name);
+        let taken = |name: &String| pods::items(&spec["resourceClaims"]).iter().any(|entry| entry["name"] == *name);
         let free = (0..).map(|number| format!("gpu-{number}")).filter(|name| !taken(name));
         let names = Vec::from_iter(free.take(self.claims.len()));
         for (name, ask) in names.iter().zip(&self.claims) {
             push(&mut spec["resourceClaims"], json!({"name": name, "resourceClaimTemplateName": ask.template_name()}));
         }
-        let (mut users, mut tolerated) = (self.users.iter(), BTreeSet::from([GPU.to_owned()]));
-        for list in ["initContainers", "containers"] {
-            for (container, claims) in
-                spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten().zip(users.by_ref())
-            {
+        let mut tolerated = BTreeSet::from([GPU.to_owned()]);
+        let mut users = self.users.iter();
+        for list in CONTAINER_LISTS {
+            for (container, claims) in items_mut(spec, list).iter_mut().zip(&mut users) {
                 tolerated.extend(strip(container, kept).into_iter().filter(|name| is_device(name)));
-                claims
-                    .iter()
-                    .for_each(|&claim| push(&mut container["resources"]["claims"], json!({"name": names[claim]})));
+                for &claim in claims {
+                    push(&mut container["resources"]["claims"], json!({"name": names[claim]}));
+                }
             }
         }
         if self.claims.is_empty() {

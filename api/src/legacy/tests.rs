@@ -8,11 +8,14 @@ use super::*;
 fn spec(inits: &[Value], apps: &[Value]) -> PodSpec {
     let container = |limits: &Value| {
         let named = limits.as_object().unwrap().iter().filter(|(name, _)| *name != "sidecar");
-        let named =
-            Value::from_iter(named.map(|(name, it)| (format!("{PREFIX}{name}"), it.to_string().replace('"', ""))));
-        json!({"name": "c", "resources": {"limits": named}, "restartPolicy": (limits["sidecar"] == true).then_some("Always")})
+        let named = Value::from_iter(
+            named.map(|(name, amount)| (format!("{PREFIX}{name}"), amount.to_string().replace('"', ""))),
+        );
+        let restart_policy = if limits["sidecar"] == true { Some("Always") } else { None };
+        json!({"name": "c", "resources": {"limits": named}, "restartPolicy": restart_policy})
     };
-    let [inits, apps] = [inits, apps].map(|list| Value::from_iter(list.iter().map(container)));
+    let inits = Value::from_iter(inits.iter().map(container));
+    let apps = Value::from_iter(apps.iter().map(container));
     serde_json::from_value(json!({"initContainers": inits, "containers": apps})).unwrap()
 }
 
@@ -105,14 +108,18 @@ proptest! {
         apps in prop::collection::vec(0..5u32, 1..4),
     ) {
         let init_limits = Vec::from_iter(inits.iter().map(|(count, sidecar)| json!({"gpu": count, "sidecar": sidecar})));
-        let plan = plan("spec", &spec(&init_limits, &Vec::from_iter(apps.iter().map(|it| json!({"gpu": it})))), 4).unwrap();
-        let (mut running, mut peak) = (Vec::new(), 0);
-        for ((count, stays), claims) in inits.iter().copied().chain(apps.iter().map(|&it| (it, true))).zip(&plan.users) {
-            let size = |claims: &[usize]| claims.iter().map(|&it| plan.claims[it].count).sum::<u32>();
+        let app_limits = Vec::from_iter(apps.iter().map(|count| json!({"gpu": count})));
+        let plan = plan("spec", &spec(&init_limits, &app_limits), 4).unwrap();
+        let mut running = Vec::new();
+        let mut peak = 0;
+        for ((count, stays), claims) in inits.iter().copied().chain(apps.iter().map(|&count| (count, true))).zip(&plan.users) {
+            let size = |claims: &[usize]| claims.iter().map(|&claim| plan.claims[claim].count).sum::<u32>();
             prop_assert_eq!(size(claims), count);
-            prop_assert!(claims.iter().all(|it| !running.contains(it)), "two running containers have one GPU");
+            prop_assert!(claims.iter().all(|claim| !running.contains(claim)), "two running containers have one GPU");
             peak = peak.max(size(&running) + count);
-            running.extend(claims.iter().filter(|_| stays));
+            if stays {
+                running.extend(claims);
+            }
         }
         prop_assert_eq!(plan.amounts().get(GPU).copied().unwrap_or(0), i64::from(peak));
     }

@@ -5,8 +5,8 @@
 
 /// Looking at one node whose devices need no search.
 pub(crate) const NODE: u64 = 3;
-/// Asking the caller what it has against a node.
-pub(crate) const OBJECTION: u64 = 7;
+/// Asking the caller whether its own filters refuse a node.
+pub(crate) const FILTER: u64 = 7;
 /// Trying one device in a search.
 pub(crate) const STEP: u64 = 4;
 

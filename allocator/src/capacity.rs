@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use serde::{Serialize, Serializer};
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::{Gpu, Use};
-use tessera_api::mig::Footprint;
+use tessera_api::mig::{Footprint, Mig};
 use tessera_api::usage::{MAX_SHARES, Usage};
 
 use crate::Node;
@@ -66,10 +66,29 @@ impl AddAssign for Capacity {
     }
 }
 
+/// How many compute slices new instances could use beside what is `taken`.
+fn free_compute_slices(mig: &Mig, mut taken: Footprint) -> u32 {
+    // The smallest profiles reach every compute slice that any can.
+    let mut profiles = Vec::from_iter(&mig.profiles);
+    profiles.sort_by_key(|profile| (profile.memory_slices, std::cmp::Reverse(profile.compute_slices)));
+    let mut free = 0;
+    for profile in profiles {
+        for &start in &profile.starts {
+            let footprint = mig.footprint(profile, start);
+            if taken & footprint == 0 {
+                taken |= footprint;
+                free += profile.compute_slices;
+            }
+        }
+    }
+    free
+}
+
 /// For a GPU with MIG instances: how much of it is allocated, and how much could still be.
 fn sliced(gpu: &Gpu, usage: &Usage) -> Option<(f64, f64)> {
     let mig = gpu.mig.as_ref().filter(|mig| usage.slices != 0 || !mig.instances.is_empty())?;
-    let (mut allocated, mut usable) = (u32::from(usage.compute_slices), 0);
+    let mut allocated = u32::from(usage.compute_slices);
+    let mut usable = 0;
     for instance in &mig.instances {
         for device in &instance.devices {
             let part = Part::Static { profile: instance.profile_id, start: instance.start, compute: device.id };
@@ -80,17 +99,8 @@ fn sliced(gpu: &Gpu, usage: &Usage) -> Option<(f64, f64)> {
             }
         }
     }
-    // The smallest profiles reach every compute slice that any can.
-    let mut taken: Footprint = usage.slices | mig.static_footprint();
-    let mut profiles = Vec::from_iter(mig.profiles.iter().filter(|_| gpu.uses.contains(&Use::Mig)));
-    profiles.sort_by_key(|it| (it.memory_slices, std::cmp::Reverse(it.compute_slices)));
-    for (profile, footprint) in profiles
-        .iter()
-        .flat_map(|profile| profile.starts.iter().map(move |&start| (profile, mig.footprint(profile, start))))
-    {
-        if taken & footprint == 0 {
-            (taken, usable) = (taken | footprint, usable + profile.compute_slices);
-        }
+    if gpu.uses.contains(&Use::Mig) {
+        usable += free_compute_slices(mig, usage.slices | mig.static_footprint());
     }
     let all = f64::from(mig.compute_slices());
     Some((f64::from(allocated) / all, f64::from(usable) / all))
@@ -104,12 +114,13 @@ impl Node {
 
     /// The capacity of the GPU at this position.
     pub fn capacity_of(&self, position: usize) -> Capacity {
-        let (gpu, usage) = (&self.gpus()[position], &self.usage[position]);
+        let gpu = &self.gpus()[position];
+        let usage = &self.usage[position];
         let share_fits = usage.share_mib + LEAST_SHARE_MIB <= gpu.usable_mib
             && usage.share_compute < 100
             && usage.shares < MAX_SHARES;
-        let (allocated, usable) =
-            sliced(gpu, usage).unwrap_or((1.0 - self.free_of(position), f64::from(usage.shares == 0 || share_fits)));
+        let usable_unsliced = if usage.shares == 0 || share_fits { 1.0 } else { 0.0 };
+        let (allocated, usable) = sliced(gpu, usage).unwrap_or((1.0 - self.free_of(position), usable_unsliced));
         let left = (1.0 - allocated).max(0.0);
         let usable = match self.free().lacks(LEAST_POD) {
             Some(_) => 0.0,
@@ -129,7 +140,9 @@ impl Node {
     /// The capacity of all of the node's GPUs.
     pub fn capacity(&self) -> Capacity {
         let mut sum = Capacity::default();
-        (0..self.usage.len()).for_each(|gpu| sum += self.capacity_of(gpu));
+        for position in 0..self.usage.len() {
+            sum += self.capacity_of(position);
+        }
         sum
     }
 }
@@ -150,7 +163,9 @@ mod tests {
         fleet.set_gpus("n", &h100_node("n", 1));
         fleet.update("n", |node| {
             node.facts.allocatable = Resources { cpu_millis: cpus * 1000, memory_bytes: 1 << 40, pods: 9 };
-            parts.iter().for_each(|&part| node.take(0, part));
+            for &part in parts {
+                node.take(0, part);
+            }
         });
         fleet.node("n").unwrap().capacity().parts().map(|(_, gpus)| (gpus * 7.0).round() as u32)
     }

@@ -1,4 +1,4 @@
-//! Chooses among the nodes that have room for a demand, under the caller's own filters and preferences.
+//! Chooses among the nodes that have room for a pod, under the caller's own filters and preferences.
 
 use itertools::Itertools;
 use tessera_api::device_id::{Part, Share, Strategy};
@@ -38,7 +38,7 @@ pub trait NodeFilter {
     }
 }
 
-/// The answer to a demand.
+/// The answer to a request.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Choice {
@@ -101,8 +101,8 @@ fn best(fleet: &Fleet, ranking: &Ranking, filter: &dyn NodeFilter, budget: &mut 
         }
         budget.spend(budget::NODE);
         if let Some(penalty) = fleet.at(position).and_then(|node| filter.penalty(node)) {
-            let judged = (rank.with_penalty(penalty), position);
-            best = Some(best.map_or(judged, |best| best.min(judged)));
+            let filtered = (rank.with_penalty(penalty), position);
+            best = Some(best.map_or(filtered, |best| best.min(filtered)));
         }
     }
     best
@@ -112,7 +112,7 @@ impl Allocator {
     /// The best placement on a node that `filter` passes.
     pub fn choose(
         &mut self,
-        demand: &PodRequest,
+        pod: &PodRequest,
         filter: &dyn NodeFilter,
         budget: &mut Budget,
     ) -> Result<Choice, Unfinished> {
@@ -120,26 +120,25 @@ impl Allocator {
         let Allocator { fleet, scorer, finder, rankings, .. } = self;
         let mut search = |node: &Node, budget: &mut Budget| {
             let room = Room::now(node, PlacementOptions::default());
-            finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
+            finder.best(node, pod, room, &mut |after| scorer.score(node, after, pod), budget)
         };
-        rankings.of(demand).refresh(fleet, demand, epoch, &mut search, budget)?;
-        Ok(self.choose_among_ranked(demand, filter, budget))
+        rankings.of(pod).refresh(fleet, pod, epoch, &mut search, budget)?;
+        Ok(self.choose_among_ranked(pod, filter, budget))
     }
 
     /// As [`Allocator::choose`], but among the nodes that it has looked at so far. For a pod that is out of budget.
-    pub fn choose_among_ranked(&mut self, demand: &PodRequest, filter: &dyn NodeFilter, budget: &mut Budget) -> Choice {
+    pub fn choose_among_ranked(&mut self, pod: &PodRequest, filter: &dyn NodeFilter, budget: &mut Budget) -> Choice {
         let Allocator { fleet, scorer, finder, rankings, .. } = self;
-        let ranking = &*rankings.of(demand);
-        let Some((rank, node)) =
-            best(fleet, ranking, filter, budget).and_then(|(rank, at)| Some((rank, fleet.at(at)?)))
-        else {
+        let ranking = &*rankings.of(pod);
+        let winner = best(fleet, ranking, filter, budget);
+        let Some((rank, node)) = winner.and_then(|(rank, position)| Some((rank, fleet.at(position)?))) else {
             return if ranking.is_empty() { Choice::NoRoom } else { Choice::Filtered };
         };
-        // These searches repeat, or narrow, ones that have come to an end.
+        // These searches need no budget: each repeats a search that has finished, on the same GPUs or fewer.
         let mut search = |node: &Node, blocked: GpuSet| {
             let room = Room { blocked: node.saved | blocked, ..Room::now(node, PlacementOptions::default()) };
             budget::unlimited(|budget| {
-                finder.best(node, demand, room, &mut |after| scorer.score(node, after, demand), budget)
+                finder.best(node, pod, room, &mut |after| scorer.score(node, after, pod), budget)
             })
         };
         let Outcome::Found(_, picks) = search(node, 0) else { return Choice::NoRoom };
@@ -168,22 +167,22 @@ impl Allocator {
         }
     }
 
-    /// The best placement on one node. It may use the saved GPUs in `open`, and leaves CPU and memory to the caller.
+    /// The best placement on one node. It may use the reserved GPUs in `open`, and leaves CPU and memory to the caller.
     pub fn choose_on(
         &mut self,
         node: &str,
-        demand: &PodRequest,
+        pod: &PodRequest,
         open: GpuSet,
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
         self.scorer.refresh(&self.fleet);
         let Some(node) = self.fleet.node(node) else { return Ok(None) };
-        if node.offline.is_some() || demand.rules.check(node).is_err() {
+        if node.offline.is_some() || pod.rules.check(node).is_err() {
             return Ok(None);
         }
         let room = Room { blocked: node.saved & !open, ..Room::now(node, PlacementOptions::default()) };
-        let score = &mut |after: &_| self.scorer.score(node, after, demand);
-        Ok(match self.finder.best(node, demand, room, score, budget)? {
+        let score = &mut |after: &_| self.scorer.score(node, after, pod);
+        Ok(match self.finder.best(node, pod, room, score, budget)? {
             Outcome::Found(_, picks) => Some(Placement::new(node, picks)),
             _ => None,
         })
@@ -195,30 +194,28 @@ impl Allocator {
     pub fn choose_lent(
         &mut self,
         node: &str,
-        demand: &PodRequest,
+        pod: &PodRequest,
         gpus: GpuSet,
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
         let Some(node) = self.fleet.node(node).filter(|node| node.offline.is_none()) else { return Ok(None) };
         let room = Room { blocked: !gpus, ..Room::emptied(node) };
-        let Outcome::Found(_, mut picks) = self.finder.any(node, demand, room, budget)? else { return Ok(None) };
+        let Outcome::Found(_, mut picks) = self.finder.any(node, pod, room, budget)? else { return Ok(None) };
         for pick in &mut picks {
             if let Part::Share(share) = &mut pick.part {
                 *share = Share { strategy: Strategy::TimeSlicing, compute: 0, ..*share };
             }
         }
-        Ok(picks.iter().all(|pick| can_be_suspended(pick.part)).then(|| Placement::new(node, picks)))
+        if !picks.iter().all(|pick| can_be_suspended(pick.part)) {
+            return Ok(None);
+        }
+        Ok(Some(Placement::new(node, picks)))
     }
 
-    /// The names of the nodes that have room for `demand`, best first.
-    pub fn with_room(
-        &mut self,
-        demand: &PodRequest,
-        most: usize,
-        budget: &mut Budget,
-    ) -> Result<Vec<String>, Unfinished> {
-        self.choose(demand, &Avoid(&[]), budget)?;
-        let ranked = self.rankings.of(demand).in_order();
+    /// The names of the nodes that have room for `pod`, best first.
+    pub fn with_room(&mut self, pod: &PodRequest, most: usize, budget: &mut Budget) -> Result<Vec<String>, Unfinished> {
+        self.choose(pod, &Avoid(&[]), budget)?;
+        let ranked = self.rankings.of(pod).in_order();
         Ok(ranked.filter_map(|(_, position)| Some(self.fleet.at(position)?.name.clone())).take(most).collect())
     }
 }

@@ -5,19 +5,20 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use k8s_openapi::api::resource::v1::{
-    DeviceClaim, DeviceClaimConfiguration, DeviceClass, DeviceClassSpec, DeviceRequest, DeviceSelector,
-    DeviceSubRequest, DeviceToleration,
+    DeviceClaim, DeviceClaimConfiguration, DeviceClass, DeviceClassSpec, DeviceConstraint, DeviceRequest,
+    DeviceSelector, DeviceSubRequest, DeviceToleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use tessera_api::config::{ConfigError, Configs, ShareRequest};
 use tessera_api::device_id::{Part, Strategy};
 use tessera_api::devices::IDENTITY_ATTRIBUTES;
 use tessera_api::names::{ANNOTATION_MODEL, ANNOTATION_PLACEMENT, CLASS_MIG, CLASS_VFIO, CLASS_VGPU, CLASSES, DRIVER};
+use tessera_api::placement::Placement;
 
 use crate::budget::{Budget, Unfinished, unlimited};
 use crate::selector::{Selector, SelectorError};
 
-/// Past this many needs or selectors the caches start afresh.
+/// Past this many claims or selectors the caches start afresh.
 const MAX_CACHED: usize = 16_384;
 /// What compiling a selector costs a budget, for each byte.
 const UNITS_PER_BYTE: u64 = 40;
@@ -97,6 +98,16 @@ pub(crate) struct Constraint {
     pub requests: Vec<String>,
 }
 
+impl Constraint {
+    fn of(constraint: DeviceConstraint) -> Result<Constraint, Problem> {
+        let distinct = constraint.distinct_attribute.is_some();
+        let Some(attribute) = constraint.match_attribute.or(constraint.distinct_attribute) else {
+            return Err(Problem::Unjudged("it has a constraint that is new to Tessera".into()));
+        };
+        Ok(Constraint { attribute, distinct, requests: constraint.requests.unwrap_or_default() })
+    }
+}
+
 /// What one claim asks for.
 #[derive(Debug)]
 pub struct CompiledClaim {
@@ -174,40 +185,59 @@ pub(crate) fn expressions(selectors: &Option<Vec<DeviceSelector>>) -> impl Itera
     selectors.iter().flatten().filter_map(|selector| Some(&selector.cel.as_ref()?.expression))
 }
 
+/// Whether a placement annotation, if there is one, says `spread`. An error names `field`.
 pub(crate) fn spreads(field: String, placement: Option<&str>) -> Result<Option<bool>, ConfigError> {
-    match placement.map(|text| text.trim().to_ascii_lowercase()).as_deref() {
-        None => Ok(None),
-        Some("pack") => Ok(Some(false)),
-        Some("spread") => Ok(Some(true)),
-        Some(_) => Err(ConfigError { field, problem: "not a placement; use pack or spread".into() }),
-    }
+    let placement = placement.map(Placement::parse).transpose().map_err(|problem| ConfigError { field, problem })?;
+    Ok(placement.map(|placement| placement == Placement::Spread))
 }
 
-/// The entries of a request in one form, each with its path, its full name and whether it has admin access.
-pub(crate) fn alternatives(index: usize, request: &DeviceRequest) -> Vec<(String, String, bool, DeviceSubRequest)> {
+/// An exact request or one entry of `firstAvailable`, as it is written.
+pub(crate) struct RequestEntry {
+    /// The field in which it stands.
+    pub path: String,
+    /// `request` or `request/alternative`.
+    pub name: String,
+    pub admin: bool,
+    pub spec: DeviceSubRequest,
+}
+
+/// The entries of the request at `index` of its claim.
+fn request_entries(index: usize, request: &DeviceRequest) -> Vec<RequestEntry> {
     let path = format!("spec.devices.requests[{index}]");
-    let exact = request.exactly.clone().map(|it| {
-        let entry = DeviceSubRequest {
-            allocation_mode: it.allocation_mode,
-            capacity: it.capacity,
-            count: it.count,
-            derived_attributes: it.derived_attributes,
-            device_class_name: it.device_class_name,
+    let mut entries = Vec::new();
+    if let Some(exact) = request.exactly.clone() {
+        let spec = DeviceSubRequest {
+            allocation_mode: exact.allocation_mode,
+            capacity: exact.capacity,
+            count: exact.count,
+            derived_attributes: exact.derived_attributes,
+            device_class_name: exact.device_class_name,
             name: String::new(),
-            selectors: it.selectors,
-            tolerations: it.tolerations,
+            selectors: exact.selectors,
+            tolerations: exact.tolerations,
         };
-        (format!("{path}.exactly"), request.name.clone(), it.admin_access == Some(true), entry)
-    });
-    let listed = request.first_available.iter().flatten().enumerate().map(|(index, entry)| {
-        (format!("{path}.firstAvailable[{index}]"), format!("{}/{}", request.name, entry.name), false, entry.clone())
-    });
-    exact.into_iter().chain(listed).collect()
+        let admin = exact.admin_access == Some(true);
+        entries.push(RequestEntry { path: format!("{path}.exactly"), name: request.name.clone(), admin, spec });
+    }
+    for (index, spec) in request.first_available.iter().flatten().enumerate() {
+        entries.push(RequestEntry {
+            path: format!("{path}.firstAvailable[{index}]"),
+            name: format!("{}/{}", request.name, spec.name),
+            admin: false,
+            spec: spec.clone(),
+        });
+    }
+    entries
+}
+
+/// The entries of all of a claim's requests.
+pub(crate) fn claim_entries(claim: &DeviceClaim) -> impl Iterator<Item = RequestEntry> {
+    claim.requests.iter().flatten().enumerate().flat_map(|(index, request)| request_entries(index, request))
 }
 
 /// The entries of a request in one form, each with its full name and whether it has admin access.
 pub fn entries_of(request: &DeviceRequest) -> Vec<(String, bool, DeviceSubRequest)> {
-    alternatives(0, request).into_iter().map(|(_, name, is_admin, entry)| (name, is_admin, entry)).collect()
+    request_entries(0, request).into_iter().map(|entry| (entry.name, entry.admin, entry.spec)).collect()
 }
 
 #[derive(Clone, PartialEq)]
@@ -216,21 +246,23 @@ struct Class {
     placement: Option<String>,
 }
 
-/// The cluster's DeviceClasses, and the needs compiled against them.
+/// The cluster's DeviceClasses, and the claims compiled against them.
 #[derive(Default)]
 pub struct Catalog {
     classes: HashMap<String, Class>,
     selectors: HashMap<String, Result<Arc<Selector>, SelectorError>>,
-    needs: HashMap<String, Result<Arc<CompiledClaim>, Problem>>,
-    made: u64,
+    claims: HashMap<String, Result<Arc<CompiledClaim>, Problem>>,
+    /// The ID of the claim that was compiled last.
+    last_id: u64,
 }
 
 impl Catalog {
     pub fn set_class(&mut self, class: &DeviceClass) {
-        let placement = class.metadata.annotations.as_ref().and_then(|it| it.get(ANNOTATION_PLACEMENT).cloned());
+        let placement =
+            class.metadata.annotations.as_ref().and_then(|annotations| annotations.get(ANNOTATION_PLACEMENT).cloned());
         let entry = Class { spec: Arc::new(class.spec.clone().unwrap_or_default()), placement };
         self.classes.insert(class.metadata.name.clone().unwrap_or_default(), entry);
-        self.needs.clear();
+        self.claims.clear();
     }
 
     /// A catalog with the same classes, for work that must not hold this one up.
@@ -241,7 +273,7 @@ impl Catalog {
     /// Forgets the classes whose names `keep` rejects.
     pub fn retain_classes(&mut self, keep: impl Fn(&str) -> bool) {
         self.classes.retain(|name, _| keep(name));
-        self.needs.clear();
+        self.claims.clear();
     }
 
     /// Whether the class is known to be another driver's.
@@ -260,43 +292,42 @@ impl Catalog {
 
     /// The names of the classes that a claim uses.
     pub fn classes_of(claim: &DeviceClaim) -> Vec<String> {
-        let entries = claim.requests.iter().flatten().flat_map(|request| alternatives(0, request));
-        entries.map(|(.., entry)| entry.device_class_name).collect()
+        claim_entries(claim).map(|entry| entry.spec.device_class_name).collect()
     }
 
-    /// The need of a claim, given as its `spec.devices` in JSON, with its placement annotation.
+    /// Compiles a claim, given as its `spec.devices` in JSON, with its placement annotation.
     pub fn need(&mut self, devices: &str, placement: Option<&str>) -> Result<Arc<CompiledClaim>, Problem> {
         unlimited(|budget| self.need_within(ClaimText::new(devices, placement), budget))
     }
 
-    /// The need of a claim. The budget can end between two of its selectors.
+    /// Compiles a claim. The budget can end between two of its selectors.
     pub fn need_within(
         &mut self,
         text: ClaimText,
         budget: &mut Budget,
     ) -> Result<Result<Arc<CompiledClaim>, Problem>, Unfinished> {
         let key = format!("{:?}{}", (text.placement, text.models, text.approximate), text.devices);
-        if let Some(known) = self.needs.get(&key) {
+        if let Some(known) = self.claims.get(&key) {
             return Ok(known.clone());
         }
-        if self.needs.len().max(self.selectors.len()) >= MAX_CACHED {
-            self.needs.clear();
+        if self.claims.len().max(self.selectors.len()) >= MAX_CACHED {
+            self.claims.clear();
             self.selectors.clear();
         }
-        let need = match serde_json::from_str::<DeviceClaim>(text.devices) {
+        let compiled = match serde_json::from_str::<DeviceClaim>(text.devices) {
             Ok(claim) => {
                 self.compile_selectors(&claim, budget)?;
                 self.compile(claim, text).map(Arc::new)
             }
             Err(error) => Err(Problem::Unjudged(error.to_string())),
         };
-        self.needs.insert(key, need.clone());
-        Ok(need)
+        self.claims.insert(key, compiled.clone());
+        Ok(compiled)
     }
 
     fn compile_selectors(&mut self, claim: &DeviceClaim, budget: &mut Budget) -> Result<(), Unfinished> {
-        for (.., entry) in claim.requests.iter().flatten().flat_map(|request| alternatives(0, request)) {
-            for expression in expressions(&entry.selectors) {
+        for entry in claim_entries(claim) {
+            for expression in expressions(&entry.spec.selectors) {
                 if !self.selectors.contains_key(expression) {
                     self.selectors.insert(expression.clone(), Selector::compile(expression).map(Arc::new));
                     budget.spend(UNITS_PER_BYTE * expression.len() as u64);
@@ -338,80 +369,85 @@ impl Catalog {
         let mut class_spreads = false;
         let mut requests = Vec::new();
         for (index, request) in claim.requests.iter().flatten().enumerate() {
-            let mut compiled = Vec::new();
-            let entries = alternatives(index, request);
-            if entries.iter().any(|(.., entry)| self.is_foreign(&entry.device_class_name)) {
+            let entries = request_entries(index, request);
+            if entries.iter().any(|entry| self.is_foreign(&entry.spec.device_class_name)) {
                 continue;
             }
-            for (path, name, admin, entry) in entries {
-                let class_name = entry.device_class_name;
-                let Some(Class { spec: class, placement }) = self.classes.get(&class_name) else {
-                    return Err(Problem::MissingClass { field: format!("{path}.deviceClassName"), class: class_name });
-                };
-                let (class, place) = (class.clone(), format!("DeviceClass {class_name}"));
-                class_spreads |=
-                    spreads(format!("{place} annotation {ANNOTATION_PLACEMENT}"), placement.as_deref())? == Some(true);
-                let count = match entry.allocation_mode.as_deref() {
-                    None | Some("ExactCount") => Some(entry.count.unwrap_or(1).max(1) as usize),
-                    Some("All") => None,
-                    Some(_) => return Err(Problem::Unjudged(format!("{path}.allocationMode is new to Tessera"))),
-                };
-                if entry.derived_attributes.is_some() && !text.approximate {
-                    return Err(Problem::Unjudged(format!("{path} has derivedAttributes")));
-                }
-                let mut tests = Vec::new();
-                for (owner, selectors) in [(format!("{place} spec"), &class.selectors), (path, &entry.selectors)] {
-                    for (index, expression) in expressions(selectors).enumerate() {
-                        match self.test(format!("{owner}.selectors[{index}]"), expression) {
-                            Ok(test) => tests.push(test),
-                            Err(problem) if !text.approximate => return Err(problem),
-                            Err(_left_to_kube_scheduler) => {}
-                        }
-                    }
-                }
-                if let Some(models) = text.models {
-                    tests.push(self.test(format!("the pod's annotation {ANNOTATION_MODEL},"), models)?);
-                }
-                let mut configs = Configs::default();
-                for (index, it) in class.config.iter().flatten().enumerate() {
-                    configs.add(format!("{place} spec.config[{index}]"), true, &[], it.opaque.as_ref())?;
-                }
-                for (index, it) in config.iter().enumerate() {
-                    let requests = it.requests.as_deref().unwrap_or_default();
-                    configs.add(format!("spec.devices.config[{index}]"), false, requests, it.opaque.as_ref())?;
-                }
-                let capacity = entry.capacity.and_then(|capacity| capacity.requests).unwrap_or_default();
-                let tolerations = entry.tolerations;
-                compiled.push(Alternative {
-                    name,
-                    class_name,
-                    class,
-                    tests,
-                    count,
-                    admin,
-                    capacity,
-                    tolerations,
-                    configs,
-                });
+            let mut alternatives = Vec::new();
+            for entry in entries {
+                let class = self.class_of(&entry)?;
+                let field = format!("DeviceClass {} annotation {ANNOTATION_PLACEMENT}", entry.spec.device_class_name);
+                class_spreads |= spreads(field, class.placement.as_deref())? == Some(true);
+                let class = class.spec.clone();
+                alternatives.push(self.compile_entry(entry, class, &config, text)?);
             }
-            requests.push(compiled);
+            requests.push(alternatives);
         }
-        let constraints = claim.constraints.into_iter().flatten().map(|it| {
-            let distinct = it.distinct_attribute.is_some();
-            let attribute = it.match_attribute.or(it.distinct_attribute);
-            let attribute =
-                attribute.ok_or_else(|| Problem::Unjudged("it has a constraint that is new to Tessera".into()))?;
-            Ok(Constraint { attribute, distinct, requests: it.requests.unwrap_or_default() })
-        });
-        self.made += 1;
-        Ok(CompiledClaim {
-            id: self.made,
-            reads_identity: requests.iter().flatten().flat_map(|it| &it.tests).any(|test| test.reads_identity),
-            constraints: constraints.collect::<Result<_, Problem>>()?,
-            spread: spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), text.placement)?
-                .unwrap_or(class_spreads),
-            requests,
-            config,
+        self.last_id += 1;
+        let mut tests = requests.iter().flatten().flat_map(|alternative| &alternative.tests);
+        let reads_identity = tests.any(|test| test.reads_identity);
+        let constraints = claim.constraints.into_iter().flatten().map(Constraint::of).collect::<Result<_, _>>()?;
+        let spread = spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), text.placement)?;
+        let spread = spread.unwrap_or(class_spreads);
+        Ok(CompiledClaim { id: self.last_id, requests, constraints, config, spread, reads_identity })
+    }
+
+    fn class_of(&self, entry: &RequestEntry) -> Result<&Class, Problem> {
+        let name = &entry.spec.device_class_name;
+        let missing =
+            || Problem::MissingClass { field: format!("{}.deviceClassName", entry.path), class: name.clone() };
+        self.classes.get(name).ok_or_else(missing)
+    }
+
+    /// `claim_config` is the `spec.devices.config` of the entry's claim.
+    fn compile_entry(
+        &mut self,
+        entry: RequestEntry,
+        class: Arc<DeviceClassSpec>,
+        claim_config: &[DeviceClaimConfiguration],
+        text: ClaimText,
+    ) -> Result<Alternative, Problem> {
+        let RequestEntry { path, name, admin, spec } = entry;
+        let class_path = format!("DeviceClass {} spec", spec.device_class_name);
+        let count = match spec.allocation_mode.as_deref() {
+            None | Some("ExactCount") => Some(spec.count.unwrap_or(1).max(1) as usize),
+            Some("All") => None,
+            Some(_) => return Err(Problem::Unjudged(format!("{path}.allocationMode is new to Tessera"))),
+        };
+        if spec.derived_attributes.is_some() && !text.approximate {
+            return Err(Problem::Unjudged(format!("{path} has derivedAttributes")));
+        }
+        let mut tests = Vec::new();
+        for (owner, selectors) in [(&class_path, &class.selectors), (&path, &spec.selectors)] {
+            for (index, expression) in expressions(selectors).enumerate() {
+                match self.test(format!("{owner}.selectors[{index}]"), expression) {
+                    Ok(test) => tests.push(test),
+                    Err(problem) if !text.approximate => return Err(problem),
+                    Err(_left_to_kube_scheduler) => {}
+                }
+            }
+        }
+        if let Some(models) = text.models {
+            tests.push(self.test(format!("the pod's annotation {ANNOTATION_MODEL},"), models)?);
+        }
+        let mut configs = Configs::default();
+        for (index, config) in class.config.iter().flatten().enumerate() {
+            configs.add(format!("{class_path}.config[{index}]"), true, &[], config.opaque.as_ref())?;
+        }
+        for (index, config) in claim_config.iter().enumerate() {
+            let requests = config.requests.as_deref().unwrap_or_default();
+            configs.add(format!("spec.devices.config[{index}]"), false, requests, config.opaque.as_ref())?;
+        }
+        Ok(Alternative {
+            name,
+            class_name: spec.device_class_name,
+            class,
+            tests,
+            count,
+            admin,
+            capacity: spec.capacity.and_then(|capacity| capacity.requests).unwrap_or_default(),
+            tolerations: spec.tolerations,
+            configs,
         })
     }
 }

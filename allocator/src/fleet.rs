@@ -28,7 +28,8 @@ struct Zones {
 }
 
 impl Zones {
-    fn called(&mut self, name: &str) -> Zone {
+    /// The zone of this name, which is added if it is new.
+    fn get_or_add(&mut self, name: &str) -> Zone {
         if let Some(zone) = self.by_name.get(name) {
             return *zone;
         }
@@ -48,17 +49,17 @@ pub struct Node {
     pub requested: Resources,
     /// For each GPU.
     pub usage: Vec<Usage>,
-    /// The GPUs that are being saved for a waiting pod, one bit each.
+    /// The GPUs that are reserved for a waiting pod, one bit each.
     pub saved: GpuSet,
     /// Why nothing can be placed here now.
     pub offline: Option<String>,
     pub(crate) hardware: Arc<Hardware>,
     pub(crate) uuids: Vec<String>,
-    /// A hash of those.
+    /// A hash of the UUIDs.
     pub(crate) identity: u64,
     pub(crate) taints: Vec<GpuTaint>,
     pub(crate) zone: Zone,
-    /// Nodes with the same state give the same answer to a demand whose rules they both meet.
+    /// Nodes with the same state give the same answer to a pod whose rules they both meet.
     pub(crate) state: u64,
 }
 
@@ -120,7 +121,12 @@ impl Node {
 
     /// The GPUs of which nothing is taken.
     pub(crate) fn untouched(&self) -> GpuSet {
-        self.usage.iter().enumerate().fold(0, |set, (gpu, usage)| set | GpuSet::from(usage.is_free()) << gpu)
+        hardware::free_gpus(&self.usage)
+    }
+
+    /// The position of the GPU in `gpus` of which most is free. Of equals it is the first.
+    pub(crate) fn emptiest_of(&self, gpus: GpuSet) -> Option<usize> {
+        hardware::members(gpus).min_by(|&left, &right| self.free_of(right).total_cmp(&self.free_of(left)))
     }
 
     /// The node's driver and GPUs, with their own UUIDs.
@@ -225,28 +231,39 @@ impl Fleet {
         self.kinds_made
     }
 
+    /// The hardware that all nodes with this status share. Kinds that no node has are dropped when a new one is added.
+    fn shared_hardware(&mut self, common: GpuNodeStatus) -> Arc<Hardware> {
+        if let Some(known) = self.kinds.get(&common) {
+            return known.clone();
+        }
+        self.kinds.retain(|_, hardware| Arc::strong_count(hardware) > 1);
+        self.kinds_made += 1;
+        let hardware = Arc::new(Hardware::new(self.kinds_made, common.clone()));
+        self.kinds.insert(common, hardware.clone());
+        hardware
+    }
+
+    /// The first slot that a removed node has left, or else a new one.
+    fn vacant_slot(&mut self) -> usize {
+        let has_gap = self.slots.len() > self.len();
+        if has_gap && let Some(slot) = self.slots.iter().position(Option::is_none) {
+            return slot;
+        }
+        self.slots.push(None);
+        self.versions.push(0);
+        self.slots.len() - 1
+    }
+
     /// Adds a node or changes its GPUs. Returns whether the hardware is new, in which case nothing counts as taken.
     pub fn set_gpus(&mut self, name: &str, status: &GpuNodeStatus) -> bool {
         let (common, uuids) = hardware::split(status);
-        let hardware = self.kinds.get(&common).cloned().unwrap_or_else(|| {
-            self.kinds.retain(|_, hardware| Arc::strong_count(hardware) > 1);
-            self.kinds_made += 1;
-            let hardware = Arc::new(Hardware::new(self.kinds_made, common.clone()));
-            self.kinds.insert(common, hardware.clone());
-            hardware
-        });
+        let hardware = self.shared_hardware(common);
         if self.node(name).is_some_and(|node| node.hardware.id == hardware.id && node.uuids == uuids) {
             return false;
         }
         let usage = vec![Usage::default(); hardware.gpus().len()];
         if !self.by_name.contains_key(name) {
-            let has_gap = self.slots.len() > self.len();
-            let gap = if has_gap { self.slots.iter().position(Option::is_none) } else { None };
-            let slot = gap.unwrap_or_else(|| {
-                self.slots.push(None);
-                self.versions.push(0);
-                self.slots.len() - 1
-            });
+            let slot = self.vacant_slot();
             self.by_name.insert(name.into(), slot);
             self.slots[slot] = Some(Node {
                 name: name.into(),
@@ -279,7 +296,7 @@ impl Fleet {
         let Some(&slot) = self.by_name.get(name) else { return };
         if let Some(node) = &mut self.slots[slot] {
             change(node);
-            node.zone = node.facts.labels.get(ZONE_LABEL).map(|name| self.zones.called(name)).unwrap_or_default();
+            node.zone = node.facts.labels.get(ZONE_LABEL).map(|name| self.zones.get_or_add(name)).unwrap_or_default();
             let mut hasher = DefaultHasher::new();
             (node.hardware.id, &node.usage, node.saved, node.free(), node.taints_hash(), node.zone).hash(&mut hasher);
             node.state = hasher.finish();

@@ -11,7 +11,7 @@ use crate::{Allocator, Node, PodRequest};
 /// Keeps seven sevenths from counting as less than one.
 const SLACK: f64 = 1e-6;
 
-/// What a demand takes of an empty node that has GPUs of one model.
+/// What a pod takes of an empty node that has GPUs of one model.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -51,25 +51,25 @@ impl Footprint {
 }
 
 impl Node {
-    /// What is free of its healthy GPUs that are not being saved, in GPUs.
+    /// What is free of its healthy GPUs that are not reserved, in GPUs.
     pub fn open_room(&self) -> f64 {
         members(self.hardware.healthy & !self.saved).map(|gpu| self.free_of(gpu)).sum()
     }
 }
 
 impl Allocator {
-    /// One footprint for each model of GPU that could serve `demand`. There is none if it takes nothing.
-    pub fn footprints(&mut self, demand: &PodRequest, budget: &mut Budget) -> Result<Vec<Footprint>, Unfinished> {
+    /// One footprint for each model of GPU that could serve `pod`. There is none if it takes nothing.
+    pub fn footprints(&mut self, pod: &PodRequest, budget: &mut Budget) -> Result<Vec<Footprint>, Unfinished> {
         let mut footprints: Vec<Footprint> = Vec::new();
         let mut seen = FxHashSet::default();
         for node in self.fleet.nodes() {
-            let is_known = !demand.reads_identity() && seen.contains(&node.hardware.id);
-            if is_known || demand.rules.check(node).is_err() {
+            let is_known = !pod.reads_identity() && seen.contains(&node.hardware.id);
+            if is_known || pod.rules.check(node).is_err() {
                 continue;
             }
             seen.insert(node.hardware.id);
             budget.spend(budget::NODE);
-            let Outcome::Found(_, mut picks) = self.finder.any(node, demand, Room::emptied(node), budget)? else {
+            let Outcome::Found(_, mut picks) = self.finder.any(node, pod, Room::emptied(node), budget)? else {
                 continue;
             };
             picks.retain(|pick| !pick.admin);
@@ -80,7 +80,7 @@ impl Allocator {
                 devices: picks.len(),
                 per_node: 0,
             };
-            footprint.per_node = footprint.copies_when_empty(node, demand.resources);
+            footprint.per_node = footprint.copies_when_empty(node, pod.resources);
             match footprints.iter_mut().find(|known| known.model == footprint.model) {
                 Some(known) => known.per_node = known.per_node.max(footprint.per_node),
                 None => footprints.push(footprint),

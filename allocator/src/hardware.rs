@@ -19,10 +19,23 @@ pub type GpuSet = u64;
 /// The positions of the GPUs in a set.
 pub fn members(mut set: GpuSet) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let next = (set != 0).then(|| set.trailing_zeros() as usize);
-        set &= set.wrapping_sub(1);
-        next
+        if set == 0 {
+            return None;
+        }
+        let lowest = set.trailing_zeros() as usize;
+        set &= set - 1;
+        Some(lowest)
     })
+}
+
+/// The set of the GPUs at these positions.
+pub fn set_of(positions: impl Iterator<Item = usize>) -> GpuSet {
+    positions.fold(0, |set, position| set | 1 << position)
+}
+
+/// The GPUs of which nothing is taken.
+pub fn free_gpus(usage: &[Usage]) -> GpuSet {
+    set_of((0..usage.len()).filter(|&gpu| usage[gpu].is_free()))
 }
 
 /// Parts of one GPU that selectors cannot tell apart, such as the placements of a profile.
@@ -49,7 +62,7 @@ pub struct Hardware {
 
 fn uuids(status: &mut GpuNodeStatus) -> impl Iterator<Item = &mut String> {
     status.gpus.iter_mut().flat_map(|gpu| {
-        let devices = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|it| &mut it.devices);
+        let devices = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.devices);
         std::iter::once(&mut gpu.uuid).chain(devices.map(|device| &mut device.uuid))
     })
 }
@@ -70,39 +83,62 @@ pub fn split(status: &GpuNodeStatus) -> (GpuNodeStatus, Vec<String>) {
         ..Default::default()
     };
     // What can be offered is in `uses`, and the mode changes with every first and last slice.
-    common.gpus.iter_mut().flat_map(|gpu| &mut gpu.mig).for_each(|mig| mig.enabled = false);
-    let own =
-        uuids(&mut common).enumerate().map(|(index, uuid)| std::mem::replace(uuid, format!("GPU-{index}"))).collect();
+    for mig in common.gpus.iter_mut().flat_map(|gpu| &mut gpu.mig) {
+        mig.enabled = false;
+    }
+    let mut own = Vec::new();
+    for (index, uuid) in uuids(&mut common).enumerate() {
+        own.push(std::mem::replace(uuid, format!("GPU-{index}")));
+    }
     (common, own)
+}
+
+/// The set of those of `gpus` that pass `test`.
+fn gpus_where(gpus: &[Gpu], test: impl Fn(&Gpu) -> bool) -> GpuSet {
+    set_of((0..gpus.len()).filter(|&position| test(&gpus[position])))
+}
+
+/// The other GPUs with which the one at `position` shares NVLink, a PCIe root and a NUMA node.
+fn links_of(gpus: &[Gpu], position: usize) -> [GpuSet; 3] {
+    let own = &gpus[position];
+    let sets = [
+        gpus_where(gpus, |other| own.nvlink_group.is_some() && own.nvlink_group == other.nvlink_group),
+        gpus_where(gpus, |other| own.pcie_root.is_some() && own.pcie_root == other.pcie_root),
+        gpus_where(gpus, |other| own.numa_node.is_some() && own.numa_node == other.numa_node),
+    ];
+    sets.map(|set| set & !(1 << position))
+}
+
+/// A GPU with these links, less everything that tells it from its twins.
+fn anonymized(gpu: &Gpu, links: &[GpuSet; 3]) -> Gpu {
+    let [_, on_same_root, _] = *links;
+    // A PCIe root that a GPU has to itself is as much its own as its address.
+    let pcie_root = gpu.pcie_root.clone().map(|root| if on_same_root == 0 { String::new() } else { root });
+    Gpu { name: String::new(), uuid: String::new(), pci_bus_id: String::new(), pcie_root, ..gpu.clone() }
+}
+
+/// Whether two parts of a GPU are placements of one MIG profile, or slots of one vGPU type.
+fn look_alike(left: &Part, right: &Part) -> bool {
+    match (left, right) {
+        (Part::Slice { profile: left, .. }, Part::Slice { profile: right, .. })
+        | (Part::Vgpu { kind: left, .. }, Part::Vgpu { kind: right, .. }) => left == right,
+        _ => false,
+    }
 }
 
 impl Hardware {
     pub fn new(id: u64, status: GpuNodeStatus) -> Hardware {
         let gpus = &status.gpus;
-        let set = |test: &dyn Fn(&Gpu) -> bool| {
-            gpus.iter().enumerate().filter(|(_, gpu)| test(gpu)).map(|(i, _)| 1 << i).sum()
-        };
-        let links_of = |(index, a): (usize, &Gpu)| -> [GpuSet; 3] {
-            let sets: [GpuSet; 3] = [
-                set(&|b| a.nvlink_group.is_some() && a.nvlink_group == b.nvlink_group),
-                set(&|b| a.pcie_root.is_some() && a.pcie_root == b.pcie_root),
-                set(&|b| a.numa_node.is_some() && a.numa_node == b.numa_node),
-            ];
-            sets.map(|set| set & !(1 << index))
-        };
-        let links: Vec<_> = gpus.iter().enumerate().map(links_of).collect();
-        let anonymous = |index: usize| {
-            let gpu = gpus[index].clone();
-            // A PCIe root that a GPU has to itself is as much its own as its address.
-            let pcie_root = gpu.pcie_root.clone().map(|root| if links[index][1] == 0 { String::new() } else { root });
-            Gpu { name: String::new(), uuid: String::new(), pci_bus_id: String::new(), pcie_root, ..gpu }
-        };
-        let anonymous: Vec<Gpu> = (0..gpus.len()).map(anonymous).collect();
+        let links: Vec<_> = (0..gpus.len()).map(|position| links_of(gpus, position)).collect();
+        let anonymous: Vec<Gpu> = gpus.iter().zip(&links).map(|(gpu, links)| anonymized(gpu, links)).collect();
         Hardware {
             id,
-            healthy: set(&|gpu| gpu.unhealthy.is_none()),
+            healthy: gpus_where(gpus, |gpu| gpu.unhealthy.is_none()),
             twins: anonymous.iter().filter_map(|gpu| anonymous.iter().position(|other| other == gpu)).collect(),
-            same_model: gpus.iter().map(|own| set(&|other| other.product_name == own.product_name)).collect(),
+            same_model: gpus
+                .iter()
+                .map(|own| gpus_where(gpus, |other| other.product_name == own.product_name))
+                .collect(),
             compute_slices: gpus.iter().map(|gpu| gpu.mig.as_ref().map_or(1, |mig| mig.compute_slices())).collect(),
             links,
             status,
@@ -117,25 +153,22 @@ impl Hardware {
     /// The status with one node's UUIDs put back.
     pub fn identified(&self, own: &[String]) -> GpuNodeStatus {
         let mut status = self.status.clone();
-        uuids(&mut status).zip(own).for_each(|(uuid, own)| uuid.clone_from(own));
+        for (uuid, own) in uuids(&mut status).zip(own) {
+            uuid.clone_from(own);
+        }
         status
     }
 
-    /// Everything that is offered, sick GPUs included.
+    /// Everything that is offered, unhealthy GPUs included.
     pub fn listings(&self) -> &[Listing] {
         self.listings.get_or_init(|| {
             let mut listings = Vec::new();
             for (index, gpu) in self.gpus().iter().enumerate() {
                 let mut parts = gpu.offered_parts();
-                parts.extend(
-                    (gpu.offers_shares(Strategy::Mps) || gpu.offers_shares(Strategy::TimeSlicing)).then_some(ANY_SHARE),
-                );
-                let alike = |a: &Part, b: &Part| match (a, b) {
-                    (Part::Slice { profile: a, .. }, Part::Slice { profile: b, .. })
-                    | (Part::Vgpu { kind: a, .. }, Part::Vgpu { kind: b, .. }) => a == b,
-                    _ => false,
-                };
-                for parts in parts.chunk_by(alike) {
+                if gpu.offers_shares(Strategy::Mps) || gpu.offers_shares(Strategy::TimeSlicing) {
+                    parts.push(ANY_SHARE);
+                }
+                for parts in parts.chunk_by(look_alike) {
                     let device = device(&self.status.driver, gpu, parts[0]);
                     listings.push(Listing {
                         gpu: index,
@@ -160,8 +193,8 @@ impl Hardware {
     }
 
     fn vgpu_size(&self, gpu: usize, memory_mib: u32) -> f64 {
-        let alike = self.gpus()[gpu].vgpu_types.iter().filter(|it| it.memory_mib == memory_mib);
-        1.0 / f64::from(alike.map(|it| it.max_instances).max().unwrap_or(1).max(1))
+        let alike = self.gpus()[gpu].vgpu_types.iter().filter(|vgpu| vgpu.memory_mib == memory_mib);
+        1.0 / f64::from(alike.map(|vgpu| vgpu.max_instances).max().unwrap_or(1).max(1))
     }
 
     /// How much of a GPU is free, in the same terms.

@@ -1,9 +1,9 @@
 //! Decides which node and which devices a pod gets. Nothing here does I/O or reads a clock.
 //!
-//! A [`Catalog`] compiles a claim into a [`CompiledClaim`]. A pod's needs, resources and node rules make a [`PodRequest`]. The
-//! [`Allocator`] holds the [`Fleet`] and answers a demand with a [`Placement`] or explains it with a [`Refusal`].
+//! A [`Catalog`] compiles a claim into a [`CompiledClaim`]. A pod's claims, resources and node rules make a
+//! [`PodRequest`]. The [`Allocator`] holds the [`Fleet`], and answers a request with a [`Placement`] or a [`Refusal`].
 //!
-//! Inside, `offers` lists what each kind of hardware could give a need, `search` finds the best set of those on one
+//! Inside, `offers` lists what each kind of hardware could give a claim, `search` finds the best set of those on one
 //! node, [`policy`] scores it, and `ranking` remembers the scores so that only changed nodes are searched again.
 //! `choice` then applies the caller's own filters. Long work stops when its [`budget`] ends, and can be taken up again.
 
@@ -62,24 +62,24 @@ pub struct PodRequest {
 impl PodRequest {
     /// The fewest devices that can satisfy it.
     pub fn fewest_devices(&self) -> usize {
-        self.needs.iter().map(|need| need.fewest_devices()).fold(0, usize::saturating_add)
+        self.needs.iter().map(|claim| claim.fewest_devices()).fold(0, usize::saturating_add)
     }
 
     /// Whether a claim asks for the emptiest node and GPU.
     pub fn asks_to_spread(&self) -> bool {
-        self.needs.iter().any(|need| need.spread)
+        self.needs.iter().any(|claim| claim.spread)
     }
 
     /// Whether a selector reads a UUID, so that nodes with the same hardware may give different answers.
     pub(crate) fn reads_identity(&self) -> bool {
-        self.needs.iter().any(|need| need.reads_identity)
+        self.needs.iter().any(|claim| claim.reads_identity)
     }
 }
 
 /// What a placement on one given node may disregard.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PlacementOptions {
-    /// GPUs that are being saved may be used.
+    /// Reserved GPUs may be used.
     pub saved_gpus: bool,
     /// CPU and memory need not be free: they are charged already, or preemption is about to free them.
     pub resources: bool,
@@ -106,56 +106,59 @@ impl Allocator {
     }
 
     /// The best placement on any node but those in `avoid`.
-    pub fn place(&mut self, demand: &PodRequest, avoid: &[String]) -> Option<Placement> {
-        match unlimited(|budget| self.choose(demand, &Avoid(avoid), budget)) {
+    pub fn place(&mut self, pod: &PodRequest, avoid: &[String]) -> Option<Placement> {
+        match unlimited(|budget| self.choose(pod, &Avoid(avoid), budget)) {
             Choice::Placed(placement) => Some(placement),
             Choice::NoRoom | Choice::Filtered => None,
         }
     }
 
     /// The best placement on one node.
-    pub fn place_on(&mut self, node: &str, demand: &PodRequest, options: PlacementOptions) -> Option<Placement> {
-        if !options.resources && self.fleet.node(node)?.free().lacks(demand.resources).is_some() {
+    pub fn place_on(&mut self, node: &str, pod: &PodRequest, options: PlacementOptions) -> Option<Placement> {
+        if !options.resources && self.fleet.node(node)?.free().lacks(pod.resources).is_some() {
             return None;
         }
         let open = if options.saved_gpus { GpuSet::MAX } else { 0 };
-        unlimited(|budget| self.choose_on(node, demand, open, budget))
+        unlimited(|budget| self.choose_on(node, pod, open, budget))
     }
 
-    /// Why `demand` has no placement, on any node but those in `avoid` or on the one given.
-    pub fn explain(&mut self, demand: &PodRequest, avoid: &[String], only: Option<&str>) -> Refusal {
+    /// Why `pod` has no placement, on any node but those in `avoid` or on the one given.
+    pub fn explain(&mut self, pod: &PodRequest, avoid: &[String], only: Option<&str>) -> Refusal {
         let mut survey = Survey::new(only).avoiding(avoid);
-        unlimited(|budget| self.survey(&mut survey, demand, &mut |_, _| false, budget));
-        self.conclude(survey, demand, &|_| Vec::new()).refusal
+        unlimited(|budget| self.survey(&mut survey, pod, &mut |_, _| false, budget));
+        self.conclude(survey, pod, &|_| Vec::new()).refusal
     }
 
-    /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet.
-    pub fn choose_saving(&mut self, demand: &PodRequest, avoid: &[String]) -> Option<Reservation> {
+    /// The GPUs that are nearest to being free for `pod`, on a node where none is reserved yet.
+    pub fn choose_saving(&mut self, pod: &PodRequest, avoid: &[String]) -> Option<Reservation> {
         let barred = |node: &Node| if avoid.contains(&node.name) { None } else { Some(0) };
-        self.nearest_to_free(demand, &barred, &mut Budget::new(u64::MAX))
+        self.nearest_to_free(pod, &barred, &mut Budget::new(u64::MAX))
     }
 
-    /// The models of GPU that could hold a piece of `demand` that autoscalers cannot see. `None` if it needs no such
-    /// piece, and empty if the fleet has no GPU to tell by.
-    pub fn models_for_unpublished(&mut self, demand: &PodRequest) -> Option<BTreeSet<String>> {
-        unlimited(|budget| self.models_for_unpublished_within(demand, budget))
+    /// The models of GPU that could hold the devices of `pod` that autoscalers cannot see. `None` if it needs no such
+    /// device, and empty if the fleet has no GPU to tell by.
+    pub fn models_for_unpublished(&mut self, pod: &PodRequest) -> Option<BTreeSet<String>> {
+        unlimited(|budget| self.models_for_unpublished_within(pod, budget))
     }
 
     /// As [`Allocator::models_for_unpublished`], within a budget.
     pub fn models_for_unpublished_within(
         &mut self,
-        demand: &PodRequest,
+        pod: &PodRequest,
         budget: &mut Budget,
     ) -> Result<Option<BTreeSet<String>>, Unfinished> {
-        let mut alternatives = demand.needs.iter().flat_map(|need| need.requests.iter().flatten());
+        let mut alternatives = pod.needs.iter().flat_map(|claim| claim.requests.iter().flatten());
         if alternatives.all(|alternative| alternative.class_name == CLASS_GPU) {
             return Ok(None);
         }
         let mut models = BTreeSet::new();
         let mut seen = HashSet::new();
-        for node in self.fleet.nodes().filter(|node| demand.rules.check(node).is_ok() && seen.insert(node.hardware.id))
-        {
-            if let Outcome::Found(_, picks) = self.finder.any(node, demand, Room::emptied(node), budget)? {
+        for node in self.fleet.nodes().filter(|node| pod.rules.check(node).is_ok()) {
+            let is_new_kind = seen.insert(node.hardware.id);
+            if !is_new_kind {
+                continue;
+            }
+            if let Outcome::Found(_, picks) = self.finder.any(node, pod, Room::emptied(node), budget)? {
                 let placement = Placement::new(node, picks);
                 if placement.is_published() {
                     return Ok(None);
@@ -181,12 +184,14 @@ impl Allocator {
     }
 
     /// Takes a placement and learns from it. For simulations: the controller takes usage from its ledger instead.
-    pub fn commit(&mut self, placement: &Placement, demand: &PodRequest) {
+    pub fn commit(&mut self, placement: &Placement, pod: &PodRequest) {
         let parts = placement.held();
         self.fleet.update(&placement.node, |node| {
-            node.requested += demand.resources;
-            parts.iter().for_each(|&(gpu, part)| node.take(gpu, part));
+            node.requested += pod.resources;
+            for &(gpu, part) in &parts {
+                node.take(gpu, part);
+            }
         });
-        self.learn(&placement.node, &parts, demand.resources);
+        self.learn(&placement.node, &parts, pod.resources);
     }
 }

@@ -24,9 +24,12 @@ use tessera_api::names::{ANNOTATION_PLACEMENT, CLASS_SHARED, DRIVER};
 pub use self::admit::{Admission, MAX_JUDGED_TERMS, admit};
 pub use self::keys::keys;
 pub use self::old_names::{misspelt_names, old_names};
-use crate::claim::{Alternative, alternatives, expressions, spreads};
+use crate::claim::{Alternative, RequestEntry, claim_entries, expressions, spreads};
 use crate::selector::{DeviceView, Selector, SelectorError};
-use crate::{Catalog, Problem, is_ours};
+use crate::{Catalog, CompiledClaim, Problem, is_ours};
+
+/// What NVIDIA's driver publishes on other nodes, and most of Tessera's devices lack. Some have a number at their end.
+const NVIDIA_ONLY_KEYS: [&str; 5] = ["gpuModuleID", "partition", "memorySlice", "numa", "shares"];
 
 static SAMPLES: LazyLock<Vec<(Part, Device)>> = LazyLock::new(samples);
 
@@ -70,14 +73,16 @@ impl std::fmt::Display for Finding {
 fn config(path: &str, opaque: Option<&OpaqueDeviceConfiguration>) -> Option<Finding> {
     let opaque = opaque?;
     let parsed = config::parse(&format!("{path}.opaque.parameters"), &opaque.parameters.0);
-    match (opaque.driver == DRIVER, parsed) {
-        (true, Err(error)) => Some(error.into()),
-        (true, Ok(Config::Share(share))) => tiny::share(format!("{path}.opaque.parameters.memory"), share.memory?),
-        (false, Ok(_)) => Some(Finding::error(
-            format!("{path}.opaque.driver"),
-            format!("this kind of config is ignored under another driver; use {DRIVER}"),
-        )),
-        _ => None,
+    if opaque.driver != DRIVER {
+        // A config that does not parse is the other driver's own.
+        parsed.ok()?;
+        let problem = format!("this kind of config is ignored under another driver; use {DRIVER}");
+        return Some(Finding::error(format!("{path}.opaque.driver"), problem));
+    }
+    match parsed {
+        Err(error) => Some(error.into()),
+        Ok(Config::Share(share)) => tiny::share(format!("{path}.opaque.parameters.memory"), share.memory?),
+        Ok(_) => None,
     }
 }
 
@@ -92,7 +97,10 @@ fn selector(field: &str, expression: &str, among: &[&(Part, Device)]) -> Option<
         Ok(selector) => among.iter().map(|(_, device)| selector.matches(&DeviceView::new(DRIVER, device))).collect(),
         Err(error) => vec![Err(error)],
     };
-    let error = results.first()?.clone().err().filter(|_| results.iter().all(Result::is_err))?;
+    if results.iter().any(Result::is_ok) {
+        return None;
+    }
+    let error = results.into_iter().next()?.err()?;
     Some(match &error {
         SelectorError::Unsupported(why) if why.starts_with("it does not parse") => {
             Finding::error(field, format!("{why}; correct the expression"))
@@ -100,12 +108,7 @@ fn selector(field: &str, expression: &str, among: &[&(Part, Device)]) -> Option<
         SelectorError::Unsupported(_) => {
             Finding::warning(field, format!("{error}, so the claim can get only published devices"))
         }
-        // NVIDIA's driver, on other nodes, has a few more attributes.
-        SelectorError::NoSuchKey { key, .. }
-            if ["gpuModuleID", "partition", "memorySlice", "numa", "shares"]
-                .iter()
-                .any(|it| key.trim_end_matches(char::is_numeric) == *it) =>
-        {
+        SelectorError::NoSuchKey { key, .. } if NVIDIA_ONLY_KEYS.contains(&key.trim_end_matches(char::is_numeric)) => {
             Finding::warning(field, format!("{error} on most of Tessera's devices; test for it with has()"))
         }
         SelectorError::NoSuchKey { closest: None, .. } => Finding::error(
@@ -118,23 +121,28 @@ fn selector(field: &str, expression: &str, among: &[&(Part, Device)]) -> Option<
 
 /// The kinds of device that a class's selectors allow. One that also tests for a model narrows nothing.
 fn kinds_of<'a>(selectors: impl Iterator<Item = &'a Selector>) -> Vec<&'static (Part, Device)> {
-    selectors.fold(SAMPLES.iter().collect(), |kinds: Vec<_>, it| {
-        Some(selected(it, &kinds)).filter(|it| !it.is_empty()).unwrap_or(kinds)
-    })
+    let mut kinds = Vec::from_iter(SAMPLES.iter());
+    for selector in selectors {
+        let narrowed = selected(selector, &kinds);
+        if !narrowed.is_empty() {
+            kinds = narrowed;
+        }
+    }
+    kinds
 }
 
 /// The findings for a DeviceClass.
 fn class(class: &DeviceClass) -> Vec<Finding> {
     let Some(spec) = class.spec.as_ref().filter(|spec| is_ours(spec)) else { return Vec::new() };
-    let configs = spec.config.iter().flatten().enumerate();
-    let mut findings =
-        Vec::from_iter(configs.filter_map(|(index, it)| config(&format!("spec.config[{index}]"), it.opaque.as_ref())));
-    let placement = class.metadata.annotations.as_ref().and_then(|it| it.get(ANNOTATION_PLACEMENT));
-    findings.extend(
-        spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), placement.map(String::as_str))
-            .err()
-            .map(Finding::from),
-    );
+    let mut findings = Vec::new();
+    for (index, entry) in spec.config.iter().flatten().enumerate() {
+        findings.extend(config(&format!("spec.config[{index}]"), entry.opaque.as_ref()));
+    }
+    let placement = class.metadata.annotations.as_ref().and_then(|annotations| annotations.get(ANNOTATION_PLACEMENT));
+    if let Err(error) = spreads(format!("metadata.annotations[{ANNOTATION_PLACEMENT}]"), placement.map(String::as_str))
+    {
+        findings.push(error.into());
+    }
     let mut earlier = Vec::new();
     for (index, expression) in expressions(&spec.selectors).enumerate() {
         findings.extend(selector(&format!("spec.selectors[{index}]"), expression, &kinds_of(earlier.iter())));
@@ -158,69 +166,72 @@ fn missing_class(field: String, name: &str, catalog: &Catalog) -> Option<Finding
 }
 
 /// The findings for one request or alternative, and the kinds of device that it can get.
-fn alternative(it: &Alternative) -> (Vec<Finding>, Vec<Part>) {
-    let (of_class, own) = it.tests.split_at(expressions(&it.class.selectors).count());
+fn alternative(alternative: &Alternative) -> (Vec<Finding>, Vec<Part>) {
+    let (of_class, own) = alternative.tests.split_at(expressions(&alternative.class.selectors).count());
     let kinds = kinds_of(of_class.iter().map(|test| &*test.selector));
     let mut findings =
         Vec::from_iter(own.iter().filter_map(|test| selector(&test.field, test.selector.expression(), &kinds)));
-    let suits = |part: Part| match part {
-        Part::Share(_) => it.share().map(drop),
-        _ => it.configs.sharing(&it.name, part).map(drop),
+    let config_error = |part: Part| match part {
+        Part::Share(_) => alternative.share().err(),
+        _ => alternative.configs.sharing(&alternative.name, part).err(),
     };
-    let errors: Vec<ConfigError> = kinds.iter().filter_map(|(part, _)| suits(*part).err()).collect();
+    let errors: Vec<ConfigError> = kinds.iter().filter_map(|(part, _)| config_error(*part)).collect();
     if errors.len() == kinds.len() {
         findings.extend(errors.into_iter().next().map(Finding::from));
     }
     (findings, kinds.iter().map(|(part, _)| *part).collect())
 }
 
+/// Adds the findings for a claim that compiles to those that it has already.
+fn check_compiled(claim: &CompiledClaim, findings: &mut Vec<Finding>) {
+    let mut kinds = Vec::new();
+    for (found, parts) in claim.requests.iter().flatten().map(alternative) {
+        findings.extend(found);
+        kinds.push(parts);
+    }
+    let asks_for_vm = kinds.iter().any(|parts| parts.iter().all(|part| part.is_for_vm()));
+    let asks_for_container = kinds.iter().any(|parts| parts.iter().all(|part| !part.is_for_vm()));
+    if asks_for_vm && asks_for_container {
+        findings.push(Finding::error(
+            "spec.devices.requests",
+            "devices for a virtual machine and for containers are mixed; use a claim for each",
+        ));
+    }
+    let can_get_share = kinds.iter().flatten().any(|part| matches!(part, Part::Share(_)));
+    if claim.asks_for_share() && !can_get_share && findings.is_empty() {
+        findings.push(Finding::warning(
+            "spec.devices.config",
+            "a GpuShare has no effect here; use deviceClassName shared.tessera.dev",
+        ));
+    }
+}
+
 /// The findings for a claim, given as its `spec.devices` and its placement annotation.
 fn claim(devices: &DeviceClaim, placement: Option<&str>, catalog: &mut Catalog) -> Vec<Finding> {
-    let configs = devices.config.iter().flatten().enumerate();
-    let mut findings = Vec::from_iter(
-        configs.filter_map(|(index, it)| config(&format!("spec.devices.config[{index}]"), it.opaque.as_ref())),
-    );
-    let mut untyped = Vec::new();
-    for (path, _, _, entry) in
-        devices.requests.iter().flatten().enumerate().flat_map(|(index, it)| alternatives(index, it))
-    {
-        findings.extend(missing_class(format!("{path}.deviceClassName"), &entry.device_class_name, catalog));
-        if entry.device_class_name == CLASS_SHARED {
-            findings.extend(tiny::capacity(&path, &entry));
+    let mut findings = Vec::new();
+    for (index, entry) in devices.config.iter().flatten().enumerate() {
+        findings.extend(config(&format!("spec.devices.config[{index}]"), entry.opaque.as_ref()));
+    }
+    // What is wrong with the selectors on any device. It is reported if the claim does not compile.
+    let mut of_selectors = Vec::new();
+    for RequestEntry { path, spec, .. } in claim_entries(devices) {
+        findings.extend(missing_class(format!("{path}.deviceClassName"), &spec.device_class_name, catalog));
+        if spec.device_class_name == CLASS_SHARED {
+            findings.extend(tiny::capacity(&path, &spec));
         }
-        findings.extend(capacity::of_unshared(&path, &entry));
-        for (index, expression) in
-            expressions(&entry.selectors).enumerate().filter(|_| !catalog.is_foreign(&entry.device_class_name))
-        {
-            untyped.extend(selector(&format!("{path}.selectors[{index}]"), expression, &[]));
+        findings.extend(capacity::of_unshared(&path, &spec));
+        if !catalog.is_foreign(&spec.device_class_name) {
+            for (index, expression) in expressions(&spec.selectors).enumerate() {
+                of_selectors.extend(selector(&format!("{path}.selectors[{index}]"), expression, &[]));
+            }
         }
     }
     match catalog.need(&serde_json::to_string(devices).unwrap_or_default(), placement) {
-        Ok(need) => {
-            let mut kinds = Vec::new();
-            for (found, parts) in need.requests.iter().flatten().map(alternative) {
-                findings.extend(found);
-                kinds.push(parts);
-            }
-            let only = |for_vm: bool| kinds.iter().any(|parts| parts.iter().all(|part| part.is_for_vm() == for_vm));
-            if only(true) && only(false) {
-                findings.push(Finding::error(
-                    "spec.devices.requests",
-                    "devices for a virtual machine and for containers are mixed; use a claim for each",
-                ));
-            }
-            if need.asks_for_share()
-                && !kinds.iter().flatten().any(|part| matches!(part, Part::Share(_)))
-                && findings.is_empty()
-            {
-                findings.push(Finding::warning(
-                    "spec.devices.config",
-                    "a GpuShare has no effect here; use deviceClassName shared.tessera.dev",
-                ));
-            }
+        Ok(compiled) => check_compiled(&compiled, &mut findings),
+        Err(Problem::Config(error)) if findings.iter().all(|finding| finding.field != error.field) => {
+            findings.push(error.into())
         }
-        Err(Problem::Config(error)) if findings.iter().all(|it| it.field != error.field) => findings.push(error.into()),
-        Err(_) => findings.extend(untyped),
+        Err(_) => findings.extend(of_selectors),
     }
     findings.dedup();
     findings
@@ -229,14 +240,14 @@ fn claim(devices: &DeviceClaim, placement: Option<&str>, catalog: &mut Catalog) 
 /// The findings for a ResourceClaim, ResourceClaimTemplate or DeviceClass of `resource.k8s.io/v1`. Other objects have
 /// none, and those that do not have the form of their kind have only the findings of [`keys`].
 pub fn object(object: &Value, catalog: &mut Catalog) -> Vec<Finding> {
-    let mut of_claim = |it: &Value| match DeviceClaim::deserialize(&it["spec"]["devices"]) {
-        Ok(devices) => claim(&devices, it["metadata"]["annotations"][ANNOTATION_PLACEMENT].as_str(), catalog),
+    let mut of_claim = |manifest: &Value| match DeviceClaim::deserialize(&manifest["spec"]["devices"]) {
+        Ok(devices) => claim(&devices, manifest["metadata"]["annotations"][ANNOTATION_PLACEMENT].as_str(), catalog),
         Err(_) => Vec::new(),
     };
     let mut findings = match object["kind"].as_str() {
         Some("ResourceClaim") => of_claim(object),
         Some("ResourceClaimTemplate") => of_claim(&object["spec"]).into_iter().map(Finding::in_template).collect(),
-        Some("DeviceClass") => DeviceClass::deserialize(object).map(|it| class(&it)).unwrap_or_default(),
+        Some("DeviceClass") => DeviceClass::deserialize(object).map(|parsed| class(&parsed)).unwrap_or_default(),
         _ => return Vec::new(),
     };
     findings.extend(capacity::dropped(object));
@@ -256,7 +267,7 @@ mod tests {
 
     fn findings(devices: Value) -> Vec<String> {
         let found = claim(&serde_json::from_value(devices).unwrap(), None, &mut standard_catalog());
-        found.iter().map(|it| format!("{:?} {it}", it.level)).collect()
+        found.iter().map(|finding| format!("{:?} {finding}", finding.level)).collect()
     }
 
     #[test]
@@ -271,7 +282,7 @@ mod tests {
         ] {
             assert_eq!(findings(devices), [""; 0]);
         }
-        assert!(standard_classes().iter().all(|it| class(it).is_empty()));
+        assert!(standard_classes().iter().all(|standard| class(standard).is_empty()));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What one kind of node could give one need if it were empty, and why the rest of its devices will not do.
+//! What one kind of node could give one claim if it were empty, and why the rest of its devices will not do.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -106,11 +106,11 @@ fn unsatisfied(alternative: &Alternative, index: usize, test: &Test, hardware: &
     }
 }
 
-/// The results of the selectors that have been evaluated for one need and one node, in order.
+/// The results of the selectors that have been evaluated for one claim and one node, in order.
 type Evaluated = Vec<Result<bool, SelectorError>>;
 
 struct Builder<'a> {
-    need: &'a CompiledClaim,
+    claim: &'a CompiledClaim,
     hardware: &'a Hardware,
     /// The node's status with its real UUIDs, if a selector reads them.
     identified: Option<GpuNodeStatus>,
@@ -186,7 +186,8 @@ impl<'a> Builder<'a> {
                 _ => Miss::Lacks(format!("no matching GPU may be used for {}", share.strategy)),
             })
         } else if share.memory_mib > gpu.usable_mib {
-            let (asked, most) = (in_words(share.memory_mib), in_words(gpu.usable_mib));
+            let asked = in_words(share.memory_mib);
+            let most = in_words(gpu.usable_mib);
             Err(Miss::TooSmall(
                 gpu.usable_mib,
                 format!("the share is {asked}, and its largest GPU can share out {most}"),
@@ -198,7 +199,8 @@ impl<'a> Builder<'a> {
 
     /// The parts of `listing`, which the selectors accept, that suit `alternative`.
     fn parts(&self, alternative: &Alternative, listing: &Listing) -> Result<Vec<Part>, Miss> {
-        let (gpu, first) = (&self.hardware.gpus()[listing.gpu], listing.parts[0]);
+        let gpu = &self.hardware.gpus()[listing.gpu];
+        let first = listing.parts[0];
         if alternative.admin && !matches!(first, Part::Whole | Part::Static { .. }) {
             return Err(Miss::Lacks("admin access is for whole GPUs and existing MIG instances".into()));
         }
@@ -218,9 +220,19 @@ impl<'a> Builder<'a> {
         Ok(listing.parts.clone())
     }
 
+    /// A number that is equal for equal values of an attribute.
+    fn number_of(&mut self, value: &'a DeviceAttribute) -> usize {
+        if let Some(number) = self.values.iter().position(|known| *known == value) {
+            return number;
+        }
+        self.values.push(value);
+        self.values.len() - 1
+    }
+
+    /// The [`Candidate::values`] of `listing`.
     fn values(&mut self, alternative: &Alternative, listing: &'a Listing) -> Result<Vec<Option<usize>>, Miss> {
         let mut numbers = Vec::new();
-        for constraint in &self.need.constraints {
+        for constraint in &self.claim.constraints {
             if !alternative.is_among(&constraint.requests) {
                 numbers.push(None);
                 continue;
@@ -232,10 +244,7 @@ impl<'a> Builder<'a> {
                 ))
             };
             let value = named(&listing.device.attributes, &constraint.attribute).ok_or_else(lacks)?;
-            numbers.push(Some(self.values.iter().position(|known| *known == value).unwrap_or_else(|| {
-                self.values.push(value);
-                self.values.len() - 1
-            })));
+            numbers.push(Some(self.number_of(value)));
         }
         Ok(numbers)
     }
@@ -258,18 +267,23 @@ impl<'a> Builder<'a> {
                 Err(miss) => choices.nearest_miss = choices.nearest_miss.take().max(Some(miss)),
             }
         }
-        let published = |it: &Candidate| is_published(it.part, hardware.status.partitionable);
+        let published = |candidate: &Candidate| is_published(candidate.part, hardware.status.partitionable);
         if alternative.count.is_none() && choices.candidates.iter().any(published) {
             choices.candidates.retain(published);
         }
-        let size =
-            |it: &Candidate| if matches!(it.part, Part::Static { .. }) { 0.0 } else { hardware.size(it.gpu, it.part) };
-        let smallest = choices.candidates.iter().map(size).reduce(f64::min).filter(|_| !alternative.admin);
-        choices.least = smallest.unwrap_or(0.0) * alternative.count.unwrap_or(1) as f64;
+        if !alternative.admin {
+            let size = |candidate: &Candidate| match candidate.part {
+                Part::Static { .. } => 0.0,
+                part => hardware.size(candidate.gpu, part),
+            };
+            let smallest = choices.candidates.iter().map(size).reduce(f64::min);
+            choices.least = smallest.unwrap_or(0.0) * alternative.count.unwrap_or(1) as f64;
+        }
         Ok(choices)
     }
 }
 
+/// See [`Candidate::tier`].
 fn tier(gpu: &Gpu, part: Part) -> i32 {
     match (part, gpu.profile_of(part)) {
         (Part::Whole, _) => 0,
@@ -277,21 +291,23 @@ fn tier(gpu: &Gpu, part: Part) -> i32 {
         (Part::Vfio, _) => 1 << 11,
         (Part::Vgpu { .. }, _) => (1 << 12) + (gpu.memory_of(part) / 256) as i32,
         (_, Some(profile)) => {
-            let (on_demand, media) = (matches!(part, Part::Slice { .. }), profile.capacity.ofa_engines > 0);
-            (((profile.memory_slices.min(15) * 16 + profile.compute_slices.min(15)) * 2 + u32::from(media)) * 2
-                + u32::from(on_demand)) as i32
+            // From the highest bits down: memory, compute, whether it has media engines, whether it has to be made.
+            let size = profile.memory_slices.min(15) * 16 + profile.compute_slices.min(15);
+            let media = if profile.capacity.ofa_engines > 0 { 2 } else { 0 };
+            let on_demand = if matches!(part, Part::Slice { .. }) { 1 } else { 0 };
+            (size * 4 + media + on_demand) as i32
         }
         (_, None) => 1 << 10,
     }
 }
 
 impl Offers {
-    fn new(need: &CompiledClaim, node: &Node, evaluator: &mut Evaluator) -> Result<Offers, Unfinished> {
+    fn new(claim: &CompiledClaim, node: &Node, evaluator: &mut Evaluator) -> Result<Offers, Unfinished> {
         let hardware = &*node.hardware;
-        let identified = need.reads_identity.then(|| node.status());
-        let mut builder = Builder { need, hardware, identified, values: Vec::new(), failure: None };
+        let identified = if claim.reads_identity { Some(node.status()) } else { None };
+        let mut builder = Builder { claim, hardware, identified, values: Vec::new(), failure: None };
         let mut choices: Vec<Vec<Choices>> = Vec::new();
-        for request in &need.requests {
+        for request in &claim.requests {
             let of_request = request.iter().map(|alternative| builder.choices(alternative, evaluator));
             choices.push(of_request.collect::<Result<_, _>>()?);
         }
@@ -306,8 +322,13 @@ impl Offers {
     }
 }
 
-/// A need, a kind of node, and the node's identity if the need reads it.
-type CacheKey = (u64, u64, Option<u64>);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct CacheKey {
+    claim: u64,
+    hardware: u64,
+    /// The node's identity, if the claim reads it.
+    identity: Option<u64>,
+}
 
 #[derive(Default)]
 pub struct Cache {
@@ -318,17 +339,18 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn of(&mut self, need: &CompiledClaim, node: &Node, budget: &mut Budget) -> Result<Arc<Offers>, Unfinished> {
-        let key = (need.id, node.hardware.id, need.reads_identity.then_some(node.identity));
-        let known = if need.reads_identity { &mut self.by_node } else { &mut self.by_kind };
+    pub fn of(&mut self, claim: &CompiledClaim, node: &Node, budget: &mut Budget) -> Result<Arc<Offers>, Unfinished> {
+        let identity = if claim.reads_identity { Some(node.identity) } else { None };
+        let key = CacheKey { claim: claim.id, hardware: node.hardware.id, identity };
+        let known = if claim.reads_identity { &mut self.by_node } else { &mut self.by_kind };
         if let Some(offers) = known.get(&key) {
             return Ok(offers.clone());
         }
-        if need.reads_identity {
+        if claim.reads_identity {
             budget.note_costly_work();
         }
         let mut results = self.unfinished.remove(&key).unwrap_or_default();
-        let Ok(offers) = Offers::new(need, node, &mut Evaluator { results: &mut results, next: 0, budget }) else {
+        let Ok(offers) = Offers::new(claim, node, &mut Evaluator { results: &mut results, next: 0, budget }) else {
             if self.unfinished.len() >= MAX_CACHED {
                 self.unfinished.clear();
             }

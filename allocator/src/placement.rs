@@ -15,7 +15,7 @@ use crate::claim::Alternative;
 use crate::hardware::Hardware;
 use crate::{CompiledClaim, Node};
 
-/// One chosen device. The numbers are positions: in the demand's needs, in the claim, and among the node's GPUs.
+/// One chosen device. The numbers are positions: among the pod's claims, in the claim, and among the node's GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pick {
     pub claim: usize,
@@ -32,6 +32,36 @@ pub struct Placement {
     pub node: String,
     pub picks: Vec<Pick>,
     hardware: Arc<Hardware>,
+}
+
+/// The config that an allocation carries for the `chosen` alternatives: that of each class once, then the claim's.
+fn allocation_config(claim: &CompiledClaim, chosen: &[&Alternative]) -> Vec<DeviceAllocationConfiguration> {
+    let mut config = Vec::new();
+    for (position, first) in chosen.iter().enumerate() {
+        if chosen[..position].iter().any(|earlier| earlier.class_name == first.class_name) {
+            continue;
+        }
+        let of_class = chosen.iter().filter(|alternative| alternative.class_name == first.class_name);
+        let requests: Vec<String> = of_class.map(|alternative| alternative.name.clone()).collect();
+        for entry in first.class.config.iter().flatten() {
+            config.push(DeviceAllocationConfiguration {
+                source: "FromClass".into(),
+                requests: Some(requests.clone()),
+                opaque: entry.opaque.clone(),
+            });
+        }
+    }
+    for entry in &claim.config {
+        let requests = entry.requests.as_deref().unwrap_or_default();
+        if chosen.iter().any(|alternative| alternative.is_among(requests)) {
+            config.push(DeviceAllocationConfiguration {
+                source: "FromClaim".into(),
+                requests: entry.requests.clone(),
+                opaque: entry.opaque.clone(),
+            });
+        }
+    }
+    config
 }
 
 impl Placement {
@@ -62,49 +92,25 @@ impl Placement {
             let times = if alike.len() > 1 { format!("{} times ", alike.len()) } else { String::new() };
             format!("{times}{} ({})", what(alike[0]), names.join(", "))
         };
-        picks.chunk_by(|a, b| what(a) == what(b)).map(group).collect::<Vec<_>>().join(" and ")
+        picks.chunk_by(|left, right| what(left) == what(right)).map(group).collect::<Vec<_>>().join(" and ")
     }
 
-    /// The allocation of the claim at this position, whose need is `need`.
-    pub fn allocation(&self, claim: usize, need: &CompiledClaim, now: Time) -> AllocationResult {
+    /// The allocation of the claim at this position, which is `compiled`.
+    pub fn allocation(&self, claim: usize, compiled: &CompiledClaim, now: Time) -> AllocationResult {
         let picks = || self.picks.iter().filter(|pick| pick.claim == claim);
-        let alternative = |pick: &Pick| &need.requests[pick.request][pick.alternative];
+        let alternative = |pick: &Pick| &compiled.requests[pick.request][pick.alternative];
         let result = |pick: &Pick| DeviceRequestAllocationResult {
             request: alternative(pick).name.clone(),
             driver: DRIVER.into(),
             pool: self.node.clone(),
             device: self.device_id(pick).to_string(),
-            admin_access: pick.admin.then_some(true),
+            admin_access: if pick.admin { Some(true) } else { None },
             tolerations: alternative(pick).tolerations.clone(),
             ..Default::default()
         };
         let mut chosen: Vec<&Alternative> = picks().map(alternative).collect();
-        chosen.dedup_by(|a, b| a.name == b.name);
-
-        let mut config = Vec::new();
-        for (position, first) in chosen.iter().enumerate() {
-            let same_class = |other: &&&Alternative| other.class_name == first.class_name;
-            if !chosen[..position].iter().any(|other| same_class(&other)) {
-                let requests = Some(chosen.iter().filter(same_class).map(|it| it.name.clone()).collect::<Vec<_>>());
-                config.extend(first.class.config.iter().flatten().map(|it| DeviceAllocationConfiguration {
-                    source: "FromClass".into(),
-                    requests: requests.clone(),
-                    opaque: it.opaque.clone(),
-                }));
-            }
-        }
-        for it in need
-            .config
-            .iter()
-            .filter(|it| chosen.iter().any(|chosen| chosen.is_among(it.requests.as_deref().unwrap_or_default())))
-        {
-            config.push(DeviceAllocationConfiguration {
-                source: "FromClaim".into(),
-                requests: it.requests.clone(),
-                opaque: it.opaque.clone(),
-            });
-        }
-
+        chosen.dedup_by(|left, right| left.name == right.name);
+        let config = allocation_config(compiled, &chosen);
         let by_name = NodeSelectorRequirement {
             key: "metadata.name".into(),
             operator: "In".into(),
@@ -116,7 +122,7 @@ impl Placement {
             allocation_timestamp: Some(now),
             devices: Some(DeviceAllocationResult {
                 results: Some(picks().map(result).collect()),
-                config: Some(config).filter(|it| !it.is_empty()),
+                config: if config.is_empty() { None } else { Some(config) },
             }),
             node_selector: Some(NodeSelector { node_selector_terms: vec![term] }),
         }

@@ -26,11 +26,11 @@ pub struct Resources {
 }
 
 impl Resources {
-    fn zip(self, other: Resources, f: impl Fn(i64, i64) -> i64) -> Resources {
+    fn zip(self, other: Resources, join: impl Fn(i64, i64) -> i64) -> Resources {
         Resources {
-            cpu_millis: f(self.cpu_millis, other.cpu_millis),
-            memory_bytes: f(self.memory_bytes, other.memory_bytes),
-            pods: f(self.pods, other.pods),
+            cpu_millis: join(self.cpu_millis, other.cpu_millis),
+            memory_bytes: join(self.memory_bytes, other.memory_bytes),
+            pods: join(self.pods, other.pods),
         }
     }
 
@@ -51,8 +51,10 @@ impl Resources {
             Some(Shortage::Cpu(self.cpu_millis.max(0), wanted.cpu_millis))
         } else if short(self.memory_bytes, wanted.memory_bytes) {
             Some(Shortage::Memory(self.memory_bytes.max(0), wanted.memory_bytes))
+        } else if short(self.pods, wanted.pods) {
+            Some(Shortage::Pods)
         } else {
-            short(self.pods, wanted.pods).then_some(Shortage::Pods)
+            None
         }
     }
 }
@@ -111,12 +113,14 @@ const CORDON: &str = "node.kubernetes.io/unschedulable";
 impl From<&core::Node> for NodeFacts {
     fn from(node: &core::Node) -> NodeFacts {
         let spec = node.spec.clone().unwrap_or_default();
-        let cordon = Taint { key: CORDON.into(), effect: "NoSchedule".into(), ..Default::default() };
-        let taints =
-            (spec.unschedulable == Some(true)).then_some(cordon).into_iter().chain(spec.taints.into_iter().flatten());
+        let mut taints = Vec::new();
+        if spec.unschedulable == Some(true) {
+            taints.push(Taint { key: CORDON.into(), effect: "NoSchedule".into(), ..Default::default() });
+        }
+        taints.extend(spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule"));
         NodeFacts {
             labels: node.metadata.labels.clone().unwrap_or_default(),
-            taints: taints.filter(|taint| taint.effect != "PreferNoSchedule").collect(),
+            taints,
             allocatable: Resources::listed(node.status.as_ref().and_then(|status| status.allocatable.as_ref())),
         }
     }
@@ -204,7 +208,8 @@ pub fn selects(selector: &NodeSelector, name: &str, labels: &BTreeMap<String, St
 
 /// Whether `toleration` covers `taint`.
 pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let agrees = |given: &Option<String>, actual: &str| given.as_deref().is_none_or(|it| it.is_empty() || it == actual);
+    let agrees =
+        |given: &Option<String>, actual: &str| given.as_deref().is_none_or(|given| given.is_empty() || given == actual);
     let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
     agrees(&toleration.effect, &taint.effect)
         && agrees(&toleration.key, &taint.key)
@@ -214,7 +219,7 @@ pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
 impl NodeRules {
     pub fn of_pod(spec: &PodSpec) -> NodeRules {
         let selector = spec.node_selector.clone().unwrap_or_default();
-        let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.clone()).unwrap_or_default();
+        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.clone()).unwrap_or_default();
         let tolerations = spec.tolerations.clone().unwrap_or_default();
         let key = serde_json::to_string(&(&selector, &affinity, &tolerations)).unwrap_or_default();
         NodeRules { selector, affinity, tolerations, cuda: None, key }
@@ -222,7 +227,7 @@ impl NodeRules {
 
     /// The rules of a pod with this metadata, which may state a CUDA version.
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> NodeRules {
-        let cuda = metadata.annotations.as_ref().and_then(|it| Cuda::needed(it).ok().flatten());
+        let cuda = metadata.annotations.as_ref().and_then(|annotations| Cuda::needed(annotations).ok().flatten());
         let rules = NodeRules::of_pod(spec);
         NodeRules { cuda, key: format!("{}{cuda:?}", rules.key), ..rules }
     }
@@ -300,17 +305,21 @@ impl NodeRules {
 #[deprecated(note = "tessera-scheduler's filters judge all of these")]
 pub fn unjudged(spec: &PodSpec) -> Option<&'static str> {
     let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
-    let mut requested = containers().flat_map(|it| it.resources.iter().flat_map(|it| it.requests.iter().flatten()));
+    let resources = containers().flat_map(|container| &container.resources);
+    let mut requested = resources.flat_map(|resources| resources.requests.iter().flatten());
     let affinity = spec.affinity.as_ref();
-    if spec.volumes.iter().flatten().any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some()) {
+    let mut volumes = spec.volumes.iter().flatten();
+    if volumes.any(|volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some()) {
         Some("persistent volumes")
-    } else if affinity.is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some()) {
+    } else if affinity.is_some_and(|affinity| affinity.pod_affinity.is_some() || affinity.pod_anti_affinity.is_some()) {
         Some("inter-pod affinity")
     } else if spec.topology_spread_constraints.iter().flatten().next().is_some() {
         Some("topology spread constraints")
-    } else if containers().flat_map(|it| it.ports.iter().flatten()).any(|port| port.host_port.is_some()) {
+    } else if containers().flat_map(|container| container.ports.iter().flatten()).any(|port| port.host_port.is_some()) {
         Some("host ports")
+    } else if requested.any(|(name, _)| name.contains('/') || name.starts_with("hugepages-")) {
+        Some("extended resources")
     } else {
-        requested.any(|(name, _)| name.contains('/') || name.starts_with("hugepages-")).then_some("extended resources")
+        None
     }
 }

@@ -51,8 +51,15 @@ pub(crate) struct Scorer {
     forecast: Forecast,
     headroom: Headroom,
     epoch: u64,
-    /// What the forecast was made from: how many pods had been seen, and the fleet's kinds of node.
-    made_from: Option<(u64, u64)>,
+    made_from: Option<ForecastBasis>,
+}
+
+/// What a forecast was made from.
+#[derive(Clone, Copy)]
+struct ForecastBasis {
+    pods_seen: u64,
+    /// See [`Fleet::kinds_made`].
+    kinds_made: u64,
 }
 
 impl Scorer {
@@ -79,19 +86,19 @@ impl Scorer {
     /// Renews the forecast when it is due, and returns a number that changes when scores do. A renewal costs work on
     /// every node, so it comes after a number of pods that grows with the fleet.
     pub fn refresh(&mut self, fleet: &Fleet) -> u64 {
-        let due = |(seen, kinds): (u64, u64)| {
-            kinds != fleet.kinds_made() || self.mix.seen > seen + (seen / 4).min(fleet.len() as u64 / 4)
+        let due = |ForecastBasis { pods_seen, kinds_made }| {
+            kinds_made != fleet.kinds_made() || self.mix.seen > pods_seen + (pods_seen / 4).min(fleet.len() as u64 / 4)
         };
         if matches!(self.policy, Policy::Tessera) && self.made_from.is_none_or(due) {
             self.forecast = Forecast::new(&self.mix, fleet);
             self.headroom = Headroom::new(&self.mix, fleet);
-            self.made_from = Some((self.mix.seen, fleet.kinds_made()));
+            self.made_from = Some(ForecastBasis { pods_seen: self.mix.seen, kinds_made: fleet.kinds_made() });
             self.epoch += 1;
         }
         self.epoch
     }
 
-    pub fn score(&mut self, node: &Node, after: &[Usage], demand: &PodRequest) -> Score {
+    pub fn score(&mut self, node: &Node, after: &[Usage], pod: &PodRequest) -> Score {
         let changed = || (0..after.len()).filter(|&gpu| after[gpu] != node.usage[gpu]);
         let free = node.hardware.total_free(&node.usage);
         let slack = fixed(changed().map(|gpu| node.free_of(gpu)).sum());
@@ -99,7 +106,7 @@ impl Scorer {
         let in_order = |cost| Score { cost, ties: [0; 2], gpu_tie: changed().sum::<usize>() as i32 };
         match &self.policy {
             Policy::Spread => spread(),
-            Policy::Tessera if demand.needs.iter().any(|need| need.spread) => spread(),
+            Policy::Tessera if pod.asks_to_spread() => spread(),
             Policy::Tessera => {
                 let mut cost = 0.0;
                 let mut free_after = free;
@@ -108,16 +115,16 @@ impl Scorer {
                         self.forecast.waste(node, gpu, &after[gpu]) - self.forecast.waste(node, gpu, &node.usage[gpu]);
                     free_after += node.hardware.free(gpu, &after[gpu]) - node.free_of(gpu);
                 }
-                cost += self.forecast.starved(free_after, node.free() - demand.resources)
+                cost += self.forecast.starved(free_after, node.free() - pod.resources)
                     - self.forecast.starved(free, node.free());
                 cost += self.headroom.cost(node, after, free - free_after);
                 Score { cost: fixed(cost), ties: [fixed(free), slack], gpu_tie: 0 }
             }
             Policy::FirstFit => in_order(0),
             Policy::BestFit => {
-                Score { cost: baselines::best_fit(node, after, demand.resources), ties: [0; 2], gpu_tie: slack }
+                Score { cost: baselines::best_fit(node, after, pod.resources), ties: [0; 2], gpu_tie: slack }
             }
-            Policy::Fgd(shapes) => in_order(baselines::fgd(shapes, node, after, demand.resources)),
+            Policy::Fgd(shapes) => in_order(baselines::fgd(shapes, node, after, pod.resources)),
         }
     }
 }

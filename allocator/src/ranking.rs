@@ -1,6 +1,6 @@
-//! Keeps, for each recent demand, the nodes that have room for it, best first.
+//! Keeps, for each recent request, the nodes that have room for it, best first.
 //!
-//! A decision searches only the nodes that changed since the same demand was last seen, and only one of those that
+//! A decision searches only the nodes that changed since the same request was last seen, and only one of those that
 //! are in the same state. So its cost does not grow with the fleet.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -19,7 +19,7 @@ const MAX_ENTRIES: usize = 400_000;
 /// What an empty ranking counts as.
 const ENTRIES_OF_EMPTY: usize = 16;
 
-/// How good a node is for a demand. Fields are compared in order, and lower is better.
+/// How good a node is for a pod. Fields are compared in order, and lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub alternatives: i32,
@@ -75,7 +75,7 @@ pub struct Ranking {
 
 #[derive(Default)]
 pub struct Rankings {
-    by_demand: FxHashMap<PodRequest, Ranking>,
+    by_request: FxHashMap<PodRequest, Ranking>,
     decisions: u64,
 }
 
@@ -106,15 +106,15 @@ impl Ranking {
     fn rank(
         &mut self,
         node: &Node,
-        demand: &PodRequest,
+        pod: &PodRequest,
         search: &mut Searcher,
         budget: &mut Budget,
     ) -> Result<Option<Rank>, Unfinished> {
-        if node.offline.is_some() || node.free().lacks(demand.resources).is_some() {
+        if node.offline.is_some() || node.free().lacks(pod.resources).is_some() {
             return Ok(None);
         }
-        let Ok(met) = demand.rules.check(node) else { return Ok(None) };
-        let rank = if demand.reads_identity() {
+        let Ok(met) = pod.rules.check(node) else { return Ok(None) };
+        let rank = if pod.reads_identity() {
             Rank::of(&search(node, budget)?)
         } else if let Some(&known) = self.by_state.get(&node.state) {
             known
@@ -123,7 +123,7 @@ impl Ranking {
             self.by_state.insert(node.state, rank);
             rank
         };
-        Ok(rank.map(|rank| rank.with_penalty(demand.rules.penalty(met))))
+        Ok(rank.map(|rank| rank.with_penalty(pod.rules.penalty(met))))
     }
 
     fn set(&mut self, position: u32, new: Option<(Rank, Zone)>) {
@@ -146,7 +146,7 @@ impl Ranking {
     pub fn refresh(
         &mut self,
         fleet: &Fleet,
-        demand: &PodRequest,
+        pod: &PodRequest,
         epoch: u64,
         search: &mut Searcher,
         budget: &mut Budget,
@@ -164,7 +164,7 @@ impl Ranking {
         self.seen = fleet.clock();
         while let Some(&position) = self.stale.front() {
             let ranked = match fleet.at(position as usize) {
-                Some(node) => self.rank(node, demand, search, budget)?.map(|rank| (rank, node.zone)),
+                Some(node) => self.rank(node, pod, search, budget)?.map(|rank| (rank, node.zone)),
                 None => None,
             };
             self.set(position, ranked);
@@ -180,23 +180,23 @@ impl Ranking {
 }
 
 impl Rankings {
-    pub fn of(&mut self, demand: &PodRequest) -> &mut Ranking {
+    pub fn of(&mut self, pod: &PodRequest) -> &mut Ranking {
         self.decisions += 1;
         // Adding up is a pass over all rankings, so it is done only now and then.
-        if self.decisions.is_multiple_of(32 + self.by_demand.len() as u64 / 8) {
+        if self.decisions.is_multiple_of(32 + self.by_request.len() as u64 / 8) {
             self.forget_if_too_large();
         }
-        let ranking = self.by_demand.entry(demand.clone()).or_default();
+        let ranking = self.by_request.entry(pod.clone()).or_default();
         ranking.last_used = self.decisions;
         ranking
     }
 
     fn forget_if_too_large(&mut self) {
-        if self.by_demand.values().map(Ranking::entries).sum::<usize>() > MAX_ENTRIES {
-            let mut uses: Vec<u64> = self.by_demand.values().map(|ranking| ranking.last_used).collect();
+        if self.by_request.values().map(Ranking::entries).sum::<usize>() > MAX_ENTRIES {
+            let mut uses: Vec<u64> = self.by_request.values().map(|ranking| ranking.last_used).collect();
             uses.sort_unstable();
             let median = uses[uses.len() / 2];
-            self.by_demand.retain(|_, ranking| ranking.last_used >= median);
+            self.by_request.retain(|_, ranking| ranking.last_used >= median);
         }
     }
 }

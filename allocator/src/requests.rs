@@ -22,7 +22,9 @@ pub fn standard_classes() -> [DeviceClass; 5] {
 /// A catalog with those classes.
 pub fn standard_catalog() -> Catalog {
     let mut catalog = Catalog::default();
-    standard_classes().iter().for_each(|class| catalog.set_class(class));
+    for class in &standard_classes() {
+        catalog.set_class(class);
+    }
     catalog
 }
 
@@ -50,7 +52,8 @@ pub fn slice(profile: &str) -> Value {
 
 /// `spec.devices` for one share, given the fields of its `GpuShare`.
 pub fn share(mut fields: Value, selectors: &[&str]) -> Value {
-    (fields["apiVersion"], fields["kind"]) = ("tessera.dev/v1alpha1".into(), "GpuShare".into());
+    fields["apiVersion"] = "tessera.dev/v1alpha1".into();
+    fields["kind"] = "GpuShare".into();
     configured(request(CLASS_SHARED, 1, selectors), fields)
 }
 
@@ -168,7 +171,9 @@ mod tests {
                 node.gpus[0].product_name = product.into();
                 let device = device(&node.driver, &node.gpus[0], Part::Whole);
                 assert_eq!(selector.matches(&DeviceView::new(DRIVER, &device)), Ok(models.matches(product)));
-                matched += usize::from(models.matches(product));
+                if models.matches(product) {
+                    matched += 1;
+                }
             }
             assert_eq!(matched, expected, "{text}");
         }

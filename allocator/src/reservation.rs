@@ -1,10 +1,10 @@
-//! Chooses GPUs to save for a pod that would otherwise starve behind smaller ones.
+//! Chooses GPUs to reserve for a pod that would otherwise starve behind smaller ones.
 
 use rustc_hash::FxHashSet;
 use tessera_api::usage::Usage;
 
 use crate::budget::{self, Budget, Unfinished};
-use crate::hardware::{GpuSet, members};
+use crate::hardware::{GpuSet, members, set_of};
 use crate::policy::Score;
 use crate::search::{Outcome, Room};
 use crate::{Allocator, Node, PodRequest};
@@ -26,34 +26,43 @@ impl Reservation {
 
 /// About how many claims must end before the GPU is free.
 fn occupants(usage: &Usage) -> i32 {
-    i32::from(usage.whole)
-        + i32::from(usage.shares)
-        + (i32::from(usage.compute_slices) + 1) / 2
-        + (usage.statics.count_ones() + usage.vgpus.count_ones()) as i32
+    let whole = if usage.whole { 1 } else { 0 };
+    let slices = (i32::from(usage.compute_slices) + 1) / 2;
+    whole + i32::from(usage.shares) + slices + (usage.statics.count_ones() + usage.vgpus.count_ones()) as i32
+}
+
+/// How far some GPUs are from taking a pod. Fields are compared in order, and lower is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Distance {
+    /// How far down the `firstAvailable` lists they are.
+    alternatives: i32,
+    occupants: i32,
+    lacks_cpu_or_memory: bool,
 }
 
 impl Allocator {
-    /// The GPUs that are nearest to being free for `demand`, on a node where none is saved yet. `barred` gives the GPUs
+    /// The GPUs that are nearest to being free for `pod`, on a node where none is reserved yet. `barred` gives the GPUs
     /// of a node that must not be chosen, or `None` to pass the node over. If the budget ends, the best so far is taken.
     pub fn nearest_to_free(
         &mut self,
-        demand: &PodRequest,
+        pod: &PodRequest,
         barred: &dyn Fn(&Node) -> Option<GpuSet>,
         budget: &mut Budget,
     ) -> Option<Reservation> {
         let mut states = FxHashSet::default();
-        let mut best: Option<((i32, i32, bool), Reservation)> = None;
+        let mut best: Option<(Distance, Reservation)> = None;
         for node in self.fleet.nodes() {
             budget.spend(budget::NODE);
             let is_open = node.offline.is_none()
                 && node.saved == 0
-                && node.facts.allocatable.lacks(demand.resources).is_none()
-                && demand.rules.check(node).is_ok();
+                && node.facts.allocatable.lacks(pod.resources).is_none()
+                && pod.rules.check(node).is_ok();
             if !is_open {
                 continue;
             }
             let Some(blocked) = barred(node) else { continue };
-            if !states.insert((node.state, blocked)) && !demand.reads_identity() {
+            let is_new_state = states.insert((node.state, blocked));
+            if !is_new_state && !pod.reads_identity() {
                 continue;
             }
             let wait = &mut |after: &[Usage]| {
@@ -61,12 +70,16 @@ impl Allocator {
                 Score { cost: taken.map(|(_, now)| occupants(now)).sum(), ..Default::default() }
             };
             let room = Room { distinct: true, blocked, ..Room::emptied(node) };
-            match self.finder.best(node, demand, room, wait, budget) {
+            match self.finder.best(node, pod, room, wait, budget) {
                 Ok(Outcome::Found(merit, picks)) => {
-                    let key = (merit.alternatives, merit.score.cost, node.free().lacks(demand.resources).is_some());
-                    if best.as_ref().is_none_or(|(best, _)| key < *best) {
-                        let gpus = picks.iter().filter(|pick| !pick.admin).fold(0, |set, pick| set | 1 << pick.gpu);
-                        best = Some((key, Reservation { node: node.name.clone(), gpus }));
+                    let distance = Distance {
+                        alternatives: merit.alternatives,
+                        occupants: merit.score.cost,
+                        lacks_cpu_or_memory: node.free().lacks(pod.resources).is_some(),
+                    };
+                    if best.as_ref().is_none_or(|(least, _)| distance < *least) {
+                        let gpus = set_of(picks.iter().filter(|pick| !pick.admin).map(|pick| pick.gpu));
+                        best = Some((distance, Reservation { node: node.name.clone(), gpus }));
                     }
                 }
                 Ok(_) => {}
@@ -76,8 +89,8 @@ impl Allocator {
                 break;
             }
         }
-        let ((_, occupants, _), saving) = best?;
+        let (distance, reservation) = best?;
         // If nothing stands on those GPUs, the pod waits for something else.
-        (occupants > 0).then_some(saving)
+        (distance.occupants > 0).then_some(reservation)
     }
 }

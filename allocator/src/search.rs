@@ -17,7 +17,7 @@ use tessera_api::usage::Usage;
 pub use self::counting::{MAX_RESULTS, least};
 use crate::budget::{self, Budget, Unfinished};
 use crate::claim::{Alternative, CompiledClaim};
-use crate::hardware::{GpuSet, Hardware, members};
+use crate::hardware::{GpuSet, Hardware, free_gpus, members, set_of};
 use crate::offers::{Candidate, Choices, Offers};
 use crate::policy::Score;
 use crate::taints::GpuTaint;
@@ -114,10 +114,12 @@ impl Progress {
     }
 }
 
+/// One request of one of the pod's claims.
 struct Request<'a> {
+    /// The position of its claim among the pod's, and its own in that claim.
     claim: usize,
     index: usize,
-    need: &'a CompiledClaim,
+    compiled: &'a CompiledClaim,
     choices: &'a [Choices],
 }
 
@@ -131,6 +133,7 @@ struct Search<'a> {
     picks: Vec<(Pick, &'a Candidate)>,
     score: &'a mut dyn FnMut(&[Usage]) -> Score,
     steps_left: u32,
+    /// How many complete sets have been found.
     leaves: u32,
     taints: &'a [GpuTaint],
     progress: &'a mut Progress,
@@ -143,11 +146,11 @@ struct Search<'a> {
     best: Option<(Merit, Vec<Pick>)>,
 }
 
-/// The best set of devices for `demand`. `score` rates the usage that a set would leave. `progress` is new, or that of
+/// The best set of devices for `pod`. `score` rates the usage that a set would leave. `progress` is new, or that of
 /// an earlier search with the same other arguments.
 pub fn best(
     node: &Node,
-    demand: &PodRequest,
+    pod: &PodRequest,
     offers: &[Arc<Offers>],
     room: Room,
     score: &mut dyn FnMut(&[Usage]) -> Score,
@@ -167,15 +170,15 @@ pub fn best(
     let empty = if room.emptied { vec![Usage::default(); node.usage.len()] } else { Vec::new() };
     let before = if room.emptied { &empty } else { &node.usage };
     budget.spend(budget::STEP);
-    if !counting::could_fit(hardware, demand, offers, room.present & !room.blocked, before) {
+    if !counting::could_fit(hardware, pod, offers, room.present & !room.blocked, before) {
         return Ok(Outcome::Impossible);
     }
     let mut requests = Vec::new();
-    for (claim, (need, offers)) in demand.needs.iter().zip(offers).enumerate() {
+    for (claim, (compiled, offers)) in pod.needs.iter().zip(offers).enumerate() {
         requests.extend(offers.choices.iter().enumerate().map(|(index, choices)| Request {
             claim,
             index,
-            need,
+            compiled,
             choices,
         }));
     }
@@ -221,10 +224,25 @@ pub fn best(
     })
 }
 
+/// Whether two devices of `claim` meet every constraint that applies to both.
+fn meet_constraints(claim: &CompiledClaim, left: &Candidate, right: &Candidate) -> bool {
+    let values = left.values.iter().zip(&right.values);
+    claim.constraints.iter().zip(values).all(|(constraint, values)| match values {
+        (Some(left), Some(right)) if constraint.distinct => left != right,
+        (Some(left), Some(right)) => left == right,
+        _ => true,
+    })
+}
+
+fn are_of_one_request(left: &Pick, right: &Pick) -> bool {
+    left.claim == right.claim && left.request == right.request
+}
+
+/// In these methods, `at` is a position in `requests`, and `index` that of one of the request's alternatives.
 impl<'a> Search<'a> {
     fn alternative(&self, at: usize, index: usize) -> &'a Alternative {
         let request = &self.requests[at];
-        &request.need.requests[request.index][index]
+        &request.compiled.requests[request.index][index]
     }
 
     fn has_room(&self, candidate: &Candidate, admin: bool) -> bool {
@@ -240,13 +258,11 @@ impl<'a> Search<'a> {
     }
 
     /// Whether `candidate` can join the picks so far.
-    fn allows(&self, pick: &Pick, candidate: &Candidate, need: &CompiledClaim) -> bool {
+    fn allows(&self, pick: &Pick, candidate: &Candidate, claim: &CompiledClaim) -> bool {
         let mut same_claim = self.picks.iter().filter(|(other, _)| other.claim == pick.claim);
         let compatible = |(other, theirs): &(Pick, &Candidate)| {
             let same_device = other.gpu == pick.gpu && other.part == pick.part && !matches!(pick.part, Part::Share(_));
-            let mut values = need.constraints.iter().zip(candidate.values.iter().zip(&theirs.values));
-            !same_device
-                && values.all(|(constraint, (a, b))| a.is_none() || b.is_none() || (a == b) != constraint.distinct)
+            !same_device && meet_constraints(claim, candidate, theirs)
         };
         self.has_room(candidate, pick.admin) && same_claim.clone().count() < MAX_RESULTS && same_claim.all(compatible)
     }
@@ -260,7 +276,7 @@ impl<'a> Search<'a> {
             self.has_room(candidate, alternative.admin) && !self.is_barred(candidate, alternative)
         };
         let mut open: Vec<_> = candidates.filter(is_open).collect();
-        let gpus: GpuSet = open.iter().fold(0, |set, candidate| set | 1 << candidate.gpu);
+        let gpus = set_of(open.iter().map(|candidate| candidate.gpu));
         let count = alternative.count.unwrap_or(1);
         open.sort_by_key(|candidate| {
             let position = candidate.gpu;
@@ -282,25 +298,32 @@ impl<'a> Search<'a> {
 
     /// Whether an `All` alternative reaches a device that breaks a `matchAttribute` before one that has no room.
     fn breaks_own_constraint(&self, at: usize, index: usize) -> bool {
-        let (request, admin) = (&self.requests[at], self.alternative(at, index).admin);
+        let request = &self.requests[at];
+        let admin = self.alternative(at, index).admin;
         let candidates = &request.choices[index].candidates;
         let mut usage = self.usage.clone();
-        let mut reached = candidates.iter().take_while(|it| {
-            let gpu = &self.hardware.gpus()[it.gpu];
-            let fits = admin || usage[it.gpu].admits(gpu, it.part);
-            usage[it.gpu] = usage[it.gpu].with(gpu, it.part);
-            fits
-        });
-        reached.any(|it| {
-            let mut values = request.need.constraints.iter().zip(it.values.iter().zip(&candidates[0].values));
-            values.any(|(constraint, (own, first))| !constraint.distinct && own != first)
-        })
+        for candidate in candidates {
+            let gpu = &self.hardware.gpus()[candidate.gpu];
+            let taken = &mut usage[candidate.gpu];
+            if !admin && !taken.admits(gpu, candidate.part) {
+                return false;
+            }
+            *taken = taken.with(gpu, candidate.part);
+            let values = candidate.values.iter().zip(&candidates[0].values);
+            let mut constraints = request.compiled.constraints.iter().zip(values);
+            if constraints.any(|(constraint, (own, first))| !constraint.distinct && own != first) {
+                return true;
+            }
+        }
+        false
     }
 
+    /// Tries every way to meet the request at `at` and those after it.
     fn request(&mut self, at: usize) {
         let Some(request) = self.requests.get(at) else { return self.leaf() };
         // Earlier claims bear on this one only through the usage that they leave.
-        let state = (at > 0 && request.index == 0).then(|| (at, self.usage.clone()));
+        let starts_later_claim = at > 0 && request.index == 0;
+        let state = if starts_later_claim { Some((at, self.usage.clone())) } else { None };
         if state.as_ref().is_some_and(|state| self.progress.dead_ends.contains(state)) {
             return;
         }
@@ -317,7 +340,7 @@ impl<'a> Search<'a> {
             let leaves = self.leaves;
             let alternative = self.alternative(at, index);
             let open = self.open(at, index);
-            let present = |it: &&Candidate| alternative.admin || self.room.present & 1 << it.gpu != 0;
+            let present = |candidate: &&Candidate| alternative.admin || self.room.present & 1 << candidate.gpu != 0;
             let all = || request.choices[index].candidates.iter().filter(present).count().max(1);
             let count = alternative.count.unwrap_or_else(all);
             // Kubernetes does not go on to the next alternative from here, so neither does this.
@@ -338,7 +361,7 @@ impl<'a> Search<'a> {
         if count == 0 {
             return self.request(at + 1);
         }
-        let Request { claim, index: request, need, .. } = self.requests[at];
+        let Request { claim, index: request, compiled, .. } = self.requests[at];
         let admin = self.alternative(at, alternative).admin;
         let mut tried: Vec<&Candidate> = Vec::new();
         let mut tier_found = None;
@@ -348,16 +371,18 @@ impl<'a> Search<'a> {
             }
             let Candidate { gpu, part, .. } = *candidate;
             let pick = Pick { claim, request, alternative, gpu, part, admin };
-            if !self.allows(&pick, candidate, need)
-                || tried.iter().any(|it| it.part == part && self.are_twins(it.gpu, gpu))
+            if !self.allows(&pick, candidate, compiled)
+                || tried.iter().any(|earlier| earlier.part == part && self.are_twins(earlier.gpu, gpu))
             {
                 continue;
             }
             tried.push(candidate);
-            if !self.step_to(pick) {
+            let goes_on = self.step_to(pick);
+            if !goes_on {
                 continue;
             }
-            let (usage, leaves) = (self.usage[gpu], self.leaves);
+            let usage = self.usage[gpu];
+            let leaves = self.leaves;
             if !admin {
                 self.usage[gpu] = usage.with(&self.hardware.gpus()[gpu], part);
             }
@@ -393,30 +418,58 @@ impl<'a> Search<'a> {
     }
 
     /// Whether swapping two GPUs turns every completion of the picks so far into one that is just as good.
-    fn are_twins(&self, a: usize, b: usize) -> bool {
+    fn are_twins(&self, left: usize, right: usize) -> bool {
         !self.room.distinct
-            && self.hardware.twins[a] == self.hardware.twins[b]
-            && self.usage[a] == self.usage[b]
-            && self.taints.iter().all(|taint| taint.gpu != a && taint.gpu != b)
-            && (self.room.blocked >> a) & 1 == (self.room.blocked >> b) & 1
-            && self.offers.iter().all(|offers| offers.signatures[a] == offers.signatures[b])
-            && self.picks.iter().all(|(pick, _)| pick.gpu != a && pick.gpu != b)
+            && self.hardware.twins[left] == self.hardware.twins[right]
+            && self.usage[left] == self.usage[right]
+            && self.taints.iter().all(|taint| taint.gpu != left && taint.gpu != right)
+            && (self.room.blocked >> left) & 1 == (self.room.blocked >> right) & 1
+            && self.offers.iter().all(|offers| offers.signatures[left] == offers.signatures[right])
+            && self.picks.iter().all(|(pick, _)| pick.gpu != left && pick.gpu != right)
     }
 
     fn mixed_models(&self) -> u16 {
         let extra_models = |picks: &[(Pick, &Candidate)]| {
             let first_of_model = |gpu: usize| self.hardware.same_model[gpu].trailing_zeros();
-            let models = picks.iter().fold(0, |set: GpuSet, (pick, _)| set | 1 << first_of_model(pick.gpu));
+            let models = set_of(picks.iter().map(|(pick, _)| first_of_model(pick.gpu) as usize));
             models.count_ones().saturating_sub(1) as u16
         };
-        let by_request = self.picks.chunk_by(|(a, _), (b, _)| (a.claim, a.request) == (b.claim, b.request));
-        by_request
-            .map(extra_models)
-            .sum::<u16>()
-            .saturating_mul(MAX_GPUS as u16)
-            .saturating_add(extra_models(&self.picks))
+        let by_request = self.picks.chunk_by(|(left, _), (right, _)| are_of_one_request(left, right));
+        let within_requests: u16 = by_request.map(extra_models).sum();
+        within_requests.saturating_mul(MAX_GPUS as u16).saturating_add(extra_models(&self.picks))
     }
 
+    /// The merit of the picks, apart from their score.
+    fn unscored_merit(&self) -> Merit {
+        let mut merit = Merit { mixed_models: self.mixed_models(), ..Default::default() };
+        let mut taken: GpuSet = 0;
+        for (position, (pick, candidate)) in self.picks.iter().enumerate() {
+            let is_first_of_request = position == 0 || !are_of_one_request(&self.picks[position - 1].0, pick);
+            if is_first_of_request {
+                merit.alternatives += pick.alternative as i32;
+            }
+            merit.tier += candidate.tier;
+            if !pick.admin {
+                taken |= 1 << pick.gpu;
+            }
+        }
+        if self.room.distinct {
+            return merit;
+        }
+        let still_free = free_gpus(&self.usage);
+        for gpu in members(taken) {
+            let taken_below = taken & ((1 << gpu) - 1);
+            for (level, linked) in self.hardware.links[gpu].into_iter().enumerate() {
+                merit.unlinked[level] += (taken_below & !linked).count_ones() as u16;
+                if self.before[gpu].is_free() {
+                    merit.cut[level] += (linked & still_free).count_ones() as u16;
+                }
+            }
+        }
+        merit
+    }
+
+    /// Rates a complete set of picks, and keeps it if it is the best so far.
     fn leaf(&mut self) {
         if self.leaves == 0 && self.progress.is_long() {
             self.progress.state = State::At(self.picks.iter().map(|(pick, _)| *pick).collect());
@@ -424,26 +477,8 @@ impl<'a> Search<'a> {
         self.leaves += 1;
         self.budget.spend(budget::STEP);
         self.steps_left = self.steps_left.min(STEPS_TO_IMPROVE);
-        let mut merit = Merit { mixed_models: self.mixed_models(), ..Default::default() };
-        let mut taken: GpuSet = 0;
-        for (position, (pick, candidate)) in self.picks.iter().enumerate() {
-            let first_of_request = position == 0 || {
-                let (previous, _) = &self.picks[position - 1];
-                (previous.claim, previous.request) != (pick.claim, pick.request)
-            };
-            merit.alternatives += if first_of_request { pick.alternative as i32 } else { 0 };
-            merit.tier += candidate.tier;
-            taken |= GpuSet::from(!pick.admin) << pick.gpu;
-        }
-        let still_free =
-            self.usage.iter().enumerate().fold(0, |set, (gpu, usage)| set | GpuSet::from(usage.is_free()) << gpu);
-        for gpu in members(taken).filter(|_| !self.room.distinct) {
-            for (level, linked) in self.hardware.links[gpu].into_iter().enumerate() {
-                merit.unlinked[level] += (taken & !linked & ((1 << gpu) - 1)).count_ones() as u16;
-                merit.cut[level] +=
-                    if self.before[gpu].is_free() { (linked & still_free).count_ones() as u16 } else { 0 };
-            }
-        }
+        let mut merit = self.unscored_merit();
+        // Scoring is the costly part, and cannot make up for the fields that are compared before it.
         let lead = |merit: &Merit| (merit.alternatives, merit.mixed_models, merit.tier, merit.unlinked);
         if self.best.as_ref().is_some_and(|(best, _)| lead(best) < lead(&merit)) {
             return;

@@ -39,34 +39,38 @@ impl Cluster {
         Cluster::of((0..nodes).map(|index| h100_node(&format!("n{index}"), gpus)))
     }
 
-    fn demand(&mut self, devices: &Value) -> PodRequest {
-        let need = self.catalog.need(&devices.to_string(), None).expect("a valid claim");
+    fn pod_with(&mut self, devices: &Value) -> PodRequest {
+        let claim = self.catalog.need(&devices.to_string(), None).expect("a valid claim");
         PodRequest {
-            needs: vec![need],
+            needs: vec![claim],
             resources: Resources { cpu_millis: 2000, memory_bytes: 0, pods: 1 },
             ..Default::default()
         }
     }
 
-    fn take(&mut self, demand: &PodRequest) -> Placement {
-        let placement = self.allocator.place(demand, &[]).expect("room");
-        self.allocator.commit(&placement, demand);
+    fn take(&mut self, pod: &PodRequest) -> Placement {
+        let placement = self.allocator.place(pod, &[]).expect("room");
+        self.allocator.commit(&placement, pod);
         placement
     }
 
     fn run(&mut self, devices: &Value) -> Placement {
-        let demand = self.demand(devices);
-        self.take(&demand)
+        let pod = self.pod_with(devices);
+        self.take(&pod)
     }
 
     fn occupy(&mut self, node: &str, gpus: &[usize], part: Part) {
-        self.allocator.fleet.update(node, |node| gpus.iter().for_each(|&gpu| node.take(gpu, part)));
+        self.allocator.fleet.update(node, |node| {
+            for &gpu in gpus {
+                node.take(gpu, part);
+            }
+        });
     }
 
     fn refusal(&mut self, devices: &Value) -> Refusal {
-        let demand = self.demand(devices);
-        assert!(self.allocator.place(&demand, &[]).is_none());
-        self.allocator.explain(&demand, &[], None)
+        let pod = self.pod_with(devices);
+        assert!(self.allocator.place(&pod, &[]).is_none());
+        self.allocator.explain(&pod, &[], None)
     }
 }
 
@@ -118,7 +122,9 @@ fn match_attribute_keeps_slices_on_one_gpu() {
 #[test]
 fn several_gpus_are_the_best_connected_free_set() {
     let mut bridged = h100_node("n0", 8);
-    bridged.gpus.iter_mut().zip([0, 1, 2, 3, 0, 1, 2, 3]).for_each(|(gpu, group)| gpu.nvlink_group = Some(group));
+    for (gpu, group) in bridged.gpus.iter_mut().zip([0, 1, 2, 3, 0, 1, 2, 3]) {
+        gpu.nvlink_group = Some(group);
+    }
     let mut cluster = Cluster::of([bridged]);
     cluster.occupy("n0", &[0, 1], Part::Whole);
     assert_eq!(gpus(&cluster.run(&whole(2))), [2, 6], "NVLink beats a common PCIe root");
@@ -139,9 +145,10 @@ fn a_small_claim_takes_the_gpu_whose_partner_is_gone() {
 #[test]
 fn spread_opens_the_emptiest_node() {
     let mut cluster = Cluster::h100s(3, 2);
-    let need = cluster.catalog.need(&slice("1g.10gb").to_string(), Some("Spread")).unwrap();
-    let demand = PodRequest { needs: vec![need], ..Default::default() };
-    let places: BTreeSet<_> = (0..6).map(|_| cluster.take(&demand)).map(|it| (gpus(&it), it.node)).collect();
+    let claim = cluster.catalog.need(&slice("1g.10gb").to_string(), Some("Spread")).unwrap();
+    let pod = PodRequest { needs: vec![claim], ..Default::default() };
+    let places: BTreeSet<_> =
+        (0..6).map(|_| cluster.take(&pod)).map(|placement| (gpus(&placement), placement.node)).collect();
     assert_eq!(places.len(), 6);
 }
 
@@ -152,7 +159,7 @@ fn first_available_prefers_another_node_to_a_later_entry() {
     let entry = |name, count| json!({"name": name, "deviceClassName": CLASS_GPU, "count": count});
     let devices = json!({"requests": [{"name": "gpu", "firstAvailable": [entry("two", 2), entry("one", 1)]}]});
     assert_eq!(
-        [(); 2].map(|()| cluster.run(&devices)).map(|it| (it.picks.len(), it.node)),
+        [(); 2].map(|()| cluster.run(&devices)).map(|placement| (placement.picks.len(), placement.node)),
         [(2, "n1".into()), (1, "n0".into())]
     );
 }
@@ -191,10 +198,10 @@ fn the_filter_is_not_asked_about_nodes_that_their_zone_rules_out() {
             node.facts.labels.insert(ZONE_LABEL.into(), (number / 10).to_string());
         });
     }
-    let demand = cluster.demand(&whole(1));
+    let pod = cluster.pod_with(&whole(1));
     for (penalties, best) in [([None, None, Some(0)], "n20"), ([Some(9), Some(5), Some(7)], "n10")] {
         let filter = ByZone { penalties, asked: Cell::new(0) };
-        let choice = tessera_allocator::budget::unlimited(|budget| cluster.allocator.choose(&demand, &filter, budget));
+        let choice = tessera_allocator::budget::unlimited(|budget| cluster.allocator.choose(&pod, &filter, budget));
         assert!(matches!(choice, Choice::Placed(placement) if placement.node == best));
         assert_eq!(filter.asked.get(), 1);
     }
@@ -214,20 +221,21 @@ fn affinity_and_taints_are_honoured() {
     let term = json!({"matchExpressions": [{"key": "name", "operator": "In", "values": ["n2"]}]});
     let affinity = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": term}]}});
     let rules = NodeRules::of_pod(&serde_json::from_value(json!({"containers": [], "affinity": affinity})).unwrap());
-    let demand = PodRequest { rules: Arc::new(rules), ..cluster.demand(&whole(1)) };
-    assert_eq!([(); 2].map(|()| cluster.take(&demand).node), ["n2", "n1"]);
-    assert!(cluster.allocator.place(&demand, &[]).is_none());
+    let pod = PodRequest { rules: Arc::new(rules), ..cluster.pod_with(&whole(1)) };
+    assert_eq!([(); 2].map(|()| cluster.take(&pod).node), ["n2", "n1"]);
+    assert!(cluster.allocator.place(&pod, &[]).is_none());
 }
 
 #[test]
-fn saved_gpus_are_the_nearest_to_free_and_go_only_to_their_waiter() {
+fn reserved_gpus_are_the_nearest_to_free_and_go_only_to_their_pod() {
     let mut cluster = Cluster::h100s(2, 4);
     cluster.occupy("n0", &[0, 1, 2, 3], Part::Whole);
     cluster.occupy("n1", &[0, 2, 3], Part::Whole);
-    let (large, small) = (cluster.demand(&whole(2)), cluster.demand(&whole(1)));
-    let saving = cluster.allocator.choose_saving(&large, &[]).unwrap();
-    assert_eq!((saving.node.as_str(), saving.members().count(), saving.gpus & 0b10), ("n1", 2, 0b10));
-    cluster.allocator.fleet.update("n1", |node| node.saved = saving.gpus);
+    let large = cluster.pod_with(&whole(2));
+    let small = cluster.pod_with(&whole(1));
+    let reservation = cluster.allocator.choose_saving(&large, &[]).unwrap();
+    assert_eq!((reservation.node.as_str(), reservation.members().count(), reservation.gpus & 0b10), ("n1", 2, 0b10));
+    cluster.allocator.fleet.update("n1", |node| node.saved = reservation.gpus);
     assert_eq!(cluster.refusal(&whole(1)).reason, Reason::Saved);
     assert!(
         cluster.allocator.place_on("n1", &small, PlacementOptions { saved_gpus: true, resources: false }).is_some()
@@ -241,19 +249,25 @@ fn seven_obstacles_have_seven_explanations() {
         change(&mut cluster);
         cluster.refusal(&devices)
     };
-    let mut sick = h100_node("n0", 2);
-    sick.gpus[1].unhealthy = Some("XID 79".into());
+    let mut unhealthy = h100_node("n0", 2);
+    unhealthy.gpus[1].unhealthy = Some("XID 79".into());
     let misspelled = request(CLASS_GPU, 1, &[&one_of("productname", &["x"])]);
     let small = Part::Slice { profile: 19, start: 0 };
-    let no_cpu = |it: &mut Cluster| it.allocator.fleet.update("n0", |node| node.requested.cpu_millis = 191_000);
+    let no_cpu =
+        |cluster: &mut Cluster| cluster.allocator.fleet.update("n0", |node| node.requested.cpu_millis = 191_000);
     for (refusal, reason, helps, words) in [
         (Cluster::of([]).refusal(&whole(1)), Reason::NoDevices, false, "No node publishes GPUs"),
         (with(&|_| (), misspelled), Reason::SelectorFailed, false, "productName"),
         (with(&|_| (), whole(3)), Reason::TooLarge, false, "2 matching GPUs, but the pod needs 3"),
         (with(&|_| (), share(json!({"memory": "100Gi"}), &[])), Reason::TooLarge, false, "100Gi"),
-        (with(&|it| it.occupy("n0", &[0, 1], Part::Whole), whole(1)), Reason::Busy, true, "0 of the 1 free GPUs"),
-        (Cluster::of([sick]).refusal(&whole(2)), Reason::Unhealthy, false, "XID 79"),
-        (with(&|it| it.occupy("n0", &[0, 1], small), whole(1)), Reason::Fragmented, true, "1.71 GPUs' worth"),
+        (
+            with(&|cluster| cluster.occupy("n0", &[0, 1], Part::Whole), whole(1)),
+            Reason::Busy,
+            true,
+            "0 of the 1 free GPUs",
+        ),
+        (Cluster::of([unhealthy]).refusal(&whole(2)), Reason::Unhealthy, false, "XID 79"),
+        (with(&|cluster| cluster.occupy("n0", &[0, 1], small), whole(1)), Reason::Fragmented, true, "1.71 GPUs' worth"),
         (with(&no_cpu, whole(1)), Reason::NoCpuOrMemory, true, "1 of the 2 CPUs"),
     ] {
         assert_eq!((refusal.reason, refusal.waiting_helps), (reason, helps), "{refusal}");

@@ -41,29 +41,26 @@ fn want() -> impl Strategy<Value = Want> {
         }),
         (1..60_000u32, 0..70u32, any::<bool>()).prop_map(|(mib, compute, mps)| Want::Share {
             mib,
-            compute: compute * u32::from(mps),
+            compute: if mps { compute } else { 0 },
             mps
         }),
     ]
 }
 
 fn devices(want: &Want) -> Value {
-    let (mut devices, matched) = match *want {
-        Want::Whole { count, same_numa } => (whole(count), same_numa.then_some("resource.kubernetes.io/numaNode")),
-        Want::Slices { profile, count, same_gpu } => (
-            request(CLASS_MIG, count, &[&one_of("profile", &[PROFILES[profile].0])]),
-            same_gpu.then_some("gpu.nvidia.com/parentUUID"),
-        ),
+    let mut devices = match *want {
+        Want::Whole { count, .. } => whole(count),
+        Want::Slices { profile, count, .. } => request(CLASS_MIG, count, &[&one_of("profile", &[PROFILES[profile].0])]),
         Want::Share { mib, compute, mps } => {
             let strategy = if mps { "MPS" } else { "TimeSlicing" };
-            (
-                share(
-                    json!({"memory": format!("{mib}Mi"), "compute": Some(compute).filter(|&it| it > 0), "strategy": strategy}),
-                    &[],
-                ),
-                None,
-            )
+            let compute = if compute > 0 { Some(compute) } else { None };
+            share(json!({"memory": format!("{mib}Mi"), "compute": compute, "strategy": strategy}), &[])
         }
+    };
+    let matched = match *want {
+        Want::Whole { same_numa: true, .. } => Some("resource.kubernetes.io/numaNode"),
+        Want::Slices { same_gpu: true, .. } => Some("gpu.nvidia.com/parentUUID"),
+        _ => None,
     };
     devices["constraints"] = Value::from_iter(matched.map(|attribute| json!({"matchAttribute": attribute})));
     devices
@@ -86,17 +83,24 @@ impl Books {
         let number = |from_end: usize| words[words.len() - from_end].parse::<u32>().expect("a number");
         self.kinds.insert(words.first().unwrap_or(&"whole").to_string());
         match *want {
-            Want::Whole { .. } => self.wholes += u32::from(words.is_empty()),
+            Want::Whole { .. } => {
+                if words.is_empty() {
+                    self.wholes += 1;
+                }
+            }
             Want::Slices { profile, .. } => {
                 let (name, size, starts) = PROFILES[profile];
                 assert_eq!(words[1..words.len() - 2].join("+"), name.replace('.', ""));
                 assert!(starts.contains(&number(1)));
                 self.memory_slices.extend(number(1)..number(1) + size);
-                self.media += u32::from(name.ends_with("+me"));
+                if name.ends_with("+me") {
+                    self.media += 1;
+                }
             }
             Want::Share { mib, compute, mps } => {
                 assert_eq!((words[0] == "mps", number(2), number(1)), (mps, mib, compute));
-                (self.mib, self.compute) = (self.mib + mib, self.compute + compute);
+                self.mib += mib;
+                self.compute += compute;
             }
         }
         assert!(self.kinds.len() == 1 && self.wholes <= 1 && self.media <= 1, "{:?}", self.kinds);
@@ -112,30 +116,32 @@ proptest! {
         sizes in prop::collection::vec(1..9u32, 1..4),
         pods in prop::collection::vec((prop::collection::vec(want(), 1..3), 0..6i64), 1..30),
     ) {
-        let (mut allocator, mut catalog) = (Allocator::new(Policy::Tessera), standard_catalog());
+        let mut allocator = Allocator::new(Policy::Tessera);
+        let mut catalog = standard_catalog();
         let names: Vec<String> = (0..sizes.len()).map(|index| format!("n{index}")).collect();
         for (name, gpus) in names.iter().zip(sizes) {
             allocator.fleet.set_gpus(name, &h100_node(name, gpus));
             allocator.fleet.update(name, |node| node.facts.allocatable = Resources { cpu_millis: CPUS * 1000, memory_bytes: 0, pods: 99 });
         }
-        let (mut books, mut cpus) = (BTreeMap::<_, Books>::new(), BTreeMap::<String, i64>::new());
+        let mut books = BTreeMap::<_, Books>::new();
+        let mut cpus = BTreeMap::<String, i64>::new();
         for (wants, cpu) in pods {
             let needs = wants.iter().map(|want| catalog.need(&devices(want).to_string(), None).unwrap()).collect();
-            let demand = PodRequest { needs, resources: Resources { cpu_millis: cpu * 1000, memory_bytes: 0, pods: 1 }, ..Default::default() };
-            let Some(placement) = allocator.place(&demand, &[]) else {
+            let pod = PodRequest { needs, resources: Resources { cpu_millis: cpu * 1000, memory_bytes: 0, pods: 1 }, ..Default::default() };
+            let Some(placement) = allocator.place(&pod, &[]) else {
                 // The remembered ranks must agree with a fresh search, and the refusal with both.
-                prop_assert!(names.iter().all(|node| allocator.place_on(node, &demand, PlacementOptions::default()).is_none()));
-                let refusal = allocator.explain(&demand, &[], None);
+                prop_assert!(names.iter().all(|node| allocator.place_on(node, &pod, PlacementOptions::default()).is_none()));
+                let refusal = allocator.explain(&pod, &[], None);
                 prop_assert!(refusal.reason == Reason::TooLarge || refusal.waiting_helps, "{refusal}");
                 continue;
             };
-            allocator.commit(&placement, &demand);
+            allocator.commit(&placement, &pod);
             *cpus.entry(placement.node.clone()).or_default() += cpu;
             prop_assert!(cpus[&placement.node] <= CPUS);
             for (claim, want) in wants.iter().enumerate() {
                 let time = k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(Default::default());
                 let mut buses = Vec::new();
-                for result in placement.allocation(claim, &demand.needs[claim], time).devices.unwrap().results.unwrap() {
+                for result in placement.allocation(claim, &pod.needs[claim], time).devices.unwrap().results.unwrap() {
                     let words: Vec<&str> = result.device.split('-').collect();
                     books.entry((result.pool, words[2].to_owned())).or_default().enter(&words[5..], want);
                     buses.push(u32::from_str_radix(words[2], 16).unwrap());

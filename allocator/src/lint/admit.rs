@@ -82,31 +82,12 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
             warnings.push(format!("{ANNOTATION_GPU} has no effect on a static pod; use a DaemonSet"));
         }
     } else {
-        let request = OneLine::of(&annotations, &spec)?;
-        if settings.translates {
-            warnings.extend(translate(pod, &given, &mut spec, settings)?);
-        }
-        match request {
-            Some(request) if settings.serves(&given) => request.rewrite(&mut spec),
-            Some(_) => return Err(not_served(&given, &format!("{ANNOTATION_GPU} would get the pod no GPU"))),
-            None => warnings.extend(leftover_claim(&spec)),
-        }
-        if annotations.contains_key(ANNOTATION_GANG_SIZE) {
-            if !settings.serves(&given) {
-                return Err(not_served(&given, &format!("{ANNOTATION_GANG_SIZE} would have no effect")));
-            }
-            // A pod that is born bound cannot wait for the others.
-            pods::unbind(&mut spec);
-        }
-        if settings.serves(&given) {
-            renew_templates(&annotations, &mut spec)?;
-            warnings.extend(overlong_lists(&spec));
-        }
-        // Any other pod may be served by the stack that it was written for.
+        warnings.extend(rewrite_requests(pod, &annotations, &given, &mut spec, settings)?);
         let has_claims = !pods::items(&spec["resourceClaims"]).is_empty();
+        // Any other pod may be served by the stack that it was written for.
         if settings.translates || has_claims {
             let findings = other_stacks::findings("", pod).into_iter();
-            // Here it is known which schedulers are served.
+            // Admission knows which schedulers are served, so the general warning about that field is left out.
             warnings.extend(findings.filter(|finding| finding.field != SCHEDULER).map(|finding| finding.to_string()));
         }
         if has_claims && settings.serves(&given) && !annotations.contains_key(ANNOTATION_PLACEMENT) {
@@ -121,6 +102,39 @@ pub fn admit(pod: &mut Value, settings: &Admission) -> Result<Vec<String>, Confi
         pod["metadata"]["annotations"][ANNOTATION_PLACEMENT] = word.into();
     }
     pod["spec"] = spec;
+    Ok(warnings)
+}
+
+/// Turns what `pod` asks for into claims in `spec`, which is the JSON of `given`, its spec. Returns the warnings.
+fn rewrite_requests(
+    pod: &Value,
+    annotations: &BTreeMap<String, String>,
+    given: &PodSpec,
+    spec: &mut Value,
+    settings: &Admission,
+) -> Result<Vec<String>, ConfigError> {
+    let is_served = settings.serves(given);
+    let request = OneLine::of(annotations, spec)?;
+    let mut warnings = Vec::new();
+    if settings.translates {
+        warnings.extend(translate(pod, given, spec, settings)?);
+    }
+    match request {
+        Some(request) if is_served => request.rewrite(spec),
+        Some(_) => return Err(not_served(given, &format!("{ANNOTATION_GPU} would get the pod no GPU"))),
+        None => warnings.extend(leftover_claim(spec)),
+    }
+    if annotations.contains_key(ANNOTATION_GANG_SIZE) {
+        if !is_served {
+            return Err(not_served(given, &format!("{ANNOTATION_GANG_SIZE} would have no effect")));
+        }
+        // A pod that is created with a nodeName cannot wait for the others.
+        pods::unbind(spec);
+    }
+    if is_served {
+        renew_templates(annotations, spec)?;
+        warnings.extend(overlong_lists(spec));
+    }
     Ok(warnings)
 }
 
@@ -168,8 +182,8 @@ fn leftover_claim(spec: &Value) -> Option<String> {
     ))
 }
 
-/// Gives the claims from Tessera's templates the GPUs that the pod accepts. They may stem from an earlier admission, if the pod is
-/// a copy of one that ran, and then it also names that one's node.
+/// Narrows the claims from Tessera's templates to the GPUs that the pod accepts. If the pod is a copy of one that ran,
+/// the claims stem from an earlier admission, and its `nodeName` has to become an affinity too.
 fn renew_templates(annotations: &BTreeMap<String, String>, spec: &mut Value) -> Result<(), ConfigError> {
     if pods::items(&spec["resourceClaims"]).iter().any(|entry| one_line::template_of(entry).is_some()) {
         one_line::narrow(spec, &Narrowing::of(annotations)?);

@@ -64,7 +64,7 @@ fn entry(site: &Site, map: &str, name: &str, value: &Value, sites: &[Site]) -> O
     let Some(key) = KEYS.iter().find(|key| key.name == name) else {
         return misspelt(name).map(|problem| Finding::warning(field(), problem));
     };
-    if let Some(problem) = misplaced(key, site, map, sites).or_else(|| idle(key, site)) {
+    if let Some(problem) = misplaced(key, site, map, sites).or_else(|| ineffective(key, site)) {
         return Some(Finding::warning(field(), problem));
     }
     match value {
@@ -79,10 +79,9 @@ fn entry(site: &Site, map: &str, name: &str, value: &Value, sites: &[Site]) -> O
 fn closest(name: &str) -> Option<&'static Key> {
     let distance = |key: &Key| strsim::damerau_levenshtein(name, key.short_name());
     let for_users = || KEYS.iter().filter(|key| key.is_for_users);
-    let by_spelling =
-        for_users().filter(|key| distance(key) <= key.short_name().len() / 3).min_by_key(|key| distance(key));
-    by_spelling
-        .or_else(|| for_users().find(|key| key.short_name().split('-').any(|word| name.trim_end_matches('s') == word)))
+    let is_near = |key: &&Key| distance(key) <= key.short_name().len() / 3;
+    let has_word = |key: &&Key| key.short_name().split('-').any(|word| name.trim_end_matches('s') == word);
+    for_users().filter(is_near).min_by_key(|key| distance(key)).or_else(|| for_users().find(has_word))
 }
 
 /// What is wrong with a name that is not in the table, if it was meant for Tessera.
@@ -92,11 +91,10 @@ fn misspelt(name: &str) -> Option<String> {
     let exact = KEYS.iter().find(|key| key.short_name() == short_name);
     if domain != DOMAIN {
         let is_near = domain.split('.').next() == Some("tessera") || strsim::damerau_levenshtein(domain, DOMAIN) <= 2;
-        return if is_near {
-            Some(format!("Tessera does not read this key; did you mean {}?", exact?.name))
-        } else {
-            None
-        };
+        if !is_near {
+            return None;
+        }
+        return Some(format!("Tessera does not read this key; did you mean {}?", exact?.name));
     }
     if let Some(key) = exact {
         return Some(format!("a key's letter case matters, so this has no effect; write {}", key.name));
@@ -114,8 +112,10 @@ fn misspelt(name: &str) -> Option<String> {
 fn misplaced(key: &Key, site: &Site, map: &str, sites: &[Site]) -> Option<String> {
     let right_map = if key.maps.contains(&map) { map } else { key.maps[0] };
     let Some(kind) = site.kind.filter(|kind| !key.kinds.iter().any(|right| right.eq_ignore_ascii_case(kind))) else {
-        let fix = format!("this has no effect among the {map}; move it to {}metadata.{right_map}", site.path);
-        return (map != right_map).then_some(fix);
+        if map == right_map {
+            return None;
+        }
+        return Some(format!("this has no effect among the {map}; move it to {}metadata.{right_map}", site.path));
     };
     let suits = |inner: &&Site| site.contains(inner) && inner.kind.is_some_and(|kind| key.kinds.contains(&kind));
     let fix = match sites.iter().find(suits) {
@@ -141,12 +141,12 @@ fn asks_for_gpu(pod: &Value) -> bool {
 }
 
 /// Why `key` has nothing to act on in this pod.
-fn idle(key: &Key, site: &Site) -> Option<String> {
+fn ineffective(key: &Key, site: &Site) -> Option<String> {
     if site.kind != Some(POD) {
         return None;
     }
     let is_of_gangs = [LABEL_GANG, ANNOTATION_SAME, ANNOTATION_MOVABLE].contains(&key.name);
-    if is_of_gangs && let Some(why) = gangs::idle(key, site) {
+    if is_of_gangs && let Some(why) = gangs::ineffective(key, site) {
         return Some(why);
     }
     if key.name == ANNOTATION_OPPORTUNISTIC && site.object["metadata"][ANNOTATIONS].get(ANNOTATION_GANG_SIZE).is_some()

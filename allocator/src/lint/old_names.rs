@@ -12,12 +12,13 @@ const SIZES_OF_A_SHARE: [&str; 3] = [legacy::MEMORY, legacy::PERCENTAGE, legacy:
 /// The name that was probably meant. Other plugins have names such as `nvidia.com/pgpu` and `nvidia.com/A10`.
 fn meant(name: &str) -> Option<&'static str> {
     let lower = name.to_lowercase();
-    let (distance, closest) = legacy::NAMES.iter().map(|it| (strsim::damerau_levenshtein(&lower, it), *it)).min()?;
+    let (distance, closest) =
+        legacy::NAMES.iter().map(|known| (strsim::damerau_levenshtein(&lower, known), *known)).min()?;
     let is_near = match lower.strip_prefix(legacy::PREFIX) {
         Some(rest) => rest.starts_with('g') && distance <= 3,
         None => distance <= 2,
     };
-    Some(closest).filter(|_| is_near && !legacy::is_translated(name))
+    (is_near && !legacy::is_translated(name)).then_some(closest)
 }
 
 /// The findings for each limit of the pod.
@@ -66,7 +67,8 @@ fn without_gpus(path: &str, spec: &PodSpec) -> Vec<Finding> {
         let is_zero = |name: &str| limits.get(name).map(|amount| amount.0.parse() == Ok(Quantity::default()));
         let name = SIZES_OF_A_SHARE.into_iter().find(|name| is_zero(name) == Some(false))?;
         let problem = format!("with {}: 0 the container gets no GPU, and no share; remove one of the two", legacy::GPU);
-        is_zero(legacy::GPU)?.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
+        let has_zero_gpus = is_zero(legacy::GPU)?;
+        has_zero_gpus.then(|| Finding::warning(format!("{field}.resources.limits[{name}]"), problem))
     };
     containers_at(path, spec).filter_map(warning).collect()
 }
@@ -111,7 +113,9 @@ mod tests {
 
     fn problems(name: &str, amount: &str) -> Vec<String> {
         let spec = json!({"containers": [{"name": "c", "resources": {"limits": {name: amount}}}]});
-        Vec::from_iter(old_names("spec", &serde_json::from_value(spec).unwrap()).into_iter().map(|it| it.problem))
+        Vec::from_iter(
+            old_names("spec", &serde_json::from_value(spec).unwrap()).into_iter().map(|finding| finding.problem),
+        )
     }
 
     #[test]

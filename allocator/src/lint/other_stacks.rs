@@ -105,7 +105,11 @@ fn shortfall(key: &str, annotations: &Annotations, spec: &Value, way: Way) -> Op
         },
         kai::DEVICES | kai::CONTAINER => {
             let has_size = annotations.contains_key(kai::FRACTION) || annotations.contains_key(kai::MEMORY);
-            (!has_size).then(|| format!("this has no effect by itself; add {}, or remove it", kai::FRACTION))
+            if has_size {
+                None
+            } else {
+                Some(format!("this has no effect by itself; add {}, or remove it", kai::FRACTION))
+            }
         }
         kai::FRACTION | kai::MEMORY => {
             let has_own_names = pods::containers(spec).flat_map(pods::resource_names).any(legacy::asks_for_gpu);
@@ -161,7 +165,7 @@ pub fn untranslated(pod: &Value) -> Vec<Finding> {
 }
 
 /// Whether the name would get a GPU to a pod that asks for none.
-fn goes_around(mention: &Mention) -> bool {
+fn bypasses_claims(mention: &Mention) -> bool {
     match mention.pattern {
         VISIBLE_DEVICES => !["", "none", "void"].contains(&mention.value.as_str().unwrap_or("from elsewhere")),
         CDI => mention.value.as_str().is_some_and(|devices| devices.contains("nvidia.com/")),
@@ -187,11 +191,13 @@ pub fn findings(path: &str, pod: &Value) -> Vec<Finding> {
         let counts = match mention.pattern {
             // Beside a request, `all` is what the pod gets anyway.
             VISIBLE_DEVICES if mention.value == "all" && gets_gpus(mention.container, &annotations, spec) => false,
-            VISIBLE_DEVICES | CDI => goes_around(&mention),
+            VISIBLE_DEVICES | CDI => bypasses_claims(&mention),
             _ => way != Way::Not && !is_read_by_its_scheduler,
         };
+        if !counts {
+            continue;
+        }
         let problem = match treatment {
-            _ if !counts => None,
             Treatment::Warned(warning) => Some(warning.into()),
             Treatment::Honoured(_) if place == Place::Annotation => shortfall(mention.pattern, &annotations, spec, way),
             Treatment::Honoured(_) | Treatment::Unused(_) => None,

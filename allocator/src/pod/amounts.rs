@@ -54,7 +54,9 @@ impl Amounts {
                 "cpu" => amounts.resources.cpu_millis = amount.millis().clamp(0, MAX_AMOUNT),
                 "memory" => amounts.resources.memory_bytes = units,
                 "pods" => amounts.resources.pods = units,
-                _ if units > 0 => drop(amounts.others.insert(name.clone(), units)),
+                _ if units > 0 => {
+                    amounts.others.insert(name.clone(), units);
+                }
                 _ => {}
             }
         }

@@ -27,6 +27,7 @@ pub struct Shape {
     pub pods: u32,
 }
 
+/// The commonest shapes, which together make up [`TYPICAL`] of the pods.
 pub fn typical(all: Vec<Shape>) -> Vec<Shape> {
     let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();
     for shape in all {
@@ -35,12 +36,15 @@ pub fn typical(all: Vec<Shape>) -> Vec<Shape> {
     let mut shapes: Vec<Shape> = counts.into_iter().map(|(shape, pods)| Shape { pods, ..shape }).collect();
     shapes.sort_by_key(|shape| std::cmp::Reverse(shape.pods));
     let mut missing = TYPICAL * shapes.iter().map(|shape| f64::from(shape.pods)).sum::<f64>();
-    shapes.retain(|shape| {
-        let needed = missing > 0.0;
+    let mut typical = Vec::new();
+    for shape in shapes {
+        if missing <= 0.0 {
+            break;
+        }
         missing -= f64::from(shape.pods);
-        needed
-    });
-    shapes
+        typical.push(shape);
+    }
+    typical
 }
 
 pub fn best_fit(node: &Node, after: &[Usage], taken: Resources) -> i32 {
@@ -51,7 +55,7 @@ pub fn best_fit(node: &Node, after: &[Usage], taken: Resources) -> i32 {
 /// The free GPU capacity that a typical pod could not use, in GPUs.
 fn fragments(shapes: &[Shape], node: &Node, usage: &[Usage], cpu_millis: i64) -> f64 {
     let free: Vec<u32> =
-        usage.iter().enumerate().map(|(gpu, it)| (node.hardware.free(gpu, it) * 1e3).round() as u32).collect();
+        usage.iter().enumerate().map(|(gpu, taken)| (node.hardware.free(gpu, taken) * 1e3).round() as u32).collect();
     let all: u32 = free.iter().sum();
     let unusable = |shape: &Shape| {
         let model = shape.models.is_empty() || node.gpus().iter().any(|gpu| shape.models.contains(&gpu.product_name));
@@ -60,9 +64,8 @@ fn fragments(shapes: &[Shape], node: &Node, usage: &[Usage], cpu_millis: i64) ->
             shape.gpus > 0 && model && shape.cpu_millis <= cpu_millis && fitting.clone().count() >= shape.gpus as usize;
         f64::from(if fits { all - fitting.sum::<u32>() } else { all }) * f64::from(shape.pods)
     };
-    shapes.iter().map(unusable).sum::<f64>()
-        / shapes.iter().map(|shape| f64::from(shape.pods)).sum::<f64>().max(1.0)
-        / 1e3
+    let pods: f64 = shapes.iter().map(|shape| f64::from(shape.pods)).sum();
+    shapes.iter().map(unusable).sum::<f64>() / pods.max(1.0) / 1e3
 }
 
 pub fn fgd(shapes: &[Shape], node: &Node, after: &[Usage], taken: Resources) -> i32 {

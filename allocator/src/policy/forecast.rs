@@ -13,7 +13,7 @@ use tessera_api::gpunode::{Gpu, Use};
 use tessera_api::mig::{Footprint, MEDIA};
 use tessera_api::usage::Usage;
 
-use super::mix::{Ask, Mix};
+use super::mix::{Ask, Mix, PerGpu, Tally};
 use crate::hardware::members;
 use crate::pod::Resources;
 use crate::{Fleet, Node};
@@ -58,7 +58,7 @@ pub struct Forecast {
     models: Vec<Model>,
     /// For each kind of node, the model of each GPU.
     model_of: FxHashMap<u64, Vec<usize>>,
-    per_gpu: [f64; 2],
+    per_gpu: PerGpu,
 }
 
 fn steps(part: u32, whole: u32, steps: u32) -> u32 {
@@ -71,8 +71,9 @@ impl Cut {
             Ask::Whole(_) if gpu.uses.contains(&Use::Whole) => Cut::Whole,
             Ask::Slice { compute_slices, memory_slices } if gpu.uses.contains(&Use::Mig) => {
                 let profiles = gpu.mig.iter().flat_map(|mig| &mig.profiles);
-                let mut alike =
-                    profiles.filter(|it| (it.compute_slices, it.memory_slices) == (compute_slices, memory_slices));
+                let mut alike = profiles.filter(|profile| {
+                    (profile.compute_slices, profile.memory_slices) == (compute_slices, memory_slices)
+                });
                 let placements = gpu.mig.as_ref().zip(alike.next()).map(|(mig, profile)| {
                     profile.starts.iter().map(|&start| mig.footprint(profile, start) & !MEDIA).collect()
                 });
@@ -97,17 +98,18 @@ impl Cut {
                 self.leaves(Gap::Shared { strategy, memory: MEMORY_STEPS, compute: COMPUTE_STEPS }, all_slices, visit);
             }
             (Cut::Slice { compute_slices: wanted, placements }, Gap::Sliced { taken, compute_slices }) => {
-                for placement in placements.iter().filter(|&it| it & taken == 0 && *it != 0) {
+                for placement in placements.iter().filter(|&placement| placement & taken == 0 && *placement != 0) {
                     visit(Gap::Sliced {
                         taken: taken | placement,
                         compute_slices: compute_slices.saturating_sub(*wanted),
                     });
                 }
             }
-            (&Cut::Share { strategy: wanted, memory: m, compute: c }, Gap::Shared { strategy, memory, compute })
-                if wanted == strategy && m <= memory && c <= compute =>
-            {
-                visit(Gap::Shared { strategy, memory: memory - m, compute: compute - c });
+            (
+                &Cut::Share { strategy: wanted, memory: wanted_memory, compute: wanted_compute },
+                Gap::Shared { strategy, memory, compute },
+            ) if wanted == strategy && wanted_memory <= memory && wanted_compute <= compute => {
+                visit(Gap::Shared { strategy, memory: memory - wanted_memory, compute: compute - wanted_compute });
             }
             _ => {}
         }
@@ -158,6 +160,17 @@ fn waste(gap: Gap, cuts: &[Cut], weights: &[f64], all_slices: u32, known: &mut F
     total / total_weight
 }
 
+/// The position of the GPU's model among `models`.
+fn find_or_add_model(models: &mut Vec<Model>, asks: &[(Ask, Tally)], gpu: &Gpu) -> usize {
+    let cuts: Vec<Cut> = asks.iter().map(|(ask, _)| Cut::new(*ask, gpu)).collect();
+    let compute_slices = gpu.mig.as_ref().map_or(1, |mig| mig.compute_slices());
+    if let Some(known) = models.iter().position(|model| model.cuts == cuts && model.compute_slices == compute_slices) {
+        return known;
+    }
+    models.push(Model { compute_slices, cuts, waste: FxHashMap::default() });
+    models.len() - 1
+}
+
 impl Forecast {
     pub fn new(mix: &Mix, fleet: &Fleet) -> Forecast {
         let asks = mix.commonest();
@@ -165,20 +178,10 @@ impl Forecast {
         let mut gaps: FxHashMap<(usize, Gap), f64> = FxHashMap::default();
         for node in fleet.nodes() {
             let models = &mut forecast.models;
-            let mut model_of = |gpu: &Gpu| {
-                let cuts: Vec<Cut> = asks.iter().map(|(ask, _)| Cut::new(*ask, gpu)).collect();
-                let compute_slices = gpu.mig.as_ref().map_or(1, |mig| mig.compute_slices());
-                models.iter().position(|it| it.cuts == cuts && it.compute_slices == compute_slices).unwrap_or_else(
-                    || {
-                        models.push(Model { compute_slices, cuts, waste: FxHashMap::default() });
-                        models.len() - 1
-                    },
-                )
-            };
             let of_gpu = forecast
                 .model_of
                 .entry(node.hardware.id)
-                .or_insert_with(|| node.gpus().iter().map(&mut model_of).collect());
+                .or_insert_with(|| node.gpus().iter().map(|gpu| find_or_add_model(models, &asks, gpu)).collect());
             for gpu in members(node.hardware.healthy) {
                 let gap = forecast.models[of_gpu[gpu]].gap(&node.gpus()[gpu], &node.usage[gpu]);
                 *gaps.entry((of_gpu[gpu], gap)).or_default() += 1.0;
@@ -189,7 +192,8 @@ impl Forecast {
         let to_come = HORIZON * ((empty + 1.0) / asks.iter().map(|(_, tally)| tally.gpus).sum::<f64>()).min(1.0);
         for (index, (_, tally)) in asks.iter().enumerate() {
             let takes = |&(model, gap): &(usize, Gap)| {
-                let (model, mut fits) = (&forecast.models[model], false);
+                let model = &forecast.models[model];
+                let mut fits = false;
                 model.cuts[index].leaves(gap, model.compute_slices, &mut |_| fits = true);
                 fits && gap != Gap::Whole
             };
@@ -209,6 +213,8 @@ impl Forecast {
     /// How many of `free_gpus` the node's `free` resources cannot feed.
     pub fn starved(&self, free_gpus: f64, free: Resources) -> f64 {
         let feeds = |have: i64, per_gpu: f64| if per_gpu > 0.0 { have.max(0) as f64 / per_gpu } else { f64::INFINITY };
-        (free_gpus - feeds(free.cpu_millis, self.per_gpu[0]).min(feeds(free.memory_bytes, self.per_gpu[1]))).max(0.0)
+        let by_cpu = feeds(free.cpu_millis, self.per_gpu.cpu_millis);
+        let by_memory = feeds(free.memory_bytes, self.per_gpu.memory_bytes);
+        (free_gpus - by_cpu.min(by_memory)).max(0.0)
     }
 }

@@ -12,7 +12,7 @@ use super::mix::{Ask, Mix};
 use crate::fleet::Zone;
 use crate::{Fleet, Node};
 
-/// Demand is taken to come in pieces of this many GPUs, which sets how far it may stray from its mean.
+/// Requests are taken to come in pieces of this many GPUs, which sets how far they may stray from their mean.
 const PIECE: f64 = 0.5;
 /// Chances are rounded to this, so that a remote one is no reason to open another node.
 const LEAST_CHANCE: f64 = 0.02;

@@ -29,11 +29,25 @@ pub struct Tally {
     pub gpus: f64,
 }
 
+/// What the pods that took a GPU have taken in all.
+#[derive(Default)]
+struct Totals {
+    gpus: f64,
+    cpu_millis: f64,
+    memory_bytes: f64,
+}
+
+/// The CPU and memory that pods have requested for each GPU.
+#[derive(Default)]
+pub struct PerGpu {
+    pub cpu_millis: f64,
+    pub memory_bytes: f64,
+}
+
 pub struct Mix {
     pub seen: u64,
     asks: BTreeMap<Ask, Tally>,
-    /// The GPUs, CPU and memory of the pods that took a GPU.
-    totals: [f64; 3],
+    totals: Totals,
     /// How many of the pods could run only in each zone.
     tied: BTreeMap<Zone, f64>,
 }
@@ -52,15 +66,16 @@ impl Default for Mix {
             )
         });
         let asks = whole.into_iter().chain(slices).chain(shares).map(|(ask, gpus)| (ask, Tally { pods: 1.0, gpus }));
-        Mix { seen: 0, asks: asks.collect(), totals: [0.0; 3], tied: BTreeMap::new() }
+        Mix { seen: 0, asks: asks.collect(), totals: Totals::default(), tied: BTreeMap::new() }
     }
 }
 
 impl Mix {
     fn count(&mut self, ask: Ask, gpus: f64) {
         let tally = self.asks.entry(ask).or_default();
-        (tally.pods, tally.gpus) = (tally.pods + 1.0, tally.gpus + gpus);
-        self.totals[0] += gpus;
+        tally.pods += 1.0;
+        tally.gpus += gpus;
+        self.totals.gpus += gpus;
     }
 
     pub fn learn(&mut self, node: &Node, parts: &[(usize, Part)], resources: Resources) {
@@ -70,26 +85,42 @@ impl Mix {
         }
         for &(gpu, part) in parts {
             let ask = match (part, node.gpus()[gpu].profile_of(part)) {
-                (Part::Share(it), _) => {
-                    Ask::Share { strategy: it.strategy, memory: Memory::Mib(it.memory_mib), compute: it.compute }
+                (Part::Share(share), _) => Ask::Share {
+                    strategy: share.strategy,
+                    memory: Memory::Mib(share.memory_mib),
+                    compute: share.compute,
+                },
+                (_, Some(profile)) => {
+                    Ask::Slice { compute_slices: profile.compute_slices, memory_slices: profile.memory_slices }
                 }
-                (_, Some(it)) => Ask::Slice { compute_slices: it.compute_slices, memory_slices: it.memory_slices },
                 (_, None) => continue,
             };
             self.count(ask, node.size_of(gpu, part));
         }
         if !parts.is_empty() {
-            self.totals[1] += resources.cpu_millis as f64;
-            self.totals[2] += resources.memory_bytes as f64;
+            self.totals.cpu_millis += resources.cpu_millis as f64;
+            self.totals.memory_bytes += resources.memory_bytes as f64;
         }
         self.seen += 1;
         if self.seen.is_multiple_of(HALF_LIFE) {
-            self.totals = self.totals.map(|total| total / 2.0);
-            self.asks.values_mut().for_each(|it| *it = Tally { pods: it.pods / 2.0, gpus: it.gpus / 2.0 });
-            self.asks.retain(|_, tally| tally.pods > 0.1);
-            self.tied.values_mut().for_each(|pods| *pods /= 2.0);
-            self.tied.retain(|_, pods| *pods > 0.1);
+            self.halve_weights();
         }
+    }
+
+    /// Halves the weight of all pods so far, and forgets what has next to none left.
+    fn halve_weights(&mut self) {
+        self.totals.gpus /= 2.0;
+        self.totals.cpu_millis /= 2.0;
+        self.totals.memory_bytes /= 2.0;
+        for tally in self.asks.values_mut() {
+            tally.pods /= 2.0;
+            tally.gpus /= 2.0;
+        }
+        self.asks.retain(|_, tally| tally.pods > 0.1);
+        for pods in self.tied.values_mut() {
+            *pods /= 2.0;
+        }
+        self.tied.retain(|_, pods| *pods > 0.1);
     }
 
     pub fn learn_tie(&mut self, zone: Zone) {
@@ -108,14 +139,17 @@ impl Mix {
 
     pub fn commonest(&self) -> Vec<(Ask, Tally)> {
         let mut asks: Vec<_> = self.asks.iter().map(|(ask, tally)| (*ask, *tally)).collect();
-        asks.sort_by(|a, b| b.1.pods.total_cmp(&a.1.pods));
+        asks.sort_by(|(_, left), (_, right)| right.pods.total_cmp(&left.pods));
         asks.truncate(MAX_ASKS);
         asks
     }
 
-    /// The CPU and memory that pods have brought for each GPU.
-    pub fn per_gpu(&self) -> [f64; 2] {
-        let [gpus, cpu, memory] = self.totals;
-        if gpus > 0.0 { [cpu / gpus, memory / gpus] } else { [0.0; 2] }
+    pub fn per_gpu(&self) -> PerGpu {
+        let Totals { gpus, cpu_millis, memory_bytes } = self.totals;
+        if gpus > 0.0 {
+            PerGpu { cpu_millis: cpu_millis / gpus, memory_bytes: memory_bytes / gpus }
+        } else {
+            PerGpu::default()
+        }
     }
 }

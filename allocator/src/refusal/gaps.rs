@@ -8,7 +8,6 @@ use tessera_api::usage::{MAX_SHARES, Usage};
 
 use super::verdict::matching;
 use crate::Node;
-use crate::hardware::members;
 use crate::offers::Offers;
 
 fn in_words(gpu: &Gpu, slice: Part) -> String {
@@ -27,7 +26,9 @@ fn slices_in_the_way(gpu: &Gpu, wanted: &[Part], held: &[Part]) -> Option<String
     let mut ways: Vec<Vec<Part>> = wanted.iter().map(overlapping).collect();
     let fewest = ways.iter().map(Vec::len).min().filter(|&fewest| fewest > 0)?;
     ways.retain(|way| way.len() == fewest);
-    ways.iter_mut().for_each(|way| way.sort());
+    for way in &mut ways {
+        way.sort();
+    }
     ways.sort();
     ways.dedup();
     let listed = |slices: &[Part]| Vec::from_iter(slices.iter().map(|&slice| in_words(gpu, slice))).join(" and ");
@@ -65,24 +66,28 @@ fn on_gpu(gpu: &Gpu, usage: &Usage, wanted: &[Part], held: &[Part]) -> Option<St
     }
 }
 
-/// What is in the way on the node's roomiest GPU. `held` lists what is taken on the node, by the GPU's position.
+/// What keeps the first request that has no room on the GPU at `position` off it.
+fn on_position(node: &Node, position: usize, offers: &[Arc<Offers>], held: &[(usize, Part)]) -> Option<String> {
+    if node.saved & 1 << position != 0 {
+        return Some(format!("GPU {position} is being saved for another pod"));
+    }
+    let gpu = &node.gpus()[position];
+    let usage = &node.usage[position];
+    let held = Vec::from_iter(held.iter().filter(|(on, _)| *on == position).map(|(_, part)| *part));
+    for request in offers.iter().flat_map(|offers| &offers.choices) {
+        let candidates = request.iter().flat_map(|choices| &choices.candidates);
+        let wanted = Vec::from_iter(candidates.filter(|found| found.gpu == position).map(|found| found.part));
+        let has_room = wanted.iter().any(|&part| usage.admits(gpu, part));
+        if !has_room && let Some(cause) = on_gpu(gpu, usage, &wanted, &held) {
+            return Some(format!("GPU {position} {cause}"));
+        }
+    }
+    None
+}
+
+/// What is in the way on the node's emptiest GPU. `held` lists what is taken on the node, by the GPU's position.
 pub fn in_the_way(node: &Node, offers: &[Arc<Offers>], held: &[(usize, Part)]) -> String {
     let healthy = matching(offers) & node.hardware.healthy;
-    let roomiest = members(healthy).min_by(|&a, &b| node.free_of(b).total_cmp(&node.free_of(a)));
-    let cause = roomiest.and_then(|position| {
-        let gpu = &node.gpus()[position];
-        let usage = &node.usage[position];
-        if node.saved & 1 << position != 0 {
-            return Some(format!("GPU {position} is being saved for another pod"));
-        }
-        let held = Vec::from_iter(held.iter().filter(|(on, _)| *on == position).map(|(_, part)| *part));
-        let mut requests = offers.iter().flat_map(|offers| &offers.choices);
-        let cause = requests.find_map(|request| {
-            let candidates = request.iter().flat_map(|choices| &choices.candidates);
-            let wanted = Vec::from_iter(candidates.filter(|found| found.gpu == position).map(|found| found.part));
-            if wanted.iter().any(|&part| usage.admits(gpu, part)) { None } else { on_gpu(gpu, usage, &wanted, &held) }
-        })?;
-        Some(format!("GPU {position} {cause}"))
-    });
+    let cause = node.emptiest_of(healthy).and_then(|position| on_position(node, position, offers, held));
     cause.unwrap_or("what is free cannot meet all requests and constraints at once".into())
 }

@@ -9,7 +9,7 @@ use super::{Reason, Refusal, gaps};
 use crate::budget::{self, Budget, Unfinished, unlimited};
 use crate::{Allocator, Node, PodRequest};
 
-/// How near to taking a demand a node is, if the pod accepts it and its GPUs are large enough.
+/// How near to taking a pod a node is, if the pod accepts it and its GPUs are large enough.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Standing {
@@ -76,19 +76,19 @@ fn standing(verdict: &Verdict) -> Option<Standing> {
     match verdict.reason {
         _ if verdict.subject == Subject::Room => Some(Standing::HasRoom),
         Reason::Busy | Reason::Saved | Reason::NoCpuOrMemory | Reason::GaveUp => Some(Standing::Occupied),
-        Reason::Unhealthy if verdict.subject == Subject::SickOrBusy => Some(Standing::Occupied),
+        Reason::Unhealthy if verdict.subject == Subject::UnhealthyOrBusy => Some(Standing::Occupied),
         Reason::Unhealthy => Some(Standing::OutOfService),
         _ => None,
     }
 }
 
 impl Allocator {
-    /// Takes `survey` to its end. `set_aside` is asked about each node that could hold the demand, and returns true if
+    /// Takes `survey` to its end. `set_aside` is asked about each node that could hold the pod, and returns true if
     /// the caller has a reason of its own against the node. Such a node is left out of the refusal.
     pub fn survey(
         &mut self,
         survey: &mut Survey,
-        demand: &PodRequest,
+        pod: &PodRequest,
         set_aside: &mut dyn FnMut(&Node, Standing) -> bool,
         budget: &mut Budget,
     ) -> Result<(), Unfinished> {
@@ -98,9 +98,9 @@ impl Allocator {
         };
         for position in positions.start.max(survey.next_position)..positions.end {
             let Some(node) = self.fleet.at(position) else { continue };
-            let devices = self.verdicts.of(&mut self.finder, node, demand, budget)?;
+            let devices = self.verdicts.of(&mut self.finder, node, pod, budget)?;
             let could_hold = devices.reason > Reason::InvalidConfig;
-            let exclusion = demand.rules.check(node).err();
+            let exclusion = pod.rules.check(node).err();
             let verdict = match (&node.offline, exclusion) {
                 (Some(why), _) if devices.reason == Reason::NoDevices => Verdict::new(Reason::NoDevices, 1.0, &**why),
                 (Some(why), _) if could_hold => Verdict::new(Reason::NodeOffline, 0.0, &**why),
@@ -111,10 +111,13 @@ impl Allocator {
                 }
                 _ => devices,
             };
-            let is_set_aside = standing(&verdict).is_some_and(|standing| {
-                budget.spend(budget::OBJECTION);
-                set_aside(node, standing)
-            });
+            let is_set_aside = match standing(&verdict) {
+                Some(standing) => {
+                    budget.spend(budget::FILTER);
+                    set_aside(node, standing)
+                }
+                None => false,
+            };
             if !is_set_aside {
                 survey.add(node, verdict, exclusion.is_none());
             }
@@ -131,14 +134,14 @@ impl Allocator {
     pub fn conclude(
         &mut self,
         survey: Survey,
-        demand: &PodRequest,
+        pod: &PodRequest,
         held: &dyn Fn(&str) -> Vec<(usize, Part)>,
     ) -> Diagnosis {
         let Survey { counts, free, found_room, oversized, nearest, accepted, .. } = survey;
         let mut in_words = |verdict: &Verdict, name: &str| match (verdict.subject, self.fleet.node(name)) {
             (Subject::Claim | Subject::Settings, _) => verdict.detail.to_string(),
             (Subject::Gap, Some(node)) => {
-                let offers = unlimited(|budget| self.finder.offers(node, demand, budget));
+                let offers = unlimited(|budget| self.finder.offers(node, pod, budget));
                 format!("node {name} {}, but {}", verdict.detail, gaps::in_the_way(node, &offers, &held(name)))
             }
             _ => format!("node {name} {}", verdict.detail),
@@ -161,7 +164,7 @@ impl Allocator {
             }
         }
         let subject = nearest.map(|(verdict, _)| verdict.subject);
-        let waiting_helps = reason.waiting_helps() || subject == Some(Subject::SickOrBusy);
+        let waiting_helps = reason.waiting_helps() || subject == Some(Subject::UnhealthyOrBusy);
         Diagnosis {
             found_room,
             stalls_kube_scheduler: oversized && (reason == Reason::GaveUp || reason < Reason::Unhealthy),

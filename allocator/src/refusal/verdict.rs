@@ -1,4 +1,4 @@
-//! What one node's devices, CPU and memory say to a demand.
+//! What one node's devices, CPU and memory say to a pod.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use tessera_api::devices::is_published;
 use super::Reason;
 use crate::budget::{Budget, Unfinished};
 use crate::finder::Finder;
-use crate::hardware::{GpuSet, members};
+use crate::hardware::{GpuSet, members, set_of};
 use crate::offers::{Miss, Offers};
 use crate::search::{self, MAX_RESULTS, Outcome, Room};
 use crate::{Node, PlacementOptions, PodRequest};
@@ -25,12 +25,12 @@ pub enum Subject {
     Node,
     /// The same, and a GPU has enough free, though not in the right shape.
     Gap,
-    /// The node can take the demand now.
+    /// The node can take the pod now.
     Room,
     /// The node is too small, and kube-scheduler would take long to find that out.
     Oversized,
-    /// A GPU is out of service, and the sound ones could hold the demand too if they were free.
-    SickOrBusy,
+    /// A GPU is out of service, and the healthy ones could hold the pod too if they were free.
+    UnhealthyOrBusy,
     Claim,
     /// A kind of device that an administrator could turn on.
     Settings,
@@ -43,7 +43,7 @@ pub struct Verdict {
     pub closeness: f64,
     pub detail: Arc<str>,
     pub subject: Subject,
-    /// The free capacity of its matching GPUs, and what the demand takes there, in GPUs.
+    /// The free capacity of its matching GPUs, and what the pod takes there, in GPUs.
     pub free: f64,
     pub wanted: f64,
 }
@@ -58,7 +58,7 @@ impl Verdict {
     }
 }
 
-/// Verdicts by demand and state of the node.
+/// Verdicts by request and state of the node.
 #[derive(Default)]
 pub struct Verdicts(FxHashMap<(u64, u64), Verdict>);
 
@@ -67,17 +67,17 @@ impl Verdicts {
         &mut self,
         finder: &mut Finder,
         node: &Node,
-        demand: &PodRequest,
+        pod: &PodRequest,
         budget: &mut Budget,
     ) -> Result<Verdict, Unfinished> {
-        if demand.reads_identity() {
-            return judge(finder, node, demand, budget);
+        if pod.reads_identity() {
+            return judge(finder, node, pod, budget);
         }
-        let key = (FxBuildHasher.hash_one((&demand.needs, demand.resources, node.facts.allocatable)), node.state);
+        let key = (FxBuildHasher.hash_one((&pod.needs, pod.resources, node.facts.allocatable)), node.state);
         if let Some(known) = self.0.get(&key) {
             return Ok(known.clone());
         }
-        let verdict = judge(finder, node, demand, budget)?;
+        let verdict = judge(finder, node, pod, budget)?;
         if self.0.len() >= MAX_CACHED {
             self.0.clear();
         }
@@ -115,12 +115,12 @@ fn unmatched(offers: &[Arc<Offers>]) -> Option<Verdict> {
 /// The GPUs that have a candidate.
 pub fn matching(offers: &[Arc<Offers>]) -> GpuSet {
     let choices = offers.iter().flat_map(|offers| offers.choices.iter().flatten());
-    choices.flat_map(|choices| &choices.candidates).fold(0, |set, candidate| set | 1 << candidate.gpu)
+    set_of(choices.flat_map(|choices| &choices.candidates).map(|candidate| candidate.gpu))
 }
 
 /// An alternative that nothing on the node matches does not count.
-fn fewest_devices(demand: &PodRequest, offers: &[Arc<Offers>]) -> usize {
-    let requests = demand.needs.iter().zip(offers).flat_map(|(need, offers)| need.requests.iter().zip(&offers.choices));
+fn fewest_devices(pod: &PodRequest, offers: &[Arc<Offers>]) -> usize {
+    let requests = pod.needs.iter().zip(offers).flat_map(|(claim, offers)| claim.requests.iter().zip(&offers.choices));
     let fewest = requests.filter_map(|(alternatives, choices)| {
         let possible = alternatives.iter().zip(choices).filter(|(_, choices)| !choices.candidates.is_empty());
         possible.map(|(alternative, _)| alternative.count.unwrap_or(1)).min()
@@ -128,32 +128,32 @@ fn fewest_devices(demand: &PodRequest, offers: &[Arc<Offers>]) -> usize {
     fewest.fold(0, usize::saturating_add)
 }
 
-/// [`Subject::Oversized`] if kube-scheduler would stall on a demand that the node cannot hold.
-fn subject_of_too_many(node: &Node, demand: &PodRequest, offers: &[Arc<Offers>]) -> Subject {
+/// [`Subject::Oversized`] if kube-scheduler would stall on a pod that the node cannot hold.
+fn subject_of_too_many(node: &Node, pod: &PodRequest, offers: &[Arc<Offers>]) -> Subject {
     let published = |choices: &crate::offers::Choices| {
         choices.candidates.iter().filter(|candidate| is_published(candidate.part, node.partitionable())).count()
     };
     let devices = offers.iter().flat_map(|offers| offers.choices.iter().flatten()).map(published).max().unwrap_or(0);
-    let wanted = fewest_devices(demand, offers);
+    let wanted = fewest_devices(pod, offers);
     let orders: f64 = (0..wanted.min(devices)).map(|taken| (devices - taken) as f64).product();
     if wanted > 1 && orders > ORDERS_THAT_STALL { Subject::Oversized } else { Subject::Node }
 }
 
-fn too_large(node: &Node, demand: &PodRequest, offers: &[Arc<Offers>]) -> Verdict {
+fn too_large(node: &Node, pod: &PodRequest, offers: &[Arc<Offers>]) -> Verdict {
     let count = f64::from(matching(offers).count_ones());
     let wanted = search::least(offers);
-    let devices = fewest_devices(demand, offers);
+    let devices = fewest_devices(pod, offers);
     let why = if wanted > count + 1e-6 && wanted >= devices as f64 {
         format!("the pod needs {devices}")
     } else if wanted > count + 1e-6 {
         format!("the pod's {devices} devices add up to {} GPUs", rounded(wanted))
-    } else if demand.needs.iter().any(|need| need.fewest_devices() > MAX_RESULTS) {
+    } else if pod.needs.iter().any(|claim| claim.fewest_devices() > MAX_RESULTS) {
         format!("Kubernetes allows one claim at most {MAX_RESULTS} devices")
     } else {
         "they cannot meet all requests and constraints at once".into()
     };
     Verdict::new(Reason::TooLarge, count, format!("comes nearest with {count} matching GPUs, but {why}"))
-        .about(subject_of_too_many(node, demand, offers))
+        .about(subject_of_too_many(node, pod, offers))
 }
 
 fn busy(node: &Node, offers: &[Arc<Offers>]) -> Verdict {
@@ -183,10 +183,10 @@ fn busy(node: &Node, offers: &[Arc<Offers>]) -> Verdict {
 
 /// The verdict on a node that would have room if its GPUs were all healthy and untainted.
 fn out_of_service(node: &Node, matching: GpuSet) -> Option<Verdict> {
-    let tainted = node.taints.iter().fold(0, |set: GpuSet, taint| set | 1 << taint.gpu);
+    let tainted = set_of(node.taints.iter().map(|taint| taint.gpu));
     let lost = matching & (!node.hardware.healthy | tainted);
     // The emptiest is named, since its return helps most.
-    let gpu = members(lost).min_by(|&a, &b| node.free_of(b).total_cmp(&node.free_of(a)))?;
+    let gpu = node.emptiest_of(lost)?;
     let why = node.gpus()[gpu].unhealthy.clone().or_else(|| {
         let taint = &node.taints.iter().find(|taint| taint.gpu == gpu)?.taint;
         Some(format!(
@@ -201,17 +201,17 @@ fn out_of_service(node: &Node, matching: GpuSet) -> Option<Verdict> {
     Some(Verdict::new(Reason::Unhealthy, 0.0, format!("has GPU {gpu} out of service ({why}){others}")))
 }
 
-fn judge(finder: &mut Finder, node: &Node, demand: &PodRequest, budget: &mut Budget) -> Result<Verdict, Unfinished> {
-    let offers = finder.offers(node, demand, budget)?;
+fn judge(finder: &mut Finder, node: &Node, pod: &PodRequest, budget: &mut Budget) -> Result<Verdict, Unfinished> {
+    let offers = finder.offers(node, pod, budget)?;
     if let Some(verdict) = unmatched(&offers) {
         return Ok(verdict);
     }
-    if let Some(shortage) = node.facts.allocatable.lacks(demand.resources) {
+    if let Some(shortage) = node.facts.allocatable.lacks(pod.resources) {
         return Ok(Verdict::new(Reason::TooLarge, f64::MAX, format!("has {shortage} even when empty")));
     }
-    let mut try_in = |room| finder.any(node, demand, room, budget);
+    let mut try_in = |room| finder.any(node, pod, room, budget);
     let now = Room::now(node, PlacementOptions::default());
-    match (try_in(now)?, node.free().lacks(demand.resources)) {
+    match (try_in(now)?, node.free().lacks(pod.resources)) {
         (Outcome::Found(..), Some(shortage)) => {
             let closeness = node.free().cpu_millis as f64;
             return Ok(Verdict::new(Reason::NoCpuOrMemory, closeness, format!("has the GPUs but {shortage}")));
@@ -221,7 +221,7 @@ fn judge(finder: &mut Finder, node: &Node, demand: &PodRequest, budget: &mut Bud
         }
         (Outcome::GaveUp, _) => {
             let verdict = Verdict::new(Reason::GaveUp, 0.0, "has too many combinations to try");
-            return Ok(verdict.about(subject_of_too_many(node, demand, &offers)));
+            return Ok(verdict.about(subject_of_too_many(node, pod, &offers)));
         }
         (Outcome::Impossible | Outcome::Failed, _) => {}
     }
@@ -230,15 +230,16 @@ fn judge(finder: &mut Finder, node: &Node, demand: &PodRequest, budget: &mut Bud
     }
     let emptied = Room::emptied(node);
     let fits_when_empty = !matches!(try_in(emptied)?, Outcome::Impossible);
-    let all_sound = Room { present: matching(&offers), untainted: true, ..if fits_when_empty { now } else { emptied } };
-    if let Some(verdict) = out_of_service(node, all_sound.present)
-        && try_in(all_sound)?.is_found()
+    let base = if fits_when_empty { now } else { emptied };
+    let all_healthy = Room { present: matching(&offers), untainted: true, ..base };
+    if let Some(verdict) = out_of_service(node, all_healthy.present)
+        && try_in(all_healthy)?.is_found()
     {
         return Ok(if fits_when_empty {
-            Verdict { closeness: 1.0, ..verdict.about(Subject::SickOrBusy) }
+            Verdict { closeness: 1.0, ..verdict.about(Subject::UnhealthyOrBusy) }
         } else {
             verdict
         });
     }
-    Ok(if fits_when_empty { busy(node, &offers) } else { too_large(node, demand, &offers) })
+    Ok(if fits_when_empty { busy(node, &offers) } else { too_large(node, pod, &offers) })
 }

@@ -15,7 +15,7 @@ pub const MAX_RESULTS: usize = 32;
 /// Sums of fractions of a GPU are this exact.
 const ROUNDING: f64 = 1e-6;
 
-/// The least that the needs take together, in GPUs.
+/// The least that the claims take together, in GPUs.
 pub fn least(offers: &[Arc<Offers>]) -> f64 {
     let possible = |request: &Vec<Choices>| {
         request.iter().filter(|choices| !choices.candidates.is_empty()).map(|choices| choices.least).reduce(f64::min)
@@ -24,14 +24,15 @@ pub fn least(offers: &[Arc<Offers>]) -> f64 {
 }
 
 /// False if the constraint at `position` cannot hold. `free` says how much of a set of GPUs is free.
-fn could_hold(need: &CompiledClaim, offers: &Offers, position: usize, free: &dyn Fn(GpuSet) -> f64) -> bool {
-    let constraint = &need.constraints[position];
+fn could_hold(claim: &CompiledClaim, offers: &Offers, position: usize, free: &dyn Fn(GpuSet) -> f64) -> bool {
+    let constraint = &claim.constraints[position];
     let mut gpus_by_value: FxHashMap<usize, GpuSet> = FxHashMap::default();
     let mut devices: usize = 0;
     let mut size = 0.0;
-    for (request, choices) in need.requests.iter().zip(&offers.choices) {
+    for (request, choices) in claim.requests.iter().zip(&offers.choices) {
         // Leaving a request out only makes the test weaker.
-        let ([alternative], [choices]) = (&request[..], &choices[..]) else { continue };
+        let [alternative] = &request[..] else { continue };
+        let [choices] = &choices[..] else { continue };
         if !alternative.is_among(&constraint.requests) {
             continue;
         }
@@ -50,10 +51,10 @@ fn could_hold(need: &CompiledClaim, offers: &Offers, position: usize, free: &dyn
     }
 }
 
-/// False if the GPUs in `usable`, of which `usage` is taken, cannot hold the demand.
+/// False if the GPUs in `usable`, of which `usage` is taken, cannot hold the pod.
 pub fn could_fit(
     hardware: &Hardware,
-    demand: &PodRequest,
+    pod: &PodRequest,
     offers: &[Arc<Offers>],
     usable: GpuSet,
     usage: &[Usage],
@@ -62,8 +63,8 @@ pub fn could_fit(
         members(gpus & usable).take_while(|&gpu| gpu < usage.len()).map(|gpu| hardware.free(gpu, &usage[gpu])).sum()
     };
     least(offers) <= free(GpuSet::MAX) + ROUNDING
-        && demand.needs.iter().zip(offers).all(|(need, offers)| {
-            need.fewest_devices() <= MAX_RESULTS
-                && (0..need.constraints.len()).all(|position| could_hold(need, offers, position, &free))
+        && pod.needs.iter().zip(offers).all(|(claim, offers)| {
+            claim.fewest_devices() <= MAX_RESULTS
+                && (0..claim.constraints.len()).all(|position| could_hold(claim, offers, position, &free))
         })
 }

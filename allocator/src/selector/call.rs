@@ -20,7 +20,8 @@ thread_local! {
 
 /// Runs an evaluation, and tells whether a call in it declined.
 pub(super) fn watch_for_decline<T>(evaluate: impl FnOnce() -> T) -> (T, Option<String>) {
-    (evaluate(), DECLINED.take())
+    let result = evaluate();
+    (result, DECLINED.take())
 }
 
 pub(super) fn decline(reason: String) -> ExecutionError {
@@ -48,7 +49,10 @@ pub(super) fn text_arg<'a>(function: &str, args: &'a [CowVal], index: usize) -> 
 
 /// The integer at `index`, or `None` if the call has fewer operands.
 pub(super) fn optional_int_arg(function: &str, args: &[CowVal], index: usize) -> Result<Option<i64>, ExecutionError> {
-    (index < args.len()).then(|| arg::<CelInt>(function, args, index).map(|int| *int.inner())).transpose()
+    if index >= args.len() {
+        return Ok(None);
+    }
+    Ok(Some(*arg::<CelInt>(function, args, index)?.inner()))
 }
 
 pub(super) fn boolean<'b, 'v>(value: bool) -> CowVal<'b, 'v> {

@@ -68,7 +68,10 @@ impl Shape {
 
     /// A shape that holds whatever either holds.
     fn union(self, other: &Self) -> Self {
-        let larger = |a: Level, b: Level| Level { bytes: a.bytes.max(b.bytes), items: a.items.max(b.items) };
+        let larger = |left: Level, right: Level| Level {
+            bytes: left.bytes.max(right.bytes),
+            items: left.items.max(right.items),
+        };
         let depth = self.levels.len().max(other.levels.len());
         Self::of((0..depth).map(|depth| larger(self.level(depth), other.level(depth))).collect())
     }
@@ -102,7 +105,8 @@ impl<'a> Meter<'a> {
     }
 
     fn built(&mut self, shape: Shape) -> Result<Shape, String> {
-        self.charge(shape.weight()).map(|()| shape)
+        self.charge(shape.weight())?;
+        Ok(shape)
     }
 
     fn shape(&mut self, node: &'a IdedExpr) -> Result<Shape, String> {
@@ -135,7 +139,8 @@ impl<'a> Meter<'a> {
     }
 
     fn collection(&mut self, members: impl Iterator<Item = &'a IdedExpr>) -> Result<Shape, String> {
-        let (mut count, mut element) = (0.0, Shape::default());
+        let mut count = 0.0;
+        let mut element = Shape::default();
         for member in members {
             element = element.union(&self.shape(member)?);
             count += 1.0;
@@ -148,7 +153,9 @@ impl<'a> Meter<'a> {
         let range = self.shape(&fold.iter_range)?;
         let initial = self.shape(&fold.accu_init)?;
         self.charge(initial.weight())?;
-        let (count, outer_turns, scope) = (range.level(0).items, self.turns, self.variables.len());
+        let count = range.level(0).items;
+        let outer_turns = self.turns;
+        let scope = self.variables.len();
 
         // A loop over nothing still counts once, so that its shapes stay bounded and its patterns are checked.
         self.turns *= count.max(1.0);
@@ -169,7 +176,7 @@ impl<'a> Meter<'a> {
 
     fn call(&mut self, growth: Growth, operands: &[&'a IdedExpr]) -> Result<Shape, String> {
         let mut shapes = operands.iter().map(|operand| self.shape(operand)).collect::<Result<Vec<_>, _>>()?;
-        let unread = usize::from(matches!(growth, Growth::Lookup));
+        let unread = if matches!(growth, Growth::Lookup) { 1 } else { 0 };
         self.charge(shapes.iter().skip(unread).map(Shape::weight).sum())?;
         shapes.resize_with(shapes.len().max(3), Shape::default);
         let (extra_work, result) = estimate(growth, operands, &shapes)?;
@@ -180,7 +187,8 @@ impl<'a> Meter<'a> {
 
 /// The work of a call beyond reading its operands and building its result, and the shape of that result.
 fn estimate(growth: Growth, operands: &[&IdedExpr], shapes: &[Shape]) -> Result<(f64, Shape), String> {
-    let (first, second) = (&shapes[0], &shapes[1]);
+    let first = &shapes[0];
+    let second = &shapes[1];
     let Level { bytes, items } = first.level(0);
     let other = second.level(0);
     let parts = || Shape::list(bytes + 1.0, &Shape::text(bytes));

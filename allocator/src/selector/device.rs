@@ -115,9 +115,9 @@ fn capacity(name: &str, capacity: &DeviceCapacity) -> Converted {
     }
 }
 
-/// The fewest insertions, deletions, replacements and swaps of neighbours that turn `a` into `b`, ignoring case.
-fn edit_distance(a: &str, b: &str) -> usize {
-    strsim::osa_distance(&a.to_ascii_lowercase(), &b.to_ascii_lowercase())
+/// The fewest insertions, deletions, replacements and swaps of neighbours that turn `from` into `to`, ignoring case.
+fn edit_distance(from: &str, to: &str) -> usize {
+    strsim::osa_distance(&from.to_ascii_lowercase(), &to.to_ascii_lowercase())
 }
 
 /// Lends `device` to the interpreter without a copy.

@@ -155,7 +155,8 @@ impl Function {
         {
             return Some((function, call.args.iter().collect()));
         }
-        let function = candidates.find(|f| f.name == call.func_name && f.is_method == target.is_some())?;
+        let function =
+            candidates.find(|function| function.name == call.func_name && function.is_method == target.is_some())?;
         Some((function, target.into_iter().chain(&call.args).collect()))
     }
 

@@ -19,7 +19,7 @@ fn run(expression: &str) -> Result<bool, SelectorError> {
 
 #[track_caller]
 fn assert_refused(expression: &str, reason: &str) {
-    let outcome = compile(expression).map(drop);
+    let outcome = compile(expression);
     let refused = matches!(&outcome, Err(SelectorError::Unsupported(text)) if text.contains(reason));
     assert!(refused, "{expression:.80}: {outcome:?}");
 }
@@ -121,7 +121,8 @@ proptest! {
     #[test]
     fn generated_expressions_depend_only_on_what_they_may_read(expression in expressions()) {
         if let Ok(selector) = compile(&expression) {
-            let (one, other) = (selector.matches(&h100("0123")), selector.matches(&h100("é")));
+            let one = selector.matches(&h100("0123"));
+            let other = selector.matches(&h100("é"));
             prop_assert!(selector.may_read(&["uuid"]) || one.ok() == other.ok());
         }
     }
@@ -142,7 +143,7 @@ proptest! {
     #[test]
     fn mangled_patterns_never_panic(source in r"[\]\[(){}|*+?^$\\:,.ai019é-]{0,12}", subject in "[a0é]{0,5}") {
         if let Ok(pattern) = Pattern::compile(&source) {
-            prop_assert!(pattern.find_all(&subject).is_ok_and(|mut found| found.all(|it| subject.contains(it))) == subject.is_ascii());
+            prop_assert!(pattern.find_all(&subject).is_ok_and(|mut found| found.all(|text| subject.contains(text))) == subject.is_ascii());
         }
     }
 }

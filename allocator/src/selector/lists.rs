@@ -16,9 +16,9 @@ fn items<'a, 'v>(function: &str, args: &'a [CowVal<'_, 'v>], index: usize) -> Re
 }
 
 /// Kubernetes passes over a pair that has no order, in a way that differs by function, so such a pair is declined.
-fn order(function: &str, a: &dyn Val, b: &dyn Val) -> Result<Ordering, ExecutionError> {
-    let comparer = a.as_comparer().ok_or_else(|| mismatch(function, &[CowVal::Borrowed(a)]))?;
-    comparer.compare(b).map_err(|_| decline(format!("{function} is applied to values that have no order")))
+fn order(function: &str, left: &dyn Val, right: &dyn Val) -> Result<Ordering, ExecutionError> {
+    let comparer = left.as_comparer().ok_or_else(|| mismatch(function, &[CowVal::Borrowed(left)]))?;
+    comparer.compare(right).map_err(|_| decline(format!("{function} is applied to values that have no order")))
 }
 
 pub(super) fn is_sorted<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
@@ -104,13 +104,15 @@ pub(super) fn sets_contains<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
 }
 
 pub(super) fn sets_equivalent<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
-    let (a, b) = (items("sets.equivalent", &args, 0)?, items("sets.equivalent", &args, 1)?);
-    Ok(boolean(covers(a, b) && covers(b, a)))
+    let left = items("sets.equivalent", &args, 0)?;
+    let right = items("sets.equivalent", &args, 1)?;
+    Ok(boolean(covers(left, right) && covers(right, left)))
 }
 
 pub(super) fn sets_intersects<'b, 'v>(args: Args<'b, 'v>) -> Outcome<'b, 'v> {
-    let (a, b) = (items("sets.intersects", &args, 0)?, items("sets.intersects", &args, 1)?);
-    Ok(boolean(a.iter().any(|item| b.contains(item))))
+    let left = items("sets.intersects", &args, 0)?;
+    let right = items("sets.intersects", &args, 1)?;
+    Ok(boolean(left.iter().any(|item| right.contains(item))))
 }
 
 fn covers<'v>(set: &Items<'v>, subset: &Items<'v>) -> bool {

@@ -18,6 +18,7 @@ pub(super) struct Pattern {
     size: usize,
 }
 
+/// Fails at any syntax that Go and the `regex` crate do not read alike.
 struct CommonSyntax;
 
 impl ast::Visitor for CommonSyntax {
@@ -30,42 +31,44 @@ impl ast::Visitor for CommonSyntax {
 
     fn visit_pre(&mut self, ast: &Ast) -> Result<(), ()> {
         use AssertionKind::{EndLine, EndText, NotWordBoundary, StartLine, StartText, WordBoundary};
-        let is_common = |it: &ast::FlagsItem| {
-            matches!(
-                it.kind,
-                FlagsItemKind::Negation
-                    | FlagsItemKind::Flag(Flag::CaseInsensitive | Flag::MultiLine | Flag::DotMatchesNewLine)
-            )
-        };
         let common = match ast {
-            Ast::Flags(it) => it.flags.items.iter().all(is_common),
-            Ast::Group(it) => {
-                !matches!(it.kind, GroupKind::CaptureName { .. })
-                    && it.flags().is_none_or(|it| it.items.iter().all(is_common))
+            Ast::Flags(set) => are_common(&set.flags),
+            Ast::Group(group) => {
+                !matches!(group.kind, GroupKind::CaptureName { .. }) && group.flags().is_none_or(are_common)
             }
-            Ast::Assertion(it) => {
-                matches!(it.kind, StartLine | EndLine | StartText | EndText | WordBoundary | NotWordBoundary)
+            Ast::Assertion(assertion) => {
+                matches!(assertion.kind, StartLine | EndLine | StartText | EndText | WordBoundary | NotWordBoundary)
             }
-            Ast::Literal(it) => is_plain(it),
-            Ast::Repetition(it) => !matches!(*it.ast, Ast::Repetition(_)),
+            Ast::Literal(literal) => is_plain(literal),
+            Ast::Repetition(repetition) => !matches!(*repetition.ast, Ast::Repetition(_)),
             _ => true,
         };
-        common.then_some(()).ok_or(())
+        if common { Ok(()) } else { Err(()) }
     }
 
     fn visit_class_set_item_pre(&mut self, item: &ClassSetItem) -> Result<(), ()> {
         let common = match item {
             ClassSetItem::Bracketed(_) => false,
-            ClassSetItem::Literal(it) => is_plain(it),
-            ClassSetItem::Range(it) => is_plain(&it.start) && is_plain(&it.end),
+            ClassSetItem::Literal(literal) => is_plain(literal),
+            ClassSetItem::Range(range) => is_plain(&range.start) && is_plain(&range.end),
             _ => true,
         };
-        common.then_some(()).ok_or(())
+        if common { Ok(()) } else { Err(()) }
     }
 
     fn visit_class_set_binary_op_pre(&mut self, _: &ClassSetBinaryOp) -> Result<(), ()> {
         Err(())
     }
+}
+
+fn are_common(flags: &ast::Flags) -> bool {
+    flags.items.iter().all(|item| {
+        matches!(
+            item.kind,
+            FlagsItemKind::Negation
+                | FlagsItemKind::Flag(Flag::CaseInsensitive | Flag::MultiLine | Flag::DotMatchesNewLine)
+        )
+    })
 }
 
 fn is_plain(literal: &ast::Literal) -> bool {
@@ -75,12 +78,14 @@ fn is_plain(literal: &ast::Literal) -> bool {
 /// `None` if something that can be empty is repeated.
 fn size(hir: &Hir) -> Option<usize> {
     Some(match hir.kind() {
-        HirKind::Literal(it) => it.0.len(),
-        HirKind::Capture(it) => size(&it.sub)?,
-        HirKind::Repetition(it) if it.sub.properties().minimum_len() == Some(0) => return None,
-        HirKind::Repetition(it) => size(&it.sub)?.saturating_mul(it.max.unwrap_or(it.min).max(1) as usize),
+        HirKind::Literal(literal) => literal.0.len(),
+        HirKind::Capture(capture) => size(&capture.sub)?,
+        HirKind::Repetition(repetition) if repetition.sub.properties().minimum_len() == Some(0) => return None,
+        HirKind::Repetition(repetition) => {
+            size(&repetition.sub)?.saturating_mul(repetition.max.unwrap_or(repetition.min).max(1) as usize)
+        }
         HirKind::Concat(parts) | HirKind::Alternation(parts) => {
-            parts.iter().try_fold(0, |sum: usize, it| Some(sum.saturating_add(size(it)?)))?
+            parts.iter().try_fold(0, |sum: usize, part| Some(sum.saturating_add(size(part)?)))?
         }
         _ => 1,
     })
@@ -88,23 +93,21 @@ fn size(hir: &Hir) -> Option<usize> {
 
 impl Pattern {
     pub(super) fn compile(source: &str) -> Result<Pattern, String> {
-        let compile = || {
-            // Go takes `a{1, 2}` for plain text.
-            let spaced_count =
-                source.split('{').skip(1).any(|rest| rest.split('}').next().is_some_and(|it| it.contains(' ')));
-            let ast = ast::parse::ParserBuilder::new()
-                .nest_limit(MAX_DEPTH)
-                .build()
-                .parse(source)
-                .ok()
-                .filter(|_| !spaced_count)?;
-            ast::visit(&ast, CommonSyntax).ok()?;
-            let hir = TranslatorBuilder::new().unicode(false).utf8(false).build().translate(source, &ast).ok()?;
-            let size = size(&hir).filter(|&size| size <= MAX_STEPS)?;
-            Some(Pattern { regex: RegexBuilder::new(source).unicode(false).build().ok()?, size })
-        };
-        compile()
+        Pattern::compile_common(source)
             .ok_or_else(|| format!("the regular expression {source:.60} is invalid, too large, or uses rare syntax"))
+    }
+
+    fn compile_common(source: &str) -> Option<Pattern> {
+        // Go takes `a{1, 2}` for plain text.
+        let mut counts = source.split('{').skip(1).filter_map(|rest| rest.split('}').next());
+        if counts.any(|count| count.contains(' ')) {
+            return None;
+        }
+        let ast = ast::parse::ParserBuilder::new().nest_limit(MAX_DEPTH).build().parse(source).ok()?;
+        ast::visit(&ast, CommonSyntax).ok()?;
+        let hir = TranslatorBuilder::new().unicode(false).utf8(false).build().translate(source, &ast).ok()?;
+        let size = size(&hir).filter(|&size| size <= MAX_STEPS)?;
+        Some(Pattern { regex: RegexBuilder::new(source).unicode(false).build().ok()?, size })
     }
 
     pub(super) fn size(&self) -> usize {

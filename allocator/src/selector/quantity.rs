@@ -38,10 +38,12 @@ impl CelQuantity {
 
     fn integer(&self) -> Result<Option<i64>, ExecutionError> {
         let units = self.value.units();
-        match Quantity::from_units(units) == self.value {
-            false => Ok(None),
-            true if self.scale >= 0 => Ok(Some(units)),
-            true => Err(decline(format!("whether the quantity {units} counts as an integer depends on its spelling"))),
+        if Quantity::from_units(units) != self.value {
+            Ok(None)
+        } else if self.scale >= 0 {
+            Ok(Some(units))
+        } else {
+            Err(decline(format!("whether the quantity {units} counts as an integer depends on its spelling")))
         }
     }
 }
@@ -49,7 +51,7 @@ impl CelQuantity {
 /// The power of ten for a spelling short enough to be held in 64 bits.
 fn spelled_scale(text: &str) -> Option<i32> {
     let unsigned = text.trim_start_matches(['+', '-']);
-    let number_len = unsigned.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(unsigned.len());
+    let number_len = unsigned.find(|character: char| character.is_ascii_alphabetic()).unwrap_or(unsigned.len());
     let (number, suffix) = unsigned.split_at(number_len);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = whole.trim_start_matches('0').len().max(1) + fraction.len();
@@ -71,7 +73,7 @@ fn parse_arg(function: &str, args: &[CowVal]) -> Result<Option<CelQuantity>, Exe
         return Ok(Some(quantity));
     }
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let suffix = unsigned.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let suffix = unsigned.trim_start_matches(|character: char| character.is_ascii_digit() || character == '.');
     let dots = unsigned[..unsigned.len() - suffix.len()].matches('.').count();
     let exponent = suffix.strip_prefix(['e', 'E']).is_some_and(|exponent| exponent.parse::<i64>().is_ok());
     if !text.is_empty() && dots <= 1 && (exponent || format!("0{suffix}").parse::<Quantity>().is_ok()) {

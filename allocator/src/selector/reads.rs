@@ -52,21 +52,29 @@ impl<'a> Tracer<'a> {
         self.reads.everything |= holds != Holds::Other;
     }
 
+    fn consume_all(&mut self, nodes: impl IntoIterator<Item = &'a IdedExpr>) {
+        for node in nodes {
+            self.consume(node);
+        }
+    }
+
     fn trace(&mut self, node: &'a IdedExpr) -> Holds {
         match &node.expr {
             Expr::Ident(name) => {
                 let variable = self.variables.iter().rfind(|(variable, _)| variable == name);
                 return variable.map_or(Holds::Other, |(_, holds)| *holds);
             }
-            Expr::Select(select) if select.test => _ = self.trace(&select.operand),
+            Expr::Select(select) if select.test => {
+                self.trace(&select.operand);
+            }
             Expr::Select(select) => return self.look_up(&select.operand, Some(&select.field)),
             Expr::Comprehension(fold) => return self.comprehension(fold),
             Expr::Call(call) => match Function::resolve(call) {
                 Some((function, operands)) => return self.call(function.name, &operands),
                 None => self.reads.everything = true,
             },
-            Expr::List(list) => list.elements.iter().for_each(|element| self.consume(element)),
-            Expr::Map(map) => keys_and_values(map).for_each(|member| self.consume(member)),
+            Expr::List(list) => self.consume_all(&list.elements),
+            Expr::Map(map) => self.consume_all(keys_and_values(map)),
             Expr::Literal(_) | Expr::Struct(_) | Expr::Unspecified => {}
         }
         Holds::Other
@@ -77,7 +85,9 @@ impl<'a> Tracer<'a> {
         match (self.trace(map), key) {
             (Holds::Device, Some(device::ATTRIBUTES)) => return Holds::Attributes,
             (Holds::Attributes, _) => return Holds::Domain,
-            (Holds::Domain, Some(id)) => self.reads.ids.extend([id.to_owned()]),
+            (Holds::Domain, Some(id)) => {
+                self.reads.ids.insert(id.to_owned());
+            }
             (Holds::Device | Holds::Domain, None) => self.reads.everything = true,
             (Holds::Device, Some(_)) | (Holds::Other, _) => {}
         }
@@ -90,28 +100,30 @@ impl<'a> Tracer<'a> {
                 self.consume(key);
                 return self.look_up(map, string_literal(key));
             }
-            (op::CONDITIONAL, [condition, a, b]) => {
+            (op::CONDITIONAL, [condition, if_true, if_false]) => {
                 self.consume(condition);
-                return self.either(a, b);
+                return self.either(if_true, if_false);
             }
-            ("or" | "orValue", [a, b]) => return self.either(a, b),
+            ("or" | "orValue", [optional, fallback]) => return self.either(optional, fallback),
             ("value" | "dyn" | "optional.of", [inner]) => return self.trace(inner),
-            ("hasValue", [optional]) => _ = self.trace(optional),
+            ("hasValue", [optional]) => {
+                self.trace(optional);
+            }
             (op::IN, [key, map]) => {
                 self.consume(key);
                 self.trace(map);
             }
-            _ => operands.iter().for_each(|operand| self.consume(operand)),
+            _ => self.consume_all(operands.iter().copied()),
         }
         Holds::Other
     }
 
-    fn either(&mut self, a: &'a IdedExpr, b: &'a IdedExpr) -> Holds {
-        match (self.trace(a), self.trace(b)) {
+    fn either(&mut self, left: &'a IdedExpr, right: &'a IdedExpr) -> Holds {
+        match (self.trace(left), self.trace(right)) {
             (holds, Holds::Other) | (Holds::Other, holds) => holds,
-            (a, b) => {
-                self.reads.everything |= a != b;
-                a
+            (left, right) => {
+                self.reads.everything |= left != right;
+                left
             }
         }
     }

@@ -44,13 +44,24 @@ struct Rewriter {
 }
 
 impl Rewriter {
+    fn visit_all<'a>(&mut self, trees: impl IntoIterator<Item = &'a mut IdedExpr>) {
+        for tree in trees {
+            self.visit(tree);
+        }
+    }
+
     fn visit(&mut self, tree: &mut IdedExpr) {
         match &mut tree.expr {
             Expr::Ident(name) if self.variables.contains(name) => *tree = call(RAISE, None, vec![take(tree)]),
             Expr::Call(call) => {
                 let Some((function, _)) = Function::resolve(call) else { return };
-                let receiver = call.target.as_deref_mut().filter(|_| function.is_method());
-                receiver.into_iter().chain(&mut call.args).for_each(|operand| self.visit(operand));
+                // The target of a global function, as in `sets.contains`, is only a part of its name.
+                if function.is_method()
+                    && let Some(receiver) = &mut call.target
+                {
+                    self.visit(receiver);
+                }
+                self.visit_all(&mut call.args);
                 if let Some(replacement) = replace(function, call) {
                     *tree = replacement;
                 }
@@ -65,10 +76,10 @@ impl Rewriter {
             }
             Expr::Comprehension(fold) => {
                 let ComprehensionExpr { iter_range, accu_init, loop_cond, loop_step, result, .. } = &mut **fold;
-                [iter_range, accu_init, loop_cond, loop_step, result].into_iter().for_each(|part| self.visit(part));
+                self.visit_all([iter_range, accu_init, loop_cond, loop_step, result]);
             }
             Expr::Select(select) => self.visit(&mut select.operand),
-            Expr::List(list) => list.elements.iter_mut().for_each(|element| self.visit(element)),
+            Expr::List(list) => self.visit_all(&mut list.elements),
             Expr::Map(map) => {
                 for entry in &mut map.entries {
                     if let EntryExpr::MapEntry(entry) = &mut entry.expr {
@@ -84,8 +95,13 @@ impl Rewriter {
 
 fn replace(function: &Function, original: &mut CallExpr) -> Option<IdedExpr> {
     if let Some(name) = function.body_name() {
-        let receiver = original.target.take().filter(|_| function.is_method()).map(|receiver| *receiver);
-        return Some(call(&name, None, receiver.into_iter().chain(take(&mut original.args)).collect()));
+        let mut operands = take(&mut original.args);
+        if function.is_method()
+            && let Some(receiver) = original.target.take()
+        {
+            operands.insert(0, *receiver);
+        }
+        return Some(call(&name, None, operands));
     }
     let present = match function.name {
         "or" => ident(RECEIVER),

@@ -99,8 +99,8 @@ impl<'a> Checker<'a> {
                     return Err("a variable's name starts with a dot".to_owned());
                 }
                 // A bound value ends up one level deeper once it is rewritten.
-                let rewritten = u16::from(fold.iter_var == rewrite::BIND_ITEM);
-                self.check_all([&fold.iter_range, &fold.accu_init], depth + 1 + rewritten)?;
+                let value_depth = if fold.iter_var == rewrite::BIND_ITEM { depth + 2 } else { depth + 1 };
+                self.check_all([&fold.iter_range, &fold.accu_init], value_depth)?;
                 self.variables.extend([&*fold.accu_var, &fold.iter_var]);
                 self.check_all([&fold.loop_cond, &fold.loop_step], depth + 1)?;
                 self.variables.pop();
@@ -113,12 +113,16 @@ impl<'a> Checker<'a> {
     }
 
     fn check_all(&mut self, nodes: impl IntoIterator<Item = &'a IdedExpr>, depth: u16) -> Result<(), String> {
-        nodes.into_iter().try_for_each(|node| self.check(node, depth))
+        for node in nodes {
+            self.check(node, depth)?;
+        }
+        Ok(())
     }
 
     fn check_call(&mut self, call: &'a CallExpr, depth: u16) -> Result<(), String> {
         let Some((function, operands)) = Function::resolve(call) else {
-            let (kind, count) = (if call.target.is_some() { "method" } else { "function" }, call.args.len());
+            let kind = if call.target.is_some() { "method" } else { "function" };
+            let count = call.args.len();
             let plural = if count == 1 { "" } else { "s" };
             return Err(format!("the {kind} {:.64} with {count} argument{plural} is not supported", call.func_name));
         };
@@ -128,8 +132,8 @@ impl<'a> Checker<'a> {
             strings::format_clauses(template)?;
         }
         // The argument of these ends up one level deeper once they are rewritten.
-        let rewritten = u16::from(matches!(function.name, "or" | "orValue"));
-        self.check_all(operands, depth + 1 + rewritten)
+        let operand_depth = if matches!(function.name, "or" | "orValue") { depth + 2 } else { depth + 1 };
+        self.check_all(operands, operand_depth)
     }
 
     fn is_known(&self, name: &str) -> bool {

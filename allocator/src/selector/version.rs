@@ -38,7 +38,7 @@ fn normalize(text: &str) -> String {
     let mut parts = ["0", "0", "0"].map(str::to_owned);
     for (slot, part) in parts.iter_mut().zip(text.strip_prefix('v').unwrap_or(text).splitn(3, '.')) {
         let trimmed = part.trim_start_matches('0');
-        let needs_zero = !trimmed.starts_with(|c: char| c.is_ascii_digit());
+        let needs_zero = !trimmed.starts_with(|first: char| first.is_ascii_digit());
         *slot = match part.len() {
             0 | 1 => part.to_owned(),
             _ if needs_zero => format!("0{trimmed}"),

@@ -11,13 +11,14 @@ use super::sites::Site;
 use super::table::{Key, POD};
 use crate::lint::Finding;
 
-/// The number in `field`, which is 1 by default, if that is below `size`.
+/// The field and its problem, if the number in `field`, which is 1 by default, is below `size`.
 fn too_few(spec: &Value, field: &str, size: u32) -> Option<(String, String)> {
     let count = spec[field].as_u64().unwrap_or(1);
     let problem = format!("{count} at a time never make a gang of {size}; raise this, or lower {ANNOTATION_GANG_SIZE}");
     (0 < count && count < size.into()).then(|| (field.into(), problem))
 }
 
+/// The field of a workload's spec that keeps it from making `size` pods at once, and its problem.
 fn of_spec(kind: &str, spec: &Value, size: u32) -> Option<(String, String)> {
     match kind {
         "Job" if spec["completions"].is_null() => too_few(spec, "parallelism", size),
@@ -62,7 +63,7 @@ pub fn nameless(object: &Value) -> Option<Finding> {
 }
 
 /// Why `key` has no effect, given whether the pod is in a gang.
-pub fn idle(key: &Key, site: &Site) -> Option<String> {
+pub fn ineffective(key: &Key, site: &Site) -> Option<String> {
     let metadata = ObjectMeta::deserialize(&site.object["metadata"]).ok()?;
     let has_size = metadata.annotations.as_ref().is_some_and(|all| all.contains_key(ANNOTATION_GANG_SIZE));
     let is_in_gang = has_size || Membership::of(&metadata, true) != Ok(None);

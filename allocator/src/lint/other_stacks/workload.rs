@@ -12,7 +12,8 @@ use crate::lint::keys::sites::{Site, sites};
 /// The scheduler that a workload gives to pods which name none.
 fn scheduler_of(workload: &Value) -> Option<&str> {
     let is_volcanos = workload["apiVersion"].as_str().is_some_and(|version| version.starts_with("batch.volcano.sh/"));
-    workload["spec"]["schedulerName"].as_str().or(is_volcanos.then_some("volcano"))
+    let default = if is_volcanos { Some("volcano") } else { None };
+    workload["spec"]["schedulerName"].as_str().or(default)
 }
 
 fn of_owner(owner: &Site, pods: &[&Site]) -> Vec<Finding> {

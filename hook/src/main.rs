@@ -16,19 +16,34 @@ const CACHE: &str = "/etc/ld.so.cache";
 const PROGRAMS: [&str; 3] = ["/sbin/ldconfig.real", "/sbin/ldconfig", "/usr/sbin/ldconfig"];
 const LIMIT: Duration = Duration::from_secs(20);
 
+/// One line of the output of `ldconfig -p`.
+struct CacheEntry<'a> {
+    library: &'a str,
+    folder: &'a str,
+}
+
+impl CacheEntry<'_> {
+    /// `None` for a line that names no library, or one whose folder cannot be given to `ldconfig`.
+    fn parse(line: &str) -> Option<CacheEntry<'_>> {
+        let (library, path) = line.trim().split_once(" => ")?;
+        let (folder, _) = path.rsplit_once('/')?;
+        (folder.starts_with('/') && !folder.contains("/glibc-hwcaps/")).then_some(CacheEntry { library, folder })
+    }
+}
+
 /// The folders in the output of `ldconfig -p`. Of two that have the same library, the one that wins comes first.
 ///
 /// An image may have cached a folder that its configuration does not list, and must not lose it.
 fn cached_folders(listing: &str) -> Vec<&str> {
-    let entries = listing.lines().filter_map(|line| {
-        let (library, path) = line.trim().split_once(" => ")?;
-        let (folder, _) = path.rsplit_once('/')?;
-        (folder.starts_with('/') && !folder.contains("/glibc-hwcaps/")).then_some((library, folder))
-    });
-    let entries = Vec::from_iter(entries);
-    let contests = entries.windows(2).filter(|pair| pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1);
-    let contests = Vec::from_iter(contests.map(|pair| (pair[0].1, pair[1].1)));
-    let mut left = Vec::from_iter(entries.iter().map(|(_, folder)| *folder));
+    let entries = Vec::from_iter(listing.lines().filter_map(CacheEntry::parse));
+    // Pairs of folders that have the same library, the winner first.
+    let mut contests = Vec::new();
+    for (winner, loser) in entries.iter().zip(entries.iter().skip(1)) {
+        if winner.library == loser.library && winner.folder != loser.folder {
+            contests.push((winner.folder, loser.folder));
+        }
+    }
+    let mut left = Vec::from_iter(entries.iter().map(|entry| entry.folder));
     let mut folders = Vec::new();
     while let Some(&first) = left.first() {
         let is_beaten =
@@ -42,6 +57,7 @@ fn cached_folders(listing: &str) -> Vec<&str> {
 
 fn refresh(folder: &str) -> io::Result<()> {
     let Some(program) = PROGRAMS.into_iter().find(|program| Path::new(program).exists()) else { return Ok(()) };
+    // This only finds out whether the cache can be written.
     OpenOptions::new().append(true).open(CACHE)?;
     let ldconfig = || {
         let mut command = Command::new(program);
@@ -55,20 +71,25 @@ fn refresh(folder: &str) -> io::Result<()> {
     if status.success() { Ok(()) } else { Err(io::Error::other(format!("{program} failed ({status})"))) }
 }
 
-fn main() {
-    let Some(folder) = std::env::args().nth(1) else { return eprintln!("usage: tessera-ldconfig FOLDER") };
+/// Gives up after [`LIMIT`], and leaves the work to end with the process.
+fn refresh_in_time(folder: String) -> io::Result<()> {
     let start = Instant::now();
-    let work = thread::Builder::new().spawn(move || refresh(&folder));
-    let outcome = work.and_then(|work| {
-        while !work.is_finished() {
-            if start.elapsed() > LIMIT {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            thread::sleep(Duration::from_millis(1));
+    let work = thread::Builder::new().spawn(move || refresh(&folder))?;
+    while !work.is_finished() {
+        if start.elapsed() > LIMIT {
+            return Err(io::ErrorKind::TimedOut.into());
         }
-        work.join().unwrap_or_else(|_| Err(io::Error::other("it panicked")))
-    });
-    if let Err(error) = outcome {
+        thread::sleep(Duration::from_millis(1));
+    }
+    work.join().unwrap_or_else(|_| Err(io::Error::other("it panicked")))
+}
+
+fn main() {
+    let Some(folder) = std::env::args().nth(1) else {
+        eprintln!("usage: tessera-ldconfig FOLDER");
+        return;
+    };
+    if let Err(error) = refresh_in_time(folder) {
         eprintln!("the loader's cache stays as it is: {error}");
     }
 }

@@ -27,10 +27,12 @@ pub enum Step {
     KillFailed(u32),
 }
 
+/// The step that sets the side's gates, unless they are all as `wanted`.
 fn set_gate(role: Role, side: &Side, wanted: Gate) -> Option<Step> {
     side.gates.iter().any(|gate| *gate != wanted).then_some(Step::SetGate(role, wanted))
 }
 
+/// The step that makes `call` for the side's first process in `state`, if it has one.
 fn call(role: Role, side: &Side, state: State, call: Call) -> Option<Step> {
     Some(Step::Call(role, call, side.first_in(state)?))
 }
@@ -61,6 +63,7 @@ impl Situation {
             .is_none_or(|owner| owner.intent == Intent::Away && (owner.is_off_gpu() || was_off_gpu(owner)))
     }
 
+    /// Whether there is a guest that wants the GPU.
     fn is_wanted(&self) -> bool {
         self.guest.as_ref().is_some_and(|guest| guest.intent != Intent::Ended)
     }
@@ -94,10 +97,12 @@ impl Situation {
         }
     }
 
+    /// Whether the driver is working on one of `calls` for this side.
     fn is_about(&self, role: Role, calls: &[Call]) -> bool {
         self.underway.is_some_and(|underway| underway.role == role && calls.contains(&underway.call))
     }
 
+    /// Why the guest must lose the GPU for good, if it must.
     fn ending(&self, guest: &Side) -> Option<Ending> {
         if self.verdict.is_some() {
             return self.verdict;
@@ -119,7 +124,7 @@ impl Situation {
         let has_nothing_there = guest.all_in(&[State::Checkpointed]) && !is_moving_in;
         if has_nothing_there && (guest.intent == Intent::Away || !guest.is_in_call) {
             let is_too_late = !self.may_suspend_guest && guest.processes.is_empty() && self.wish == Wish::Stay;
-            return is_too_late.then_some(Ending::Evicted);
+            return if is_too_late { Some(Ending::Evicted) } else { None };
         }
         // What is free says nothing while a restore takes its part.
         if self.is_about(Role::Owner, &[Call::Restore]) {
@@ -130,12 +135,14 @@ impl Situation {
         if !self.may_suspend_guest && !fits_beside && guest.intent != Intent::Away {
             return Some(Ending::Evicted);
         }
-        let is_past_limit = self.is_too_slow(owner, guest, owner.waited?, fits_beside);
+        let waited = owner.waited?;
+        let is_past_limit = self.is_too_slow(owner, guest, waited, fits_beside);
         // A guest that is only being asked about, after a restart of the plugin, may well be off the GPU.
-        let may_be_gone = guest.first_in(State::Unknown).is_some() && owner.waited? <= LEAST_GRACE;
+        let may_be_gone = guest.first_in(State::Unknown).is_some() && waited <= LEAST_GRACE;
         (is_past_limit && !may_be_gone).then_some(Ending::TooSlow)
     }
 
+    /// The intent to record for the owner, if it has to change.
     fn owners_intent(&self, owner: &Side) -> Option<Intent> {
         let is_due = self.wish == Wish::Suspend || (self.wish == Wish::Lend && self.is_wanted());
         let may_stay_away = is_due || (self.wish == Wish::Lend && self.unwanted_for < LINGER);
@@ -154,6 +161,7 @@ impl Situation {
         }
     }
 
+    /// The intent to record for the guest, if it has to change.
     fn guests_intent(&self, guest: &Side) -> Option<Intent> {
         match guest.intent {
             Intent::Present | Intent::Returning if !self.is_guests_turn() => Some(Intent::Leaving),
@@ -203,21 +211,22 @@ impl Situation {
 
     /// What is done about the guest even while the driver works on a call.
     fn stop_guest(&self, guest: &Side) -> Option<Step> {
-        if guest.intent != Intent::Ended {
-            let intent = || self.guests_intent(guest).filter(|intent| *intent == Intent::Leaving);
-            let close =
-                || if guest.intent == Intent::Leaving { set_gate(Role::Guest, guest, Gate::Closed) } else { None };
-            return self
-                .ending(guest)
-                .map(Step::End)
-                .or_else(|| Some(Step::Record(Role::Guest, intent()?)))
-                .or_else(close);
+        if guest.intent == Intent::Ended {
+            let is_there = !guest.processes.is_empty() || guest.has_strays || guest.is_in_call;
+            let kill = if is_there { Some(Step::KillGuest) } else { None };
+            return set_gate(Role::Guest, guest, Gate::Closed).or(kill);
         }
-        let is_there = !guest.processes.is_empty() || guest.has_strays || guest.is_in_call;
-        set_gate(Role::Guest, guest, Gate::Closed).or(is_there.then_some(Step::KillGuest))
+        if let Some(ending) = self.ending(guest) {
+            return Some(Step::End(ending));
+        }
+        if self.guests_intent(guest) == Some(Intent::Leaving) {
+            return Some(Step::Record(Role::Guest, Intent::Leaving));
+        }
+        if guest.intent == Intent::Leaving { set_gate(Role::Guest, guest, Gate::Closed) } else { None }
     }
 }
 
+/// The next step in taking a side off the GPU.
 fn leave(role: Role, side: &Side) -> Option<Step> {
     if let Some(step) = set_gate(role, side, Gate::Closed).or_else(|| call(role, side, State::Unknown, Call::GetState))
     {
@@ -232,24 +241,24 @@ fn leave(role: Role, side: &Side) -> Option<Step> {
 
 /// `None` if there is nothing to do until something changes. The owner's steps come before the guest's.
 pub fn next(situation: &Situation) -> Option<Step> {
-    let Situation { owner, guest, .. } = situation;
-    let owners_intent = || Some(Step::Record(Role::Owner, situation.owners_intent(owner.as_ref()?)?));
-    let urgent = owners_intent().or_else(|| situation.stop_guest(guest.as_ref()?));
-    if urgent.is_some() {
-        return urgent;
+    let owner = situation.owner.as_ref();
+    let guest = situation.guest.as_ref();
+    if let Some(intent) = owner.and_then(|owner| situation.owners_intent(owner)) {
+        return Some(Step::Record(Role::Owner, intent));
     }
-    let guests_intent = || Some(Step::Record(Role::Guest, situation.guests_intent(guest.as_ref()?)?));
-    let mut steps = [
-        owner.as_ref().and_then(|owner| situation.owners_step(owner)),
-        guests_intent().or_else(|| situation.guests_step(guest.as_ref()?)),
-    ]
-    .into_iter()
-    .flatten();
+    if let Some(step) = guest.and_then(|guest| situation.stop_guest(guest)) {
+        return Some(step);
+    }
+    let owners_step = owner.and_then(|owner| situation.owners_step(owner));
+    let guests_step = guest.and_then(|guest| match situation.guests_intent(guest) {
+        Some(intent) => Some(Step::Record(Role::Guest, intent)),
+        None => situation.guests_step(guest),
+    });
     match situation.underway {
-        None => steps.next(),
+        None => owners_step.or(guests_step),
         // A guest's move can take a minute, and the owner may need nothing but its gate.
-        Some(underway) if underway.role == Role::Guest => steps
-            .find(|step| matches!(step, Step::SetGate(Role::Owner, _) | Step::Record(Role::Owner, Intent::Present))),
+        Some(underway) if underway.role == Role::Guest => owners_step
+            .filter(|step| matches!(step, Step::SetGate(Role::Owner, _) | Step::Record(Role::Owner, Intent::Present))),
         Some(_) => None,
     }
 }

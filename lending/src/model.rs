@@ -30,7 +30,7 @@ struct Task {
 #[derive(Clone, Copy, Debug)]
 struct Request {
     since: Duration,
-    /// With some, it waits until the pod has the whole GPU, and starts a process that takes so much unless that is nothing.
+    /// If set, the call waits until the pod has the whole GPU. Above zero, it then starts a process that takes so much.
     new_bytes: Option<u64>,
     lasts: Duration,
 }
@@ -99,6 +99,13 @@ impl Pod {
 
     pub fn is_suspended(&self) -> bool {
         self.intent == Intent::Away && self.tasks.iter().all(|task| task.state == State::Checkpointed)
+    }
+
+    /// Has the plugin believe that all of the pod's processes are in `state`.
+    fn assume_all(&mut self, state: State) {
+        for task in &mut self.tasks {
+            task.known = state;
+        }
     }
 
     fn bytes_on_gpu(&self) -> u64 {
@@ -200,9 +207,11 @@ impl Model {
     /// The plugin loses all that is not on record. The calls that it has made go on.
     pub fn kill_plugin(&mut self) {
         self.moving.retain(|moving| moving.call != Call::GetState);
-        self.moving.iter_mut().for_each(|moving| moving.is_awaited = false);
+        for moving in &mut self.moving {
+            moving.is_awaited = false;
+        }
         for pod in self.owner.iter_mut().chain(&mut self.guest).filter(|pod| pod.intent != Intent::Present) {
-            pod.tasks.iter_mut().for_each(|task| task.known = State::Unknown);
+            pod.assume_all(State::Unknown);
         }
         self.pace = Pace::default();
         self.growth = Growth::default();
@@ -229,7 +238,8 @@ impl Model {
         if self.guest.as_ref().is_some_and(|guest| guest.intent != Intent::Ended) {
             self.wanted_at = now;
         }
-        [Role::Owner, Role::Guest].into_iter().for_each(|role| self.let_through(role));
+        self.let_through(Role::Owner);
+        self.let_through(Role::Guest);
     }
 
     fn situation(&self) -> Situation {
@@ -288,14 +298,21 @@ impl Model {
                 let Some(pod) = self.pod(role) else { return };
                 if pod.intent == Intent::Present {
                     pod.absent_since = now;
-                    pod.tasks.iter_mut().for_each(|task| task.known = State::Running);
+                    pod.assume_all(State::Running);
                 }
                 pod.intent = intent;
             }
             Step::End(ending) => {
-                self.guest.iter_mut().for_each(|guest| (guest.intent, guest.ending) = (Intent::Ended, Some(ending)));
+                if let Some(guest) = &mut self.guest {
+                    guest.intent = Intent::Ended;
+                    guest.ending = Some(ending);
+                }
             }
-            Step::SetGate(role, gate) => self.pod(role).into_iter().for_each(|pod| pod.gate = gate),
+            Step::SetGate(role, gate) => {
+                if let Some(pod) = self.pod(role) {
+                    pod.gate = gate;
+                }
+            }
             Step::Call(role, call, pid) => self.call(role, call, pid),
             Step::KillGuest => {
                 for task in self.guest.iter_mut().flat_map(|guest| &mut guest.tasks) {
@@ -311,7 +328,9 @@ impl Model {
     pub fn look(&mut self) -> Option<Step> {
         self.growth.note(self.strangers_bytes, self.now);
         let step = next(&self.situation());
-        step.into_iter().for_each(|step| self.perform(step));
+        if let Some(step) = step {
+            self.perform(step);
+        }
         self.pass(if step.is_some_and(|step| step != Step::KillGuest) { STEP_TAKES } else { LOOK_EVERY });
         step
     }

@@ -191,7 +191,8 @@ fn at_every_step(disturb: impl Fn(&mut Model)) {
                 }
                 let end = model.now + seconds(60);
                 while model.now < end {
-                    if model.look().is_some() {
+                    let step = model.look();
+                    if step.is_some() {
                         steps += 1;
                         if steps == steps_before + 1 {
                             disturb(&mut model);

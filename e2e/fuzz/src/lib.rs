@@ -13,10 +13,10 @@ use std::sync::LazyLock;
 use k8s_openapi::api::resource::v1::Device;
 use nix::fcntl::{FcntlArg, fcntl};
 use serde_json::{Value, json};
-use tessera_allocator::lint;
 use tessera_allocator::policy::Policy;
 use tessera_allocator::requests::standard_catalog;
 use tessera_allocator::selector::{DeviceView, Selector};
+use tessera_allocator::{Allocator, lint};
 use tessera_api::device_id::DeviceId;
 use tessera_api::gang::Membership;
 use tessera_api::gpunode::GpuNode;
@@ -43,7 +43,9 @@ fn selectors(input: &[u8]) -> bool {
     static DEVICES: LazyLock<Vec<Device>> =
         LazyLock::new(|| tessera_api::devices::samples().into_iter().map(|(_, device)| device).collect());
     let Ok(selector) = Selector::compile(&String::from_utf8_lossy(input)) else { return false };
-    DEVICES.iter().filter(|device| selector.matches(&DeviceView::new(DRIVER, device)).is_ok()).count() > 0
+    // Every device is tried, since any of them may bring out a panic.
+    let answers = Vec::from_iter(DEVICES.iter().map(|device| selector.matches(&DeviceView::new(DRIVER, device))));
+    answers.iter().any(Result::is_ok)
 }
 
 /// A size, a template's name, a device's name, or the `spec.devices` of a claim.
@@ -107,10 +109,10 @@ fn records(input: &[u8]) -> bool {
     if let Ok(file) = &rewritten {
         assert_eq!(&tessera_kubelet_plugin::rewrite_record(file).expect("what was written is read"), file);
     }
-    let is_gpu_node = serde_json::from_slice::<GpuNode>(input).is_ok_and(|node| {
-        node.status
-            .is_some_and(|status| tessera_allocator::Allocator::new(Policy::default()).fleet.set_gpus("node", &status))
-    });
+    let is_gpu_node = match serde_json::from_slice::<GpuNode>(input) {
+        Ok(GpuNode { status: Some(status), .. }) => Allocator::new(Policy::default()).fleet.set_gpus("node", &status),
+        _ => false,
+    };
     rewritten.is_ok() || is_gpu_node || serde_json::from_slice::<Report>(input).is_ok()
 }
 
@@ -121,7 +123,8 @@ fn account(input: &[u8]) -> bool {
     let name = words.next().unwrap_or_default();
     let file = tempfile::NamedTempFile::new().expect("a file can be made");
     for (start, length) in words.filter_map(|word| word.split_once('+')) {
-        let (Ok(l_start), Ok(l_len)) = (start.parse(), length.parse()) else { continue };
+        let Ok(l_start) = start.parse() else { continue };
+        let Ok(l_len) = length.parse() else { continue };
         // A lock of an open file counts as another process's.
         let lock = libc::flock { l_type: libc::F_RDLCK as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
         if fcntl(file.as_file(), FcntlArg::F_OFD_SETLK(&lock)).is_err() {
@@ -141,7 +144,9 @@ mod tests {
         for (name, parser) in PARSERS {
             let seeds = std::fs::read_to_string(format!("{}/seeds/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
             assert!(!seeds.is_empty());
-            seeds.lines().for_each(|seed| assert!(parser(seed.as_bytes()), "{name}: {seed}"));
+            for seed in seeds.lines() {
+                assert!(parser(seed.as_bytes()), "{name}: {seed}");
+            }
         }
     }
 }

@@ -184,17 +184,7 @@ impl Hardware {
 
     /// How much of a GPU `part` is: by compute slices for MIG, by memory for a share or a vGPU.
     pub fn size(&self, gpu: usize, part: Part) -> f64 {
-        match (part, self.gpus()[gpu].profile_of(part)) {
-            (Part::Share(share), _) => f64::from(share.memory_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1)),
-            (Part::Vgpu { .. }, _) => self.vgpu_size(gpu, self.gpus()[gpu].memory_of(part)),
-            (_, Some(profile)) => f64::from(profile.compute_slices) / f64::from(self.compute_slices[gpu]),
-            (_, None) => 1.0,
-        }
-    }
-
-    fn vgpu_size(&self, gpu: usize, memory_mib: u32) -> f64 {
-        let alike = self.gpus()[gpu].vgpu_types.iter().filter(|vgpu| vgpu.memory_mib == memory_mib);
-        1.0 / f64::from(alike.map(|vgpu| vgpu.max_instances).max().unwrap_or(1).max(1))
+        self.gpus()[gpu].size_of(part)
     }
 
     /// How much of a GPU is free, in the same terms.
@@ -203,7 +193,8 @@ impl Hardware {
             return 0.0;
         }
         if usage.vgpus != 0 {
-            return (1.0 - f64::from(usage.vgpus.count_ones()) * self.vgpu_size(gpu, usage.vgpu_mib)).max(0.0);
+            return (1.0 - f64::from(usage.vgpus.count_ones()) * self.gpus()[gpu].size_of_vgpu(usage.vgpu_mib))
+                .max(0.0);
         }
         let sliced = f64::from(usage.compute_slices) / f64::from(self.compute_slices[gpu]);
         (1.0 - sliced - f64::from(usage.share_mib) / f64::from(self.gpus()[gpu].usable_mib.max(1))).max(0.0)

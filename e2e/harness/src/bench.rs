@@ -12,6 +12,7 @@ mod rig;
 mod scale;
 mod teams;
 mod trace;
+mod usage;
 mod witness;
 
 use std::path::PathBuf;
@@ -56,6 +57,8 @@ pub enum Bench {
         /// The folder with genai_pods.csv and genai_busy.csv.
         folder: PathBuf,
     },
+    /// The figures of `kubectl gpu usage` against known ones, and a month of 5,000 GPUs against Prometheus's limits
+    Usage(usage::Flags),
     /// Packing of Alibaba's GPU trace and of mixes made from it, against FGD, best fit and first fit
     Trace {
         /// The folder with openb_node_list_gpu_node.csv and openb_pod_list_default.csv.
@@ -77,6 +80,7 @@ pub fn run(machine: &Machine, bench: &Bench) -> anyhow::Result<()> {
         Bench::Gang => gang::run(),
         Bench::Teams { trace } => teams::run(trace),
         Bench::Idle { folder } => idle::run(folder),
+        Bench::Usage(flags) => usage::run(machine, flags),
         Bench::Trace { folder, chart } => trace::run(machine, folder, chart.as_deref()),
     }
 }

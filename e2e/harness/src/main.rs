@@ -23,9 +23,11 @@ mod hollow;
 mod images;
 mod machine;
 mod probe;
+mod prometheus;
 mod reference;
 mod release;
 mod scenarios;
+mod scripted_usage;
 mod workloads;
 
 use std::os::unix::process::CommandExt;

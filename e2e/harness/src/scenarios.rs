@@ -34,6 +34,7 @@ mod recovery;
 mod runner;
 mod shares;
 mod teams;
+mod usage;
 mod views;
 mod whole;
 
@@ -103,6 +104,7 @@ fn all() -> Vec<Scenario> {
         other_stacks::all,
         cli::all,
         metrics::all,
+        usage::all,
         nodes::all,
         drivers::all,
         machines::all,

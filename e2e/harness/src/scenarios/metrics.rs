@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use regex::Regex;
@@ -11,106 +10,64 @@ use tessera_allocator::requests::whole;
 
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
-use crate::machine::{Run, eventually};
+use crate::prometheus::Prometheus;
 use crate::workloads::GPU_BUDGETS;
 use crate::workloads::loans::NOTEBOOK;
-
-const ADDRESS: &str = "127.0.0.1:9090";
 
 pub fn all() -> Vec<Scenario> {
     vec![scenario!(prometheus_answers_every_query_of_the_dashboard, "h100:4", local_only)]
 }
 
-/// It runs in the cluster's network namespace, as the scenario's thread does.
-struct Prometheus<'a> {
-    cluster: &'a Cluster,
-    process: Child,
-    _folder: tempfile::TempDir,
+/// The labels of each metric, by its name.
+type Metrics = BTreeMap<String, BTreeSet<String>>;
+
+/// The first group of each match.
+fn captured(pattern: &Regex, text: &str) -> BTreeSet<String> {
+    pattern.captures_iter(text).map(|found| found[1].to_owned()).collect()
 }
 
-impl Drop for Prometheus<'_> {
-    fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
-    }
-}
-
-impl<'a> Prometheus<'a> {
-    /// Finds the pods as the chart's PodMonitor does.
-    fn start(cluster: &'a Cluster) -> Result<Self> {
-        let (folder, files) = (tempfile::tempdir()?, cluster.machine.repo.join("deploy/helm/tessera/files"));
-        let pods = json!({"role": "pod", "kubeconfig_file": cluster.machine.state.join("kubeconfig"), "namespaces": {"names": [NAMESPACE]}});
-        let keep = json!({"source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": "metrics", "action": "keep"});
-        let job = json!({"job_name": "tessera", "honor_labels": true, "kubernetes_sd_configs": [pods], "relabel_configs": [keep]});
-        let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [job], "rule_files": [files.join("alerts.yaml")]});
-        fs::write(folder.path().join("prometheus.yml"), config.to_string())?;
-        let mut command = cluster.command("prometheus");
-        command.arg(format!("--web.listen-address={ADDRESS}")).env("NO_PROXY", "*").current_dir(&folder);
-        Ok(Prometheus { cluster, process: command.stderr(Stdio::null()).spawn()?, _folder: folder })
-    }
-
-    /// Waits until the query gives some number, and `expected` if that is stated.
-    fn gives(&self, query: &str, expected: Option<f64>) -> Result<()> {
-        eventually(query, || {
-            let arguments = ["query", "instant", "-o", "json", &format!("http://{ADDRESS}"), query];
-            let series: Value = self.cluster.command("promtool").args(arguments).output_of()?.parse()?;
-            let mut numbers = items(&series).iter().filter_map(|it| text(&it["value"][1]).parse::<f64>().ok());
-            holds!(
-                numbers.any(|it| it.is_finite() && expected.is_none_or(|expected| (it - expected).abs() < 0.01)),
-                "it gives {series}"
-            )
-        })
-    }
-}
-
-/// The metrics that the programs serve, each with its labels.
-fn served(c: &Cluster) -> Result<BTreeMap<String, BTreeSet<String>>> {
-    let (sample, label) =
-        (Regex::new(r"(?m)^(tessera_\w+?)(_bucket|_sum|_count)?(\{.*\})? ")?, Regex::new(r#"(\w+)=""#)?);
-    let mut metrics: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-    for pod in [c.own_pods("tessera-controller")?, c.own_pods("tessera-kubelet-plugin")?].concat() {
-        let page = c.api.get_text(&format!(
-            "/api/v1/namespaces/{NAMESPACE}/pods/{}:9400/proxy/metrics",
-            text(&pod["metadata"]["name"])
-        ))?;
+/// The metrics that the programs serve. Those labels that come from `usage.labels` count as one.
+fn served(cluster: &Cluster) -> Result<Metrics> {
+    let sample = Regex::new(r"(?m)^(tessera_\w+?)(_bucket|_sum|_count)?(\{.*\})? ")?;
+    let label = Regex::new(r#"(\w+)=""#)?;
+    let mut metrics = Metrics::new();
+    for pod in [cluster.own_pods("tessera-controller")?, cluster.own_pods("tessera-kubelet-plugin")?].concat() {
+        let name = text(&pod["metadata"]["name"]);
+        let page = cluster.api.get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{name}:9400/proxy/metrics"))?;
         for found in sample.captures_iter(&page) {
-            metrics
-                .entry(found[1].into())
-                .or_default()
-                .extend(label.captures_iter(&found[0]).map(|it| it[1].into()).filter(|it| it != "le"));
+            let labels = captured(&label, &found[0]).into_iter().filter(|name| name != "le");
+            let labels = labels.map(|name| if name.starts_with("label_") { "label_KEY".into() } else { name });
+            metrics.entry(found[1].into()).or_default().extend(labels);
         }
     }
     Ok(metrics)
 }
 
-/// The same, by the tables of the reference page. "The GPU's" and "the pod's" stand for the labels that it lists so.
-fn documented(page: &str) -> Result<BTreeMap<String, BTreeSet<String>>> {
-    let (word, rows) = (Regex::new(r"`(\w+)`")?, || {
-        page.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim))).filter(|it| it.len() > 3)
-    });
-    let words = |cell: &str| BTreeSet::from_iter(word.captures_iter(cell).map(|it| it[1].to_owned()));
+/// The same, by the tables of the reference page. A name such as "the GPU's" stands for the labels that it lists so.
+fn documented(page: &str) -> Result<Metrics> {
+    let word = Regex::new(r"`(\w+)`")?;
+    let rows = page.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim)));
+    let rows = Vec::from_iter(rows.filter(|cells| cells.len() > 3));
     let labels = |cell: &str| {
-        let groups =
-            rows().filter(|row| row[1].starts_with("The ") && cell.to_lowercase().contains(&row[1].to_lowercase()));
-        groups.flat_map(|row| words(row[2])).chain(words(cell)).collect()
+        let is_named =
+            |row: &&Vec<&str>| row[1].starts_with("The ") && cell.to_lowercase().contains(&row[1].to_lowercase());
+        rows.iter().filter(is_named).flat_map(|row| captured(&word, row[2])).chain(captured(&word, cell)).collect()
     };
-    Ok(rows()
-        .filter(|row| row[1].starts_with("`tessera_"))
-        .map(|row| (row[1].trim_matches('`').into(), labels(row[2])))
-        .collect())
+    let of_metrics = rows.iter().filter(|row| row[1].starts_with("`tessera_"));
+    Ok(of_metrics.map(|row| (row[1].trim_matches('`').into(), labels(row[2]))).collect())
 }
 
-fn prometheus_answers_every_query_of_the_dashboard(c: &Cluster) -> Result<()> {
-    c.install(&["log.json=true", "controller.saveAfterSeconds=0"])?;
-    let prometheus = Prometheus::start(c)?;
-    prometheus.gives("sum(up)", Some(3.0))?;
-    super::cli::populate(c)?;
+fn prometheus_answers_every_query_of_the_dashboard(cluster: &Cluster) -> Result<()> {
+    cluster.install(&["log.json=true", "controller.saveAfterSeconds=0"])?;
+    let prometheus = Prometheus::scraping(cluster, &[])?;
+    super::cli::populate(cluster)?;
     let spec = json!({"namespaceSelector": {}, "guaranteed": 2, "limit": 8});
-    c.api.create(
+    cluster.api.create(
         GPU_BUDGETS,
         &json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuBudget", "metadata": {"name": "all"}, "spec": spec}),
     )?;
-    c.submit("waiting", &whole(4))?;
-    let uuid = c.gpus()?.gpus.remove(1).uuid;
+    cluster.submit("waiting", &whole(4))?;
+    let uuid = cluster.gpus()?.gpus.remove(1).uuid;
     for (query, expected) in [
         ("sum(tessera_capacity_gpus)", 4.0),
         ("sum(tessera_capacity_gpus{state='free'})", 1.0),
@@ -126,30 +83,37 @@ fn prometheus_answers_every_query_of_the_dashboard(c: &Cluster) -> Result<()> {
     ] {
         prometheus.gives(query, Some(expected))?;
     }
-    let read = |path| fs::read_to_string(c.machine.repo.join(path));
+    let read = |path| fs::read_to_string(cluster.machine.repo.join(path));
     let dashboard: Value = read("deploy/helm/tessera/files/dashboard.json")?.parse()?;
     let queries = Vec::from_iter(
-        items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"])).map(|it| text(&it["expr"])),
+        items(&dashboard["panels"])
+            .iter()
+            .flat_map(|panel| items(&panel["targets"]))
+            .map(|target| text(&target["expr"])),
     );
     ensure!(queries.len() >= items(&dashboard["panels"]).len() && !queries.is_empty());
-    queries.iter().try_for_each(|query| {
-        prometheus.gives(&query.replace("$node", ".+").replace("$__rate_interval", "2m"), None)
-    })?;
-    c.submit_owner("owner", &whole(1), NOTEBOOK)?;
-    c.logged("owner", "holding")?;
-    c.says("gpu suspend owner", &["pod default/owner suspended"])?;
+    for query in queries {
+        prometheus.gives(&query.replace("$node", ".+").replace("$__rate_interval", "2m"), None)?;
+    }
+    cluster.submit_owner("owner", &whole(1), NOTEBOOK)?;
+    cluster.logged("owner", "holding")?;
+    cluster.says("gpu suspend owner", &["pod default/owner suspended"])?;
     prometheus.gives("tessera_pod_suspended{pod='owner'}", Some(1.0))?;
-    let (served, documented) = (served(c)?, documented(&read("docs/metrics.md")?)?);
+    let served = served(cluster)?;
+    let documented = documented(&read("docs/metrics.md")?)?;
     ensure!(served == documented, "the programs serve {served:?}, and docs/metrics.md has {documented:?}");
     for name in Regex::new(r"tessera_\w+")?.find_iter(&read("deploy/helm/tessera/files/alerts.yaml")?) {
         ensure!(served.contains_key(name.as_str().trim_end_matches("_count")), "an alert uses {}", name.as_str());
     }
 
-    let plugin = text(&c.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]).to_owned();
-    for pod in [c.leader()?, plugin] {
-        let lines =
-            c.kubectl(&["logs", "-n", NAMESPACE, &pod])?.lines().map(str::parse).collect::<Result<Vec<Value>, _>>()?;
-        let uid = c.claim_of("chat")?["metadata"]["uid"].take();
+    let plugin = text(&cluster.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]).to_owned();
+    for pod in [cluster.leader()?, plugin] {
+        let lines = cluster
+            .kubectl(&["logs", "-n", NAMESPACE, &pod])?
+            .lines()
+            .map(str::parse)
+            .collect::<Result<Vec<Value>, _>>()?;
+        let uid = cluster.claim_of("chat")?["metadata"]["uid"].take();
         lines
             .iter()
             .find(|line| line["span"]["uid"] == uid)

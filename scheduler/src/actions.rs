@@ -17,19 +17,17 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Allocator, Placement};
 
 use self::allocate::Found;
-use self::borrow::Borrowing;
-use self::preempt::Plan;
-use self::wait::Wait;
+use self::wait::{Progress, Wait};
 use crate::cache::ClusterCache;
-use crate::cache::claims::Claim;
-use crate::cache::gangs::Member;
-use crate::cache::pod::{Gate, Pending, PodInfo};
+use crate::cache::claims::{Claim, is_foreign};
+use crate::cache::pod::{Gate, Member, Pending, PodInfo};
 use crate::cache::storage::Binding;
 use crate::cluster::Cluster;
+use crate::cooldown::Cooldown;
 use crate::filters::{Block, Context, Filters};
-use crate::leader::LeaderState;
-use crate::queue::{Attempt, Workload};
-use crate::request::{Reading, ResolvedRequest, is_foreign};
+use crate::queue::{Attempt, Queue, Refused, Workload};
+use crate::request::{Borrowing, Reading, ResolvedRequest};
+use crate::reservations::{Plan, Reservations};
 use crate::snapshot::Snapshot;
 
 /// The work of one turn: about 2 ms in a release build.
@@ -99,10 +97,25 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// The part of the leader's state that a decision reads.
+#[derive(Clone, Copy)]
+pub struct LeaderView<'a> {
+    pub queue: &'a Queue,
+    pub reservations: &'a Reservations,
+    /// By UID, the pods on borrowed GPUs whose grace has begun.
+    pub warnings: &'a Cooldown<Arc<str>>,
+    /// By UID, the pods that the API server would not evict.
+    pub refused_evictions: &'a Cooldown<Arc<str>>,
+    /// The nodes whose guests were evicted for a pod that kube-scheduler allocates.
+    pub cleared_nodes: &'a Cooldown<Arc<str>>,
+    /// The last refusal that was worked out, which the next pod of the same kind shares.
+    pub last_refusal: Option<&'a Refused>,
+}
+
 /// What a decision reads, apart from the cluster and the workload.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
-    pub leader: &'a LeaderState,
+    pub leader: LeaderView<'a>,
     pub pod: &'a Arc<PodInfo>,
     pub pending: &'a Pending,
     /// kube-scheduler has just erased the allocation, on a node where it is preempting for the pod.
@@ -154,7 +167,8 @@ fn await_bind(attempt: Option<&Attempt>, inputs: Inputs, cluster: &Cluster) -> D
 /// For a pod that has claims to allocate.
 fn find_place(
     cluster: &mut Cluster,
-    workload: &mut Workload,
+    workload: &Workload,
+    progress: &mut Option<Progress>,
     inputs: Inputs,
     request: &ResolvedRequest,
     budget: &mut Budget,
@@ -224,13 +238,14 @@ fn find_place(
             return Ok(Decision::StartOver);
         }
     }
-    wait::refused(cluster, workload, subject, &found, inputs, budget)
+    wait::refused(cluster, workload, progress, subject, &found, inputs, budget)
 }
 
-/// Fails if the budget ends first. What was worked out is remembered, so the next call goes on from there.
+/// Fails if the budget ends first. What was worked out is left in `progress`, so the next call goes on from there.
 pub fn decide(
     cluster: &mut Cluster,
-    workload: &mut Workload,
+    workload: &Workload,
+    progress: &mut Option<Progress>,
     inputs: Inputs,
     budget: &mut Budget,
 ) -> Result<Decision, Unfinished> {
@@ -278,5 +293,5 @@ pub fn decide(
         });
     }
     request.prepare(pod.key(), cluster, budget)?;
-    find_place(cluster, workload, inputs, &request, budget)
+    find_place(cluster, workload, progress, inputs, &request, budget)
 }

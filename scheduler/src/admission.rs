@@ -22,8 +22,7 @@ use tessera_api::pods::is_gated;
 
 use crate::cache::budgets::amount;
 use crate::cache::claims::{Held, Tenure};
-use crate::cache::gangs::Member;
-use crate::cache::pod::Order;
+use crate::cache::pod::{Member, Order};
 use crate::effect::ClaimWrite;
 use crate::ledger::{HoldState, Ledger};
 use crate::object::{Key, Version};

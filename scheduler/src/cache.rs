@@ -9,6 +9,7 @@ mod interner;
 pub mod labels;
 pub mod nodes;
 pub mod pod;
+pub mod reservation_record;
 pub mod selector;
 pub mod slices;
 pub mod storage;
@@ -27,12 +28,12 @@ use self::gangs::Gangs;
 use self::labels::Labels;
 use self::nodes::Nodes;
 use self::pod::{PodInfo, Shared};
+use self::reservation_record::ReservationRecord;
 use self::slices::ForeignSlices;
 use self::storage::Storage;
 use self::taint_rules::TaintRule;
 use crate::index::Index;
 use crate::object::{Key, Version};
-use crate::reservations::ReservationRecord;
 
 #[derive(Default)]
 pub struct ClusterCache {

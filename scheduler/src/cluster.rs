@@ -1,5 +1,9 @@
 //! The cache, the ledger and the snapshot, and what keeps the three in step.
 
+mod holders;
+mod learn;
+pub mod lookup;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -7,19 +11,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Catalog, Footprint, PodRequest};
 
+use self::holders::Holders;
 use crate::admission::{Admission, Reserved, Turns};
 use crate::cache::ClusterCache;
 use crate::cache::budgets::Teams;
-use crate::cache::claims::{Reach, ReservedFor};
+use crate::cache::claims::{Reach, ReservedFor, is_foreign};
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cache::taint_rules::taints_on;
+use crate::changes::Changes;
 use crate::ledger::{HoldState, Ledger, NodeView};
 use crate::object::Key;
-use crate::queue::Changes;
 use crate::quota::Quotas;
-use crate::reconcile::holders::{self, Holders};
-use crate::request::is_foreign;
 use crate::settings::Settings;
 use crate::snapshot::{Accounts, Charge, Hold, Placed, Snapshot};
 

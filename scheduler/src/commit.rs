@@ -1,6 +1,7 @@
 //! Applies a decision: enters its holds and reservations, asks for its effects, and puts the pod into its next state.
 
 mod allocation;
+mod claim_list;
 mod gang;
 mod preemption;
 mod waiting;
@@ -19,10 +20,8 @@ use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::effect::{Effect, Serve, Ticket, Ungate};
 use crate::explanation::{Explanation, Obstacle, Outlook};
-use crate::leader::LeaderState;
-use crate::object::Version;
+use crate::leader::{LeaderState, Serving};
 use crate::queue::{ReserveTiming, State, Workload};
-use crate::reconcile::statuses;
 
 /// How soon a pod is looked at again while something that it needs is being made or cleared.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
@@ -30,16 +29,6 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 const TELL_CLAIM_MISSING_AFTER: Duration = Duration::from_secs(30);
 const AWAIT_VICTIMS: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-
-/// A [`Serve`] that is under way.
-pub struct Serving {
-    pub pod: Version,
-    /// The claims that are being written, and how many of them have been stored.
-    pub claims: Vec<Version>,
-    pub stored: usize,
-    /// The node, and what to tell the pod once all are stored.
-    pub allocation: Option<(Arc<str>, String)>,
-}
 
 /// What applying one decision touches.
 pub struct Commit<'a> {
@@ -163,8 +152,8 @@ impl Commit<'_> {
             workload.waits_for = Some((explanation.obstacle, 1));
             self.leader.record_event(&mut workload, &pod.version, &explanation, now);
         }
-        if now - workload.since >= statuses::REPAIR_AFTER
-            && let Some(list) = statuses::full_list(pod, pending, &self.cluster.cache)
+        if now - workload.since >= claim_list::REPAIR_AFTER
+            && let Some(list) = claim_list::full_list(pod, pending, &self.cluster.cache)
             && self.leader.status_writes.start(pod.key(), now)
         {
             self.leader.effects.push(Effect::ListClaims(pod.version.clone(), list));

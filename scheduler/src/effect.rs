@@ -9,9 +9,9 @@ use tessera_api::gpubudget::GpuBudgetStatus;
 use tessera_api::template::Template;
 
 use crate::cache::nodes::Holder;
+use crate::cache::reservation_record::ReservationRecord;
 use crate::object::{GpuKey, Key, Version};
-use crate::reconcile::placeholders::Placeholder;
-use crate::reservations::ReservationRecord;
+use crate::placeholder::Placeholder;
 
 /// Names one [`Serve`], so that a late answer cannot be taken for that of a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -173,3 +173,8 @@ fn next_step_for(reason: Reason) -> &'static str {
         Reason::NoClaim => "create it in the pod's namespace, or correct its name in spec.resourceClaims.",
     }
 }
+
+/// Such as `1 pod` or `2 pods`.
+pub(crate) fn count_pods(count: usize) -> String {
+    format!("{count} pod{}", if count == 1 { "" } else { "s" })
+}

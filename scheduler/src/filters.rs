@@ -7,7 +7,7 @@
 mod block;
 mod budget;
 mod host_ports;
-pub mod other_devices;
+mod other_devices;
 mod pod_affinity;
 mod resources;
 mod soft_taints;
@@ -21,7 +21,7 @@ use tessera_allocator::{GpuSet, Node, NodeFilter};
 
 pub use self::block::Block;
 use self::budget::Barred;
-use self::other_devices::{Matcher, OtherDevices};
+use self::other_devices::OtherDevices;
 use self::pod_affinity::AffinityCounts;
 use self::spread::SpreadCounts;
 use self::volumes::Volumes;
@@ -32,6 +32,7 @@ use crate::cache::pod::{Pending, PodInfo};
 use crate::explanation::Outlook;
 use crate::object::Key;
 use crate::request::ResolvedRequest;
+use crate::snapshot::matcher::Matcher;
 use crate::snapshot::{Domains, Placements, Zones};
 
 /// A rule that allows at most this many nodes names them, so that no other is looked at.

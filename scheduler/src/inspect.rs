@@ -18,11 +18,11 @@ use crate::actions::explain::{self, Progress};
 use crate::actions::{self, Subject};
 use crate::admission::Reserved;
 use crate::cache::pod::PodInfo;
+use crate::cache::reservation_record::ReservationRecord;
 use crate::cluster::Cluster;
 use crate::explanation::Explanation;
 use crate::object::{Key, Version};
 use crate::request::{Reading, ResolvedRequest};
-use crate::reservations::ReservationRecord;
 
 /// What the controller would decide for a pod now.
 #[derive(Clone)]

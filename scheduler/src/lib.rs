@@ -5,22 +5,35 @@
 //! and whoever performs those reports to [`Scheduler::complete`]. What a decision takes is entered in the ledger at
 //! once, so the next decision sees it although no write has happened yet.
 //!
+//! The modules are layered. Each needs only those below it in this table.
+//!
 //! | Module | Holds |
 //! |---|---|
-//! | `cache` | What the API server has shown |
-//! | `ledger`, `admission` | Which devices are taken, and the checks of the webhooks |
-//! | `snapshot` | What decisions read, with trial changes that can be undone |
-//! | `queue`, `leader` | The waiting pods, and all else that ends with the Lease |
-//! | `filters` | kube-scheduler's rules |
-//! | `actions`, `commit` | The decision for one pod or gang, and its holds and effects |
+//! | `observe`, `complete`, `inspect`, `report` | The ways in and out: objects, results of effects, questions, metrics |
 //! | `reconcile` | What is repaired on a timer |
+//! | `turn` | The leader's loop, which gives the next pod its turn |
+//! | `commit` | The holds and effects that follow from a decision |
+//! | `leader` | All that ends with the Lease |
+//! | `actions` | The decision for one pod or gang |
+//! | `queue`, `reservations`, `events` | The waiting pods, the GPUs that are kept for them, and their events |
+//! | `filters` | kube-scheduler's rules |
+//! | `request` | What a pod still needs, compiled from its claims |
+//! | `cluster` | What keeps the cache, the ledger and the snapshot in step |
+//! | `admission` | The checks of the webhooks |
+//! | `snapshot`, `quota` | What decisions read, with trial changes that can be undone |
+//! | `ledger` | Which devices are taken |
+//! | `effect` | What is to be done in the cluster |
+//! | `cache`, `placeholder` | What the API server has shown, and the pods that stand in for others |
+//! | `changes`, `cooldown`, `explanation`, `index`, `object`, `settings` | Small types that all layers use |
 
 mod actions;
 mod admission;
 mod cache;
+mod changes;
 mod cluster;
 mod commit;
 mod complete;
+mod cooldown;
 mod effect;
 mod events;
 mod explanation;
@@ -28,10 +41,10 @@ mod filters;
 mod index;
 mod inspect;
 mod leader;
-mod learn;
 mod ledger;
 mod object;
 mod observe;
+mod placeholder;
 mod queue;
 mod quota;
 mod reconcile;
@@ -40,12 +53,14 @@ mod request;
 mod reservations;
 mod settings;
 mod snapshot;
+mod turn;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 pub use self::admission::{Admission, Force, Writer};
 pub use self::cache::nodes::Holder;
+pub use self::cache::reservation_record::ReservationRecord;
 pub use self::cache::taint_rules::{TaintRule, taints_on};
 use self::cluster::Cluster;
 pub use self::effect::{
@@ -55,15 +70,14 @@ pub use self::events::QueuedEvent;
 pub use self::explanation::{Explanation, Obstacle};
 pub use self::inspect::{Defragmentation, Examination, Fit, Move};
 use self::leader::LeaderState;
-pub use self::leader::Turn;
 pub use self::object::{GpuKey, Key, Version};
 pub use self::observe::Observed;
+pub use self::placeholder::Placeholder;
 use self::queue::Lanes;
 use self::reconcile::Reconcilers;
-pub use self::reconcile::placeholders::Placeholder;
 pub use self::report::{BudgetReport, Membership, NodeReport, Waiting};
-pub use self::reservations::ReservationRecord;
 pub use self::settings::{FaultEviction, GangKeys, MinimumRun, Moves, Preemption, Settings, TOPOLOGY_LABELS};
+pub use self::turn::Turn;
 
 /// Everything that a controller knows, and every decision that it makes.
 pub struct Scheduler {
@@ -103,7 +117,7 @@ impl Scheduler {
     pub fn lead(&mut self, now: Instant) {
         if self.leader.is_none() {
             self.cluster.sync();
-            self.leader = Some(LeaderState::new(&mut self.cluster, now));
+            self.leader = Some(turn::start_leading(&mut self.cluster, now));
         }
     }
 

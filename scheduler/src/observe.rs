@@ -17,8 +17,8 @@ use tessera_api::names::LABEL_TRANSLATE;
 use crate::Scheduler;
 use crate::cache::disruption_budgets::DisruptionBudget;
 use crate::cache::labels::Labels;
+use crate::changes::Changes;
 use crate::object::Key;
-use crate::queue::Changes;
 
 /// A kind of object that the scheduler follows. Use [`Scheduler::observe`] and [`Scheduler::forget`].
 pub trait Observed {

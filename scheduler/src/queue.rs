@@ -6,6 +6,7 @@
 //! A pod whose search is long goes to a *slow lane*, where it gets a turn only now and then while others wait.
 
 mod lines;
+mod refusal;
 mod workload;
 
 use std::collections::BTreeSet;
@@ -16,9 +17,11 @@ use std::time::Instant;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::lines::Lines;
-pub use self::workload::{Attempt, LastEvent, Refused, ReserveTiming, State, Workload};
+pub use self::refusal::{GateAdvice, Refused, Report};
+pub use self::workload::{Attempt, LastEvent, ReserveTiming, State, Workload};
 use crate::cache::ClusterCache;
 use crate::cache::pod::{Order, PodInfo};
+use crate::changes::Changes;
 use crate::filters::bears_on;
 use crate::object::Key;
 use crate::snapshot::Accounts;
@@ -28,26 +31,6 @@ const TURNS_PER_SLOW_TURN: u64 = 8;
 /// After waking more groups than this, the queue lets them and some others have a turn before it wakes any again.
 /// Otherwise a steady stream of changes would keep the end of the queue from ever being reached.
 const FEW_GROUPS: usize = 64;
-
-bitflags::bitflags! {
-    /// Kinds of change in the cluster.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Changes: u8 {
-        /// Something has become free on a GPU node.
-        const ROOM = 1;
-        /// Something has been taken there. That helps no pod, but changes explanations.
-        const TAKEN = 1 << 1;
-        /// A GPU node, its GPUs or a DeviceClass.
-        const NODES = 1 << 2;
-        /// Anything that affinity or spread reads.
-        const PODS = 1 << 3;
-        const STORAGE = 1 << 4;
-        const OTHER_DEVICES = 1 << 5;
-        const QUOTA = 1 << 6;
-        /// A PodDisruptionBudget. That wakes no pod, but outdates its refusal.
-        const DISRUPTIONS = 1 << 7;
-    }
-}
 
 /// Pods with equal keys get the same answer, for as long as nothing in `wakes_on` happens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

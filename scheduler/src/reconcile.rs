@@ -4,19 +4,15 @@ pub mod budgets;
 pub mod evictions;
 pub mod faults;
 mod gangs;
-pub mod guests;
-pub mod holders;
-pub mod placeholders;
+mod guests;
+mod placeholders;
 mod reservations;
 pub mod statuses;
-pub mod templates;
+mod templates;
 pub mod untranslated;
 mod unused;
 
-use std::hash::Hash;
 use std::time::{Duration, Instant};
-
-use rustc_hash::FxHashMap;
 
 use self::evictions::Evictions;
 use self::faults::Faults;
@@ -27,41 +23,6 @@ use crate::effect::Effect;
 use crate::leader::LeaderState;
 
 const EVERY: Duration = Duration::from_secs(1);
-
-/// Keeps a request from being repeated while its result may still be on the way.
-pub struct Cooldown<K> {
-    length: Duration,
-    until: FxHashMap<K, Instant>,
-}
-
-impl<K: Hash + Eq + Clone> Cooldown<K> {
-    pub fn new(length: Duration) -> Cooldown<K> {
-        Cooldown { length, until: FxHashMap::default() }
-    }
-
-    /// Starts the cooldown for `key`, unless one is running. Returns whether it did.
-    pub fn start(&mut self, key: &K, now: Instant) -> bool {
-        let is_over = self.until(key, now).is_none();
-        if is_over {
-            self.until.insert(key.clone(), now + self.length);
-        }
-        is_over
-    }
-
-    /// The end of the cooldown for `key`, if one is running.
-    pub fn until(&self, key: &K, now: Instant) -> Option<Instant> {
-        self.until.get(key).copied().filter(|until| now < *until)
-    }
-
-    /// The start of the cooldown for `key`, if one is running.
-    pub fn since(&self, key: &K, now: Instant) -> Option<Instant> {
-        self.until(key, now).map(|until| until - self.length)
-    }
-
-    pub fn prune(&mut self, now: Instant) {
-        self.until.retain(|_, until| now < *until);
-    }
-}
 
 /// What the reconcilers must know that a standby keeps too.
 #[derive(Default)]

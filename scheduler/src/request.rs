@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{Catalog, ClaimText, Footprint, PodRequest, Problem, Reason};
+use tessera_allocator::{ClaimText, Footprint, PodRequest, Problem, Reason};
 use tessera_api::names::CLASSES;
 
-use crate::actions::borrow::Borrowing;
 use crate::cache::budgets::amount;
-use crate::cache::claims::{Claim, Reach, Spec, Tenure};
+use crate::cache::claims::{Reach, Spec, Tenure, has_foreign_part};
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle};
@@ -44,21 +43,41 @@ pub struct Precedence {
     pub priority: i32,
 }
 
+/// Whether a pod may be a guest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Borrowing {
+    #[default]
+    NotAsked,
+    /// Its namespace lacks the consent.
+    Barred,
+    /// What it asks for cannot be lent.
+    Unfit,
+    Allowed,
+}
+
+impl Borrowing {
+    fn of(pod: &PodInfo, pending: &Pending, request: &ResolvedRequest, cluster: &Cluster) -> Borrowing {
+        // Another pod could join a claim that is not this one's own.
+        let has_one_own_claim = pod.claims.len() == 1 && pending.templated_claims == 1;
+        let can_be_lent = matches!(request.demand.needs.as_slice(), [need] if need.can_be_lent());
+        if !pending.is_opportunistic {
+            Borrowing::NotAsked
+        } else if !cluster.admission.allows_guests(pod.key().namespace()) {
+            Borrowing::Barred
+        } else if has_one_own_claim && can_be_lent && pod.gang.is_none() && request.delegated.is_none() {
+            Borrowing::Allowed
+        } else {
+            Borrowing::Unfit
+        }
+    }
+}
+
 /// Which of a pod's claims are read as unallocated.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
     AsTheyAre,
     /// All, as the pod's replacement will have them.
     Anew,
-}
-
-/// Whether all of a claim's classes are other drivers'.
-pub fn is_foreign(claim: &Claim, catalog: &Catalog) -> bool {
-    claim.spec.classes.iter().all(|class| catalog.is_foreign(class))
-}
-
-fn has_foreign_part(claim: &Claim, catalog: &Catalog) -> bool {
-    claim.spec.classes.iter().any(|class| catalog.is_foreign(class))
 }
 
 fn invalid(claim: &Key, problem: &Problem) -> Explanation {

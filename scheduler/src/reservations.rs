@@ -5,7 +5,7 @@
 //! that is left to kube-scheduler gets a short one with neither, which only keeps Tessera from giving its GPUs to the
 //! next pod. A gang has one reservation for each member.
 
-mod record;
+mod plan;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use std::time::Instant;
 use rustc_hash::FxHashSet;
 use tessera_allocator::{GpuSet, Node};
 
-pub use self::record::ReservationRecord;
-use crate::actions::preempt::Plan;
+pub use self::plan::{DisruptionBudgets, Extent, Grounds, Plan};
 use crate::admission::Reserved;
 use crate::cache::pod::{Owner, PodInfo};
+use crate::cache::reservation_record::ReservationRecord;
 use crate::cluster::Cluster;
 use crate::filters::gpus_of;
 use crate::index::Index;

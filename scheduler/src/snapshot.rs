@@ -6,6 +6,7 @@
 mod accounts;
 mod domains;
 mod loans;
+pub mod matcher;
 mod placements;
 
 use std::sync::Arc;
@@ -19,14 +20,14 @@ use tessera_api::usage::Usage;
 pub use self::accounts::{Account, Accounts, Charge, Excess, Standing};
 pub use self::domains::{Domains, Zones};
 use self::loans::Loans;
+use self::matcher::Matcher;
 pub use self::placements::{HeldPart, Placed, Placements};
 use crate::cache::budgets::{Amount, ONE_GPU, amount};
 use crate::cache::claims::Tenure;
 use crate::cache::nodes::NodeRecord;
 use crate::cache::pod::PodInfo;
-use crate::filters::other_devices::Matcher;
+use crate::changes::Changes;
 use crate::object::Key;
-use crate::queue::Changes;
 
 enum Undo {
     Placed(Key),

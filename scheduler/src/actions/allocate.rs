@@ -1,9 +1,11 @@
 //! Finds a node and devices for a pod.
 
+pub mod by_kube_scheduler;
+
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Choice, Placement};
 
-use super::preempt::by_kube_scheduler::{self, Devices};
+use self::by_kube_scheduler::Devices;
 use super::{Subject, TURN};
 use crate::cluster::Cluster;
 use crate::reservations::Opening;

@@ -4,6 +4,7 @@
 //! Which step is due follows from the pods and claims alone, so a new leader goes on where the last one stopped.
 
 mod explain;
+mod party;
 mod placeholders;
 mod refusal;
 mod roster;
@@ -16,20 +17,20 @@ use std::time::{Duration, Instant};
 
 use tessera_allocator::budget::{Budget, Unfinished};
 
+use self::party::Party;
+pub use self::party::Seat;
 pub use self::refusal::{Progress, Refusal, ReservationChange};
-pub use self::roster::{Roster, members_of};
-pub use self::trial::Seat;
-use self::trial::{Party, Trial};
-use super::preempt::grounds::Grounds;
+pub use self::roster::Roster;
+use self::trial::Trial;
 use super::{Inputs, TURN, revocable_claims};
 use crate::cache::claims::ReservedFor;
-use crate::cache::gangs::Member;
-use crate::cache::pod::{Gate, PodInfo};
+use crate::cache::pod::{Gate, Member, PodInfo};
 use crate::cluster::Cluster;
 use crate::explanation::Explanation;
 use crate::object::Version;
+use crate::placeholder::Placeholder;
 use crate::queue::{Refused, State};
-use crate::reconcile::placeholders::Placeholder;
+use crate::reservations::Grounds;
 
 /// How long another project's group may lack its PodGroup, or any pod with a claim, before its pods start one by one.
 pub const PATIENCE_WITH_GROUPS: Duration = Duration::from_secs(10);
@@ -125,7 +126,7 @@ fn find_room(
         }
         let checkpoint = cluster.snapshot.checkpoint();
         let step = Party::gather(roster, pods, cluster, inputs, budget).and_then(|party| {
-            match party.place(cluster, budget)? {
+            match trial::place(&party, cluster, budget)? {
                 Trial::Fits(seats) if seats.iter().any(Seat::is_to_be_written) => Ok(Some(Step::Allocate(seats))),
                 Trial::Fits(seats) => Ok(Some(Step::Start(party.with_placed(seats, cluster)))),
                 Trial::Fails(_) if !is_last || !holding(roster, cluster).is_empty() => Ok(None),

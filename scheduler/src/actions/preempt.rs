@@ -9,7 +9,6 @@
 //! pod is allocated as soon as its devices are free, and kube-scheduler preempts those. It alone can keep their
 //! replacements off the node.
 
-pub mod by_kube_scheduler;
 pub mod cheapest;
 pub mod grounds;
 pub mod moves;
@@ -21,39 +20,19 @@ pub mod victims;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tessera_allocator::Placement;
 use tessera_allocator::budget::{Budget, Unfinished, unlimited};
-use tessera_api::device_id::DeviceId;
 
-use self::grounds::{Course, Grounds};
+use self::grounds::Course;
 use self::prospect::{Fitting, Prospect};
 pub use self::search::Search;
 use self::terms::{Terms, dispensable};
 use self::victims::{Judge, Victims};
 use super::allocate::{self, Found};
-use super::explain::Report;
 use super::{Decision, Inputs, REFUSALS_BEFORE_DELEGATING, Subject};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
-use crate::object::Version;
-use crate::queue::Workload;
-use crate::snapshot::Charge;
-
-/// How room is being made for a pod on one node.
-#[derive(Clone)]
-pub struct Plan {
-    pub pod: Version,
-    pub node: Arc<str>,
-    pub grounds: Grounds,
-    /// What the pod will get.
-    pub devices: Vec<DeviceId>,
-    /// What that will add to the accounts, once the freed claims are taken off.
-    pub charges: Vec<Charge>,
-    /// The pods that are evicted for it. There are none if pods that end anyway make enough room.
-    pub victims: Vec<Version>,
-    /// The UIDs of the claims that are to be freed.
-    pub freed_claims: Vec<Arc<str>>,
-}
+use crate::queue::{Report, Workload};
+use crate::reservations::{Grounds, Plan};
 
 /// The search for one pod's victims, on each of its grounds in turn.
 pub struct Hunt {
@@ -61,37 +40,6 @@ pub struct Hunt {
     /// Those that could run the pod if they were empty.
     nodes: Vec<Arc<str>>,
     search: Option<Search>,
-}
-
-impl Plan {
-    /// With no victims yet.
-    pub fn new(
-        pod: &PodInfo,
-        placement: &Placement,
-        grounds: Grounds,
-        freed_claims: Vec<Arc<str>>,
-        cluster: &Cluster,
-    ) -> Plan {
-        let mut charges = cluster.snapshot.charges(pod.key().namespace(), placement);
-        let freed =
-            cluster.snapshot.pods.on(&placement.node).held.iter().filter(|held| freed_claims.contains(&held.claim));
-        for mut freed in freed.filter_map(|held| held.charge.as_deref().copied()) {
-            for charge in charges.iter_mut().filter(|charge| charge.account == freed.account) {
-                let offset = charge.amount.min(freed.amount);
-                charge.amount -= offset;
-                freed.amount -= offset;
-            }
-        }
-        Plan {
-            pod: pod.version.clone(),
-            node: placement.node.as_str().into(),
-            grounds,
-            devices: placement.picks.iter().filter(|pick| !pick.admin).map(|pick| placement.device_id(pick)).collect(),
-            charges,
-            victims: Vec::new(),
-            freed_claims,
-        }
-    }
 }
 
 /// The pods that kube-scheduler can preempt for the pod once that is allocated.

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use tessera_allocator::Node;
 use tessera_allocator::budget::Budget;
 
-use super::explain::Report;
 use super::{Inputs, Subject, TURN};
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::filters::{Context, Filters, gpus_of};
 use crate::object::Key;
-use crate::queue::{Changes, ReserveTiming, Workload};
+use crate::queue::{Report, ReserveTiming, Workload};
 use crate::reservations::Reservation;
 use crate::snapshot::Snapshot;
 

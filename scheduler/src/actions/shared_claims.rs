@@ -6,14 +6,13 @@
 use std::sync::Arc;
 
 use super::Inputs;
-use super::preempt::Plan;
-use super::preempt::grounds::Grounds;
 use crate::cache::ClusterCache;
 use crate::cache::claims::{Claim, Reach, ReservedFor};
 use crate::cache::pod::{Gate, PodInfo};
 use crate::cluster::Cluster;
+use crate::cluster::lookup::faults_under;
 use crate::explanation::{Explanation, Obstacle, Outlook};
-use crate::reconcile::faults::faults_under;
+use crate::reservations::{Grounds, Plan};
 use crate::settings::FaultEviction;
 
 /// The claims of a gated pod that are allocated for other pods, each with its node.

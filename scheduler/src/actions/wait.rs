@@ -8,17 +8,17 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Node, Reason};
 
 use super::allocate::Found;
-use super::explain::{self, GateAdvice, Report};
-use super::preempt::by_kube_scheduler::{self, Devices};
-use super::preempt::grounds::Grounds;
-use super::preempt::{Hunt, Plan};
+use super::allocate::by_kube_scheduler::{self, Devices};
+use super::preempt::{Hunt, grounds};
 use super::reserve::{self, Reserve};
-use super::{Decision, Inputs, Subject};
+use super::{Decision, Inputs, Subject, borrow, explain};
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::object::Key;
-use crate::queue::{Changes, Group, Refused, Workload};
+use crate::queue::{GateAdvice, Group, Refused, Report, Workload};
 use crate::request::Precedence;
+use crate::reservations::{Grounds, Plan};
 
 /// Explanations are worked out again at least this far apart, and at most.
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
@@ -75,7 +75,7 @@ fn full_signature(subject: Subject, cluster: &Cluster) -> u64 {
 }
 
 pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
-    let queue = &inputs.leader.queue;
+    let queue = inputs.leader.queue;
     Refused {
         generation: queue.generation(Refused::depends_on(&report)),
         fresh_until: inputs.now + interval(&report, queue.len()),
@@ -240,14 +240,15 @@ fn explain_for_preemption(
         useful.extend(can_help.then_some(grounds));
     }
     let mut report = explain::explain(cluster, subject, progress, budget)?;
-    subject.request.borrowing.explain(&mut report);
+    borrow::explain(subject.request.borrowing, &mut report);
     Ok((report, Hunt::new(useful, progress.take_usable())))
 }
 
 /// For a pod that has no place.
 pub fn refused(
     cluster: &mut Cluster,
-    workload: &mut Workload,
+    workload: &Workload,
+    progress: &mut Option<Progress>,
     subject: Subject,
     found: &Found,
     inputs: Inputs,
@@ -258,17 +259,17 @@ pub fn refused(
         && cluster.snapshot.allocator.fleet.len() as u64 * 3 > WORK_OF_SLOW_FILTERS;
     let grounds = match subject.request.delegated {
         Some(_) => Vec::new(),
-        None => Grounds::all_for(cluster, subject, workload.preempt_from, inputs),
+        None => grounds::worth_trying(cluster, subject, workload.preempt_from, inputs),
     };
     let signature = hash((full_signature(subject, cluster), &grounds));
     let own = workload.refusal.as_ref().filter(|refusal| is_still_good(refusal, signature, inputs, inputs.now));
     // Another pod's refusal will do only if nothing at all has changed since.
-    let shared = inputs.leader.last_refusal.as_ref();
+    let shared = inputs.leader.last_refusal;
     let shared = shared.filter(|refusal| is_still_good(refusal, signature, inputs, refusal.fresh_until));
     let refusal = match shared.or(own) {
         Some(refusal) => refusal.clone(),
         None => {
-            let (mut report, plan) = work_out(cluster, &mut workload.progress, subject, &grounds, inputs, budget)?;
+            let (mut report, plan) = work_out(cluster, progress, subject, &grounds, inputs, budget)?;
             if let Some(plan) = plan {
                 return Ok(Decision::Preempt(plan, subject.request.clone()));
             }

@@ -79,6 +79,16 @@ impl Claim {
     }
 }
 
+/// Whether all of a claim's classes are other drivers'.
+pub fn is_foreign(claim: &Claim, catalog: &Catalog) -> bool {
+    claim.spec.classes.iter().all(|class| catalog.is_foreign(class))
+}
+
+/// Whether some of a claim's classes are other drivers'.
+pub fn has_foreign_part(claim: &Claim, catalog: &Catalog) -> bool {
+    claim.spec.classes.iter().any(|class| catalog.is_foreign(class))
+}
+
 #[derive(Default)]
 pub struct Claims {
     /// Boxed, since most slots of a large table are empty.

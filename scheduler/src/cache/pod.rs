@@ -2,6 +2,7 @@
 
 mod affinity;
 mod host;
+mod member;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -18,7 +19,7 @@ use tessera_api::template::Template;
 
 pub use self::affinity::{PodAffinity, Spread, Term};
 pub use self::host::{Disk, HostPort, Volume};
-use super::gangs::Member;
+pub use self::member::{Member, gang_key};
 use super::interner::Interner;
 use super::labels::Labels;
 use crate::object::{Key, Version};

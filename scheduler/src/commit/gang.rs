@@ -15,17 +15,17 @@ use super::allocation::AFTER_LOST_RACE;
 use super::preemption::{TRY_AGAIN, explanation_of};
 use super::{Commit, LONGEST_BACKOFF, LOOK_AGAIN, backoff};
 use crate::actions::gang::{GangState, PATIENCE_WITH_GROUPS, Refusal, ReservationChange, Room, Roster, Seat, Step};
-use crate::actions::preempt::Plan;
 use crate::actions::reserve::RECONSIDER;
 use crate::actions::{TURN, wait};
 use crate::cache::pod::{Gate, Pending, PodInfo};
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::effect::{Serve, Ungate};
 use crate::events::QueuedEvent;
 use crate::explanation::{Explanation, Obstacle};
 use crate::leader::LeaderState;
-use crate::queue::{Changes, Group, State, Workload};
-use crate::reservations::Purpose;
+use crate::queue::{Group, State, Workload};
+use crate::reservations::{Plan, Purpose};
 
 /// A gang's pods are made one after another, so it is told that it lacks some only after this long.
 const TELL_INCOMPLETE_AFTER: Duration = Duration::from_secs(2);

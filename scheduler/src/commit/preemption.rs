@@ -7,19 +7,18 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::Commit;
-use crate::actions::borrow::is_guest;
-use crate::actions::preempt::Plan;
-use crate::actions::preempt::grounds::Grounds;
 use crate::cache::pod::PodInfo;
+use crate::changes::Changes;
 use crate::cluster::Cluster;
+use crate::cluster::lookup::is_guest;
 use crate::effect::{Effect, Evictions};
 use crate::events::QueuedEvent;
 use crate::explanation::{Explanation, Obstacle, Outlook};
 use crate::leader::LeaderState;
 use crate::object::Version;
-use crate::queue::{Changes, Group, State, Workload};
+use crate::queue::{Group, State, Workload};
 use crate::request::ResolvedRequest;
-use crate::reservations::Purpose;
+use crate::reservations::{Grounds, Plan, Purpose};
 
 /// How often a plan is tried again if nothing changes. A victim may have got stuck, or its eviction lost.
 pub(super) const TRY_AGAIN: Duration = Duration::from_secs(2);

@@ -10,15 +10,15 @@ use tessera_api::names::object_name;
 
 use super::Commit;
 use super::allocation::gpus_of;
-use crate::actions::explain::GateAdvice;
 use crate::actions::reserve::{RECONSIDER, Reserve};
 use crate::actions::wait::{self, Wait};
 use crate::cache::pod::Gate;
+use crate::cache::reservation_record::ReservationRecord;
 use crate::explanation::{Explanation, Obstacle};
 use crate::object::Key;
-use crate::queue::{ReserveTiming, State, Workload};
+use crate::queue::{GateAdvice, ReserveTiming, State, Workload};
 use crate::request::{Precedence, ResolvedRequest};
-use crate::reservations::{Purpose, Reservation, ReservationRecord};
+use crate::reservations::{Purpose, Reservation};
 
 /// kube-scheduler's longest backoff, within which it comes to a pod that is left to it.
 const RESERVE_FOR_DELEGATED: Duration = Duration::from_secs(10);

@@ -1,18 +1,15 @@
 //! DynamicResources, for a pod's claims on other drivers. kube-scheduler allocates those, so all that is asked here is
 //! whether a node has enough matching devices free. Counters and consumable capacity are not added up.
 
-mod matcher;
-
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-pub use self::matcher::Matcher;
-use self::matcher::{Candidate, Matches};
 use super::{Block, Context};
 use crate::cache::claims::{ForeignDevice, Spec};
 use crate::cache::nodes::NodeInfo;
 use crate::object::Key;
+use crate::snapshot::matcher::{Candidate, Matcher, Matches};
 
 /// Past this many steps a node is taken to have the devices, and kube-scheduler has the last word.
 const MAX_STEPS: u32 = 2_000;

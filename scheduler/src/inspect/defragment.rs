@@ -9,9 +9,8 @@ use tessera_allocator::Placement;
 use tessera_allocator::budget::{Budget, unlimited};
 
 use super::{Examination, examine};
-use crate::Scheduler;
 use crate::actions::explain::{self, Progress};
-use crate::actions::preempt::grounds::{Finding, Grounds};
+use crate::actions::preempt::grounds::Finding;
 use crate::actions::preempt::prospect::Prospect;
 use crate::actions::preempt::terms::Terms;
 use crate::actions::preempt::{Search, confirm};
@@ -21,6 +20,8 @@ use crate::cluster::Cluster;
 use crate::leader::LeaderState;
 use crate::object::Version;
 use crate::request::{Reading, ResolvedRequest};
+use crate::reservations::Grounds;
+use crate::{Scheduler, turn};
 
 /// A pod to evict, and the node that has room for its replacement.
 #[derive(Clone, Debug)]
@@ -48,7 +49,7 @@ fn search(pod: &Arc<PodInfo>, leader: &LeaderState, cluster: &mut Cluster, now: 
         unlimited(|budget| ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)).ok()?;
     unlimited(|budget| request.prepare(pod.key(), cluster, budget));
     let subject = Subject { pod, pending, request: &request, refused: &[] };
-    let inputs = Inputs { leader, pod, pending, is_preempting: false, now };
+    let inputs = Inputs { leader: leader.view(), pod, pending, is_preempting: false, now };
     let mut progress = Progress::new(subject);
     unlimited(|budget| explain::explain(cluster, subject, &mut progress, budget));
     let mut search = Search::new(Terms::new(Grounds::Move, cluster, subject, inputs), progress.take_usable());
@@ -81,7 +82,7 @@ impl Scheduler {
         match examine(cluster, &copy) {
             Examination::Fits(placement) => Defragmentation::Possible(placement, Vec::new()),
             waits @ Examination::Waits(..) => {
-                let leader = LeaderState::new(cluster, now);
+                let leader = turn::start_leading(cluster, now);
                 search(&copy, &leader, cluster, now).unwrap_or(Defragmentation::Impossible(waits))
             }
             other => Defragmentation::Impossible(other),

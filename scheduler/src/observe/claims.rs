@@ -5,8 +5,7 @@ use std::time::Instant;
 use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim, ResourceClaimTemplate};
 use kube::ResourceExt;
 use tessera_allocator::Catalog;
-use tessera_api::names::LABEL_HOLDER;
-use tessera_api::names::{ANNOTATION_TEMPLATE, CLASS_SHARED, CONTROLLER};
+use tessera_api::names::{ANNOTATION_TEMPLATE, CLASS_SHARED, CONTROLLER, LABEL_HOLDER};
 
 use super::Observed;
 use super::nodes::apply_taint_rules;
@@ -14,10 +13,10 @@ use crate::Scheduler;
 use crate::admission::Source;
 use crate::cache::claims::{Claim, Held};
 use crate::cache::nodes::Holder;
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::ledger::HoldState;
 use crate::object::{GpuKey, Key, Version};
-use crate::queue::Changes;
 
 /// Whose holder the claim is, if it is one.
 fn holder_of(claim: &ResourceClaim, own_namespace: &str) -> Option<GpuKey> {

@@ -14,11 +14,11 @@ use tessera_api::names::{DRIVER, LABEL_HEARTBEAT, LABEL_PUBLISHED, LABEL_RESERVA
 use super::Observed;
 use crate::Scheduler;
 use crate::cache::nodes::{NodeInfo, NodeRecord};
+use crate::cache::reservation_record::ReservationRecord;
 use crate::cache::taint_rules::TaintRule;
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::object::Key;
-use crate::queue::Changes;
-use crate::reservations::ReservationRecord;
 
 fn set_node(cluster: &mut Cluster, name: &str, info: Option<NodeInfo>) {
     if cluster.cache.nodes.get(name) != info.as_ref() {

@@ -12,9 +12,9 @@ use tessera_api::pods::is_gated;
 use super::Observed;
 use crate::Scheduler;
 use crate::cache::pod::{Phase, PodInfo, templates};
+use crate::changes::Changes;
 use crate::cluster::Cluster;
 use crate::object::{Key, Version};
-use crate::queue::Changes;
 use crate::quota::Charge;
 use crate::snapshot::Placed;
 

@@ -8,8 +8,8 @@ use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, Stor
 use super::Observed;
 use crate::Scheduler;
 use crate::cache::storage::Storage;
+use crate::changes::Changes;
 use crate::object::Key;
-use crate::queue::Changes;
 
 /// A kind that [`Storage`] keeps.
 trait Stored: kube::Resource {

@@ -11,7 +11,7 @@ use tessera_api::gpubudget::GpuBudget;
 use super::Observed;
 use crate::Scheduler;
 use crate::cache::budgets::Budget;
-use crate::cache::gangs::{Member, gang_key};
+use crate::cache::pod::{Member, gang_key};
 use crate::object::Key;
 
 /// Only those of pods that have succeeded. They still count towards their gang's size.

@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::lines::Line;
-use super::{Changes, Group};
-use crate::actions::explain::Report;
-use crate::actions::wait::Progress;
+use super::{Group, Refused};
 use crate::cache::pod::Order;
 use crate::effect::Ticket;
 use crate::explanation::{Explanation, Obstacle};
@@ -39,24 +37,6 @@ pub struct Attempt {
     pub at: Instant,
     /// kube-scheduler's message at the time, by which a fresh one is recognised.
     pub unschedulable: Option<String>,
-}
-
-/// The last refusal that was worked out for a pod.
-#[derive(Clone)]
-pub struct Refused {
-    pub report: Arc<Report>,
-    /// Of all that the pod asked for.
-    pub signature: u64,
-    /// The queue's generation for [`Refused::depends_on`].
-    pub generation: u64,
-    /// Whatever changes, it is good enough until then.
-    pub fresh_until: Instant,
-}
-
-impl Refused {
-    pub fn depends_on(report: &Report) -> Changes {
-        if report.is_hopeless { Changes::NODES } else { Changes::all() }
-    }
 }
 
 /// When GPUs may be reserved for a pod.
@@ -126,7 +106,6 @@ pub struct Workload {
 
     /// The work that the unfinished decision has had.
     pub spent: u64,
-    pub progress: Option<Progress>,
     /// Whether its claims cause work that ordinary ones do not.
     pub is_costly: bool,
     /// Whether its turns are in the slow lane.
@@ -169,7 +148,6 @@ impl Workload {
             gate_from: now,
             yields_to_allocations: false,
             spent: 0,
-            progress: None,
             is_costly: false,
             is_slow: false,
             attempt: None,

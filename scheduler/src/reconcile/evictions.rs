@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use tessera_api::gpunode::Eviction;
 
-use crate::actions::borrow::is_guest;
 use crate::cache::claims::Reach;
 use crate::cluster::Cluster;
+use crate::cluster::lookup::is_guest;
 use crate::effect::{self, Effect, Mismatch};
 use crate::events::QueuedEvent;
 use crate::leader::LeaderState;

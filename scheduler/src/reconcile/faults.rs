@@ -10,6 +10,7 @@ use tessera_api::gpunode::GpuNodeStatus;
 use super::evictions::evict;
 use crate::cache::pod::{PodInfo, claim_of_entry};
 use crate::cluster::Cluster;
+use crate::cluster::lookup::faults_under;
 use crate::leader::LeaderState;
 use crate::object::Key;
 use crate::settings::FaultEviction;
@@ -50,17 +51,6 @@ fn claims_of_crashed_containers(pod: &Pod, namespace: &str) -> Vec<Key> {
         }
     }
     names.into_iter().map(|name| Key::new(namespace, name)).collect()
-}
-
-/// The device name and the fault of each faulty GPU that the claim has a part of.
-pub fn faults_under<'a>(claim: &Key, node: &str, cluster: &'a Cluster) -> Vec<(&'a str, &'a str)> {
-    let (Some(claim), Some(gpu_node)) = (cluster.cache.claims.get(claim), cluster.snapshot.allocator.fleet.node(node))
-    else {
-        return Vec::new();
-    };
-    let held = cluster.snapshot.pods.on(node).held.iter().filter(|held| held.claim == claim.version.uid);
-    let gpus = held.filter_map(|held| gpu_node.gpus().get(held.gpu));
-    gpus.filter_map(|gpu| Some((gpu.name.as_str(), gpu.fault()?))).collect()
 }
 
 impl Faults {

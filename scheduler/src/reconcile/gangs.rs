@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::actions::gang::members_of;
 use crate::cache::gangs::Gang;
 use crate::cache::pod::{Gate, Pending, PodInfo};
 use crate::cluster::Cluster;
+use crate::cluster::lookup::members_of;
 use crate::effect::Effect;
 use crate::events::QueuedEvent;
 use crate::leader::LeaderState;

@@ -4,22 +4,19 @@
 //! those of another, a few times.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use tessera_allocator::Node;
 
 use super::evictions::evict_guest;
-use crate::actions::borrow::is_guest;
-use crate::actions::preempt::terms::parts_of;
 use crate::cache::claims::Tenure;
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
-use crate::leader::LeaderState;
+use crate::cluster::lookup::{is_guest, parts_of};
+use crate::leader::{CLEARED_FOR, LeaderState};
 use crate::object::Key;
 
-/// Time for a guest to end, and for kube-scheduler to try again. No opportunistic pod gets a GPU of the node meanwhile.
-pub const CLEARED_FOR: Duration = Duration::from_secs(60);
 const MOST_TRIES: u32 = 3;
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use tessera_api::device_id::Part;
 
 use super::HeldPart;
 use crate::cache::claims::Tenure;
-use crate::queue::Changes;
+use crate::changes::Changes;
 
 /// By node. A node that has no such GPU is left out.
 #[derive(Default)]

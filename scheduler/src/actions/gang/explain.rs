@@ -5,15 +5,15 @@ use std::sync::Arc;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Choice, Footprint, Reason};
 
-use super::trial::{Applicant, Party, Seat};
+use super::party::{Applicant, Party, Seat};
 use super::{Roster, placeholders, topology};
-use crate::actions::explain::{self, Progress, Report};
-use crate::actions::preempt::grounds::count_pods;
+use crate::actions::explain::{self, Progress};
 use crate::actions::{TURN, allocate};
 use crate::cluster::Cluster;
-use crate::explanation::{Explanation, Obstacle, Outlook};
+use crate::explanation::{Explanation, Obstacle, Outlook, count_pods};
 use crate::filters::Block;
-use crate::reconcile::placeholders::{Placeholder, would_a_node_help};
+use crate::placeholder::{Placeholder, would_a_node_help};
+use crate::queue::Report;
 use crate::snapshot::Excess;
 
 fn opening(roster: &Roster) -> String {

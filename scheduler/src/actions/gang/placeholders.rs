@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use tessera_allocator::pod::Resources;
 
-use super::trial::{Applicant, Party, Seat};
+use super::party::{Applicant, Party, Seat};
 use crate::cluster::Cluster;
-use crate::reconcile::placeholders::Placeholder;
+use crate::placeholder::Placeholder;
 
 const MAX_FOR_ONE_GANG: usize = 128;
 const HOSTNAME: &str = "kubernetes.io/hostname";

@@ -6,18 +6,18 @@ use std::time::Instant;
 use rustc_hash::FxBuildHasher;
 use tessera_allocator::budget::{Budget, Unfinished};
 
-use super::trial::{Party, Seat};
+use super::party::{Party, Seat};
 use super::victims::{self, Search};
 use super::{GangState, Room, Step, explain};
-use crate::actions::explain::{Report, gave_up};
-use crate::actions::preempt::grounds::{Course, Grounds};
+use crate::actions::explain::gave_up;
+use crate::actions::preempt::grounds::{self, Course};
 use crate::actions::wait::{is_still_good, stamp};
 use crate::actions::{Inputs, total_budget};
 use crate::cluster::Cluster;
 use crate::explanation::Obstacle;
-use crate::queue::{Refused, ReserveTiming};
-use crate::reconcile::placeholders::Placeholder;
-use crate::reservations::Reservation;
+use crate::placeholder::Placeholder;
+use crate::queue::{Refused, Report, ReserveTiming};
+use crate::reservations::{Grounds, Reservation};
 
 /// What becomes of the GPUs that are saved for a gang.
 pub enum ReservationChange {
@@ -158,7 +158,7 @@ pub fn work_out(
     let workloads = party.applicants.iter().filter_map(|applicant| leader.queue.get(applicant.pod.key()));
     let preempt_from = workloads.filter_map(|workload| workload.preempt_from).max();
     let mut grounds =
-        party.preemptor().map_or(Vec::new(), |subject| Grounds::all_for(cluster, subject, preempt_from, inputs));
+        party.preemptor().map_or(Vec::new(), |subject| grounds::worth_trying(cluster, subject, preempt_from, inputs));
     let mut saving = match may_save_from(party, state, cluster, inputs) {
         _ if !own.is_empty() && is_saved_in_vain(party, &own, cluster) => ReservationChange::End,
         Some(from) if now < from => ReservationChange::NotBefore(from),

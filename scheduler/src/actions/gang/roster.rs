@@ -7,9 +7,9 @@ use tessera_allocator::budget::{Budget, Unfinished};
 
 use crate::actions::preempt::terms::is_leaving;
 use crate::actions::{Inputs, has_claim_in_doubt, shared_claims};
-use crate::cache::gangs::{Gang, Member};
-use crate::cache::pod::{Gate, PodInfo};
+use crate::cache::pod::{Gate, Member, PodInfo};
 use crate::cluster::Cluster;
+use crate::cluster::lookup::members_of;
 use crate::request::{Reading, ResolvedRequest};
 
 pub struct Roster {
@@ -38,10 +38,6 @@ enum Stage {
     Started,
     Ready,
     Unready,
-}
-
-pub fn members_of<'a>(gang: &'a Gang, cluster: &'a Cluster) -> impl Iterator<Item = &'a Arc<PodInfo>> {
-    gang.pods.iter().filter_map(|key| cluster.cache.pods.get(key))
 }
 
 fn stage_of(cluster: &mut Cluster, inputs: Inputs, budget: &mut Budget) -> Result<Stage, Unfinished> {

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Footprint, NodeFilter};
 
-use super::trial::{Applicant, Party};
+use super::party::{Applicant, Party};
 use crate::cluster::Cluster;
 
 /// A member chooses among this many nodes at a time.

@@ -13,17 +13,20 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::budget::{Budget, Unfinished, unlimited};
 use tessera_allocator::{Footprint, GpuSet};
 
-use super::trial::{Party, Seat, Trial};
+use super::party::{Party, Seat};
+use super::trial::{self, Trial};
 use super::{Room, topology};
 use crate::actions::preempt::cheapest::{Candidate, Candidates, MAX_CANDIDATES, members};
-use crate::actions::preempt::grounds::{Finding, Grounds};
+use crate::actions::preempt::grounds::Finding;
 use crate::actions::preempt::moves;
 use crate::actions::preempt::prospect::{Prospect, take_out};
-use crate::actions::preempt::terms::{Terms, parts_of};
+use crate::actions::preempt::terms::Terms;
 use crate::actions::preempt::victims::{Judge, Victims};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
+use crate::cluster::lookup::parts_of;
+use crate::reservations::Grounds;
 use crate::snapshot::Standing;
 
 /// The work after which the cheapest victims so far are taken.
@@ -78,7 +81,7 @@ struct Bench<'a, 'b> {
 /// Makes the snapshot as it will be once the ending pods have gone. The caller rolls back.
 fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inputs) {
     let Cluster { cache, snapshot, .. } = &*cluster;
-    let reservations = &inputs.leader.reservations;
+    let reservations = inputs.leader.reservations;
     let victims = reservations.plans().flat_map(|plan| &plan.victims).map(|victim| &victim.key);
     let evicted =
         cache.gangs.unsettled.iter().filter_map(|gang| cache.gangs.get(gang)).filter(|gang| gang.is_being_evicted());
@@ -128,7 +131,7 @@ impl Bench<'_, '_> {
         let checkpoint = self.cluster.snapshot.checkpoint();
         take_out(victims, self.cluster, self.subject);
         self.budget.spend(WORK_FOR_A_POD * victims.len() as u64);
-        let seats = self.party.place(self.cluster, self.budget).and_then(|trial| match trial {
+        let seats = trial::place(self.party, self.cluster, self.budget).and_then(|trial| match trial {
             Trial::Fits(seats) if self.is_justified(&seats, victims, grounds)? => Ok(Some(seats)),
             _ => Ok(None),
         });

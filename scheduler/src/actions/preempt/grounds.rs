@@ -4,42 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::victims::Protection;
-use crate::actions::borrow::{Borrowing, is_guest};
-use crate::actions::explain::Report;
 use crate::actions::reserve::RECONSIDER;
 use crate::actions::{Inputs, Subject};
 use crate::cache::disruption_budgets::Guard;
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
+use crate::cluster::lookup::is_guest;
+use crate::queue::Report;
+use crate::request::Borrowing;
+use crate::reservations::{DisruptionBudgets, Extent, Grounds};
 use crate::settings::Preemption;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Grounds {
-    /// The victims run on lent GPUs. Such pods also go on all other grounds but a move.
-    Guests,
-    /// The victims agree to it, and fit elsewhere.
-    Move,
-    /// The pod is within its team's guarantee, and the victims' teams have borrowed.
-    Reclaim(Extent, DisruptionBudgets),
-    Priority,
-    /// Nobody is evicted. The victims are the pods whose end a gang waits for.
-    Starving,
-}
-
-/// What may be taken from a team that has borrowed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Extent {
-    /// Any of its work, for as long as it keeps its guarantee.
-    Surplus,
-    /// The work that does not fit in its guarantee, even if only a part of that is borrowed.
-    BorrowedWork,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum DisruptionBudgets {
-    Heeded,
-    Overridden,
-}
 
 /// What came of the search on one of the grounds.
 pub enum Finding {
@@ -58,58 +32,41 @@ pub struct Course {
     has_met_protected_borrowers: bool,
 }
 
-pub fn count_pods(count: usize) -> String {
-    format!("{count} pod{}", if count == 1 { "" } else { "s" })
-}
-
-impl Grounds {
-    pub fn overrides_budgets(self) -> bool {
-        matches!(self, Grounds::Reclaim(_, DisruptionBudgets::Overridden))
+/// The grounds that are worth trying for a pod, in order. `preempt_from` ends a pause after a failed plan.
+pub fn worth_trying(
+    cluster: &Cluster,
+    subject: Subject,
+    preempt_from: Option<Instant>,
+    inputs: Inputs,
+) -> Vec<Grounds> {
+    let mut all = Vec::new();
+    if subject.pending.nominated.is_some() || preempt_from.is_some_and(|from| inputs.now < from) {
+        return all;
     }
-
-    /// Such as `2 pods of a lower priority`.
-    pub fn describe(self, victims: usize) -> String {
-        let which = match self {
-            Grounds::Guests => " on lent GPUs",
-            Grounds::Move => " that can run elsewhere",
-            Grounds::Reclaim(..) => " on borrowed GPUs",
-            Grounds::Priority => " of a lower priority",
-            Grounds::Starving => "",
-        };
-        count_pods(victims) + which
+    let pods = &cluster.snapshot.pods;
+    if subject.request.borrowing != Borrowing::Allowed && !cluster.snapshot.loans.lent.is_empty() {
+        all.push(Grounds::Guests);
     }
-
-    /// Those that are worth trying for a pod, the first first. `preempt_from` ends a pause after a failed plan.
-    pub fn all_for(cluster: &Cluster, subject: Subject, preempt_from: Option<Instant>, inputs: Inputs) -> Vec<Grounds> {
-        let mut all = Vec::new();
-        if subject.pending.nominated.is_some() || preempt_from.is_some_and(|from| inputs.now < from) {
-            return all;
-        }
-        let pods = &cluster.snapshot.pods;
-        if subject.request.borrowing != Borrowing::Allowed && !cluster.snapshot.loans.lent.is_empty() {
-            all.push(Grounds::Guests);
-        }
-        // Two moves at once might count on the same room.
-        if pods.has_movable_pods() && inputs.leader.reservations.plans().all(|plan| plan.grounds != Grounds::Move) {
-            all.push(Grounds::Move);
-        }
-        let accounts = &pods.accounts;
-        let may_reclaim =
-            subject.request.precedence.is_guaranteed && accounts.all_teams().any(|team| accounts.borrowed_by(team) > 0);
-        let reclaims = |budgets| {
-            let extents = if may_reclaim { &[Extent::Surplus, Extent::BorrowedWork][..] } else { &[] };
-            extents.iter().map(move |extent| Grounds::Reclaim(*extent, budgets))
-        };
-        all.extend(reclaims(DisruptionBudgets::Heeded));
-        if cluster.settings.preemption != Preemption::Off
-            && subject.pending.may_preempt
-            && pods.has_priority_below(subject.pod.priority)
-        {
-            all.push(Grounds::Priority);
-        }
-        all.extend(reclaims(DisruptionBudgets::Overridden));
-        all
+    // Two moves at once might count on the same room.
+    if pods.has_movable_pods() && inputs.leader.reservations.plans().all(|plan| plan.grounds != Grounds::Move) {
+        all.push(Grounds::Move);
     }
+    let accounts = &pods.accounts;
+    let may_reclaim =
+        subject.request.precedence.is_guaranteed && accounts.all_teams().any(|team| accounts.borrowed_by(team) > 0);
+    let reclaims = |budgets| {
+        let extents = if may_reclaim { &[Extent::Surplus, Extent::BorrowedWork][..] } else { &[] };
+        extents.iter().map(move |extent| Grounds::Reclaim(*extent, budgets))
+    };
+    all.extend(reclaims(DisruptionBudgets::Heeded));
+    if cluster.settings.preemption != Preemption::Off
+        && subject.pending.may_preempt
+        && pods.has_priority_below(subject.pod.priority)
+    {
+        all.push(Grounds::Priority);
+    }
+    all.extend(reclaims(DisruptionBudgets::Overridden));
+    all
 }
 
 fn add_offer(report: &mut Report, victims: &[Arc<PodInfo>]) {

@@ -6,13 +6,13 @@ use itertools::Itertools;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{GpuSet, Placement};
 
-use super::grounds::Grounds;
 use super::moves;
 use super::terms::is_leaving;
 use crate::actions::{Inputs, Subject, TURN, shared_claims};
 use crate::cache::claims::{Claim, Reach, ReservedFor, Tenure};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
+use crate::reservations::Grounds;
 use crate::snapshot::{HeldPart, Standing};
 
 /// The work of a trial, and that for each pod of the node.

@@ -8,13 +8,14 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 
 use super::cheapest::{Cost, Set, members};
-use super::grounds::{Finding, Grounds};
+use super::grounds::Finding;
 use super::prospect::Prospect;
 use super::terms::Terms;
 use super::victims::{Judge, Protection, Victims};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
+use crate::reservations::Grounds;
 
 /// The work of trials after which the best victims so far are taken, and after which none are expected.
 const WORK_FOR_BETTER: u64 = 50 * TURN;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::grounds::{Extent, Grounds};
-use crate::actions::borrow::{Borrowing, is_exposed_guest, is_guest};
 use crate::actions::{Inputs, Subject};
 use crate::cache::budgets::{Amount, ONE_GPU};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
+use crate::cluster::lookup::{charges_of, is_exposed_guest, is_guest};
 use crate::object::Key;
+use crate::request::Borrowing;
+use crate::reservations::{Extent, Grounds};
 use crate::snapshot::{Account, Charge, HeldPart};
 
 /// Shares are rounded down, so four quarters are a little less than one GPU.
@@ -30,18 +31,6 @@ pub struct Terms {
     covers_pods_without_claims: bool,
     /// The work that it took to find these out.
     pub work: u64,
-}
-
-/// The devices of a pod that is on a node.
-pub fn parts_of<'a>(pod: &'a PodInfo, cluster: &'a Cluster) -> impl Iterator<Item = &'a HeldPart> {
-    let pods = &cluster.snapshot.pods;
-    let held = pods.get(pod.key()).map_or(&[][..], |placed| &pods.on(&placed.node).held);
-    let claims = pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
-    claims.flat_map(move |claim| held.iter().filter(move |part| part.claim == claim.version.uid))
-}
-
-pub fn charges_of<'a>(pod: &'a PodInfo, cluster: &'a Cluster) -> impl Iterator<Item = Charge> + 'a {
-    parts_of(pod, cluster).filter_map(|part| part.charge.as_deref().copied())
 }
 
 /// Whether the pod is ending in time, or is being evicted.

@@ -8,15 +8,14 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::cheapest::{Candidate, Candidates, MAX_CANDIDATES};
-use super::grounds::Grounds;
-use super::terms::{Terms, charges_of, is_leaving, parts_of};
-use crate::actions::borrow::is_guest;
-use crate::actions::gang::members_of;
+use super::terms::{Terms, is_leaving};
 use crate::actions::{Inputs, Subject};
 use crate::cache::disruption_budgets::Guard;
 use crate::cache::pod::{Gate, PodInfo};
 use crate::cluster::Cluster;
+use crate::cluster::lookup::{charges_of, is_guest, members_of, parts_of};
 use crate::object::Key;
+use crate::reservations::Grounds;
 use crate::snapshot::Account;
 
 /// What keeps a pod from being evicted, although the grounds cover it.

@@ -3,11 +3,11 @@
 use tessera_allocator::pod::ZONE_LABEL;
 use tessera_api::device_id::Part;
 
+use super::Cluster;
 use crate::cache::claims::Tenure;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::pod::{Pending, PodInfo};
 use crate::cache::storage::{Binding, Storage, VolumeAffinity};
-use crate::cluster::Cluster;
 use crate::snapshot::Placed;
 
 /// The labels that the pod's bound volumes require of a node, each with the values that will do.

@@ -7,8 +7,8 @@ use tessera_allocator::PodRequest;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::pod::Resources;
 
+use super::Found;
 use crate::actions::Subject;
-use crate::actions::allocate::Found;
 use crate::cluster::Cluster;
 use crate::object::Key;
 

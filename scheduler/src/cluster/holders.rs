@@ -9,10 +9,10 @@ use tessera_allocator::Node;
 use tessera_api::device_id::Part;
 use tessera_api::devices::is_published;
 
+use super::Cluster;
 use crate::admission::Reserved;
 use crate::cache::claims::Tenure;
 use crate::cache::nodes::{Holder, NodeRecord, Nodes};
-use crate::cluster::Cluster;
 use crate::object::GpuKey;
 use crate::snapshot::Hold;
 

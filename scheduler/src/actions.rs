@@ -34,9 +34,9 @@ use crate::snapshot::Snapshot;
 pub const TURN: u64 = 20_000;
 /// kube-scheduler backs off for up to 10 s, so an `Unschedulable` that still stands after this is about the node.
 const TAKE_BACK_AFTER: Duration = Duration::from_secs(12);
-/// Its message need not change when it fails again.
+/// The same for an `Unschedulable` from before the allocation, since its message need not change when it fails again.
 const TAKE_BACK_ANYWAY_AFTER: Duration = Duration::from_secs(60);
-/// It waits ten minutes for a volume to be made.
+/// kube-scheduler waits ten minutes for a volume to be made.
 const TAKE_BACK_WHILE_PROVISIONING: Duration = Duration::from_secs(660);
 /// After this many refusals by kube-scheduler, a pod that it can allocate is left to it.
 const REFUSALS_BEFORE_DELEGATING: u32 = 3;
@@ -136,6 +136,7 @@ pub fn revocable_claims<'a>(pod: &PodInfo, cluster: &'a Cluster) -> Vec<&'a Clai
     claims().filter(|claim| claim.is_revocable_for(&pod.version) || is_left_over(claim)).collect()
 }
 
+/// Whether a claim shows no allocation although a write of one may yet succeed.
 fn has_claim_in_doubt(pod: &PodInfo, cluster: &Cluster) -> bool {
     let ledger = &cluster.admission.lock().ledger;
     let mut claims = pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
@@ -162,6 +163,25 @@ fn await_bind(attempt: Option<&Attempt>, inputs: Inputs, cluster: &Cluster) -> D
     };
     let deadline = attempt.at + patience;
     if deadline <= now { Decision::TakeBack } else { Decision::AwaitBind(Some(deadline)) }
+}
+
+/// For a pod that has found a place. kube-scheduler can allocate only devices that are published.
+fn allocate_or_delegate(placement: Placement, workload: &Workload, subject: Subject, inputs: Inputs) -> Decision {
+    let request = subject.request;
+    if !placement.is_published() {
+        return match &request.delegated {
+            Some(why) => Decision::Delegate(wait::delegated(why, subject, inputs), None),
+            None => Decision::Allocate(request.clone(), placement),
+        };
+    }
+    if let Some(why) = request.delegated.as_ref().or(request.foreign_unjudged.as_ref()) {
+        return Decision::Delegate(wait::delegated(why, subject, inputs), Some(placement));
+    }
+    if workload.scheduler_refusals >= REFUSALS_BEFORE_DELEGATING {
+        let why = "The claims are left to kube-scheduler: it has refused the nodes that Tessera chose.";
+        return Decision::Delegate(wait::delegated(why, subject, inputs), None);
+    }
+    Decision::Allocate(request.clone(), placement)
 }
 
 /// For a pod that has claims to allocate.
@@ -194,18 +214,7 @@ fn find_place(
         {
             return Ok(Decision::Wait(wait::yielding(&placement.node, until, inputs)));
         }
-        let is_published = placement.is_published();
-        return Ok(match (&request.delegated, &request.foreign_unjudged) {
-            (Some(why), _) if !is_published => Decision::Delegate(wait::delegated(why, subject, inputs), None),
-            (Some(why), _) | (None, Some(why)) if is_published => {
-                Decision::Delegate(wait::delegated(why, subject, inputs), Some(placement))
-            }
-            _ if is_published && workload.scheduler_refusals >= REFUSALS_BEFORE_DELEGATING => {
-                let why = "The claims are left to kube-scheduler: it has refused the nodes that Tessera chose.";
-                Decision::Delegate(wait::delegated(why, subject, inputs), None)
-            }
-            _ => Decision::Allocate(request.clone(), placement),
-        });
+        return Ok(allocate_or_delegate(placement, workload, subject, inputs));
     }
     if !is_out_of_budget && let Some(decision) = borrow::find(cluster, subject, inputs, budget)? {
         return Ok(decision);
@@ -266,7 +275,7 @@ pub fn decide(
     {
         return Ok(Decision::AwaitPodGroup);
     }
-    let member = gangs.binding(pod).and(pod.gang.clone());
+    let member = if gangs.binding(pod).is_some() { pod.gang.clone() } else { None };
     if let Some(explanation) = shared_claims::explain(cluster, inputs) {
         return Ok(Decision::Wait(wait::held_back(explanation, inputs)));
     }

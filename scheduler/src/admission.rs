@@ -124,7 +124,9 @@ impl State {
             Some(classes) if !classes.iter().any(is_the_charts) => {
                 self.unusual.insert((source, key.clone()), classes.to_vec());
             }
-            _ => drop(self.unusual.remove(&(source, key.clone()))),
+            _ => {
+                self.unusual.remove(&(source, key.clone()));
+            }
         }
     }
 
@@ -135,7 +137,10 @@ impl State {
 
     /// Whether the budgets let a claim have these devices. If so, and if that is binding, they are counted.
     pub fn charge(&mut self, claim: &Key, held: &Held, force: Force) -> Result<(), String> {
-        let (Some(view), Tenure::Own) = (self.ledger.nodes.get(&held.node), held.tenure) else { return Ok(()) };
+        if held.tenure == Tenure::Lent {
+            return Ok(());
+        }
+        let Some(view) = self.ledger.nodes.get(&held.node) else { return Ok(()) };
         let charges = Vec::from_iter(held.devices.iter().filter_map(|device| {
             let position = view.gpus.iter().position(|gpu| gpu.name == device.gpu)?;
             let size = amount(view.gpus.size_of(position, device.part));
@@ -143,7 +148,9 @@ impl State {
         }));
         self.accounts.check_all(&charges, &[]).map_err(|excess| excess.to_string())?;
         if force == Force::Binding {
-            charges.into_iter().for_each(|charge| self.accounts.count(charge, 1));
+            for charge in charges {
+                self.accounts.count(charge, 1);
+            }
         }
         Ok(())
     }
@@ -165,6 +172,7 @@ impl State {
         Ok(())
     }
 
+    /// The devices must not be reserved for another pod, and must be of a model that the pod accepts.
     fn check_wishes(&self, claim: &Key, pod: Option<&Waiting>, held: &Held) -> Result<(), String> {
         let node = &held.node;
         let is_delegated = pod.is_some_and(|pod| pod.is_delegated);
@@ -178,7 +186,8 @@ impl State {
                 return Err(format!("{} on {node} is being saved for a pod that is ahead in the queue", device.gpu));
             }
             let gpu = self.ledger.nodes.get(node).and_then(|view| view.gpus.iter().find(|gpu| gpu.name == device.gpu));
-            if let (Some(models), Some(gpu)) = (pod.and_then(|pod| pod.models.as_ref()), gpu)
+            if let Some(models) = pod.and_then(|pod| pod.models.as_ref())
+                && let Some(gpu) = gpu
                 && !models.matches(&gpu.product_name)
             {
                 return Err(format!(

@@ -72,16 +72,25 @@ impl ClusterCache {
         self.pods.get(&pod.key).filter(|known| known.version.uid == pod.uid)
     }
 
+    fn index_users(&mut self, key: &Key, pod: &PodInfo, present: bool) {
+        if pod.pending.is_some() {
+            for claim in &pod.claims {
+                self.users.set(claim.clone(), key, present);
+            }
+        }
+    }
+
     /// Stores or removes a pod, and returns what was there.
     pub fn set_pod(&mut self, key: &Key, pod: Option<Arc<PodInfo>>) -> Option<Arc<PodInfo>> {
         let old = match &pod {
             Some(pod) => self.pods.insert(key.clone(), pod.clone()),
             None => self.pods.remove(key),
         };
-        for (pod, present) in [(&old, false), (&pod, true)] {
-            for claim in pod.iter().filter(|pod| pod.pending.is_some()).flat_map(|pod| &pod.claims) {
-                self.users.set(claim.clone(), key, present);
-            }
+        if let Some(old) = &old {
+            self.index_users(key, old, false);
+        }
+        if let Some(pod) = &pod {
+            self.index_users(key, pod, true);
         }
         if let Some(pod) = &pod {
             self.gangs.add(pod);

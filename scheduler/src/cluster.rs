@@ -52,6 +52,7 @@ impl News {
     }
 }
 
+/// All that a replica knows of the cluster, whether or not it leads.
 pub struct Cluster {
     pub settings: Arc<Settings>,
     pub admission: Admission,
@@ -62,7 +63,7 @@ pub struct Cluster {
     pub holders: Holders,
     /// By pod, the node on which Tessera keeps room for it, and what the pod will add to the accounts.
     expected: FxHashMap<Key, (Arc<str>, Vec<Charge>)>,
-    /// Those of recent demands. They hold until a node changes.
+    /// What recent requests take of each model of GPU. That holds until a node changes.
     footprints: FxHashMap<PodRequest, Arc<[Footprint]>>,
     /// Whether a budget or a namespace has changed since the teams were made.
     pub has_stale_teams: bool,
@@ -152,8 +153,8 @@ impl Cluster {
         }
         if let Some(node) = old_pending.and_then(|pending| pending.nominated.as_ref()) {
             self.snapshot.pods.set_nominated(node, key, None);
-            let now = self.cache.pods.get(key).and_then(|pod| pod.pending.as_ref()?.nominated.as_ref());
-            if now != Some(node) {
+            let nominated = self.cache.pods.get(key).and_then(|pod| pod.pending.as_ref()?.nominated.as_ref());
+            if nominated != Some(node) {
                 self.news.changes |= Changes::ROOM;
             }
         }
@@ -201,7 +202,8 @@ impl Cluster {
         }
     }
 
-    /// Has pods that are no more important leave CPU, memory and ports on a node for this one, and all leave its charges.
+    /// Keeps CPU, memory and ports on a node for this pod, from pods that are no more important. Its `charges` count
+    /// against the budgets of all other pods.
     pub fn expect(&mut self, pod: &Key, node: &Arc<str>, charges: Vec<Charge>) {
         self.stop_expecting(pod);
         self.expected.insert(pod.clone(), (node.clone(), charges));
@@ -228,7 +230,7 @@ impl Cluster {
         Ok(footprints)
     }
 
-    /// Has the unbound pods that use a claim looked at again.
+    /// Notes that the unbound pods that use a claim need another look.
     pub fn touch_users(&mut self, claim: &Key) {
         for pod in Vec::from_iter(self.cache.users.get(claim).cloned()) {
             self.place_pod(&pod);
@@ -258,13 +260,9 @@ impl Cluster {
     fn sync_node(&mut self, name: &Arc<str>) {
         let record = self.cache.nodes.record(name);
         let mut state = self.admission.lock();
-        let held = Vec::from_iter(state.ledger.on(name).filter_map(|(claim, device, tenure)| {
-            Some(Hold {
-                claim: claim.clone(),
-                key: state.ledger.key_of(claim)?.clone(),
-                device: device.clone(),
-                tenure,
-            })
+        let held = Vec::from_iter(state.ledger.on(name).filter_map(|hold| {
+            let key = state.ledger.key_of(&hold.claim)?.clone();
+            Some(Hold { claim: hold.claim.clone(), key, device: hold.device.clone(), tenure: hold.tenure })
         }));
         let reservations = state.turns.reserved.get(name).map_or(&[][..], Vec::as_slice);
         let reserved = Vec::from_iter(reservations.iter().flat_map(|reserved| &reserved.gpus));
@@ -287,15 +285,18 @@ impl Cluster {
 
     /// Starts the accounts anew if the teams have changed. Returns whether they have.
     fn sync_teams(&mut self) -> bool {
-        if !std::mem::take(&mut self.has_stale_teams) {
+        if !self.has_stale_teams {
             return false;
         }
+        self.has_stale_teams = false;
         let teams = Teams::of(&self.cache.budgets, &self.cache.namespaces);
         if teams == *self.snapshot.pods.accounts.teams {
             return false;
         }
         self.snapshot.pods.reset_accounts(Accounts::new(teams));
-        self.expected.values_mut().for_each(|(_, charges)| charges.clear());
+        for (_, charges) in self.expected.values_mut() {
+            charges.clear();
+        }
         self.stale_nodes.extend(self.snapshot.allocator.fleet.nodes().map(|node| node.name.as_str().into()));
         self.news.changes |= Changes::NODES | Changes::ROOM;
         true

@@ -48,7 +48,7 @@ pub fn write_refused(answer: &str) -> Explanation {
     let obstacle = Obstacle::WriteRefused;
     let answer = answer.trim_end_matches('.');
     let message =
-        format!("{}: {answer}. Tessera tries again. Waiting helps only if that is mended.", obstacle.words().0);
+        format!("{}: {answer}. Tessera tries again. Waiting helps only if that is mended.", obstacle.headline());
     Explanation::new(obstacle, message, false)
 }
 
@@ -125,7 +125,7 @@ impl Commit<'_> {
         self.serve(workload, serve, None);
     }
 
-    /// kube-scheduler says nothing about such a pod.
+    /// The explanation for a pod that lacks a claim. kube-scheduler gives none.
     fn claim_missing(&self) -> Explanation {
         let claims = &self.cluster.cache.claims;
         let missing = self.pod.claims.iter().find(|key| claims.get(key).is_none_or(|claim| claim.deleting));
@@ -142,20 +142,27 @@ impl Commit<'_> {
     fn await_claims(mut self, mut workload: Box<Workload>) {
         let Commit { pod, pending, now, .. } = self;
         let is_in_doubt = self.cluster.has_all_claims(pod, pending);
-        workload.waits_for = (!is_in_doubt).then_some((Obstacle::Gpus(Reason::NoClaim), 1));
-        if !is_in_doubt {
+        if is_in_doubt {
+            workload.waits_for = None;
+        } else {
+            workload.waits_for = Some((Obstacle::Gpus(Reason::NoClaim), 1));
             self.stop_waiting(&mut workload);
         }
         let tell_from = workload.since + TELL_CLAIM_MISSING_AFTER;
-        let missing = || (!is_in_doubt && tell_from <= now).then(|| self.claim_missing());
-        if let Some(explanation) = self.leader.templates.refusal(pending).map(write_refused).or_else(missing) {
+        let explanation = match self.leader.templates.refusal(pending) {
+            Some(answer) => Some(write_refused(answer)),
+            None if !is_in_doubt && tell_from <= now => Some(self.claim_missing()),
+            None => None,
+        };
+        if let Some(explanation) = explanation {
             workload.waits_for = Some((explanation.obstacle, 1));
             self.leader.record_event(&mut workload, &pod.version, &explanation, now);
         }
         if now - workload.since >= claim_list::REPAIR_AFTER
             && let Some(list) = claim_list::full_list(pod, pending, &self.cluster.cache)
-            && self.leader.status_writes.start(pod.key(), now)
+            && self.leader.status_writes.is_over(pod.key(), now)
         {
+            self.leader.status_writes.start(pod.key(), now);
             self.leader.effects.push(Effect::ListClaims(pod.version.clone(), list));
         }
         // A pod under a quota is let in only once its claims exist. Otherwise it could hold the room that a pod needs
@@ -168,8 +175,10 @@ impl Commit<'_> {
         let needs_watching = self.lacks_templates() || (!pending.claims_named && pending.templated_claims > 1);
         let timer = if needs_watching {
             Some(now + LOOK_AGAIN)
+        } else if pending.gate == Gate::Ours {
+            Some(self.gate_deadline(&workload).max(now + LOOK_AGAIN))
         } else {
-            (pending.gate == Gate::Ours).then(|| self.gate_deadline(&workload).max(now + LOOK_AGAIN))
+            None
         };
         let to_tell = [Some(tell_from), workload.tell_from].into_iter().flatten().filter(|from| now < *from);
         self.leader.queue.put(workload, State::Gated, to_tell.chain(timer).min());
@@ -178,7 +187,8 @@ impl Commit<'_> {
     /// Forgets why the pod waited.
     fn stop_waiting(&mut self, workload: &mut Workload) {
         workload.refusal = None;
-        if self.leader.reservations.end(self.pod.key(), self.cluster).is_some() {
+        let ended = self.leader.reservations.end(self.pod.key(), self.cluster);
+        if ended.is_some() {
             workload.reserve = ReserveTiming::From(self.now);
         }
     }
@@ -205,7 +215,8 @@ impl Commit<'_> {
     /// A claim that is reserved for the pod is first unreserved, and cleared only if no binding follows.
     fn clear_allocations(&mut self) {
         for claim in actions::revocable_claims(self.pod, self.cluster) {
-            if self.leader.claim_writes.start(&claim.version.key, self.now) {
+            if self.leader.claim_writes.is_over(&claim.version.key, self.now) {
+                self.leader.claim_writes.start(&claim.version.key, self.now);
                 tracing::info!(pod = %self.pod.key(), claim = %claim.version.key, "taking back an allocation that does not bind");
                 self.leader.effects.push(match claim.reserved_for {
                     ReservedFor::Nobody => Effect::Deallocate(claim.version.clone()),
@@ -227,7 +238,7 @@ impl Commit<'_> {
             let obstacle = Obstacle::RefusedByScheduler;
             let message = format!(
                 "{}, last {}. Tessera tries again. Its FailedScheduling event says whether waiting helps.",
-                obstacle.words().0,
+                obstacle.headline(),
                 tried.last().map_or("", |node| node)
             );
             workload.waits_for = Some((obstacle, self.pod.claims.len()));

@@ -16,13 +16,16 @@ impl<K: Hash + Eq + Clone> Cooldown<K> {
         Cooldown { length, until: FxHashMap::default() }
     }
 
-    /// Starts the cooldown for `key`, unless one is running. Returns whether it did.
-    pub fn start(&mut self, key: &K, now: Instant) -> bool {
-        let is_over = self.until(key, now).is_none();
-        if is_over {
+    /// Whether no cooldown is running for `key`.
+    pub fn is_over(&self, key: &K, now: Instant) -> bool {
+        self.until(key, now).is_none()
+    }
+
+    /// Starts the cooldown for `key`, unless one is running.
+    pub fn start(&mut self, key: &K, now: Instant) {
+        if self.is_over(key, now) {
             self.until.insert(key.clone(), now + self.length);
         }
-        is_over
     }
 
     /// The end of the cooldown for `key`, if one is running.

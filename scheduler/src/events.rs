@@ -72,8 +72,13 @@ impl QueuedEvent {
     }
 }
 
-/// An event's place in line: whether it is a normal one, and when it came.
-type Place = (bool, u64);
+/// An event's place in line. Fields are compared in order, so warnings come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    is_normal: bool,
+    /// How many events had been recorded when it came.
+    number: u64,
+}
 
 #[derive(Default)]
 pub struct Events {
@@ -94,7 +99,7 @@ impl Events {
             Some((_, place)) => *place,
             None => {
                 self.recorded += 1;
-                let place = (!event.notice.warning, self.recorded);
+                let place = Place { is_normal: !event.notice.warning, number: self.recorded };
                 places.push((reason, place));
                 place
             }

@@ -88,8 +88,17 @@ impl fmt::Display for Outlook {
 }
 
 impl Obstacle {
-    /// The first words of an explanation, and what follows a count of the nodes that it holds for.
-    pub(crate) fn words(self) -> (&'static str, &'static str) {
+    /// The first words of an explanation.
+    pub(crate) fn headline(self) -> &'static str {
+        self.words().0
+    }
+
+    /// What follows a count of the nodes that it holds for.
+    pub(crate) fn of_nodes(self) -> &'static str {
+        self.words().1
+    }
+
+    fn words(self) -> (&'static str, &'static str) {
         match self {
             Obstacle::PodAffinity => ("The pod's affinity for other pods cannot be met", "ruled out by pod affinity"),
             Obstacle::PodAntiAffinity => {

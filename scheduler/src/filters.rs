@@ -157,9 +157,10 @@ impl<'a> Filters<'a> {
         self.affinity.check_labels(node)?;
         resources::check_size(self.context, node)?;
         self.volumes.check_count(node)?;
-        hardest(&[&|| self.volumes.check_reach(node), &|| self.other_devices.check(node), &|| {
-            self.affinity.check_required(node)
-        }])
+        let volumes = || self.volumes.check_reach(node);
+        let other_devices = || self.other_devices.check(node);
+        let affinity = || self.affinity.check_required(node);
+        hardest(&[&volumes, &other_devices, &affinity])
     }
 }
 

@@ -28,14 +28,18 @@ impl<K: Hash + Eq, V: Hash + Eq + Clone> Index<K, V> {
 
     fn add(&mut self, key: K, value: &V) {
         match self.0.entry(key) {
-            Entry::Vacant(entry) => drop(entry.insert(Values::One(value.clone()))),
+            Entry::Vacant(entry) => {
+                entry.insert(Values::One(value.clone()));
+            }
             Entry::Occupied(mut entry) => match entry.get_mut() {
                 Values::One(only) if only == value => {}
                 Values::One(only) => {
                     let both = FxHashSet::from_iter([only.clone(), value.clone()]);
                     entry.insert(Values::Many(Box::new(both)));
                 }
-                Values::Many(values) => drop(values.insert(value.clone())),
+                Values::Many(values) => {
+                    values.insert(value.clone());
+                }
             },
         }
     }
@@ -44,7 +48,10 @@ impl<K: Hash + Eq, V: Hash + Eq + Clone> Index<K, V> {
         let was_last = match self.0.get_mut(key) {
             None => false,
             Some(Values::One(only)) => only == value,
-            Some(Values::Many(values)) => values.remove(value) && values.is_empty(),
+            Some(Values::Many(values)) => {
+                let was_present = values.remove(value);
+                was_present && values.is_empty()
+            }
         };
         if was_last {
             self.0.remove(key);
@@ -94,7 +101,9 @@ mod tests {
         let mut index = Index::default();
         let mut pairs = BTreeSet::new();
         for _ in 0..2000 {
-            let (key, value, present) = (rng.random_range(0..2), rng.random_range(0..3), rng.random_bool(0.4));
+            let key = rng.random_range(0..2);
+            let value = rng.random_range(0..3);
+            let present = rng.random_bool(0.4);
             index.set(key, &value, present);
             if present {
                 pairs.insert((key, value));

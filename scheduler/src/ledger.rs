@@ -30,11 +30,13 @@ pub enum HoldState {
     Approved(u64),
 }
 
-struct Hold {
-    claim: Arc<str>,
+/// One device of one claim, in one state.
+pub struct Hold {
+    /// The claim's UID.
+    pub claim: Arc<str>,
     state: HoldState,
-    device: DeviceId,
-    tenure: Tenure,
+    pub device: DeviceId,
+    pub tenure: Tenure,
 }
 
 /// What the ledger must know of a node to judge an allocation on it.
@@ -76,14 +78,14 @@ impl Ledger {
     }
 
     /// The devices that are held on a node, each with its claim. A claim that holds one in two states has it once.
-    pub fn on(&self, node: &str) -> impl Iterator<Item = (&Arc<str>, &DeviceId, Tenure)> {
+    pub fn on(&self, node: &str) -> impl Iterator<Item = &Hold> {
         let holds = self.holds_on(node);
         let firsts = holds.iter().enumerate().filter(move |(position, hold)| {
             let is_twin =
                 |other: &Hold| other.state != hold.state && other.claim == hold.claim && other.device == hold.device;
             !holds[..*position].iter().any(is_twin)
         });
-        firsts.map(|(_, hold)| (&hold.claim, &hold.device, hold.tenure))
+        firsts.map(|(_, hold)| hold)
     }
 
     /// The namespace and name of a claim that holds something.
@@ -188,13 +190,12 @@ impl Ledger {
     /// Whether a GPU can take this claim as a guest: all that is on it are the very claims that its plugin has found idle.
     pub fn admits_guest(&self, node: &str, gpu: &str, claim: Option<&str>) -> bool {
         let Some(view) = self.nodes.get(node) else { return false };
-        let (Some(idle), Some(gpu)) = (view.lendable.get(gpu), view.gpus.iter().find(|known| known.name == gpu)) else {
-            return false;
-        };
-        let others = || self.on(node).filter(|(holder, device, _)| device.gpu == gpu.name && Some(&***holder) != claim);
+        let Some(idle) = view.lendable.get(gpu) else { return false };
+        let Some(gpu) = view.gpus.iter().find(|known| known.name == gpu) else { return false };
+        let others = || self.on(node).filter(|hold| hold.device.gpu == gpu.name && Some(&*hold.claim) != claim);
         gpu.unhealthy.is_none()
-            && others().all(|(holder, _, tenure)| tenure == Tenure::Own && idle.iter().any(|uid| **uid == **holder))
-            && Usage::of(gpu, others().map(|(_, device, _)| device.part)).admits_guest(gpu)
+            && others().all(|hold| hold.tenure == Tenure::Own && idle.iter().any(|uid| **uid == *hold.claim))
+            && Usage::of(gpu, others().map(|hold| hold.device.part)).admits_guest(gpu)
     }
 
     /// Why the devices cannot be given to the claim, if they cannot.
@@ -211,7 +212,7 @@ impl Ledger {
             };
         }
         for (position, device) in held.devices.iter().enumerate() {
-            let others = self.on(name).filter(|(holder, ..)| &***holder != claim).map(|(_, device, _)| device);
+            let others = self.on(name).filter(|hold| &*hold.claim != claim).map(|hold| &hold.device);
             let beside = others.chain(&held.devices[..position]).filter(|other| other.gpu == device.gpu);
             let mut beside = beside.map(|other| other.part);
             let fits = match node.and_then(|node| node.gpus.iter().find(|gpu| gpu.name == device.gpu)) {

@@ -32,10 +32,12 @@ impl Observed for Namespace {
         let translates = self.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true");
         scheduler.reconcilers.untranslated.set_namespace(&name, translates, now);
         let cluster = &mut scheduler.cluster;
-        if cluster.admission.lock().set_consent(&name, allows_guests(Some(self.labels()))) {
+        let has_new_consent = cluster.admission.lock().set_consent(&name, allows_guests(Some(self.labels())));
+        if has_new_consent {
             cluster.news.changes |= Changes::ROOM;
         }
-        if cluster.cache.namespaces.insert(name, Labels::new(self.labels())) != Some(Labels::new(self.labels())) {
+        let old_labels = cluster.cache.namespaces.insert(name, Labels::new(self.labels()));
+        if old_labels != Some(Labels::new(self.labels())) {
             cluster.news.changes |= Changes::PODS;
             cluster.has_stale_teams |= !cluster.cache.budgets.is_empty();
         }
@@ -52,13 +54,15 @@ impl Observed for Namespace {
 
 impl Observed for ResourceQuota {
     fn apply(&self, scheduler: &mut Scheduler, _: Instant) {
-        if scheduler.cluster.quotas.set_quota(&Key::of(&self.metadata), self.spec.as_ref()) {
+        let has_changed = scheduler.cluster.quotas.set_quota(&Key::of(&self.metadata), self.spec.as_ref());
+        if has_changed {
             scheduler.cluster.news.changes |= Changes::QUOTA;
         }
     }
 
     fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
-        if scheduler.cluster.quotas.set_quota(key, None) {
+        let has_changed = scheduler.cluster.quotas.set_quota(key, None);
+        if has_changed {
             scheduler.cluster.news.changes |= Changes::QUOTA;
         }
     }
@@ -67,13 +71,15 @@ impl Observed for ResourceQuota {
 impl Observed for PodDisruptionBudget {
     fn apply(&self, scheduler: &mut Scheduler, _: Instant) {
         let budget = DisruptionBudget::of(self);
-        if scheduler.cluster.cache.disruption_budgets.set(&Key::of(&self.metadata), Some(budget)) {
+        let has_changed = scheduler.cluster.cache.disruption_budgets.set(&Key::of(&self.metadata), Some(budget));
+        if has_changed {
             scheduler.cluster.news.changes |= Changes::DISRUPTIONS;
         }
     }
 
     fn remove(scheduler: &mut Scheduler, key: &Key, _: Instant) {
-        if scheduler.cluster.cache.disruption_budgets.set(key, None) {
+        let has_changed = scheduler.cluster.cache.disruption_budgets.set(key, None);
+        if has_changed {
             scheduler.cluster.news.changes |= Changes::DISRUPTIONS;
         }
     }

@@ -106,7 +106,9 @@ impl Queue {
         let mut workload = self.by_key.remove(key)?;
         match workload.state {
             State::Active => self.active.remove(workload.line, &workload.order),
-            State::Searching => drop(self.slow_lane.remove(&(workload.spent, workload.order.clone()))),
+            State::Searching => {
+                self.slow_lane.remove(&(workload.spent, workload.order.clone()));
+            }
             _ => {}
         }
         if let Some(timer) = workload.timer.take() {
@@ -138,7 +140,9 @@ impl Queue {
         match members.first().map(|next| next.key.clone()) {
             Some(next) if was_first => self.wake(&next),
             Some(_) => {}
-            None => drop(self.groups.remove(&group)),
+            None => {
+                self.groups.remove(&group);
+            }
         }
     }
 
@@ -146,7 +150,9 @@ impl Queue {
     pub fn put(&mut self, mut workload: Box<Workload>, state: State, timer: Option<Instant>) {
         match state {
             State::Active => workload.line = self.active.insert(workload.order.clone()),
-            State::Searching => drop(self.slow_lane.insert((workload.spent, workload.order.clone()))),
+            State::Searching => {
+                self.slow_lane.insert((workload.spent, workload.order.clone()));
+            }
             State::Unschedulable(group) if workload.group == Some(group) => {}
             State::Unschedulable(group) => {
                 self.leave_group(&mut workload);

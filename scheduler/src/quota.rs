@@ -143,14 +143,13 @@ impl Quotas {
     pub fn set_quota(&mut self, key: &Key, spec: Option<&ResourceQuotaSpec>) -> bool {
         self.change(key.namespace(), |account| {
             let Some(mut quota) = spec.and_then(Quota::of) else { return account.quotas.remove(key.name()).is_some() };
-            if account
-                .quotas
-                .get(key.name())
-                .is_some_and(|old| old.limits == quota.limits && old.scopes == quota.scopes)
-            {
+            let old = account.quotas.get(key.name());
+            if old.is_some_and(|old| old.limits == quota.limits && old.scopes == quota.scopes) {
                 return false;
             }
-            account.charges.values().for_each(|charge| quota.count(charge, 1));
+            for charge in account.charges.values() {
+                quota.count(charge, 1);
+            }
             account.quotas.insert(key.name().into(), quota);
             true
         })
@@ -172,8 +171,12 @@ impl Quotas {
         self.change(pod.namespace(), |account| {
             let old = account.charges.remove(pod);
             for quota in account.quotas.values_mut() {
-                old.iter().for_each(|old| quota.count(old, -1));
-                charge.iter().for_each(|new| quota.count(new, 1));
+                if let Some(old) = &old {
+                    quota.count(old, -1);
+                }
+                if let Some(new) = &charge {
+                    quota.count(new, 1);
+                }
             }
             account.charges.extend(charge.map(|charge| (pod.clone(), charge)));
             !account.quotas.is_empty() && old.is_some_and(|old| old.admitted)
@@ -189,20 +192,29 @@ impl Quotas {
 
     /// Says which quota has no room for the pod.
     pub fn check(&self, pod: &Key, largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
-        let (Some(account), Some(charge)) = (self.0.get(pod.namespace()), self.awaiting(pod)) else { return Ok(()) };
-        let mut quotas = account.quotas.iter().filter(|(_, quota)| quota.selects(charge));
-        quotas.try_for_each(|(name, quota)| quota.check(name, charge, largest_gpu_mib))
+        let Some(account) = self.0.get(pod.namespace()) else { return Ok(()) };
+        let Some(charge) = self.awaiting(pod) else { return Ok(()) };
+        for (name, quota) in account.quotas.iter().filter(|(_, quota)| quota.selects(charge)) {
+            quota.check(name, charge, largest_gpu_mib)?;
+        }
+        Ok(())
     }
 
     /// Says which quota has no room for all of these pods together.
     pub fn check_together(&mut self, pods: &[&Key], largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
         let awaiting = Vec::from_iter(pods.iter().filter(|pod| self.awaiting(pod).is_some()));
-        let verdict = awaiting.iter().try_for_each(|pod| {
-            self.check(pod, largest_gpu_mib)?;
+        // Each pod is let in on trial, so that it counts for the next.
+        let mut verdict = Ok(());
+        for pod in &awaiting {
+            verdict = self.check(pod, largest_gpu_mib);
+            if verdict.is_err() {
+                break;
+            }
             self.admit(pod);
-            Ok(())
-        });
-        awaiting.iter().for_each(|pod| self.set_admitted(pod, false));
+        }
+        for pod in &awaiting {
+            self.set_admitted(pod, false);
+        }
         verdict
     }
 
@@ -210,9 +222,13 @@ impl Quotas {
         if let Some(Account { quotas, charges }) = self.0.get_mut(pod.namespace())
             && let Some(charge) = charges.get_mut(pod)
         {
-            quotas.values_mut().for_each(|quota| quota.count(charge, -1));
+            for quota in quotas.values_mut() {
+                quota.count(charge, -1);
+            }
             charge.admitted = admitted;
-            quotas.values_mut().for_each(|quota| quota.count(charge, 1));
+            for quota in quotas.values_mut() {
+                quota.count(charge, 1);
+            }
         }
     }
 

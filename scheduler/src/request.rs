@@ -18,7 +18,7 @@ use crate::snapshot::{Accounts, Charge, Standing};
 pub struct ResolvedRequest {
     /// What the allocator is asked for.
     pub demand: PodRequest,
-    /// The claim of each of the demand's needs.
+    /// The key of each compiled claim in `pod_request`.
     pub claims: Vec<Key>,
     /// The claims that are allocated already.
     pub allocated: Vec<(Key, Reach)>,
@@ -111,7 +111,9 @@ impl ResolvedRequest {
         let models = pending.models.as_ref().map(|models| models.selector());
         for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
             let key = &claim.version.key;
-            if let (Some(reach), Reading::AsTheyAre) = (&claim.reach, reading) {
+            if reading == Reading::AsTheyAre
+                && let Some(reach) = &claim.reach
+            {
                 request.allocated.push((key.clone(), reach.clone()));
                 continue;
             }
@@ -171,7 +173,7 @@ impl ResolvedRequest {
         let others =
             others.filter(|claim| claim.reach.is_none() && has_foreign_part(claim, catalog)).map(|claim| &*claim.spec);
         let mut specs = Vec::from_iter(self.foreign.iter().map(|(_, spec)| &**spec).chain(others));
-        specs.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        specs.dedup_by(|left, right| std::ptr::eq(*left, *right));
         let matcher = &mut snapshot.other_devices;
         matcher.prepare(&specs, cache, catalog, budget)?;
         self.foreign_unjudged =

@@ -25,8 +25,10 @@ use crate::object::Key;
 use crate::request::Precedence;
 
 pub enum Purpose {
+    /// The pod has waited long for GPUs to become free together.
     Starving,
     Preempting(Plan),
+    /// kube-scheduler is about to allocate the GPUs to the pod.
     Delegated,
     /// An administrator is moving pods off the GPUs.
     ByHand,
@@ -135,19 +137,16 @@ impl Reservations {
 
     /// Replaces the pod's plan, if it has one for the same GPUs and victims. Returns whether it did.
     pub fn renew_plan(&mut self, pod: &Key, plan: &Plan, gpus: &BTreeSet<String>, cluster: &mut Cluster) -> bool {
-        match self.by_pod.get_mut(pod) {
-            Some(own)
-                if own.plan().is_some_and(|old| old.victims == plan.victims && old.node == plan.node)
-                    && own.gpus.iter().eq(gpus) =>
-            {
-                if own.plan().is_some_and(|old| old.charges != plan.charges) {
-                    cluster.expect(pod, &own.node, plan.charges.clone());
-                }
-                own.purpose = Purpose::Preempting(plan.clone());
-                true
-            }
-            _ => false,
+        let Some(own) = self.by_pod.get_mut(pod) else { return false };
+        let Some(old) = own.plan() else { return false };
+        if old.victims != plan.victims || old.node != plan.node || !own.gpus.iter().eq(gpus) {
+            return false;
         }
+        if old.charges != plan.charges {
+            cluster.expect(pod, &own.node, plan.charges.clone());
+        }
+        own.purpose = Purpose::Preempting(plan.clone());
+        true
     }
 
     /// Those for a precedence below this one, lowest first.
@@ -220,7 +219,9 @@ impl Reservations {
         self.end(pod, cluster);
         let node = reservation.node.clone();
         self.made += 1;
-        self.for_starving += usize::from(reservation.is_for_starving_alone());
+        if reservation.is_for_starving_alone() {
+            self.for_starving += 1;
+        }
         self.index(pod, &reservation, true);
         self.by_precedence.insert((reservation.precedence, pod.clone()));
         match &reservation.purpose {
@@ -235,7 +236,9 @@ impl Reservations {
 
     pub fn end(&mut self, pod: &Key, cluster: &mut Cluster) -> Option<Reservation> {
         let reservation = self.by_pod.remove(pod)?;
-        self.for_starving -= usize::from(reservation.is_for_starving_alone());
+        if reservation.is_for_starving_alone() {
+            self.for_starving -= 1;
+        }
         self.index(pod, &reservation, false);
         self.by_precedence.remove(&(reservation.precedence, pod.clone()));
         cluster.stop_expecting(pod);

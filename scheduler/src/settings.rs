@@ -130,7 +130,7 @@ pub struct Settings {
     pub reserve_after: Duration,
     /// How long a reservation lasts.
     pub reserve_for: Duration,
-    /// How long a node's plugin may be silent before the node gets no new claims.
+    /// How long a node's plugin may go without a heartbeat before the node gets no new claims.
     pub heartbeat_limit: Duration,
     /// How many of `nvidia.com/gpu.shared` make one GPU.
     pub shared_replicas: u32,

@@ -279,14 +279,18 @@ impl Snapshot {
         let mut nodes = Vec::new();
         for undo in self.undo.split_off(checkpoint.0).into_iter().rev() {
             match undo {
-                Undo::Placed(pod) => drop(self.pods.remove(&pod)),
+                Undo::Placed(pod) => {
+                    self.pods.remove(&pod);
+                }
                 Undo::Removed(placed) => self.pods.insert(placed),
                 Undo::Freed(before) => self.pods.freed_claims.truncate(before),
                 Undo::Held(node, held) => {
                     self.pods.set_held(&node, held);
                     nodes.push(node);
                 }
-                Undo::Saved(node, gpus) => drop(self.set_saved(&node, gpus)),
+                Undo::Saved(node, gpus) => {
+                    self.set_saved(&node, gpus);
+                }
                 Undo::Nominated(node, pod, promised) => {
                     self.pods.set_promise(pod.key(), promised);
                     self.pods.set_nominated(&node, &pod.key().clone(), Some(pod));

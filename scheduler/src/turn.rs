@@ -38,7 +38,8 @@ pub enum Turn {
     Costly,
 }
 
-/// Notes that kube-scheduler has refused the pod's node, if the allocation is gone, and follows a new allocation.
+/// Notes that kube-scheduler has refused the pod's node, if the allocation is gone, and follows a new allocation. Returns
+/// whether the allocation is gone only because kube-scheduler is preempting for the pod there.
 fn follow_attempt(
     workload: &mut Workload,
     pod: &PodInfo,
@@ -48,7 +49,8 @@ fn follow_attempt(
 ) -> bool {
     let node = cluster.snapshot.pods.get(pod.key()).map(|placed| placed.node.clone());
     let mut is_preempting = false;
-    if let Some(attempt) = workload.attempt.take_if(|attempt| Some(&attempt.node) != node.as_ref())
+    let ended = workload.attempt.take_if(|attempt| Some(&attempt.node) != node.as_ref());
+    if let Some(attempt) = ended
         && cluster.has_all_claims(pod, pending)
     {
         is_preempting = pending.nominated.as_ref() == Some(&attempt.node);
@@ -89,7 +91,7 @@ impl LeaderState {
         let waiting =
             pod.as_ref().and_then(|pod| Some((pod, pod.pending.as_ref().filter(|pending| pending.is_served)?)));
         let is_current = |workload: &Workload| waiting.is_some_and(|(pod, _)| pod.version.uid == workload.uid);
-        if self.queue.get_mut(key).is_some_and(|workload| !is_current(workload))
+        if self.queue.get(key).is_some_and(|workload| !is_current(workload))
             && let Some(workload) = self.queue.remove(key)
         {
             cluster.admission.lock().turns.waiting.remove(&workload.uid);
@@ -97,7 +99,7 @@ impl LeaderState {
             self.events.drop_explanation(key);
         }
         let Some((pod, pending)) = waiting else { return };
-        if self.queue.get_mut(key).is_none() {
+        if self.queue.get(key).is_none() {
             let priority = Reverse(pod.priority);
             let order = Order { priority, created: pod.created, first_seen: pod.version.number, key: key.clone() };
             let waiting = Waiting {

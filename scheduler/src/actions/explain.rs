@@ -30,7 +30,7 @@ impl Blocked {
 
     fn explanation(&self, counts: &str) -> Explanation {
         let Blocked { obstacle, outlook, words, .. } = self;
-        let message = format!("{}: {words}.{counts} {outlook}", obstacle.words().0);
+        let message = format!("{}: {words}.{counts} {outlook}", obstacle.headline());
         let explanation = Explanation::new(*obstacle, message, *outlook == Outlook::Helps);
         match self.fix {
             Some(fix) => explanation.advising(format!("{fix}.")),
@@ -51,14 +51,17 @@ struct RuledOut {
 
 impl RuledOut {
     /// Returns whether a filter is the reason to give for this node. Where GPUs are busy, only a lasting one is.
-    fn judge(&mut self, filters: &Filters, node: &Node, standing: Standing) -> bool {
+    fn note_node(&mut self, filters: &Filters, node: &Node, standing: Standing) -> bool {
         let Some(info) = filters.node(&node.name) else { return false };
         let has_room = standing == Standing::HasRoom;
         let block = if has_room { filters.check(info) } else { filters.check_lasting(info) }.err();
         if block.is_none_or(|block| !matches!(block.outlook(), Outlook::Never(_))) {
             self.usable.push(info.name.clone());
         }
-        let Some(block) = block.filter(|block| has_room || block.outlook() != Outlook::Helps) else { return false };
+        let Some(block) = block else { return false };
+        if !has_room && block.outlook() == Outlook::Helps {
+            return false;
+        }
         *self.counts.entry(block.obstacle()).or_default() += 1;
         if self.nearest.as_ref().is_none_or(|best| (block.outlook(), has_room) > (best.outlook, best.has_room)) {
             self.nearest = Some(Blocked::new(&block, &node.name, has_room));
@@ -71,7 +74,7 @@ impl RuledOut {
         let by_allocator = refusal.nodes.iter().rev().map(|(reason, count)| (Obstacle::Gpus(*reason), *count));
         let all = Vec::from_iter(self.counts.iter().map(|(obstacle, count)| (*obstacle, *count)).chain(by_allocator));
         let total: usize = all.iter().map(|(_, count)| count).sum();
-        let parts = Vec::from_iter(all.iter().map(|(obstacle, count)| format!("{count} {}", obstacle.words().1)));
+        let parts = Vec::from_iter(all.iter().map(|(obstacle, count)| format!("{count} {}", obstacle.of_nodes())));
         format!(" GPU nodes: {total} ({}).", parts.join(", "))
     }
 }
@@ -138,16 +141,16 @@ fn by_allocator(diagnosis: Diagnosis, ruled_out: &RuledOut, subject: Subject) ->
     }
 }
 
-/// Lets the node that is nearest to taking the pod speak for all.
+/// The report names what is in the way on the node that is nearest to taking the pod.
 fn conclude(diagnosis: Diagnosis, ruled_out: &RuledOut, dead_end: Option<Blocked>, subject: Subject) -> Report {
     let refusal = &diagnosis.refusal;
     let could_come_back = matches!(refusal.reason, Reason::Unhealthy | Reason::NodeOffline | Reason::SelectorFailed);
-    let speaks = |blocked: &&Blocked| match blocked.outlook {
+    let is_worth_naming = |blocked: &&Blocked| match blocked.outlook {
         Outlook::Helps => true,
         Outlook::OnlyIf(_) => !refusal.waiting_helps,
         Outlook::Never(_) => !refusal.waiting_helps && !could_come_back,
     };
-    match dead_end.as_ref().or(ruled_out.nearest.as_ref().filter(speaks)) {
+    match dead_end.as_ref().or(ruled_out.nearest.as_ref().filter(is_worth_naming)) {
         Some(blocked) => Report {
             may_reserve: refusal.waiting_helps && dead_end.is_none() && subject.request.tied_to().is_none(),
             ..Report::new(blocked.explanation(&ruled_out.count_nodes(refusal)))
@@ -182,14 +185,8 @@ pub fn explain(
 ) -> Result<Report, Unfinished> {
     let demand = &subject.request.demand;
     if let Some(report) = over_budget(cluster, subject, budget)? {
-        progress.ruled_out.usable = cluster
-            .snapshot
-            .allocator
-            .fleet
-            .nodes()
-            .filter(|node| demand.rules.check(node).is_ok())
-            .map(|node| node.name.as_str().into())
-            .collect();
+        let suited = cluster.snapshot.allocator.fleet.nodes().filter(|node| demand.rules.check(node).is_ok());
+        progress.ruled_out.usable = suited.map(|node| node.name.as_str().into()).collect();
         return Ok(report);
     }
     let mut models = None;
@@ -200,8 +197,8 @@ pub fn explain(
     let filters = match filters {
         Ok(filters) => filters,
         Err(block) => {
-            let is_passing = matches!(block, Block::VolumeClaimUnbound(_));
-            let gate = if is_passing { GateAdvice::KeepUntilOverdue } else { GateAdvice::Release };
+            let is_temporary = matches!(block, Block::VolumeClaimUnbound(_));
+            let gate = if is_temporary { GateAdvice::KeepUntilOverdue } else { GateAdvice::Release };
             let blocked = of_block(&block);
             let stuck = if blocked.waiting_helps { rollout::explain(cluster, subject, &[]) } else { None };
             return Ok(Report { gate, ..Report::new(stuck.unwrap_or(blocked)) });
@@ -210,7 +207,7 @@ pub fn explain(
     let Progress { survey, ruled_out, cost } = progress;
     let spent_before = budget.spent();
     let surveyed =
-        allocator.survey(survey, demand, &mut |node, standing| ruled_out.judge(&filters, node, standing), budget);
+        allocator.survey(survey, demand, &mut |node, standing| ruled_out.note_node(&filters, node, standing), budget);
     *cost += budget.spent() - spent_before;
     surveyed?;
     let dead_end = filters.spread.dead_end(&ruled_out.usable).map(|block| Blocked::new(&block, "", false));

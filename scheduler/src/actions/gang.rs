@@ -77,7 +77,7 @@ pub enum Step {
     Wait(Refusal),
 }
 
-/// Whether some member is between two states. The last are the likeliest to be.
+/// Whether some member's writes are under way or about to be repeated. The last members are the likeliest to have such.
 fn is_in_flux(member: &Member, cluster: &Cluster, inputs: Inputs) -> bool {
     let pods = cluster.cache.gangs.get(&member.gang).into_iter().flat_map(|gang| gang.pods.iter().rev());
     pods.filter_map(|pod| inputs.leader.queue.get(pod)).any(|workload| match workload.state {
@@ -96,12 +96,29 @@ fn holding(roster: &Roster, cluster: &Cluster) -> Vec<Arc<PodInfo>> {
     roster.ready.iter().filter(holds).cloned().collect()
 }
 
-/// Whether a group that is no gang to Tessera has had the time to get a member with a claim.
+/// Whether the pods are another project's group that has had the time to get a member with a claim, and has none.
 fn is_none_of_ours(roster: &Roster, inputs: Inputs) -> bool {
     let mut workloads = roster.ready.iter().filter_map(|pod| inputs.leader.queue.get(pod.key()));
     !roster.is_ours()
         && (roster.ready.len() >= roster.needed()
             || workloads.any(|workload| workload.since + PATIENCE_WITH_GROUPS <= inputs.now))
+}
+
+/// `None` if the members have no room, and either fewer are to be tried or those that hold GPUs must give them back.
+fn try_party(
+    party: &Party,
+    is_last: bool,
+    state: &mut GangState,
+    cluster: &mut Cluster,
+    inputs: Inputs,
+    budget: &mut Budget,
+) -> Result<Option<Step>, Unfinished> {
+    match trial::place(party, cluster, budget)? {
+        Trial::Fits(seats) if seats.iter().any(Seat::is_to_be_written) => Ok(Some(Step::Allocate(seats))),
+        Trial::Fits(seats) => Ok(Some(Step::Start(party.with_placed(seats, cluster)))),
+        Trial::Fails(_) if !is_last || !holding(party.roster, cluster).is_empty() => Ok(None),
+        Trial::Fails(best) => refusal::work_out(party, &best, state, cluster, inputs, budget).map(Some),
+    }
 }
 
 fn find_room(
@@ -125,14 +142,8 @@ fn find_room(
             Err(_fewer_may_fit) => continue,
         }
         let checkpoint = cluster.snapshot.checkpoint();
-        let step = Party::gather(roster, pods, cluster, inputs, budget).and_then(|party| {
-            match trial::place(&party, cluster, budget)? {
-                Trial::Fits(seats) if seats.iter().any(Seat::is_to_be_written) => Ok(Some(Step::Allocate(seats))),
-                Trial::Fits(seats) => Ok(Some(Step::Start(party.with_placed(seats, cluster)))),
-                Trial::Fails(_) if !is_last || !holding(roster, cluster).is_empty() => Ok(None),
-                Trial::Fails(best) => refusal::work_out(&party, &best, state, cluster, inputs, budget).map(Some),
-            }
-        });
+        let step = Party::gather(roster, pods, cluster, inputs, budget)
+            .and_then(|party| try_party(&party, is_last, state, cluster, inputs, budget));
         cluster.snapshot.rollback(checkpoint);
         if let Some(step) = step? {
             return Ok(step);

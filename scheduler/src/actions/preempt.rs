@@ -95,15 +95,11 @@ impl Hunt {
         budget: &mut Budget,
     ) -> Result<Option<Plan>, Unfinished> {
         loop {
-            let search = match &mut self.search {
-                Some(search) => search,
-                none => match self.course.next(report, cluster) {
-                    Some(grounds) => {
-                        none.insert(Search::new(Terms::new(grounds, cluster, subject, inputs), self.nodes.clone()))
-                    }
-                    None => return Ok(None),
-                },
-            };
+            if self.search.is_none() {
+                let Some(grounds) = self.course.next(report, cluster) else { return Ok(None) };
+                self.search = Some(Search::new(Terms::new(grounds, cluster, subject, inputs), self.nodes.clone()));
+            }
+            let Some(search) = &mut self.search else { return Ok(None) };
             let finding = search.run(cluster, subject, inputs, budget)?;
             report.cost += search.work;
             if let Some(victims) = self.course.judge(search.grounds(), finding, report, cluster, inputs) {
@@ -134,9 +130,9 @@ pub fn follow(
     let Some(prospect) = Prospect::of(&current.node, cluster, subject, inputs) else { return Ok(look_again) };
     let others =
         if current.grounds == Grounds::Priority { without_claims(&current.node, cluster, subject) } else { Vec::new() };
-    // Its victims have gone or are going, so all that counts now is whether it fits.
-    let plainly = Grounds::Priority;
-    if let Some(fitting) = prospect.for_now().without(&others, plainly, cluster, subject, budget)? {
+    // Its victims have gone or are going, so all that counts now is whether it fits. These grounds test nothing more.
+    let only_fitting = Grounds::Priority;
+    if let Some(fitting) = prospect.for_now().without(&others, only_fitting, cluster, subject, budget)? {
         return Ok(Decision::Allocate(subject.request.clone(), fitting.placement));
     }
     let mut elsewhere = inputs.leader.reservations.open_to(subject.pod, subject.request.precedence, cluster);
@@ -144,7 +140,7 @@ pub fn follow(
     if let Found::Placed(placement) = allocate::find(cluster, subject, &elsewhere, budget)? {
         return Ok(Decision::Allocate(subject.request.clone(), placement));
     }
-    Ok(match prospect.without(&others, plainly, cluster, subject, budget)? {
+    Ok(match prospect.without(&others, only_fitting, cluster, subject, budget)? {
         Some(fitting) => {
             let freed_claims = prospect.freed_claims(&[], cluster, subject);
             let renewed = Plan::new(subject.pod, &fitting.placement, current.grounds, freed_claims, cluster);

@@ -17,6 +17,7 @@ use crate::snapshot::Snapshot;
 
 /// One node in this many may have GPUs reserved at a time, and always at least one.
 const NODES_PER_RESERVATION: usize = 8;
+/// How soon a reservation or a refusal is looked at again if nothing changes.
 pub const RECONSIDER: Duration = Duration::from_secs(5);
 
 pub enum Reserve {
@@ -34,6 +35,7 @@ pub enum Reserve {
     End(Instant),
 }
 
+/// Whether the reserved GPUs can no longer help the pod.
 fn is_in_vain(reservation: &Reservation, cluster: &mut Cluster, subject: Subject) -> bool {
     let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else { return true };
     let (Some(node), Some(info)) = (allocator.fleet.node(&reservation.node), filters.node(&reservation.node)) else {
@@ -102,11 +104,15 @@ pub fn consider(
     }
     // The node of the displaced reservation may be the best, or the only one.
     let vacated = displaces.as_ref().and_then(|pod| leader.reservations.of(pod)).map(|other| other.node.clone());
-    let saved = vacated.as_ref().map(|node| (node, cluster.snapshot.set_saved(node, 0)));
-    let chosen = choose(cluster, subject);
-    if let Some((node, saved)) = saved {
-        cluster.snapshot.set_saved(node, saved);
-    }
+    let chosen = match vacated {
+        Some(node) => {
+            let reserved = cluster.snapshot.set_saved(&node, 0);
+            let chosen = choose(cluster, subject);
+            cluster.snapshot.set_saved(&node, reserved);
+            chosen
+        }
+        None => choose(cluster, subject),
+    };
     match chosen {
         Some((node, gpus)) => Reserve::Start { node, gpus, displaces },
         None => Reserve::Later(ReserveTiming::Tried { generation, again_from: now + RECONSIDER }),

@@ -31,9 +31,10 @@ fn fits_in_their_place(cluster: &mut Cluster, subject: Subject, node: &str) -> b
 pub fn explain(cluster: &mut Cluster, subject: Subject, usable: &[Arc<str>]) -> Option<Explanation> {
     let pod = subject.pod;
     let owner = pod.owner.as_ref()?;
-    let (fix, is_per_node) = match owner.kind {
-        "Deployment" => ("use the strategy Recreate, or maxSurge: 0", false),
-        "DaemonSet" => ("set the DaemonSet's maxSurge to 0", true),
+    let is_per_node = owner.kind == "DaemonSet";
+    let fix = match owner.kind {
+        "Deployment" => "use the strategy Recreate, or maxSurge: 0",
+        "DaemonSet" => "set the DaemonSet's maxSurge to 0",
         // A StatefulSet ends the old pod before it makes the new one.
         _ => return None,
     };

@@ -12,7 +12,7 @@ use crate::cache::pod::{Gate, PodInfo};
 use crate::cluster::Cluster;
 use crate::cluster::lookup::faults_under;
 use crate::explanation::{Explanation, Obstacle, Outlook};
-use crate::reservations::{Grounds, Plan};
+use crate::reservations::Grounds;
 use crate::settings::FaultEviction;
 
 /// The claims of a gated pod that are allocated for other pods, each with its node.
@@ -34,15 +34,16 @@ pub fn joined_by<'a>(pod: &'a PodInfo, cache: &'a ClusterCache) -> impl Iterator
 }
 
 fn why_it_must_move(claim: &Claim, node: &str, cluster: &Cluster, inputs: Inputs) -> Option<String> {
-    let mut preempting = inputs.leader.reservations.on(node);
-    let frees_it = |plan: &&Plan| plan.freed_claims.contains(&claim.version.uid);
-    if let Some((_, other)) = preempting.find(|(_, other)| other.plan().filter(frees_it).is_some()) {
-        match other.plan().map(|plan| plan.grounds) {
-            Some(Grounds::Priority) if other.precedence.priority <= inputs.pod.priority => {}
-            Some(Grounds::Priority) => {
-                return Some(format!("a pod of a higher priority is to have its place on node {node}"));
-            }
-            _ => return Some(format!("another pod is to have its place on node {node}")),
+    let freeing = inputs.leader.reservations.on(node).find_map(|(_, reservation)| {
+        let plan = reservation.plan()?;
+        plan.freed_claims.contains(&claim.version.uid).then_some((plan.grounds, reservation.precedence))
+    });
+    if let Some((grounds, precedence)) = freeing {
+        if grounds != Grounds::Priority {
+            return Some(format!("another pod is to have its place on node {node}"));
+        }
+        if precedence.priority > inputs.pod.priority {
+            return Some(format!("a pod of a higher priority is to have its place on node {node}"));
         }
     }
     if cluster.settings.fault_eviction == FaultEviction::Off {
@@ -59,7 +60,7 @@ pub fn explain(cluster: &Cluster, inputs: Inputs) -> Option<Explanation> {
         let obstacle = Obstacle::ClaimMoving;
         let message = format!(
             "{}: {why}. Claim {} is allocated again once its other pods have ended. {}",
-            obstacle.words().0,
+            obstacle.headline(),
             claim.version.key.name(),
             Outlook::Helps
         );

@@ -1,4 +1,4 @@
-//! The terms on which a pod waits: what it is told, which pods share its fate, and what wakes it.
+//! The terms on which a pod waits: what it is told, which pods get the same answer, and what wakes it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -42,7 +42,13 @@ pub struct Wait {
 /// A refusal that takes several turns to work out.
 pub enum Progress {
     Explaining(Box<explain::Progress>),
-    LookingForVictims(Box<(Report, Hunt)>),
+    LookingForVictims(Box<Explained>),
+}
+
+/// Why a pod has no place, and the search for victims that could make one.
+pub struct Explained {
+    report: Report,
+    search: Hunt,
 }
 
 /// How long an explanation stands, so that those of all waiting pods together take a fifth of the time at most.
@@ -57,23 +63,24 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Equal for pods of one team for which the same nodes have room. Replicas stay together, since reservations may be
+/// A hash that is equal for pods of one team for which the same nodes have room. Replicas stay together, since reservations may be
 /// open to them.
 fn demand_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let teams = cluster.snapshot.pods.accounts.teams.selecting(subject.pod.key().namespace());
     hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt, subject.request.borrowing, teams))
 }
 
-/// Equal for pods that the filters cannot tell apart either.
+/// A hash that is equal for pods that the filters cannot tell apart either.
 fn full_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let Subject { pod, pending, request, refused } = subject;
     let foreign = Vec::from_iter(request.foreign.iter().map(|(key, _)| key));
     let allocated = Vec::from_iter(request.allocated.iter().map(|(key, _)| key));
     let identity = (pod.key().namespace(), &pod.labels, pod.priority, pending.has_models_outside(&request.claims));
-    let wishes = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
-    hash((demand_signature(subject, cluster), identity, wishes, foreign, allocated, refused, &pending.nominated))
+    let constraints = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
+    hash((demand_signature(subject, cluster), identity, constraints, foreign, allocated, refused, &pending.nominated))
 }
 
+/// Notes with a report for what it was worked out, and how long it stays good.
 pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
     let queue = inputs.leader.queue;
     Refused {
@@ -84,6 +91,7 @@ pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
     }
 }
 
+/// A wait with no reservation, in the ordinary lane.
 fn simple(report: Report, signature: u64, wakes_on: Changes, claims: &[Key], inputs: Inputs) -> Wait {
     let refusal = stamp(report, signature, inputs);
     Wait {
@@ -112,7 +120,8 @@ pub fn held_back(explanation: Explanation, inputs: Inputs) -> Wait {
 /// For an opportunistic pod that would take the GPU from which a guest has been evicted for another.
 pub fn yielding(node: &str, until: Instant, inputs: Inputs) -> Wait {
     let obstacle = Obstacle::Gpus(Reason::Saved);
-    let message = format!("{}: the room on node {node} is for an ordinary pod. {}", obstacle.words().0, Outlook::Helps);
+    let message =
+        format!("{}: the room on node {node} is for an ordinary pod. {}", obstacle.headline(), Outlook::Helps);
     let report = Report { good_until: Some(until), ..Report::new(Explanation::new(obstacle, message, true)) };
     simple(report, hash(inputs.pod.key()), Changes::ROOM | Changes::NODES, &inputs.pod.claims, inputs)
 }
@@ -125,14 +134,8 @@ pub fn invalid(explanation: Explanation, inputs: Inputs) -> Wait {
 
 pub fn delegated(why: &str, subject: Subject, inputs: Inputs) -> Wait {
     let report = Report::new(Explanation::new(Obstacle::Gpus(Reason::Unjudged), why.into(), true));
-    let claims = Vec::from_iter(
-        subject
-            .pod
-            .claims
-            .iter()
-            .filter(|key| subject.request.allocated.iter().all(|(allocated, _)| allocated != *key))
-            .cloned(),
-    );
+    let is_allocated = |key: &Key| subject.request.allocated.iter().any(|(allocated, _)| allocated == key);
+    let claims = Vec::from_iter(subject.pod.claims.iter().filter(|key| !is_allocated(key)).cloned());
     let wakes_on = Changes::ROOM | Changes::NODES | Changes::OTHER_DEVICES;
     simple(report, hash(subject.pod.key()), wakes_on, &claims, inputs)
 }
@@ -190,27 +193,22 @@ fn work_out(
     inputs: Inputs,
     budget: &mut Budget,
 ) -> Result<(Report, Option<Plan>), Unfinished> {
-    let mut looking =
-        match progress.take().unwrap_or_else(|| Progress::Explaining(explain::Progress::new(subject).into())) {
-            Progress::LookingForVictims(looking) => looking,
-            Progress::Explaining(mut explaining) => {
-                match explain_for_preemption(cluster, subject, grounds, &mut explaining, budget) {
-                    Ok(looking) => Box::new(looking),
-                    Err(Unfinished) => {
-                        *progress = Some(Progress::Explaining(explaining));
-                        return Err(Unfinished);
-                    }
-                }
-            }
-        };
-    let (report, hunt) = &mut *looking;
-    match hunt.run(report, cluster, subject, inputs, budget) {
-        Ok(plan) => Ok((looking.0, plan)),
-        Err(Unfinished) => {
-            *progress = Some(Progress::LookingForVictims(looking));
-            Err(Unfinished)
+    let so_far = progress.take().unwrap_or_else(|| Progress::Explaining(explain::Progress::new(subject).into()));
+    let mut looking = match so_far {
+        Progress::LookingForVictims(looking) => looking,
+        Progress::Explaining(mut explaining) => {
+            let Ok(looking) = explain_for_preemption(cluster, subject, grounds, &mut explaining, budget) else {
+                *progress = Some(Progress::Explaining(explaining));
+                return Err(Unfinished);
+            };
+            Box::new(looking)
         }
-    }
+    };
+    let Ok(plan) = looking.search.run(&mut looking.report, cluster, subject, inputs, budget) else {
+        *progress = Some(Progress::LookingForVictims(looking));
+        return Err(Unfinished);
+    };
+    Ok((looking.report, plan))
 }
 
 /// Whether the cluster has as much free as the pod takes, however that is scattered.
@@ -220,14 +218,14 @@ fn has_scattered_room(cluster: &mut Cluster, subject: Subject, budget: &mut Budg
     Ok(footprints.iter().any(|footprint| footprint.gpus <= free + 1e-6))
 }
 
-/// Also returns the search for victims, on those of the grounds that can help.
+/// Explains the refusal, and begins the search for victims on those of the grounds that can help.
 fn explain_for_preemption(
     cluster: &mut Cluster,
     subject: Subject,
     grounds: &[Grounds],
     progress: &mut explain::Progress,
     budget: &mut Budget,
-) -> Result<(Report, Hunt), Unfinished> {
+) -> Result<Explained, Unfinished> {
     let mut useful = Vec::new();
     for &grounds in grounds {
         let can_help = match grounds {
@@ -237,11 +235,13 @@ fn explain_for_preemption(
             }
             Grounds::Guests | Grounds::Reclaim(..) | Grounds::Starving => true,
         };
-        useful.extend(can_help.then_some(grounds));
+        if can_help {
+            useful.push(grounds);
+        }
     }
     let mut report = explain::explain(cluster, subject, progress, budget)?;
     borrow::explain(subject.request.borrowing, &mut report);
-    Ok((report, Hunt::new(useful, progress.take_usable())))
+    Ok(Explained { report, search: Hunt::new(useful, progress.take_usable()) })
 }
 
 /// For a pod that has no place.
@@ -287,16 +287,14 @@ pub fn refused(
     };
     let reserve = reserve::consider(cluster, workload, subject, &refusal.report, inputs);
     let has_reservation = inputs.leader.reservations.of(subject.pod.key()).is_some();
-    let group = match found {
-        _ if has_reservation || matches!(reserve, Reserve::Start { .. }) => {
-            Group::of_its_own(subject.pod.key(), wakes_on(&refusal.report, subject, &Found::Filtered))
-        }
-        Found::NoRoom => {
-            Group { signature: demand_signature(subject, cluster), wakes_on: wakes_on(&refusal.report, subject, found) }
-        }
-        _ => Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) },
+    let group = if has_reservation || matches!(reserve, Reserve::Start { .. }) {
+        Group::of_its_own(subject.pod.key(), wakes_on(&refusal.report, subject, &Found::Filtered))
+    } else {
+        let signature = if let Found::NoRoom = found { demand_signature(subject, cluster) } else { signature };
+        Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) }
     };
     let is_slow = has_slow_filters || workload.is_costly || budget.met_costly_work();
-    let (claims, precedence) = (subject.request.claims.clone(), subject.request.precedence);
+    let claims = subject.request.claims.clone();
+    let precedence = subject.request.precedence;
     Ok(Decision::Wait(Wait { group, refusal, claims, reserve, precedence, is_slow }))
 }

@@ -73,7 +73,7 @@ impl Budget {
 
     /// Whether both make the same team.
     pub fn promises_as(&self, other: &Budget) -> bool {
-        (&self.team, &self.selector, self.created) == (&other.team, &other.selector, other.created)
+        self.team == other.team && self.selector == other.selector && self.created == other.created
     }
 }
 

@@ -1,4 +1,4 @@
-//! ResourceClaims.
+//! What is kept of ResourceClaims: what they ask for, where they are allocated, and for which pods.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -49,6 +49,13 @@ pub fn foreign_device(driver: &str, pool: &str, device: &str) -> ForeignDevice {
     [driver, pool, device].join("/").into()
 }
 
+/// The pod for which Kubernetes has made a claim from a template.
+pub struct MadeFor {
+    pub pod_uid: Arc<str>,
+    /// The name of the entry in the pod's `spec.resourceClaims`.
+    pub entry: String,
+}
+
 pub struct Claim {
     pub version: Version,
     pub spec: Arc<Spec>,
@@ -59,8 +66,8 @@ pub struct Claim {
     pub deleting: bool,
     /// Whether a Tessera controller made the allocation.
     pub by_tessera: bool,
-    /// For a claim from a template that nothing has reserved yet: the UID of its pod, and its name in that pod.
-    pub made_for: Option<Box<(Arc<str>, String)>>,
+    /// Only for a claim from a template that nothing has reserved yet.
+    pub made_for: Option<Box<MadeFor>>,
     pub foreign_devices: Box<[ForeignDevice]>,
 }
 
@@ -188,7 +195,7 @@ impl Claims {
         let deleting = claim.metadata.deletion_timestamp.is_some();
         let made_for = match (claim.owner_references().first(), claim.annotations().get(ANNOTATION_POD_CLAIM)) {
             (Some(owner), Some(entry)) if reserved_for == ReservedFor::Nobody && !deleting => {
-                Some(Box::new((owner.uid.as_str().into(), entry.clone())))
+                Some(Box::new(MadeFor { pod_uid: owner.uid.as_str().into(), entry: entry.clone() }))
             }
             _ => None,
         };
@@ -214,7 +221,7 @@ impl Claims {
     fn index(&mut self, claim: &Claim, present: bool) {
         let key = &claim.version.key;
         if let Some(made_for) = &claim.made_for {
-            self.made_for.set(made_for.0.clone(), key, present);
+            self.made_for.set(made_for.pod_uid.clone(), key, present);
         }
         for device in &claim.foreign_devices {
             self.foreign_holders.set(device.clone(), key, present);

@@ -68,7 +68,7 @@ impl Gangs {
         member.membership.size.map(|size| size as usize).or_else(|| self.sizes.get(&member.gang).copied())
     }
 
-    /// What the pod says of its gang, if that binds it to other pods.
+    /// What the pod says of its gang, if that ties it to other pods. A gang of one pod does not.
     pub fn binding<'a>(&self, pod: &'a PodInfo) -> Option<&'a Member> {
         let member = pod.gang.as_deref()?;
         (self.size_for(member)? > 1 || member.membership.same.is_some()).then_some(member)
@@ -94,8 +94,12 @@ impl Gangs {
         self.change(&member.gang, |gang| {
             gang.began = if gang.pods.is_empty() { pod.created } else { gang.began.min(pod.created) };
             gang.pods.insert(pod.key().clone());
-            gang.bound += usize::from(pod.node.is_some());
-            gang.marks += usize::from(member.marks_eviction);
+            if pod.node.is_some() {
+                gang.bound += 1;
+            }
+            if member.marks_eviction {
+                gang.marks += 1;
+            }
         });
     }
 
@@ -107,8 +111,12 @@ impl Gangs {
             if !stays {
                 gang.pods.remove(old.key());
             }
-            gang.bound -= usize::from(old.node.is_some());
-            gang.marks -= usize::from(member.marks_eviction);
+            if old.node.is_some() {
+                gang.bound -= 1;
+            }
+            if member.marks_eviction {
+                gang.marks -= 1;
+            }
         });
     }
 
@@ -125,10 +133,14 @@ impl Gangs {
     /// Stores or removes a pod that has succeeded at the second `ended`, and returns its gang.
     pub fn set_succeeded(&mut self, pod: &Key, member: Option<Member>, ended: i64) -> Option<Key> {
         if let Some(earlier) = self.succeeded_in.remove(pod) {
-            self.change(&earlier, |gang| drop(gang.succeeded.remove(pod)));
+            self.change(&earlier, |gang| {
+                gang.succeeded.remove(pod);
+            });
         }
         let Member { gang: key, owner, .. } = member?;
-        self.change(&key, |gang| drop(gang.succeeded.insert(pod.clone(), Succeeded { owner, ended })));
+        self.change(&key, |gang| {
+            gang.succeeded.insert(pod.clone(), Succeeded { owner, ended });
+        });
         self.succeeded_in.insert(pod.clone(), key.clone());
         Some(key)
     }

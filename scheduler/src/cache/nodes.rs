@@ -42,7 +42,7 @@ impl NodeInfo {
 
     /// The taints in the node's spec that keep pods off.
     pub fn hard_taints(&self) -> &[Taint] {
-        &self.facts.taints[usize::from(self.cordoned)..]
+        if self.cordoned { &self.facts.taints[1..] } else { &self.facts.taints }
     }
 }
 

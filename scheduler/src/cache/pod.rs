@@ -176,19 +176,19 @@ fn named_claims(pod: &Pod) -> BTreeMap<String, String> {
 fn owner(pod: &Pod, namespace: &str) -> Option<Owner> {
     let reference = pod.owner_references().iter().find(|reference| reference.controller == Some(true))?;
     let revision = |label: &str| pod.labels().get(label).cloned().unwrap_or_default();
-    let (kind, name, revision) = match reference.kind.as_str() {
+    let owner = |kind, name: &str, revision| Owner { kind, key: Key::new(namespace, name), revision };
+    match reference.kind.as_str() {
         "ReplicaSet" => {
             let hash = revision("pod-template-hash");
             match reference.name.strip_suffix(&format!("-{hash}")) {
-                Some(deployment) => ("Deployment", deployment, hash),
-                None => ("ReplicaSet", reference.name.as_str(), String::new()),
+                Some(deployment) => Some(owner("Deployment", deployment, hash)),
+                None => Some(owner("ReplicaSet", &reference.name, String::new())),
             }
         }
-        "StatefulSet" => ("StatefulSet", reference.name.as_str(), revision("controller-revision-hash")),
-        "DaemonSet" => ("DaemonSet", reference.name.as_str(), revision("controller-revision-hash")),
-        _ => return None,
-    };
-    Some(Owner { kind, key: Key::new(namespace, name), revision })
+        "StatefulSet" => Some(owner("StatefulSet", &reference.name, revision("controller-revision-hash"))),
+        "DaemonSet" => Some(owner("DaemonSet", &reference.name, revision("controller-revision-hash"))),
+        _ => None,
+    }
 }
 
 fn bound_at(pod: &Pod) -> Option<i64> {
@@ -338,7 +338,7 @@ impl PodInfo {
         owners.is_some_and(|(own, others)| own.is_other_revision_of(others)) && other.created <= self.created
     }
 
-    /// Whether other pods' filters can tell the two apart.
+    /// Whether the two are the same to other pods' filters.
     pub fn looks_like(&self, other: &PodInfo) -> bool {
         self.version.uid == other.version.uid
             && self.labels == other.labels

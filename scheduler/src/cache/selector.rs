@@ -12,7 +12,9 @@ pub struct Selector(Vec<Expression>);
 
 impl Hash for Selector {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.iter().for_each(|expression| expression.to_string().hash(state));
+        for expression in &self.0 {
+            expression.to_string().hash(state);
+        }
     }
 }
 

@@ -63,7 +63,7 @@ impl ForeignSlices {
         let keys = self.by_node.get(&Some(node.clone())).chain(self.by_node.get(&None));
         let mut slices = Vec::from_iter(keys.filter_map(|key| self.by_key.get_key_value(key)));
         slices.sort_by_key(|(key, slice)| (&slice.driver, &slice.pool, -slice.pool_generation, *key));
-        let pools = slices.chunk_by(|(_, a), (_, b)| a.driver == b.driver && a.pool == b.pool);
+        let pools = slices.chunk_by(|(_, left), (_, right)| left.driver == right.driver && left.pool == right.pool);
         let current =
             pools.flat_map(|pool| pool.iter().filter(|(_, slice)| slice.pool_generation == pool[0].1.pool_generation));
         current.copied().collect()

@@ -83,7 +83,9 @@ impl VolumeAffinity {
         if selector.node_selector_terms.iter().any(has_only_fields) {
             return None;
         }
-        selector.node_selector_terms.iter_mut().for_each(|term| term.match_fields = None);
+        for term in &mut selector.node_selector_terms {
+            term.match_fields = None;
+        }
         Some(VolumeAffinity(selector))
     }
 
@@ -210,40 +212,44 @@ fn replace<K: Hash + Eq, V: PartialEq>(map: &mut FxHashMap<K, V>, key: K, value:
     true
 }
 
+fn binding_of(claim: &PersistentVolumeClaim, volume_name: Option<&str>) -> Binding {
+    if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) {
+        return Binding::Lost;
+    }
+    if claim.metadata.deletion_timestamp.is_some() {
+        return Binding::Deleting;
+    }
+    let annotations = claim.annotations();
+    match (volume_name, annotations.get(SELECTED_NODE)) {
+        (None | Some(""), Some(node)) => Binding::Provisioning(node.as_str().into()),
+        (None | Some(""), None) => Binding::Unbound,
+        (Some(volume), _) if annotations.contains_key(BIND_COMPLETED) => Binding::Bound(volume.into()),
+        (Some(volume), _) => Binding::Naming(volume.into()),
+    }
+}
+
 /// Each setter takes `None` for an object that is gone, and returns whether a filter could notice the change.
 impl Storage {
+    fn read_claim(&mut self, claim: &PersistentVolumeClaim) -> Option<VolumeClaim> {
+        let spec = claim.spec.as_ref()?;
+        let class = claim.annotations().get(BETA_CLASS).or(spec.storage_class_name.as_ref());
+        let controller = claim.owner_references().iter().find(|owner| owner.controller == Some(true));
+        Some(VolumeClaim {
+            binding: binding_of(claim, spec.volume_name.as_deref()),
+            traits: self.traits.intern(Traits {
+                class: class.cloned().unwrap_or_default(),
+                access_modes: spec.access_modes.clone().unwrap_or_default(),
+                is_block: spec.volume_mode.as_deref() == Some("Block"),
+                attributes_class: spec.volume_attributes_class_name.clone().unwrap_or_default(),
+            }),
+            bytes: bytes(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get("storage"))),
+            selector: Selector::of(spec.selector.as_ref()).map(Box::new),
+            controller: controller.map(|owner| owner.uid.as_str().into()),
+        })
+    }
+
     pub fn set_claim(&mut self, key: &Key, claim: Option<&PersistentVolumeClaim>) -> bool {
-        let claim = claim.and_then(|claim| {
-            let spec = claim.spec.as_ref()?;
-            let annotations = claim.annotations();
-            let binding = match (spec.volume_name.as_deref(), annotations.get(SELECTED_NODE)) {
-                _ if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) => {
-                    Binding::Lost
-                }
-                _ if claim.metadata.deletion_timestamp.is_some() => Binding::Deleting,
-                (None | Some(""), Some(node)) => Binding::Provisioning(node.as_str().into()),
-                (None | Some(""), None) => Binding::Unbound,
-                (Some(volume), _) if annotations.contains_key(BIND_COMPLETED) => Binding::Bound(volume.into()),
-                (Some(volume), _) => Binding::Naming(volume.into()),
-            };
-            let controller = claim.owner_references().iter().find(|owner| owner.controller == Some(true));
-            Some(VolumeClaim {
-                binding,
-                traits: self.traits.intern(Traits {
-                    class: annotations
-                        .get(BETA_CLASS)
-                        .or(spec.storage_class_name.as_ref())
-                        .cloned()
-                        .unwrap_or_default(),
-                    access_modes: spec.access_modes.clone().unwrap_or_default(),
-                    is_block: spec.volume_mode.as_deref() == Some("Block"),
-                    attributes_class: spec.volume_attributes_class_name.clone().unwrap_or_default(),
-                }),
-                bytes: bytes(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()?.get("storage"))),
-                selector: Selector::of(spec.selector.as_ref()).map(Box::new),
-                controller: controller.map(|owner| owner.uid.as_str().into()),
-            })
-        });
+        let claim = claim.and_then(|claim| self.read_claim(claim));
         replace(&mut self.claims, key.clone(), claim)
     }
 

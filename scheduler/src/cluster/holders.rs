@@ -93,8 +93,10 @@ impl Holders {
         let mut unsynced = std::mem::take(&mut self.unsynced);
         unsynced.retain(|gpu, _| !is_in_sync(self.is_needed(gpu), nodes.holder(gpu)));
         let mut due = Vec::new();
-        for (gpu, retry) in unsynced.iter_mut().filter(|(_, retry)| retry.as_ref().is_none_or(|retry| retry.at <= now))
-        {
+        for (gpu, retry) in &mut unsynced {
+            if retry.as_ref().is_some_and(|retry| now < retry.at) {
+                continue;
+            }
             let delay = retry.as_ref().map_or(FIRST_RETRY, |retry| (retry.delay * 2).min(LONGEST_RETRY));
             *retry = Some(Retry { at: now + delay, delay });
             due.push(gpu.clone());

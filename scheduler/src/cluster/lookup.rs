@@ -40,10 +40,8 @@ pub fn members_of<'a>(gang: &'a Gang, cluster: &'a Cluster) -> impl Iterator<Ite
 
 /// The device name and the fault of each faulty GPU that the claim has a part of.
 pub fn faults_under<'a>(claim: &Key, node: &str, cluster: &'a Cluster) -> Vec<(&'a str, &'a str)> {
-    let (Some(claim), Some(gpu_node)) = (cluster.cache.claims.get(claim), cluster.snapshot.allocator.fleet.node(node))
-    else {
-        return Vec::new();
-    };
+    let Some(claim) = cluster.cache.claims.get(claim) else { return Vec::new() };
+    let Some(gpu_node) = cluster.snapshot.allocator.fleet.node(node) else { return Vec::new() };
     let held = cluster.snapshot.pods.on(node).held.iter().filter(|held| held.claim == claim.version.uid);
     let gpus = held.filter_map(|held| gpu_node.gpus().get(held.gpu));
     gpus.filter_map(|gpu| Some((gpu.name.as_str(), gpu.fault()?))).collect()

@@ -69,32 +69,32 @@ impl Commit<'_> {
 
     fn writes(&self, ticket: Ticket, request: &ResolvedRequest, placement: &Placement) -> Vec<ClaimWrite> {
         let may_reserve = self.may_reserve_claims();
-        let claims = request.claims.iter().zip(&request.demand.needs).enumerate();
-        let writes = claims.filter_map(|(position, (key, need))| {
-            let claim = self.cluster.cache.claims.get(key)?;
-            let is_its_own = claim.made_for.as_ref().is_some_and(|made_for| made_for.0 == self.pod.version.uid);
+        let mut writes = Vec::new();
+        for (position, (key, need)) in request.claims.iter().zip(&request.demand.needs).enumerate() {
+            let Some(claim) = self.cluster.cache.claims.get(key) else { continue };
+            let is_its_own = claim.made_for.as_ref().is_some_and(|made_for| made_for.pod_uid == self.pod.version.uid);
             let mut allocation = placement.allocation(position, need, Time(Default::default()));
             if request.tenure == Tenure::Lent {
                 let results = allocation.devices.iter_mut().flat_map(|devices| devices.results.iter_mut().flatten());
-                results
-                    .zip(&placement.picks)
-                    .for_each(|(result, pick)| result.device = lent_name(&placement.device_id(pick)));
+                for (result, pick) in results.zip(&placement.picks) {
+                    result.device = lent_name(&placement.device_id(pick));
+                }
             }
-            Some(ClaimWrite {
+            writes.push(ClaimWrite {
                 ticket,
                 claim: claim.version.clone(),
                 has_finalizer: claim.has_finalizer,
                 allocation,
                 reserve_for: (may_reserve && is_its_own).then(|| self.pod.version.clone()),
-            })
-        });
-        writes.collect()
+            });
+        }
+        writes
     }
 
     /// Enters the holds of the writes, as far as it can. The webhook may have approved something since the last sync.
     fn assume(&self, serve: &Serve) -> Result<(), String> {
         let mut state = self.cluster.admission.lock();
-        serve.writes.iter().try_for_each(|write| {
+        for write in &serve.writes {
             if !state.ledger.holds_of(&write.claim.uid).is_empty() {
                 return Err(format!("claim {} is being allocated by another", write.claim.key));
             }
@@ -103,18 +103,22 @@ impl Commit<'_> {
                 state.charge(&write.claim.key, &held, Force::Binding)?;
                 state.ledger.enter(&write.claim, HoldState::Assumed(serve.ticket), held, self.now);
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     /// Ends the reservations that have lost a GPU to the pod. It has left room for those that preempt and are as important.
     pub(super) fn displace_reservations(&mut self, node: &str, gpus: &BTreeSet<String>, precedence: Precedence) {
         let gang = self.cluster.cache.gangs.binding(self.pod).map(|member| &member.gang);
-        let others = self.leader.reservations.on(node).filter(|(owner, _)| *owner != self.pod.key());
-        let others = others.filter(|(_, other)| gang.is_none() || other.gang.as_ref() != gang);
-        let others = others.filter(|(_, other)| other.plan().is_none() || other.precedence < precedence);
-        let displaced = others.filter(|(_, reservation)| reservation.gpus.iter().any(|gpu| gpus.contains(gpu)));
-        for owner in Vec::from_iter(displaced.map(|(owner, _)| owner.clone())) {
+        let mut displaced = Vec::new();
+        for (owner, other) in self.leader.reservations.on(node) {
+            let is_own = owner == self.pod.key() || (gang.is_some() && other.gang.as_ref() == gang);
+            let was_left_room = other.plan().is_some() && other.precedence >= precedence;
+            if !is_own && !was_left_room && other.gpus.iter().any(|gpu| gpus.contains(gpu)) {
+                displaced.push(owner.clone());
+            }
+        }
+        for owner in displaced {
             self.leader.revoke_reservation(&owner, self.now + self.cluster.settings.reserve_after, self.cluster);
         }
     }
@@ -149,7 +153,8 @@ impl Commit<'_> {
             self.displace_reservations(&placement.node, &gpus, request.precedence);
         }
         self.cluster.sync();
-        if self.cluster.learned.insert(self.pod.key().clone()) && request.tenure == Tenure::Own {
+        let is_first_placement = self.cluster.learned.insert(self.pod.key().clone());
+        if is_first_placement && request.tenure == Tenure::Own {
             self.cluster.learn(self.pod, &placement.node, &placement.held());
         }
 

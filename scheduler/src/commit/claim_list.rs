@@ -19,7 +19,8 @@ pub fn full_list(pod: &PodInfo, pending: &Pending, cache: &ClusterCache) -> Opti
     let mut made = Vec::from_iter(cache.claims.made_for.get(&pod.version.uid));
     made.sort();
     let own = made.into_iter().filter(|key| key.namespace() == pod.key().namespace());
-    let entries = own.filter_map(|key| Some((cache.claims.get(key)?.made_for.as_ref()?.1.clone(), key.name().into())));
+    let entries =
+        own.filter_map(|key| Some((cache.claims.get(key)?.made_for.as_ref()?.entry.clone(), key.name().into())));
     // The cache does not keep for which entry a claim was made once that is reserved.
     let mut list = pending.named_claims.clone();
     list.retain(|_, name| {

@@ -27,11 +27,11 @@ use crate::leader::LeaderState;
 use crate::queue::{Group, State, Workload};
 use crate::reservations::{Plan, Purpose};
 
-/// A gang's pods are made one after another, so it is told that it lacks some only after this long.
+/// A gang's pods are made one after another, so they get an event about the missing ones only after this long.
 const TELL_INCOMPLETE_AFTER: Duration = Duration::from_secs(2);
 /// How long the GPUs are kept for a member that kube-scheduler allocates.
 const RESERVE_FOR_PINNED: Duration = Duration::from_secs(60);
-/// The rest after a long trial, for each unit of its work. Such trials then take a tenth of the time.
+/// The backoff after a long trial, for each unit of its work. Such trials then take a tenth of the time.
 const REST_FOR_A_UNIT: Duration = Duration::from_micros(1);
 
 /// What applying one gang's decision touches.
@@ -104,14 +104,10 @@ impl GangCommit<'_> {
     /// Parks the members that wait. Only the first is woken, at `timer` or by a change in `wakes_on`.
     fn park(&mut self, explanation: Option<&Explanation>, wakes_on: Changes, timer: Instant) {
         let group = Group::of_its_own(&self.roster.member.gang, wakes_on);
-        let mut first = Some((State::Unschedulable(group), timer));
+        let mut is_first = true;
         for pod in &self.roster.ready {
-            if self
-                .leader
-                .queue
-                .get(pod.key())
-                .is_some_and(|workload| matches!(workload.state, State::Writing(_) | State::Backoff))
-            {
+            let state = self.leader.queue.get(pod.key()).map(|workload| workload.state);
+            if matches!(state, Some(State::Writing(_) | State::Backoff)) {
                 continue;
             }
             self.with_member(pod, |commit, mut workload| {
@@ -121,12 +117,13 @@ impl GangCommit<'_> {
                 }
                 workload.refusal = None;
                 workload.is_slow = false;
-                let retell = workload.tell_from.filter(|from| commit.now < *from);
-                match first.take() {
-                    Some((state, timer)) => {
-                        commit.leader.queue.put(workload, state, retell.into_iter().chain([timer]).min())
-                    }
-                    None => commit.leader.queue.put(workload, State::Gated, None),
+                if is_first {
+                    is_first = false;
+                    let next_event = workload.tell_from.filter(|from| commit.now < *from);
+                    let timer = next_event.map_or(timer, |next_event| next_event.min(timer));
+                    commit.leader.queue.put(workload, State::Unschedulable(group), Some(timer));
+                } else {
+                    commit.leader.queue.put(workload, State::Gated, None);
                 }
             });
         }
@@ -135,9 +132,8 @@ impl GangCommit<'_> {
     /// Ends the reservations of the members that have not started.
     fn end_reservations(&mut self) {
         let own = self.leader.reservations.of_gang(&self.roster.member.gang);
-        for pod in
-            Vec::from_iter(own.into_iter().filter(|(_, own)| !own.is_for_delegated()).map(|(pod, _)| pod.clone()))
-        {
+        let not_started = own.into_iter().filter(|(_, reservation)| !reservation.is_for_delegated());
+        for pod in Vec::from_iter(not_started.map(|(pod, _)| pod.clone())) {
             self.leader.reservations.end(&pod, self.cluster);
         }
     }
@@ -167,7 +163,8 @@ impl GangCommit<'_> {
             })
         };
         let explanation = self.roster.ready.iter().find(is_refused).map(|pod| {
-            let (gang, pod) = (self.roster.name(), pod.key().name());
+            let gang = self.roster.name();
+let pod = pod.key().name();
             let message = format!("Gang {gang} cannot start, since the API server refuses a write for pod {pod}. Its events have the answer. Waiting helps only if that is mended.");
             Explanation::new(Obstacle::WriteRefused, message, false)
         });
@@ -185,7 +182,9 @@ impl GangCommit<'_> {
                 serve
             });
             let Some(serve) = prepared.flatten() else {
-                serves.iter().for_each(|(_, serve)| self.cluster.release_assumed(serve));
+                for (_, serve) in &serves {
+                    self.cluster.release_assumed(serve);
+                }
                 return self.park(None, Changes::empty(), self.now + AFTER_LOST_RACE);
             };
             serves.push((seat, serve));
@@ -257,14 +256,30 @@ impl GangCommit<'_> {
         let claims = victims.iter().filter_map(|victim| cache.pod_at(victim)).flat_map(|pod| &pod.claims);
         let mut freed = BTreeSet::from_iter(claims.filter_map(|key| Some(&cache.claims.get(key)?.version.uid)));
         let mut victims = victims.clone();
-        let plans = seats.iter().filter_map(|seat| {
-            let placement = seat.placement.as_ref()?;
-            let held = self.cluster.snapshot.pods.on(&placement.node).held.iter().map(|held| &held.claim);
-            let freed_here = held.filter(|claim| freed.remove(claim)).cloned().collect();
+        let mut plans = Vec::new();
+        for seat in seats {
+            let Some(placement) = &seat.placement else { continue };
+            let mut freed_here = Vec::new();
+            for held in &self.cluster.snapshot.pods.on(&placement.node).held {
+                freed_here.extend(freed.take(&held.claim).cloned());
+            }
             let plan = Plan::new(&seat.pod, placement, *grounds, freed_here, self.cluster);
-            Some((seat, Plan { victims: std::mem::take(&mut victims), ..plan }))
-        });
-        plans.collect()
+            plans.push((seat, Plan { victims: std::mem::take(&mut victims), ..plan }));
+        }
+        plans
+    }
+
+    /// Replaces the members' plans, up to the first that has none for the same GPUs and victims. Returns whether all had.
+    /// What the plans will add to the team's account grows as the victims' claims are freed.
+    fn renew_plans(&mut self, plans: &[(&Seat, Plan)]) -> bool {
+        for (seat, plan) in plans {
+            let gpus = plan.devices.iter().map(|device| device.gpu.clone()).collect();
+            let is_renewed = self.leader.reservations.renew_plan(seat.pod.key(), plan, &gpus, self.cluster);
+            if !is_renewed {
+                return false;
+            }
+        }
+        true
     }
 
     fn preempt(&mut self, room: &Room) {
@@ -272,11 +287,7 @@ impl GangCommit<'_> {
         let placements = || seats.iter().filter_map(|seat| seat.placement.as_ref());
         let plans = self.plans(room);
         let Some(&(first, _)) = plans.first() else { return self.park(None, Changes::empty(), self.now + RECONSIDER) };
-        // What the plans will add to the team's account grows as the victims' claims are freed.
-        let is_renewed = plans.iter().all(|(seat, plan)| {
-            let gpus = plan.devices.iter().map(|device| device.gpu.clone()).collect();
-            self.leader.reservations.renew_plan(seat.pod.key(), plan, &gpus, self.cluster)
-        });
+        let is_renewed = self.renew_plans(&plans);
         if !is_renewed {
             tracing::info!(gang = %self.roster.member.gang, victims = victims.len(), "preempting");
             self.reserve(seats, |seat| {
@@ -285,7 +296,9 @@ impl GangCommit<'_> {
             });
         }
         self.leader.evict_for(&first.pod, victims, *grounds, self.cluster, self.now);
-        seats.iter().for_each(|seat| self.cluster.quotas.admit(seat.pod.key()));
+        for seat in seats {
+            self.cluster.quotas.admit(seat.pod.key());
+        }
         self.stop_waiting();
         let nodes = BTreeSet::from_iter(placements().map(|placement| &placement.node)).len();
         let place = format!("{nodes} node{} for gang {}", if nodes == 1 { "" } else { "s" }, self.roster.name());
@@ -293,6 +306,7 @@ impl GangCommit<'_> {
         self.park(Some(&explanation), Changes::ROOM | Changes::NODES | Changes::OTHER_DEVICES, self.now + TRY_AGAIN);
     }
 
+    /// Returns when GPUs may be reserved, if that is not yet.
     fn save(&mut self, saving: ReservationChange) -> Option<Instant> {
         match saving {
             ReservationChange::AsItIs => {}
@@ -319,8 +333,9 @@ impl GangCommit<'_> {
         let mut refusals = 0;
         for pod in &self.roster.ready {
             if let Some(workload) = self.leader.queue.get_mut(pod.key())
-                && !std::mem::take(&mut workload.refused_on).is_empty()
+                && !workload.refused_on.is_empty()
             {
+                workload.refused_on.clear();
                 refusals = refusals.max(workload.scheduler_refusals);
             }
         }
@@ -332,8 +347,8 @@ impl GangCommit<'_> {
         self.state.refused_since.get_or_insert(now);
         let save_from = self.save(saving);
         let start_over = self.start_over();
-        let rest = (work > TURN).then(|| now + REST_FOR_A_UNIT * work.min(u32::MAX.into()) as u32);
-        self.state.retry_from = start_over.max(rest);
+        let backoff_end = (work > TURN).then(|| now + REST_FOR_A_UNIT * work.min(u32::MAX.into()) as u32);
+        self.state.retry_from = start_over.max(backoff_end);
         if let Some(placeholders) = placeholders {
             self.state.placeholders = placeholders;
         }

@@ -29,10 +29,7 @@ const STEERING_WEIGHT: i32 = 100;
 pub fn next_look(workload: &Workload, waiting_pods: usize, now: Instant) -> Instant {
     let interval =
         workload.refusal.as_ref().map_or(RECONSIDER, |refusal| wait::interval(&refusal.report, waiting_pods));
-    let reserve_from = match workload.reserve {
-        ReserveTiming::From(from) => Some(from),
-        ReserveTiming::NotRefusedYet | ReserveTiming::Tried { .. } => None,
-    };
+    let reserve_from = workload.reserve.pause_end();
     let good_until = workload.refusal.as_ref().and_then(|refusal| refusal.report.good_until);
     let deadlines =
         [reserve_from, workload.tell_from, good_until].into_iter().flatten().filter(|deadline| *deadline > now);
@@ -135,7 +132,7 @@ impl Commit<'_> {
         }
     }
 
-    /// What the pod is told, which for one with a reservation is that.
+    /// What the pod's event says. For a pod that has a reservation, it is about the reservation.
     fn explanation(&self, wait: &Wait) -> Explanation {
         let report = &wait.refusal.report;
         let mut explanation = report.explanation.clone();
@@ -215,7 +212,8 @@ impl Commit<'_> {
                 ResolvedRequest { claims: wait.claims.clone(), precedence: wait.precedence, ..Default::default() };
             self.keep(&placement, &request, Purpose::Delegated, RESERVE_FOR_DELEGATED);
         }
-        let steer = self.pending.rules.preferred().iter().cloned().chain([preference_for(&placement.node)]).collect();
+        let mut steer = self.pending.rules.preferred().to_vec();
+        steer.push(preference_for(&placement.node));
         self.park(workload, wait, Some(steer));
     }
 }

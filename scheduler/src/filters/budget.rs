@@ -32,9 +32,9 @@ impl<'a> Barred<'a> {
 
     pub fn check(&self, context: Context<'a>, node: &NodeInfo) -> Result<(), Block<'a>> {
         let is_on_node = |model: u32| context.pods.models_on(&node.name).iter().any(|(own, _)| *own == model);
-        self.0
-            .iter()
-            .find(|(model, _)| is_on_node(*model))
-            .map_or(Ok(()), |(_, excess)| Err(Block::OverBudget(*excess)))
+        match self.0.iter().find(|(model, _)| is_on_node(*model)) {
+            Some((_, excess)) => Err(Block::OverBudget(*excess)),
+            None => Ok(()),
+        }
     }
 }

@@ -34,15 +34,26 @@ struct Search<'a, 'b> {
     steps: u32,
 }
 
+/// Whether two devices of one claim have equal values for each constraint, or different ones where that is `distinct`.
+fn meet_constraints(distinct: &[bool], candidate: &Candidate, other: &Candidate) -> bool {
+    let values = candidate.values.iter().zip(&other.values);
+    distinct.iter().zip(values).all(|(must_differ, values)| match values {
+        (Some(own), Some(others)) if *must_differ => own != others,
+        (Some(own), Some(others)) => own == others,
+        _ => true,
+    })
+}
+
 impl<'a> Search<'a, '_> {
+    /// Whether a claim can have this device beside those that have been picked.
     fn allows(&self, claim: usize, candidate: &Candidate) -> bool {
-        let constraints = &self.claims[claim].1.distinct;
         let goes_with = |&(others_claim, other): &(usize, &Candidate)| {
-            let mut values = constraints.iter().zip(candidate.values.iter().zip(&other.values));
-            let is_same_request = others_claim == claim && other.request == candidate.request;
-            (other.device != candidate.device || (!candidate.is_exclusive && !is_same_request))
-                && (others_claim != claim
-                    || values.all(|(distinct, (a, b))| a.is_none() || b.is_none() || (a == b) != *distinct))
+            let is_same_claim = others_claim == claim;
+            let is_same_request = is_same_claim && other.request == candidate.request;
+            if other.device == candidate.device && (candidate.is_exclusive || is_same_request) {
+                return false;
+            }
+            !is_same_claim || meet_constraints(&self.claims[claim].1.distinct, candidate, other)
         };
         let is_taken = candidate.is_exclusive && (self.is_taken)(&candidate.device);
         !candidate.is_tainted && !is_taken && self.picks.iter().all(goes_with)
@@ -53,12 +64,13 @@ impl<'a> Search<'a, '_> {
         let Some((_, matches)) = self.claims.get(claim) else { return true };
         let Some(counts) = matches.counts.get(request) else { return self.meet(claim + 1, 0) };
         counts.iter().enumerate().any(|(alternative, count)| {
-            let suits = |candidate: &&Candidate| (candidate.request, candidate.alternative) == (request, alternative);
+            let suits = |candidate: &&Candidate| candidate.request == request && candidate.alternative == alternative;
             let open = Vec::from_iter(self.candidates[claim].iter().copied().filter(suits));
             self.take(claim, request, &open, count.unwrap_or(open.len().max(1)))
         })
     }
 
+    /// Picks `count` of the `open` devices for this request, and meets all requests that follow.
     fn take(&mut self, claim: usize, request: usize, open: &[&'a Candidate], count: usize) -> bool {
         self.steps += 1;
         if self.steps > MAX_STEPS {
@@ -106,8 +118,13 @@ impl<'a> OtherDevices<'a> {
                 let claim = context.cache.claims.get(key).filter(|claim| claim.reach.is_none())?;
                 Some((key, matcher.get(&claim.spec)?))
             };
-            let claims =
-                Vec::from_iter(placed.pod.claims.iter().filter_map(unallocated).filter(|(key, _)| seen.insert(key)));
+            let mut claims = Vec::new();
+            for (key, matches) in placed.pod.claims.iter().filter_map(unallocated) {
+                let is_new = seen.insert(key);
+                if is_new {
+                    claims.push((key, matches));
+                }
+            }
             if let Some(node) = context.cache.nodes.get(&placed.node)
                 && !claims.is_empty()
                 && let Some(picks) = find(context, &claims, node, &|device| devices.is_taken(device))

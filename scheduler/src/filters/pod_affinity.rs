@@ -106,10 +106,14 @@ impl<'a> AffinityCounts<'a> {
             }
         }
         for term in self.required_anti {
-            matching(context, term).for_each(|placed| self.unwanted.add(context, term, placed, 1));
+            for placed in matching(context, term) {
+                self.unwanted.add(context, term, placed, 1);
+            }
         }
         for (weight, term) in context.pod.affinity.iter().flat_map(|own| &own.preferred) {
-            matching(context, term).for_each(|placed| self.scores.add(context, term, placed, *weight));
+            for placed in matching(context, term) {
+                self.scores.add(context, term, placed, *weight);
+            }
         }
     }
 
@@ -148,10 +152,10 @@ impl<'a> AffinityCounts<'a> {
             return if self.matches_all_required(self.context.pod) { Ok(()) } else { Err(Block::NoPodToJoin) };
         }
         let is_met = |term: &Term| self.wanted.at(node).any(|(key, _)| key == term.topology_key);
-        self.required
-            .iter()
-            .find(|term| !is_met(term))
-            .map_or(Ok(()), |term| Err(Block::FarFromPods(&term.topology_key)))
+        match self.required.iter().find(|term| !is_met(term)) {
+            Some(term) => Err(Block::FarFromPods(&term.topology_key)),
+            None => Ok(()),
+        }
     }
 
     pub fn check_anti(&self, node: &NodeInfo) -> Result<(), Block<'a>> {

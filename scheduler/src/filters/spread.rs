@@ -62,7 +62,8 @@ impl<'a> Counted<'a> {
         }
         let has_empty_domain = counts.len() < domains.len().max(spread.min_domains);
         let lowest = if has_empty_domain { 0 } else { counts.values().copied().min().unwrap_or(0) };
-        Counted { spread, domains, counts, lowest, own: spread.selects(&context.pod.labels).into() }
+        let own = if spread.selects(&context.pod.labels) { 1 } else { 0 };
+        Counted { spread, domains, counts, lowest, own }
     }
 
     fn count(&self, domain: &str) -> i32 {

@@ -12,11 +12,17 @@ use crate::cache::pod::Volume as PodVolume;
 use crate::cache::storage::{Binding, Volume, VolumeAffinity, VolumeClaim};
 use crate::object::Key;
 
+struct BoundClaim<'a> {
+    key: &'a Key,
+    volume: &'a Volume,
+    /// Whether the volume's zone labels count. They do not for an ephemeral volume.
+    heeds_zone: bool,
+}
+
 /// The pod's PersistentVolumeClaims.
 pub struct Volumes<'a> {
     context: Context<'a>,
-    /// Each with whether its volume's zone labels count, which they do not for an ephemeral volume.
-    bound: Vec<(&'a Key, &'a Volume, bool)>,
+    bound: Vec<BoundClaim<'a>>,
     unbound: Bindings<'a>,
     limits: limits::Wanted<'a>,
 }
@@ -28,11 +34,8 @@ impl<'a> Volumes<'a> {
         let mut bound = Vec::new();
         let mut unbound: Vec<(&Key, &VolumeClaim)> = Vec::new();
         for volume in &context.pod.volumes {
-            let (key, is_ephemeral) = match volume {
-                PodVolume::Claim(key) => (key, false),
-                PodVolume::Ephemeral(key) => (key, true),
-                PodVolume::Disk(_) => continue,
-            };
+            let (PodVolume::Claim(key) | PodVolume::Ephemeral(key)) = volume else { continue };
+            let is_ephemeral = matches!(volume, PodVolume::Ephemeral(_));
             let Some(claim) = storage.claims.get(key) else {
                 return Err(if is_ephemeral { Block::VolumeClaimUnbound(key) } else { Block::VolumeClaimMissing(key) });
             };
@@ -45,7 +48,7 @@ impl<'a> Volumes<'a> {
                 Binding::Lost => return Err(Block::VolumeClaimUnusable(key, "has lost its volume")),
                 Binding::Deleting => return Err(Block::VolumeClaimUnusable(key, "is being deleted")),
                 Binding::Bound(name) => match storage.volumes.get(name) {
-                    Some(volume) => bound.push((key, volume, !is_ephemeral)),
+                    Some(volume) => bound.push(BoundClaim { key, volume, heeds_zone: !is_ephemeral }),
                     None => return Err(Block::VolumeClaimUnusable(key, "is bound to a volume that does not exist")),
                 },
                 Binding::Unbound | Binding::Provisioning(_) if waits_for_consumer => unbound.push((key, claim)),
@@ -62,16 +65,16 @@ impl<'a> Volumes<'a> {
 
     /// Labels that the pod's node must have, each with the values that will do.
     pub fn required_labels(&self) -> impl Iterator<Item = (&'a str, Vec<&'a str>)> {
-        let affinities = self.bound.iter().filter_map(|(_, volume, _)| volume.affinity.as_deref());
+        let affinities = self.bound.iter().filter_map(|claim| claim.volume.affinity.as_deref());
         let labels = affinities.flat_map(VolumeAffinity::required_labels);
         labels.map(|(key, values)| (key, values.iter().map(String::as_str).collect()))
     }
 
     /// Whether each claim has a volume that the node can reach, or can get one.
     pub fn check_reach(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
-        for &(claim, volume, heeds_zone) in &self.bound {
+        for &BoundClaim { key, volume, heeds_zone } in &self.bound {
             if !volume.is_reachable_from(node) || (heeds_zone && !zone::agrees(volume, node)) {
-                return Err(Block::VolumeElsewhere(claim));
+                return Err(Block::VolumeElsewhere(key));
             }
         }
         self.unbound.check(node)

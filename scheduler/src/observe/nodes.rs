@@ -47,7 +47,8 @@ impl Observed for GpuNode {
         scheduler.reconcilers.evictions.set_requests(&name, &status.evictions, now);
         scheduler.reconcilers.faults.set_node(&name, Some(status), now);
         let cluster = &mut scheduler.cluster;
-        if cluster.snapshot.allocator.fleet.set_gpus(&name, status) {
+        let has_changed = cluster.snapshot.allocator.fleet.set_gpus(&name, status);
+        if has_changed {
             cluster.apply_taint_rules(&name);
             cluster.news.changes |= Changes::NODES;
         }

@@ -1,4 +1,4 @@
-//! Pods.
+//! Takes pods into the cache, the quotas and the reconcilers.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -31,7 +31,9 @@ fn note_old_names(scheduler: &mut Scheduler, pod: &Pod, spec: &PodSpec, info: &P
     for (_, template) in templates(spec, info.key().namespace()) {
         template.charge(&mut amounts);
     }
-    if cluster.quotas.set_charge(info.key(), Charge::new(amounts, spec, is_untranslated || !is_gated(spec))) {
+    let charge = Charge::new(amounts, spec, is_untranslated || !is_gated(spec));
+    let has_more_room = cluster.quotas.set_charge(info.key(), charge);
+    if has_more_room {
         cluster.news.changes |= Changes::QUOTA;
     }
     let is_unschedulable = info.pending.as_ref().is_some_and(|pending| pending.unschedulable.is_some());
@@ -82,8 +84,11 @@ impl Observed for Pod {
             }
         }
         let has_devices = info.node.is_some() && !info.claims.is_empty();
-        if has_devices && !was_bound && !cluster.learned.remove(&key) {
-            cluster.unlearned.insert(key.clone());
+        if has_devices && !was_bound {
+            let was_learned_from = cluster.learned.remove(&key);
+            if !was_learned_from {
+                cluster.unlearned.insert(key.clone());
+            }
         }
         // A guest can be evicted only once it is bound.
         if !was_bound && info.node.as_ref().is_some_and(|node| cluster.snapshot.loans.lent.contains_key(node)) {
@@ -112,7 +117,8 @@ impl Observed for Pod {
         if key.namespace() == cluster.settings.namespace {
             cluster.cache.placeholders.remove(key.name());
         }
-        if cluster.quotas.set_charge(key, None) {
+        let has_more_room = cluster.quotas.set_charge(key, None);
+        if has_more_room {
             cluster.news.changes |= Changes::QUOTA;
         }
         note_departure(cluster, key, now);

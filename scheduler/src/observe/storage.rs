@@ -18,7 +18,8 @@ trait Stored: kube::Resource {
 }
 
 fn set<K: Stored>(scheduler: &mut Scheduler, key: &Key, object: Option<&K>) {
-    if K::store(&mut scheduler.cluster.cache.storage, key, object) {
+    let has_changed = K::store(&mut scheduler.cluster.cache.storage, key, object);
+    if has_changed {
         scheduler.cluster.news.changes |= Changes::STORAGE;
     }
 }

@@ -36,12 +36,19 @@ impl Lines {
     /// Returns the line that the pod has joined.
     pub fn insert(&mut self, pod: Order) -> Line {
         let line = self.teams.selecting(pod.key.namespace()).first().copied();
-        self.len += usize::from(self.lines.entry(line).or_default().insert(pod));
+        let is_new = self.lines.entry(line).or_default().insert(pod);
+        if is_new {
+            self.len += 1;
+        }
         line
     }
 
     pub fn remove(&mut self, line: Line, pod: &Order) {
-        self.len -= usize::from(self.lines.get_mut(&line).is_some_and(|pods| pods.remove(pod)));
+        let Some(pods) = self.lines.get_mut(&line) else { return };
+        let was_in_line = pods.remove(pod);
+        if was_in_line {
+            self.len -= 1;
+        }
     }
 
     /// The first of all by priority and age.

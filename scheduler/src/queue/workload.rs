@@ -53,6 +53,14 @@ pub enum ReserveTiming {
 }
 
 impl ReserveTiming {
+    /// The time before which no GPUs are reserved, if one is set.
+    pub fn pause_end(self) -> Option<Instant> {
+        match self {
+            ReserveTiming::From(from) => Some(from),
+            ReserveTiming::NotRefusedYet | ReserveTiming::Tried { .. } => None,
+        }
+    }
+
     pub fn is_due(self, generation: u64, now: Instant) -> bool {
         match self {
             ReserveTiming::NotRefusedYet => false,

@@ -12,12 +12,20 @@ use crate::effect::Effect;
 use crate::leader::LeaderState;
 use crate::snapshot::Accounts;
 
-/// The first namespace that the team shares with another for one model, and the two teams, the older first.
-fn first_overlap(team: u32, accounts: &Accounts) -> Option<(&str, u32, u32)> {
+/// A namespace that two teams select for one model.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Overlap<'a> {
+    namespace: &'a str,
+    older: u32,
+    newer: u32,
+}
+
+/// Of the team's overlaps, the first by namespace.
+fn first_overlap(team: u32, accounts: &Accounts) -> Option<Overlap<'_>> {
     let overlaps = accounts.teams.namespaces_of(team).filter_map(|namespace| {
         let mut selecting = accounts.teams.selecting(namespace).iter().copied();
         let other = selecting.find(|other| *other != team && accounts.count_same_model(team, *other))?;
-        Some((namespace, team.min(other), team.max(other)))
+        Some(Overlap { namespace, older: team.min(other), newer: team.max(other) })
     });
     overlaps.min()
 }
@@ -31,8 +39,9 @@ fn conditions(team: u32, accounts: &Accounts) -> Vec<Condition> {
         Condition::new(CONDITION_READY, false, "NoSuchModel", message.into())
     };
     let overlapping = match first_overlap(team, accounts) {
-        Some((namespace, older, newer)) => {
-            let (older, newer) = (&accounts.team(older).name, &accounts.team(newer).name);
+        Some(Overlap { namespace, older, newer }) => {
+            let older = &accounts.team(older).name;
+            let newer = &accounts.team(newer).name;
             let message = format!(
                 "Budgets {older} and {newer} both select namespace {namespace}. Its GPUs count against the older one, \
                  {older}. Change a selector or the namespace's labels."
@@ -100,7 +109,8 @@ pub fn statuses<'a>(cluster: &'a Cluster, leader: &LeaderState) -> Vec<(&'a Stri
 
 pub fn write_statuses(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
     for (name, budget, status) in statuses(cluster, leader) {
-        if budget.status.as_ref() != Some(&status) && leader.budget_writes.start(name, now) {
+        if budget.status.as_ref() != Some(&status) && leader.budget_writes.is_over(name, now) {
+            leader.budget_writes.start(name, now);
             leader.effects.push(Effect::WriteBudgetStatus(name.clone(), status));
         }
     }

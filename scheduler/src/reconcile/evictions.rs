@@ -53,7 +53,8 @@ fn bound_elsewhere(pod: &Key, cluster: &Cluster) -> Option<(Mismatch, String)> {
 }
 
 pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
-    if leader.evictions.start(&pod.uid, now) {
+    if leader.evictions.is_over(&pod.uid, now) {
+        leader.evictions.start(&pod.uid, now);
         leader.events.record(&pod.key, QueuedEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         leader.effects.push(Effect::Evict(pod));
     }
@@ -61,7 +62,8 @@ pub fn evict(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
 
 /// A guest has agreed to go at any time, so no disruption budget keeps it.
 pub fn evict_guest(pod: Version, why: &str, leader: &mut LeaderState, now: Instant) {
-    if leader.evictions.start(&pod.uid, now) {
+    if leader.evictions.is_over(&pod.uid, now) {
+        leader.evictions.start(&pod.uid, now);
         leader.events.record(&pod.key, QueuedEvent::warning(&pod, "GpuEvicted", format!("Evicting the pod: {why}")));
         let victims = vec![pod];
         let evictions = effect::Evictions { preemptor: None, overridden: victims.clone(), victims, marks: Vec::new() };
@@ -127,7 +129,8 @@ impl Evictions {
         }
         let late = self.starting.iter().filter(|(_, since)| now - **since >= EVICT_AFTER);
         for (mismatch, _) in late.filter_map(|(pod, _)| bound_elsewhere(pod, cluster)) {
-            if leader.confirmations.start(&mismatch.pod.uid, now) {
+            if leader.confirmations.is_over(&mismatch.pod.uid, now) {
+                leader.confirmations.start(&mismatch.pod.uid, now);
                 leader.effects.push(Effect::Confirm(mismatch));
             }
         }

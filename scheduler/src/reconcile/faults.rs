@@ -34,7 +34,8 @@ fn is_down_after_failure(container: &ContainerStatus) -> bool {
 
 /// A container without a GPU says nothing about the work of the others.
 fn claims_of_crashed_containers(pod: &Pod, namespace: &str) -> Vec<Key> {
-    let (Some(spec), Some(status)) = (&pod.spec, &pod.status) else { return Vec::new() };
+    let Some(spec) = &pod.spec else { return Vec::new() };
+    let Some(status) = &pod.status else { return Vec::new() };
     let statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
     let mut names = Vec::new();
     for crashed in statuses.filter(|container| is_down_after_failure(container)) {

@@ -25,9 +25,10 @@ fn left_behind<'a>(gang: &'a Gang, cluster: &'a Cluster) -> Vec<&'a Arc<PodInfo>
     }
     let bound = members_of(gang, cluster).filter(|pod| pod.node.is_some());
     let Some(first) = bound.min_by_key(|pod| pod.bound_at) else { return Vec::new() };
-    let Some(member) = first.gang.as_deref().filter(|member| member.was_started && !gang.was_whole) else {
+    let Some(member) = first.gang.as_deref() else { return Vec::new() };
+    if !member.was_started || gang.was_whole {
         return Vec::new();
-    };
+    }
     let size = cluster.cache.gangs.size_for(member).unwrap_or(0);
     if gang.bound + gang.succeeded_beside(member) >= size {
         return Vec::new();

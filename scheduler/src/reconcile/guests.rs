@@ -27,14 +27,19 @@ pub struct Guests {
 
 /// The node's guests that have no owner, if the pod has room there without them.
 fn guests_in_the_way<'a>(pod: &PodInfo, node: &Node, cluster: &'a Cluster) -> Option<Vec<&'a Arc<PodInfo>>> {
-    pod.pending.as_ref().filter(|pending| pending.unschedulable.is_some())?.rules.check(node).ok()?;
+    let pending = pod.pending.as_ref()?;
+    if pending.unschedulable.is_none() || pending.rules.check(node).is_err() {
+        return None;
+    }
     let occupancy = cluster.snapshot.pods.on(&node.name);
     let has_owner = |gpu| occupancy.held.iter().any(|held| held.gpu == gpu && held.tenure == Tenure::Own);
     let is_alone =
         |other: &PodInfo| is_guest(other, cluster) && !parts_of(other, cluster).any(|held| has_owner(held.gpu));
     let guests = Vec::from_iter(occupancy.pods.iter().filter(|other| !other.deleting && is_alone(other)));
     let mut free = node.free();
-    guests.iter().for_each(|guest| free += guest.requests.resources);
+    for guest in &guests {
+        free += guest.requests.resources;
+    }
     (!guests.is_empty() && node.offline.is_none() && free.lacks(pod.requests.resources).is_none()).then_some(guests)
 }
 
@@ -62,8 +67,7 @@ impl Guests {
         });
         waiting.sort();
         for pod in waiting.iter().filter_map(|key| cache.pods.get(key)) {
-            let mut names =
-                snapshot.loans.exposed.keys().filter(|name| leader.cleared_nodes.until(name, now).is_none());
+            let mut names = snapshot.loans.exposed.keys().filter(|name| leader.cleared_nodes.is_over(name, now));
             let found = names
                 .find_map(|name| Some((name, guests_in_the_way(pod, snapshot.allocator.fleet.node(name)?, cluster)?)));
             let Some((node, guests)) = found else { continue };

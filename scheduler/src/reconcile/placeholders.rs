@@ -31,12 +31,14 @@ pub fn sync(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
     let for_gangs = leader.gangs.values().flat_map(|gang| &gang.placeholders).take(MAX_FOR_GANGS);
     wanted.extend(for_gangs.map(|placeholder| (&placeholder.name, placeholder)));
     for (name, placeholder) in wanted.iter().filter(|(name, _)| !existing.contains(**name)) {
-        if leader.own_objects.start(name, now) {
+        if leader.own_objects.is_over(name, now) {
+            leader.own_objects.start(name, now);
             leader.effects.push(Effect::CreatePlaceholder((*placeholder).clone()));
         }
     }
     for name in existing.iter().filter(|name| !wanted.contains_key(name)) {
-        if leader.own_objects.start(name, now) {
+        if leader.own_objects.is_over(name, now) {
+            leader.own_objects.start(name, now);
             leader.effects.push(Effect::DeletePlaceholder(name.clone()));
         }
     }

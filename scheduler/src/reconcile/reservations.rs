@@ -15,7 +15,7 @@ use crate::reservations::{Purpose, Reservation};
 fn adopt(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
     for record in Vec::from_iter(cluster.cache.records_by_hand.values().cloned()) {
         let key = Key::new("", &record.name);
-        if leader.reservations.of(&key).is_some() || leader.record_deletions.until(&record.name, now).is_some() {
+        if leader.reservations.of(&key).is_some() || !leader.record_deletions.is_over(&record.name, now) {
             continue;
         }
         let reservation = Reservation {
@@ -52,7 +52,8 @@ pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
             }
             Some(record) => {
                 current.insert(&record.name);
-                if !reservation.is_recorded && leader.own_objects.start(&record.name, now) {
+                if !reservation.is_recorded && leader.own_objects.is_over(&record.name, now) {
+                    leader.own_objects.start(&record.name, now);
                     leader.effects.push(Effect::CreateRecord(record.clone()));
                 }
             }
@@ -64,7 +65,8 @@ pub fn review(cluster: &mut Cluster, leader: &mut LeaderState, now: Instant) {
         }
     }
     for name in records.iter().filter(|name| !current.contains(name)) {
-        if leader.record_deletions.start(name, now) {
+        if leader.record_deletions.is_over(name, now) {
+            leader.record_deletions.start(name, now);
             leader.effects.push(Effect::DeleteRecord(name.clone()));
         }
     }

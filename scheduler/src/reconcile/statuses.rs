@@ -46,7 +46,8 @@ impl BoundPods {
 
     pub fn repair(&self, leader: &mut LeaderState, now: Instant) {
         for (key, Pieces { pod, list, templated_claims }) in &self.0 {
-            if list.len() == *templated_claims && leader.status_writes.start(key, now) {
+            if list.len() == *templated_claims && leader.status_writes.is_over(key, now) {
+                leader.status_writes.start(key, now);
                 leader.effects.push(Effect::ListClaims(pod.clone(), list.clone()));
             }
         }

@@ -56,7 +56,7 @@ impl Untranslated {
     }
 
     /// Replaces the pods that were created while no controller ran, or before their namespace had its label. A later
-    /// one is only told, since its replacement might be missed again, and so on for good.
+    /// one only gets an event, since its replacement might be missed again, and so on for good.
     pub fn repair(&mut self, leader: &mut LeaderState, now: Instant) {
         for stuck in self.pods.values_mut().filter(|stuck| now - stuck.seen >= SAME_TIME) {
             let Some(&labelled) = self.namespaces.get(stuck.pod.key.namespace()) else { continue };
@@ -68,7 +68,8 @@ impl Untranslated {
                     format!("The pod was created while Tessera did not translate its GPU resources. {outcome}");
                 leader.events.record(&stuck.pod.key, QueuedEvent::warning(&stuck.pod, "GpuNotTranslated", message));
             }
-            if replaces && leader.evictions.start(&stuck.pod.uid, now) {
+            if replaces && leader.evictions.is_over(&stuck.pod.uid, now) {
+                leader.evictions.start(&stuck.pod.uid, now);
                 leader.effects.push(Effect::Evict(stuck.pod.clone()));
             }
         }

@@ -21,7 +21,8 @@ pub fn collect(cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
     let old = claims.unreserved.iter().filter(|(_, since)| now - **since >= COLLECT_AFTER);
     for claim in old.filter_map(|(key, _)| claims.get(key)) {
         let key = &claim.version.key;
-        if !is_wanted(cluster, key, claim.reach.as_ref()) && leader.claim_writes.start(key, now) {
+        if !is_wanted(cluster, key, claim.reach.as_ref()) && leader.claim_writes.is_over(key, now) {
+            leader.claim_writes.start(key, now);
             leader.effects.push(Effect::Deallocate(claim.version.clone()));
         }
     }

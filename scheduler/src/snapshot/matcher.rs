@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::NodeSelector;
-use k8s_openapi::api::resource::v1::{Device, DeviceClaim, DeviceSubRequest};
+use k8s_openapi::api::resource::v1::{Device, DeviceClaim, DeviceConstraint, DeviceSubRequest};
 use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::pod::selects;
@@ -69,6 +69,15 @@ pub struct Matches {
 /// Why only kube-scheduler can judge a claim.
 type Unjudged = String;
 
+/// The attribute of a constraint, if that applies to this entry of this request.
+fn constrained_attribute(constraint: &DeviceConstraint, request: &str, entry: &str) -> Option<String> {
+    let names = constraint.requests.as_deref().unwrap_or_default();
+    if !names.is_empty() && !names.iter().any(|name| name == entry || name == request) {
+        return None;
+    }
+    constraint.match_attribute.clone().or(constraint.distinct_attribute.clone())
+}
+
 impl Matches {
     fn compile(spec: &Spec, catalog: &mut Catalog) -> Result<Matches, Unjudged> {
         let claim: DeviceClaim = serde_json::from_str(&spec.devices).map_err(|error| error.to_string())?;
@@ -87,18 +96,12 @@ impl Matches {
                 let all = of_class.iter().flatten().chain(entry.selectors.iter().flatten());
                 let compiled = all.filter_map(|selector| Some(catalog.selector(&selector.cel.as_ref()?.expression)));
                 let selectors = compiled.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
-                let attributes = constraints.iter().map(|constraint| {
-                    let names = constraint.requests.as_deref().unwrap_or_default();
-                    let applies = names.is_empty() || names.contains(&name) || names.contains(&written.name);
-                    if applies {
-                        constraint.match_attribute.clone().or(constraint.distinct_attribute.clone())
-                    } else {
-                        None
-                    }
-                });
-                let attributes = attributes.collect();
+                let attributes = constraints
+                    .iter()
+                    .map(|constraint| constrained_attribute(constraint, &written.name, &name))
+                    .collect();
                 let wants_all = entry.allocation_mode.as_deref() == Some("All");
-                counts.push((!wants_all).then(|| entry.count.unwrap_or(1).max(1) as usize));
+                counts.push(if wants_all { None } else { Some(entry.count.unwrap_or(1).max(1) as usize) });
                 matches.entries.push(Entry { request, alternative, is_admin, selectors, written: entry, attributes });
             }
             matches.counts.push(counts);

@@ -120,10 +120,9 @@ impl Placements {
         if self.accounts.are_kept() {
             let before = self.by_node.get(node).map_or(&[][..], |occupancy| &occupancy.held);
             for (parts, sign) in [(before, -1), (&held[..], 1)] {
-                parts
-                    .iter()
-                    .filter_map(|part| part.charge.as_deref())
-                    .for_each(|charge| self.accounts.count(*charge, sign));
+                for charge in parts.iter().filter_map(|part| part.charge.as_deref()) {
+                    self.accounts.count(*charge, sign);
+                }
             }
         }
         self.change_node(node, |occupancy| occupancy.held = held);
@@ -131,7 +130,9 @@ impl Placements {
 
     /// Starts the accounts anew. Every node has to be counted again.
     pub fn reset_accounts(&mut self, accounts: Accounts) {
-        self.by_node.values_mut().flat_map(|occupancy| &mut occupancy.held).for_each(|held| held.charge = None);
+        for held in self.by_node.values_mut().flat_map(|occupancy| &mut occupancy.held) {
+            held.charge = None;
+        }
         self.models.clear();
         self.promises.clear();
         self.accounts = accounts;

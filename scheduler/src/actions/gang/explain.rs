@@ -16,7 +16,8 @@ use crate::placeholder::{Placeholder, would_a_node_help};
 use crate::queue::Report;
 use crate::snapshot::Excess;
 
-fn opening(roster: &Roster) -> String {
+/// The first words of each message.
+fn introduction(roster: &Roster) -> String {
     match roster.started {
         0 => format!("Gang {} starts only with {}", roster.name(), count_pods(roster.size)),
         started => {
@@ -36,12 +37,12 @@ pub fn incomplete(roster: &Roster) -> Explanation {
         "those get ready; `kubectl gpu why` says what each waits for"
     });
     let more = if roster.started > 0 { " more" } else { "" };
-    let message = format!("{}, and has {}{more} ready{unready}. {outlook}", opening(roster), roster.ready.len());
+    let message = format!("{}, and has {}{more} ready{unready}. {outlook}", introduction(roster), roster.ready.len());
     Explanation::new(Obstacle::GangIncomplete, message, false)
 }
 
 pub fn over_quota(roster: &Roster, of_member: Explanation) -> Explanation {
-    let message = format!("{}, which a quota must let in together. {}", opening(roster), of_member.message);
+    let message = format!("{}, which a quota must let in together. {}", introduction(roster), of_member.message);
     Explanation { message, ..of_member }
 }
 
@@ -49,13 +50,12 @@ pub fn over_quota(roster: &Roster, of_member: Explanation) -> Explanation {
 fn over_budget(party: &Party, cluster: &Cluster) -> Option<Explanation> {
     let pods = &cluster.snapshot.pods;
     let promised = pods.promised_to_others(&party.roster.member.gang);
-    let excesses: Vec<Excess> = party
-        .charges(cluster)
-        .into_iter()
-        .map(|charge| pods.accounts.check(charge, &promised).err())
-        .collect::<Option<_>>()?;
+    let mut excesses = Vec::new();
+    for charge in party.charges(cluster) {
+        excesses.push(pods.accounts.check(charge, &promised).err()?);
+    }
     let of_all = explain::of_block(&Block::OverBudget(excesses.into_iter().max_by_key(Excess::can_pass)?));
-    Some(Explanation { message: format!("{}. {}", opening(party.roster), of_all.message), ..of_all })
+    Some(Explanation { message: format!("{}. {}", introduction(party.roster), of_all.message), ..of_all })
 }
 
 /// How many members like this one the nodes would hold if they were empty, within one value of the shared label.
@@ -79,7 +79,19 @@ fn for_lack_of_room(lead: &str, detail: &str, outlook: Outlook) -> Explanation {
     }
 }
 
-/// The snapshot has the members that have room, and `next` is the first that has none.
+/// A placeholder has no other needs. If the member had, its placeholder might find a node and run.
+fn needs_only_cpu_and_memory(applicant: &Applicant) -> bool {
+    let pod = applicant.pod;
+    pod.claims.is_empty()
+        && pod.volumes.is_empty()
+        && pod.ports.is_empty()
+        && pod.affinity.is_none()
+        && pod.requests.others.is_empty()
+        && applicant.pending.spread.is_empty()
+}
+
+/// The snapshot has the members that have room, and `next` is the first that has none. Also returns whether a new node
+/// would help.
 fn explain_next(
     party: &Party,
     seats: &[Seat],
@@ -92,22 +104,15 @@ fn explain_next(
     let within = roster.same.as_ref().map_or(String::new(), |label| format!(" on nodes that share one {label}"));
     let lead = format!(
         "{}, and there is room for {} of the {} that wait{within}",
-        opening(roster),
+        introduction(roster),
         seats.len(),
         party.applicants.len()
     );
     if !next.needs_gpus() {
         let detail = format!("No node suits pod {name}, which needs no GPU, or has the CPU and memory for it.");
         let outlook = Outlook::OnlyIf("such a node gets room or is added");
-        // A placeholder has none of these needs, so it would find a node and run.
-        let pod = next.pod;
-        let is_plain = pod.claims.is_empty()
-            && pod.volumes.is_empty()
-            && pod.ports.is_empty()
-            && pod.affinity.is_none()
-            && pod.requests.others.is_empty()
-            && next.pending.spread.is_empty();
-        return Ok((Report::new(for_lack_of_room(&lead, &detail, outlook)), is_plain && roster.same.is_none()));
+        let wants_placeholders = needs_only_cpu_and_memory(next) && roster.same.is_none();
+        return Ok((Report::new(for_lack_of_room(&lead, &detail, outlook)), wants_placeholders));
     }
     let mut own = Budget::new(TURN + 20 * cluster.snapshot.allocator.fleet.len() as u64);
     let mut progress = Progress::new(next.subject());
@@ -161,7 +166,9 @@ pub fn no_room(
         return Ok((Report::new(explain::gave_up()), Vec::new()));
     };
     let checkpoint = cluster.snapshot.checkpoint();
-    seats.iter().for_each(|seat| seat.take(cluster));
+    for seat in seats {
+        seat.place(cluster);
+    }
     let explained = explain_next(party, seats, next, cluster, budget);
     cluster.snapshot.rollback(checkpoint);
     let (mut report, would_a_node_help) = explained?;

@@ -55,8 +55,8 @@ impl Seat {
         self.placement.is_some() && self.request.delegated.is_none()
     }
 
-    /// The caller rolls back.
-    pub fn take(&self, cluster: &mut Cluster) {
+    /// Tries the member on its node. The caller rolls back.
+    pub fn place(&self, cluster: &mut Cluster) {
         match (&self.placement, &self.node) {
             (Some(placement), _) => cluster.snapshot.place(self.pod.clone(), placement),
             (None, Some(node)) => cluster.snapshot.place_with(self.pod.clone(), node, []),
@@ -75,9 +75,20 @@ impl Applicant<'_> {
     }
 }
 
-/// A member that must join others comes after them, and one without GPUs cannot then take the CPUs beside those.
-fn turn_of(pod: &PodInfo, needs_gpus: bool) -> (bool, bool) {
-    (pod.affinity.as_ref().is_some_and(|affinity| !affinity.required.is_empty()), !needs_gpus)
+/// The order in which members are placed. Fields are compared in order, and less comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct PlacingOrder {
+    /// A member that must join others comes after them.
+    has_required_affinity: bool,
+    /// One without GPUs comes last, so that it cannot take the CPUs beside the GPUs.
+    needs_no_gpus: bool,
+}
+
+impl PlacingOrder {
+    fn of(pod: &PodInfo, needs_gpus: bool) -> PlacingOrder {
+        let has_required_affinity = pod.affinity.as_ref().is_some_and(|affinity| !affinity.required.is_empty());
+        PlacingOrder { has_required_affinity, needs_no_gpus: !needs_gpus }
+    }
 }
 
 impl<'a> Party<'a> {
@@ -108,7 +119,7 @@ impl<'a> Party<'a> {
         }
         party.applicants.sort_by_key(|applicant| {
             let size = applicant.request.footprints.first().map_or(0, |footprint| amount(footprint.gpus));
-            (turn_of(applicant.pod, applicant.needs_gpus()), Reverse(size))
+            (PlacingOrder::of(applicant.pod, applicant.needs_gpus()), Reverse(size))
         });
         party.set_precedence(cluster);
         if let Some(lead) = party.lead() {
@@ -122,7 +133,7 @@ impl<'a> Party<'a> {
         Ok(party)
     }
 
-    /// The first member that needs GPUs, which is among the largest.
+    /// The *lead*: the first member that needs GPUs, which is among the largest.
     pub fn lead(&self) -> Option<&Applicant<'a>> {
         self.applicants.iter().find(|applicant| applicant.needs_gpus())
     }
@@ -174,6 +185,6 @@ impl<'a> Party<'a> {
         let node_of = |pod: &PodInfo| cluster.snapshot.pods.get(pod.key()).map(|placed| placed.node.clone());
         let placed = self.placed.iter().map(|pod| (true, Seat { node: node_of(pod), ..Seat::anywhere(pod) }));
         let all = placed.chain(seats.into_iter().map(|seat| (seat.placement.is_some(), seat)));
-        all.sorted_by_key(|(has_gpus, seat)| turn_of(&seat.pod, *has_gpus)).map(|(_, seat)| seat).collect()
+        all.sorted_by_key(|(has_gpus, seat)| PlacingOrder::of(&seat.pod, *has_gpus)).map(|(_, seat)| seat).collect()
     }
 }

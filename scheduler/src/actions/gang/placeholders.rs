@@ -52,15 +52,15 @@ pub fn for_the_rest(party: &Party, seats: &[Seat], cluster: &Cluster) -> Vec<Pla
     let value_of = |label: &String| cluster.cache.nodes.get(seats.first()?.node.as_ref()?)?.label(label);
     let domain = party.roster.same.as_ref().and_then(|label| Some((label.clone(), value_of(label)?.to_owned())));
     let per_node = per_node(next);
-    let placeholders = (0..lacking).step_by(per_node).take(MAX_FOR_ONE_GANG).map(|first| {
+    let gang = &party.roster.member.gang;
+    let demand = &next.request.demand;
+    let mut placeholders = Vec::new();
+    for first in (0..lacking).step_by(per_node).take(MAX_FOR_ONE_GANG) {
         let count = per_node.min(lacking - first);
         let mut hasher = DefaultHasher::new();
-        (&party.roster.member.gang, &next.request.demand.rules, next.request.demand.resources, &avoided, first, count)
-            .hash(&mut hasher);
-        Placeholder {
-            domain: domain.clone(),
-            ..standing_for(next, count, &avoided, format!("tessera-placeholder-{:016x}", hasher.finish()))
-        }
-    });
-    placeholders.collect()
+        (gang, &demand.rules, demand.resources, &avoided, first, count).hash(&mut hasher);
+        let name = format!("tessera-placeholder-{:016x}", hasher.finish());
+        placeholders.push(Placeholder { domain: domain.clone(), ..standing_for(next, count, &avoided, name) });
+    }
+    placeholders
 }

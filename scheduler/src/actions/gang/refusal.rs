@@ -16,13 +16,13 @@ use crate::actions::{Inputs, total_budget};
 use crate::cluster::Cluster;
 use crate::explanation::Obstacle;
 use crate::placeholder::Placeholder;
-use crate::queue::{Refused, Report, ReserveTiming};
+use crate::queue::{Refused, Report};
 use crate::reservations::{Grounds, Reservation};
 
 /// What becomes of the GPUs that are saved for a gang.
 pub enum ReservationChange {
     AsItIs,
-    /// With when to think of it.
+    /// None are reserved before then.
     NotBefore(Instant),
     Start(Vec<Seat>),
     End,
@@ -103,12 +103,27 @@ fn may_save_from(party: &Party, state: &GangState, cluster: &Cluster, inputs: In
     let first =
         if state.in_part_since.is_some() { inputs.now } else { state.refused_since.unwrap_or(inputs.now) + wait };
     let workloads = party.applicants.iter().filter_map(|applicant| inputs.leader.queue.get(applicant.pod.key()));
-    let pauses = workloads
-        .filter_map(|workload| if let ReserveTiming::From(from) = workload.reserve { Some(from) } else { None });
+    let pauses = workloads.filter_map(|workload| workload.reserve.pause_end());
     pauses.chain([first]).max()
 }
 
 impl Progress {
+    /// Explains the refusal, and keeps those of the `grounds` that can help.
+    fn start(
+        signature: u64,
+        mut grounds: Vec<Grounds>,
+        party: &Party,
+        seats: &[Seat],
+        cluster: &mut Cluster,
+        budget: &mut Budget,
+    ) -> Result<Progress, Unfinished> {
+        let (report, placeholders) = explain::no_room(party, seats, cluster, budget)?;
+        let is_hopeless = !report.explanation.waiting_helps
+            && matches!(report.explanation.obstacle, Obstacle::Gang | Obstacle::Budget | Obstacle::Gpus(_));
+        grounds.retain(|grounds| if *grounds == Grounds::Starving { report.may_reserve } else { !is_hopeless });
+        Ok(Progress { signature, report, placeholders, course: Course::new(grounds), search: None })
+    }
+
     /// The room that can be made or saved. If there is none, the report gains what the gang should know of that.
     fn run(
         &mut self,
@@ -118,19 +133,16 @@ impl Progress {
         budget: &mut Budget,
     ) -> Result<Option<Room>, Unfinished> {
         loop {
-            let search = match &mut self.search {
-                Some(search) => search,
-                none => match self.course.next(&mut self.report, cluster) {
-                    Some(grounds) => none.insert(Search::new(grounds)),
-                    None => return Ok(None),
-                },
-            };
+            if self.search.is_none() {
+                self.search = self.course.next(&mut self.report, cluster).map(Search::new);
+            }
+            let Some(search) = &mut self.search else { return Ok(None) };
             let finding = search.run(party, cluster, inputs, budget)?;
             self.report.cost += search.work;
             let grounds = search.grounds;
             self.search = None;
             if let Some(chosen) = self.course.judge(grounds, finding, &mut self.report, cluster, inputs) {
-                while self.course.next(&mut self.report, cluster).is_some() {}
+                self.course.skip_the_rest(&mut self.report, cluster);
                 return Ok(victims::confirm(&chosen, grounds, party, cluster, inputs));
             }
         }
@@ -175,19 +187,7 @@ pub fn work_out(
     }
     let progress = match &mut state.progress {
         Some(progress) if progress.signature == signature => progress,
-        other => {
-            let (report, placeholders) = explain::no_room(party, seats, cluster, budget)?;
-            let is_hopeless = !report.explanation.waiting_helps
-                && matches!(report.explanation.obstacle, Obstacle::Gang | Obstacle::Budget | Obstacle::Gpus(_));
-            grounds.retain(|grounds| if *grounds == Grounds::Starving { report.may_reserve } else { !is_hopeless });
-            other.insert(Box::new(Progress {
-                signature,
-                report,
-                placeholders,
-                course: Course::new(grounds),
-                search: None,
-            }))
-        }
+        stale => stale.insert(Box::new(Progress::start(signature, grounds, party, seats, cluster, budget)?)),
     };
     match progress.run(party, cluster, inputs, budget)? {
         Some(room) if room.grounds == Grounds::Starving => saving = ReservationChange::Start(room.seats),

@@ -40,6 +40,11 @@ enum Stage {
     Unready,
 }
 
+/// A claim counts even while its name is not known.
+fn has_claims(pod: &PodInfo) -> bool {
+    !pod.claims.is_empty() || pod.pending.as_ref().is_some_and(|pending| !pending.claims_named)
+}
+
 fn stage_of(cluster: &mut Cluster, inputs: Inputs, budget: &mut Budget) -> Result<Stage, Unfinished> {
     let Inputs { pod, pending, .. } = inputs;
     if pending.gate == Gate::Others
@@ -50,7 +55,7 @@ fn stage_of(cluster: &mut Cluster, inputs: Inputs, budget: &mut Budget) -> Resul
         return Ok(Stage::Unready);
     }
     Ok(match ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
-        Err(_told_in_its_own_turn) => Stage::Unready,
+        Err(_explained_in_its_own_turn) => Stage::Unready,
         Ok(request) if request.has_left_its_gang(pending) => Stage::Started,
         Ok(_) => Stage::Ready,
     })
@@ -77,9 +82,7 @@ impl Roster {
             unready: 0,
             gpu_nodes: BTreeSet::new(),
             any_node: None,
-            has_claims: pods
-                .iter()
-                .any(|pod| !pod.claims.is_empty() || pod.pending.as_ref().is_some_and(|pending| !pending.claims_named)),
+            has_claims: pods.iter().any(|pod| has_claims(pod)),
         };
         for pod in pods {
             let stage = match pod.pending.as_deref() {
@@ -93,7 +96,9 @@ impl Roster {
                 Stage::Unready => roster.unready += 1,
             }
             if let Some(placed) = cluster.snapshot.pods.get(pod.key()) {
-                roster.gpu_nodes.extend((!pod.claims.is_empty()).then(|| placed.node.clone()));
+                if !pod.claims.is_empty() {
+                    roster.gpu_nodes.insert(placed.node.clone());
+                }
                 roster.any_node = Some(placed.node.clone());
             }
         }

@@ -50,15 +50,19 @@ struct Spot {
 }
 
 struct Domain {
+    /// The position of its level.
     level: usize,
     value: String,
     /// Its value of the label that all members must share.
     same: Option<String>,
+    /// How many copies of the first member fit on its nodes, and on the preferred ones among those.
     room: usize,
     preferred_room: usize,
+    /// The positions of its nodes that have room.
     spots: Vec<usize>,
 }
 
+/// The domains that may hold a gang, and the order in which they are tried.
 #[derive(Default)]
 pub struct Survey {
     levels: Vec<Level>,
@@ -86,8 +90,11 @@ fn levels(party: &Party, cluster: &mut Cluster) -> Vec<Level> {
     let mut levels = Vec::new();
     if let Some(lead) = party.lead() {
         let per_node = lead.request.footprints.iter().map(|footprint| footprint.per_node).max();
-        levels.extend((!wants_distance(lead) && per_node >= Some(party.count_like(lead))).then_some(Level::Node));
-        levels.extend(sized.sorted_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, label)| Level::Label(label.clone())));
+        if !wants_distance(lead) && per_node >= Some(party.count_like(lead)) {
+            levels.push(Level::Node);
+        }
+        let narrowest_first = sized.sorted_by(|(left, _), (right, _)| left.total_cmp(right));
+        levels.extend(narrowest_first.map(|(_, label)| Level::Label(label.clone())));
     }
     levels.push(same.map_or(Level::Cluster, |label| Level::Label(label.clone())));
     levels
@@ -101,22 +108,20 @@ fn spots(lead: &Applicant, cluster: &mut Cluster, budget: &mut Budget) -> Result
     let (Ok(filters), allocator) = lead.subject().filters(&cluster.cache, &mut cluster.snapshot) else {
         return Ok(Vec::new());
     };
-    let rated = Vec::from_iter(names.into_iter().filter_map(|name| {
-        let node = allocator.fleet.node(&name)?;
-        let copies = Footprint::on(&lead.request.footprints, node)
-            .map_or(1, |footprint| footprint.copies_now(node, demand.resources));
+    let mut rated = Vec::new();
+    for name in names {
+        let Some(node) = allocator.fleet.node(&name) else { continue };
+        let footprint = Footprint::on(&lead.request.footprints, node);
+        let copies = footprint.map_or(1, |footprint| footprint.copies_now(node, demand.resources));
         let copies = if lead.pod.excludes_its_like() { 1 } else { copies.max(1) };
+        // Less is better. A node that fails a filter has no rating.
         let rating = filters.penalty(node).map(|penalty| (Reverse(demand.rules.check(node).unwrap_or(0)), penalty));
-        Some((name, copies, rating))
-    }));
-    let best = rated.iter().filter_map(|(.., rating)| *rating).min();
-    let spot = |(node, copies, rating): (String, usize, Option<_>)| Spot {
-        node,
-        copies,
-        is_preferred: rating.is_some() && rating == best,
-        domains: Vec::new(),
-    };
-    Ok(rated.into_iter().map(spot).collect())
+        rated.push((Spot { node: name, copies, is_preferred: false, domains: Vec::new() }, rating));
+    }
+    let best = rated.iter().filter_map(|(_, rating)| *rating).min();
+    let spots =
+        rated.into_iter().map(|(spot, rating)| Spot { is_preferred: rating.is_some() && rating == best, ..spot });
+    Ok(spots.collect())
 }
 
 impl Level {
@@ -130,7 +135,7 @@ impl Level {
 }
 
 impl Survey {
-    /// Sums the spots up by domain. `wanted` copies on one node make that a domain.
+    /// Sums the nodes' room up by domain. A single node is a domain if it has room for `wanted` copies.
     fn count(&mut self, required: Option<&str>, wanted: usize, cluster: &Cluster) {
         let mut positions: FxHashMap<(usize, &str, Option<&str>), usize> = FxHashMap::default();
         for (at, spot) in self.spots.iter_mut().enumerate() {
@@ -155,7 +160,9 @@ impl Survey {
                 });
                 let domain = &mut self.domains[known];
                 domain.room += spot.copies;
-                domain.preferred_room += if spot.is_preferred { spot.copies } else { 0 };
+                if spot.is_preferred {
+                    domain.preferred_room += spot.copies;
+                }
                 domain.spots.push(at);
                 spot.domains.push(Some(known));
             }
@@ -229,8 +236,9 @@ impl Survey {
             Reverse((spot.is_preferred, Vec::from_iter(within)))
         };
         let spots = domain.spots.iter().map(|at| &self.spots[*at]).map(|spot| (place_of(spot), &spot.node));
-        let spots = Vec::from_iter(spots.sorted_by(|(a, _), (b, _)| a.cmp(b)));
-        let groups = spots.chunk_by(|(a, _), (b, _)| a == b).flat_map(|neighbours| neighbours.chunks(GROUP));
+        let spots = Vec::from_iter(spots.sorted_by(|(left, _), (right, _)| left.cmp(right)));
+        let groups =
+            spots.chunk_by(|(left, _), (right, _)| left == right).flat_map(|neighbours| neighbours.chunks(GROUP));
         groups.map(|group| group.iter().map(|(_, node)| (*node).clone()).collect()).collect()
     }
 

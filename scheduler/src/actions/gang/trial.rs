@@ -111,11 +111,14 @@ impl Sitting<'_> {
                 && node.facts.taints.iter().all(|taint| rules.tolerates(taint))
                 && filters.passes(&node.name)
         };
-        *last = (*last..nodes.len()).chain(0..*last).find(|position| {
+        for position in (*last..nodes.len()).chain(0..*last) {
             budget.spend(3);
-            filters.node(&nodes[*position]).is_some_and(suits)
-        })?;
-        Some(nodes[*last].clone())
+            if filters.node(&nodes[position]).is_some_and(suits) {
+                *last = position;
+                return Some(nodes[position].clone());
+            }
+        }
+        None
     }
 
     fn seat(
@@ -127,25 +130,27 @@ impl Sitting<'_> {
         let mut request = self.request_of(applicant);
         request.match_foreign(cluster, budget)?;
         let subject = Subject { request: &request, ..applicant.subject() };
-        let (node, placement) = if request.demand.needs.is_empty() {
-            let Some(node) = self.without_gpus(cluster, subject, budget) else { return Ok(None) };
-            (node, None)
+        let node: Arc<str>;
+        let mut placement = None;
+        if request.demand.needs.is_empty() {
+            let Some(found) = self.without_gpus(cluster, subject, budget) else { return Ok(None) };
+            node = found;
         } else {
-            let Some(placement) = self.with_gpus(cluster, subject, budget)? else { return Ok(None) };
+            let Some(found) = self.with_gpus(cluster, subject, budget)? else { return Ok(None) };
             // kube-scheduler can allocate only what is published.
-            if cluster.snapshot.check_budgets(applicant.pod.key(), &placement).is_err()
-                || (request.delegated.is_some() && !placement.is_published())
-            {
+            let is_unallocatable = request.delegated.is_some() && !found.is_published();
+            if cluster.snapshot.check_budgets(applicant.pod.key(), &found).is_err() || is_unallocatable {
                 return Ok(None);
             }
-            (placement.node.as_str().into(), Some(placement))
-        };
+            node = found.node.as_str().into();
+            placement = Some(found);
+        }
         self.shared.extend(request.claims.iter().map(|claim| (claim.clone(), node.clone())));
         Ok(Some(Seat { pod: applicant.pod.clone(), request, node: Some(node), placement }))
     }
 }
 
-/// Seats members until one has no room. Each has a budget of its own, since a trial cannot outlast its turn.
+/// Places members until one has no room. Each has a budget of its own, since a trial cannot outlast its turn.
 fn sit_in(party: &Party, area: &Area, cluster: &mut Cluster, budget: &mut Budget) -> Result<Vec<Seat>, Unfinished> {
     let mut sitting = Sitting { area, group: 0, shared: FxHashMap::default(), all_nodes: None };
     let mut seats = Vec::new();
@@ -155,7 +160,7 @@ fn sit_in(party: &Party, area: &Area, cluster: &mut Cluster, budget: &mut Budget
         budget.add(&own);
         budget.spend(WORK_OF_A_SEAT);
         let Some(seat) = seat? else { break };
-        seat.take(cluster);
+        seat.place(cluster);
         seats.push(seat);
     }
     Ok(seats)

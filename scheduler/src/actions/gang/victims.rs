@@ -11,12 +11,12 @@ use std::sync::Arc;
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::budget::{Budget, Unfinished, unlimited};
-use tessera_allocator::{Footprint, GpuSet};
+use tessera_allocator::{Footprint, GpuSet, Node};
 
 use super::party::{Party, Seat};
 use super::trial::{self, Trial};
 use super::{Room, topology};
-use crate::actions::preempt::cheapest::{Candidate, Candidates, MAX_CANDIDATES, members};
+use crate::actions::preempt::cheapest::{Candidate, Candidates, MAX_CANDIDATES, Size, members};
 use crate::actions::preempt::grounds::Finding;
 use crate::actions::preempt::moves;
 use crate::actions::preempt::prospect::{Prospect, take_out};
@@ -44,20 +44,40 @@ type Taken = BTreeMap<Arc<str>, GpuSet>;
 
 /// A unit of victims, as far as it is on one node.
 struct Guest {
+    /// Its position among the victims' units.
     position: usize,
+    /// How much it holds on the node, in GPUs.
     gpus: f64,
+    /// The GPUs that it has a part of.
     on: GpuSet,
+}
+
+impl Guest {
+    /// Reserved GPUs are left out, since the gang would not get them.
+    fn of(position: usize, victims: &Victims, node: &Node, cluster: &Cluster) -> Guest {
+        let mut guest = Guest { position, gpus: 0.0, on: 0 };
+        let here = victims.units[position].iter().filter(|pod| pod.node.as_deref() == Some(node.name.as_str()));
+        for held in here.flat_map(|pod| parts_of(pod, cluster)) {
+            if node.saved & 1 << held.gpu == 0 {
+                guest.gpus += node.size_of(held.gpu, held.part);
+                guest.on |= 1 << held.gpu;
+            }
+        }
+        guest
+    }
 }
 
 /// A node that the gang's first member could run on.
 struct Host {
     name: Arc<str>,
-    /// These two are in GPUs: what is free, and what the member takes.
+    /// What is free, in GPUs.
     free: f64,
-    each: f64,
+    /// What the member takes, in GPUs.
+    per_member: f64,
     guests: Vec<Guest>,
 }
 
+/// The search for a gang's victims on one of the grounds.
 pub struct Search {
     pub grounds: Grounds,
     terms: Option<Terms>,
@@ -87,18 +107,18 @@ fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inp
         cache.gangs.unsettled.iter().filter_map(|gang| cache.gangs.get(gang)).filter(|gang| gang.is_being_evicted());
     let ending = cache.departures.pods().chain(victims).chain(evicted.flat_map(|gang| &gang.pods));
     let with_ending = ending.filter_map(|pod| Some(&snapshot.pods.get(pod)?.node));
-    let nodes = BTreeSet::from_iter(
-        with_ending.chain(cache.departures.nodes()).chain(reservations.plans().map(|plan| &plan.node)).cloned(),
-    );
+    let with_plans = reservations.plans().map(|plan| &plan.node);
+    let nodes = BTreeSet::from_iter(with_ending.chain(cache.departures.nodes()).chain(with_plans).cloned());
     for node in nodes {
         if let Some(prospect) = Prospect::of(&node, cluster, subject, inputs) {
             prospect.enter(&[], cluster, subject);
         }
     }
-    // Single pods that starve would otherwise keep a gang from ever having enough saved at once.
-    for (_, other) in
-        reservations.all().filter(|(_, other)| grounds == Grounds::Starving && other.is_for_starving_alone())
-    {
+    if grounds != Grounds::Starving {
+        return;
+    }
+    // Single pods that starve would otherwise keep a gang from ever having enough reserved at once.
+    for (_, other) in reservations.all().filter(|(_, other)| other.is_for_starving_alone()) {
         if let Some(node) = cluster.snapshot.allocator.fleet.node(&other.node)
             && other.precedence <= subject.request.precedence
         {
@@ -108,6 +128,7 @@ fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inp
 }
 
 impl Bench<'_, '_> {
+    /// Whether the grounds hold: for a reclaim the gang stays within its guarantee, and for a move the victims fit elsewhere.
     fn is_justified(&mut self, seats: &[Seat], victims: &[Arc<PodInfo>], grounds: Grounds) -> Result<bool, Unfinished> {
         let snapshot = &self.cluster.snapshot;
         match grounds {
@@ -120,7 +141,9 @@ impl Bench<'_, '_> {
                     == Ok(Standing::Guaranteed))
             }
             Grounds::Move => {
-                seats.iter().for_each(|seat| seat.take(self.cluster));
+                for seat in seats {
+                    seat.place(self.cluster);
+                }
                 Ok(moves::replace(victims, self.cluster, &mut Budget::new(TURN * victims.len() as u64))?.is_some())
             }
             Grounds::Guests | Grounds::Priority | Grounds::Starving => Ok(true),
@@ -182,14 +205,15 @@ pub fn confirm(
 
 impl Host {
     fn copies_with(&self, freed: f64) -> usize {
-        ((self.free + freed) / self.each + 1e-6) as usize
+        ((self.free + freed) / self.per_member + 1e-6) as usize
     }
 
     fn most_copies(&self) -> usize {
         self.copies_with(self.guests.iter().map(|guest| guest.gpus).sum())
     }
 
-    /// The guests up to this priority that the allowances in `left` let go, and how many members that gains.
+    /// The units up to this priority that the allowances in `left` let go, without those that are `gone` already. Also
+    /// returns how many members the node gains once all of these have gone.
     fn emptied(
         &self,
         highest: i32,
@@ -197,12 +221,45 @@ impl Host {
         left: &mut [i64],
         gone: &FxHashSet<usize>,
     ) -> (Vec<usize>, usize) {
-        let eligible = self.guests.iter().filter(|guest| candidates.all[guest.position].priority <= highest);
-        let going = Vec::from_iter(
-            eligible.filter(|guest| gone.contains(&guest.position) || candidates.draw(guest.position, left)),
-        );
-        let gain = self.copies_with(going.iter().map(|guest| guest.gpus).sum()) - self.copies_with(0.0);
-        (going.iter().map(|guest| guest.position).filter(|position| !gone.contains(position)).collect(), gain)
+        let mut going = Vec::new();
+        let mut freed = 0.0;
+        for guest in self.guests.iter().filter(|guest| candidates.all[guest.position].priority <= highest) {
+            if gone.contains(&guest.position) {
+                freed += guest.gpus;
+                continue;
+            }
+            let is_allowed = candidates.draw(guest.position, left);
+            if is_allowed {
+                freed += guest.gpus;
+                going.push(guest.position);
+            }
+        }
+        let gain = self.copies_with(freed) - self.copies_with(0.0);
+        (going, gain)
+    }
+}
+
+/// What it costs to empty a node. Fields are compared in order, and less is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Price {
+    gains_no_member: bool,
+    /// In thousandths.
+    pods_per_member: usize,
+    priority_sum: i64,
+    mean_bound_at: Option<Reverse<i64>>,
+}
+
+impl Price {
+    fn of(host: &Host, highest: i32, candidates: &Candidates) -> Price {
+        let mut allowances = candidates.allowances.clone();
+        let (going, gain) = host.emptied(highest, candidates, &mut allowances, &FxHashSet::default());
+        let cost = candidates.cost_of(going);
+        Price {
+            gains_no_member: gain == 0,
+            pods_per_member: 1_000 * cost.pods / gain.max(1),
+            priority_sum: cost.priority_sum,
+            mean_bound_at: cost.bound_at_sum.0.checked_div(cost.pods as i64).map(Reverse),
+        }
     }
 }
 
@@ -210,18 +267,7 @@ impl Host {
 /// last, since its pods may only be in the way of CPUs or of smaller members.
 fn in_order(hosts: &[&Host], highest: i32, candidates: &Candidates) -> Vec<Vec<usize>> {
     let mut gone = FxHashSet::default();
-    let price = |host: &&&Host| {
-        let (going, gain) =
-            host.emptied(highest, candidates, &mut candidates.allowances.clone(), &FxHashSet::default());
-        let cost = candidates.cost_of(going);
-        (
-            gain == 0,
-            1_000 * cost.pods / gain.max(1),
-            cost.priority_sum,
-            cost.bound_at_sum.0.checked_div(cost.pods as i64).map(Reverse),
-        )
-    };
-    let hosts = Vec::from_iter(hosts.iter().sorted_by_cached_key(price));
+    let hosts = Vec::from_iter(hosts.iter().sorted_by_cached_key(|host| Price::of(host, highest, candidates)));
     let mut left = candidates.allowances.clone();
     let mut order = Vec::new();
     for wants_gain in [true, false] {
@@ -238,6 +284,18 @@ fn in_order(hosts: &[&Host], highest: i32, candidates: &Candidates) -> Vec<Vec<u
     order
 }
 
+fn taken_by(seats: &[Seat]) -> Taken {
+    let mut taken = Taken::new();
+    for seat in seats {
+        let Some(node) = &seat.node else { continue };
+        let gpus = taken.entry(node.clone()).or_default();
+        for (gpu, _) in seat.placement.iter().flat_map(|placement| placement.held()) {
+            *gpus |= 1 << gpu;
+        }
+    }
+    taken
+}
+
 /// The trials of one search.
 struct Trials<'a, 'b, 'c> {
     grounds: Grounds,
@@ -247,51 +305,60 @@ struct Trials<'a, 'b, 'c> {
 }
 
 impl Trials<'_, '_, '_> {
+    /// The GPUs that the gang takes once the units at these positions have gone. `None` if it does not fit.
     fn taken_without(&mut self, positions: impl IntoIterator<Item = usize>) -> Result<Option<Taken>, Unfinished> {
         let positions = Vec::from_iter(positions.into_iter().sorted().dedup());
         if let Some(answer) = self.answers.get(&positions) {
             return Ok(answer.clone());
         }
         let seats = self.bench.seats_without(&self.victims.pods_of(positions.iter().copied()), self.grounds)?;
-        let answer = seats.map(|seats| {
-            let mut taken = Taken::new();
-            for (node, seat) in seats.iter().filter_map(|seat| Some((seat.node.clone()?, seat))) {
-                let gpus = seat.placement.iter().flat_map(|placement| placement.held());
-                *taken.entry(node).or_default() |= gpus.fold(0, |set: GpuSet, (gpu, _)| set | 1 << gpu);
-            }
-            taken
-        });
+        let answer = seats.as_deref().map(taken_by);
         self.answers.insert(positions, answer.clone());
-        self.bench.budget.check().map(|()| answer)
+        self.bench.budget.check()?;
+        Ok(answer)
     }
 
     /// Empties as few of the first nodes as make room, and then spares what it can. Returns whether any do.
     fn empty_nodes(&mut self, order: &[Vec<usize>], hosts: &[&Host]) -> Result<bool, Unfinished> {
         let first = |count: usize| order[..count].iter().flatten().copied();
-        let (mut too_few, mut enough) = (0, order.len().min(1));
+        // The count is doubled until the gang fits, and then narrowed down by bisection.
+        let mut too_few = 0;
+        let mut enough = order.len().min(1);
         let mut taken = loop {
             match self.taken_without(first(enough))? {
                 Some(taken) => break taken,
                 None if enough == order.len() => return Ok(false),
-                None => (too_few, enough) = (enough, order.len().min(2 * enough)),
+                None => {
+                    too_few = enough;
+                    enough = order.len().min(2 * enough);
+                }
             }
         };
         while enough - too_few > 1 {
             let middle = too_few.midpoint(enough);
             match self.taken_without(first(middle))? {
-                Some(fewer) => (enough, taken) = (middle, fewer),
+                Some(fewer) => {
+                    enough = middle;
+                    taken = fewer;
+                }
                 None => too_few = middle,
             }
         }
         let going = FxHashSet::from_iter(first(enough));
-        let guests = || hosts.iter().filter_map(|host| Some((&host.guests, *taken.get(&host.name)?)));
-        let on_its_gpus = guests().flat_map(|(guests, gpus)| guests.iter().filter(move |guest| guest.on & gpus != 0));
-        let on_its_nodes = guests().flat_map(|(guests, _)| guests);
-        let going_of = |guests: Vec<&Guest>| {
-            Vec::from_iter(guests.iter().map(|guest| guest.position).filter(|at| going.contains(at)))
-        };
-        if self.taken_without(going_of(on_its_gpus.collect()))?.is_none() {
-            self.taken_without(going_of(on_its_nodes.collect()))?;
+        let mut on_its_gpus = Vec::new();
+        let mut on_its_nodes = Vec::new();
+        for host in hosts {
+            let Some(gpus) = taken.get(&host.name) else { continue };
+            for guest in host.guests.iter().filter(|guest| going.contains(&guest.position)) {
+                on_its_nodes.push(guest.position);
+                if guest.on & gpus != 0 {
+                    on_its_gpus.push(guest.position);
+                }
+            }
+        }
+        // The answers are remembered, and `best` chooses among them.
+        if self.taken_without(on_its_gpus)?.is_none() {
+            self.taken_without(on_its_nodes)?;
         }
         Ok(true)
     }
@@ -316,29 +383,38 @@ impl Trials<'_, '_, '_> {
         let mut pool: BTreeMap<usize, Candidate> = BTreeMap::new();
         for (number, host) in hosts.iter().enumerate() {
             for guest in &host.guests {
-                let empty = Candidate { gpus: 0, size: (0, 0), ..candidates.all[guest.position].clone() };
+                let empty = Candidate { gpus: 0, size: Size::default(), ..candidates.all[guest.position].clone() };
                 let candidate = pool.entry(guest.position).or_insert(empty);
                 // Nodes stand in for GPUs, so that one order empties node after node.
                 candidate.gpus |= 1 << (number % GpuSet::BITS as usize);
-                candidate.size.0 += (1e3 * guest.gpus) as u32;
+                candidate.size.gpu_millis += (1e3 * guest.gpus) as u32;
             }
         }
         let is_eligible =
             |candidate: &Candidate| to_beat.is_none_or(|cost| Some(candidate.priority) <= cost.highest_priority);
         let pool = pool.into_iter().filter(|(_, candidate)| is_eligible(candidate));
-        let pool = pool
-            .sorted_by_key(|(at, candidate)| (!best.contains(at), Reverse(candidate.size.0 as usize / candidate.pods)));
+        let pool = pool.sorted_by_key(|(at, candidate)| {
+            (!best.contains(at), Reverse(candidate.size.gpu_millis as usize / candidate.pods))
+        });
         let (positions, all): (Vec<usize>, Vec<Candidate>) = pool.take(best.len() + OTHERS_CONSIDERED).unzip();
         let few = Candidates { all, allowances: candidates.allowances.clone() };
-        few.cheapest(to_beat, &mut |set| Ok(self.taken_without(members(set).map(|at| positions[at]))?.is_some()))
-            .map(drop)
+        // What this finds is among the remembered answers.
+        few.cheapest(to_beat, &mut |set| Ok(self.taken_without(members(set).map(|at| positions[at]))?.is_some()))?;
+        Ok(())
     }
 }
 
 impl Search {
     pub fn new(grounds: Grounds) -> Search {
-        let (hosts, victims, answers) = Default::default();
-        Search { grounds, terms: None, unread: Vec::new(), hosts, victims, answers, work: 0 }
+        Search {
+            grounds,
+            terms: None,
+            unread: Vec::new(),
+            hosts: Vec::new(),
+            victims: Victims::default(),
+            answers: FxHashMap::default(),
+            work: 0,
+        }
     }
 
     fn read_nodes(
@@ -350,41 +426,23 @@ impl Search {
         budget: &mut Budget,
     ) -> Result<(), Unfinished> {
         let fleet = &cluster.snapshot.allocator.fleet;
-        let terms = self.terms.get_or_insert_with(|| {
-            self.unread =
-                fleet.nodes().filter(|node| node.offline.is_none()).map(|node| node.name.as_str().into()).collect();
+        if self.terms.is_none() {
+            let online = fleet.nodes().filter(|node| node.offline.is_none());
+            self.unread = online.map(|node| node.name.as_str().into()).collect();
             self.unread.reverse();
-            Terms::new(self.grounds, cluster, subject, inputs)
-        });
-        let kinds = Vec::from_iter(
-            party
-                .applicants
-                .iter()
-                .filter(|applicant| applicant.needs_gpus())
-                .unique_by(|applicant| &applicant.request.demand),
-        );
+        }
+        let terms = self.terms.get_or_insert_with(|| Terms::new(self.grounds, cluster, subject, inputs));
+        let with_gpus = party.applicants.iter().filter(|applicant| applicant.needs_gpus());
+        let kinds = Vec::from_iter(with_gpus.unique_by(|applicant| &applicant.request.demand));
         while let Some(name) = self.unread.pop() {
             let Some(node) = fleet.node(&name) else { continue };
-            let suited = kinds.iter().filter(|applicant| applicant.request.demand.rules.check(node).is_ok());
-            let Some(footprint) =
-                suited.filter_map(|applicant| Footprint::on(&applicant.request.footprints, node)).next()
-            else {
-                continue;
-            };
-            let guest = |position: usize, victims: &Victims| {
-                let here = victims.units[position].iter().filter(|pod| pod.node.as_ref() == Some(&name));
-                here.flat_map(|pod| parts_of(pod, cluster)).filter(|held| node.saved & 1 << held.gpu == 0).fold(
-                    Guest { position, gpus: 0.0, on: 0 },
-                    |guest, held| Guest {
-                        gpus: guest.gpus + node.size_of(held.gpu, held.part),
-                        on: guest.on | 1 << held.gpu,
-                        ..guest
-                    },
-                )
-            };
+            let mut suited = kinds.iter().filter(|applicant| applicant.request.demand.rules.check(node).is_ok());
+            let footprint = suited.find_map(|applicant| Footprint::on(&applicant.request.footprints, node));
+            let Some(footprint) = footprint else { continue };
             let positions = self.victims.add_node(&name, Judge { terms, cluster, subject, inputs });
-            let guests = positions.into_iter().map(|position| guest(position, &self.victims)).collect();
-            self.hosts.push(Host { free: node.open_room(), each: footprint.gpus, guests, name: name.clone() });
+            let guests =
+                positions.into_iter().map(|position| Guest::of(position, &self.victims, node, cluster)).collect();
+            self.hosts.push(Host { free: node.open_room(), per_member: footprint.gpus, guests, name: name.clone() });
             budget.spend(WORK_FOR_A_POD * (1 + cluster.snapshot.pods.on(&name).pods.len() as u64));
             budget.check()?;
         }
@@ -416,7 +474,9 @@ impl Search {
             }
         }
         if self.grounds != Grounds::Starving && self.work < WORK_FOR_BETTER {
-            domains.iter().try_for_each(|hosts| trials.improve(hosts))?;
+            for hosts in &domains {
+                trials.improve(hosts)?;
+            }
         }
         if let Some(best) = trials.best() {
             return Ok(Finding::Victims(self.victims.pods_of(best)));

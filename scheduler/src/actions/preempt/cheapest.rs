@@ -18,6 +18,13 @@ pub const MAX_CANDIDATES: usize = Set::BITS as usize;
 const SETS_CONSIDERED: usize = 1_024;
 const SETS_TESTED: usize = 256;
 
+/// What a candidate takes, in thousandths of a GPU and of a CPU. Fields are compared in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size {
+    pub gpu_millis: u32,
+    pub cpu_millis: i64,
+}
+
 /// A pod that may be evicted, or a gang.
 #[derive(Clone, Debug, Default)]
 pub struct Candidate {
@@ -27,8 +34,7 @@ pub struct Candidate {
     pub bound_at: i64,
     /// The GPUs that it has a part of.
     pub gpus: GpuSet,
-    /// What it takes: thousandths of a GPU, and then of a CPU.
-    pub size: (u32, i64),
+    pub size: Size,
     /// The positions of the allowances that its eviction counts against, each with how much.
     pub draws: Vec<(usize, i64)>,
 }
@@ -70,7 +76,8 @@ fn trim(mut order: &[usize], fits: Test) -> Result<Option<Set>, Unfinished> {
     let mut needed = 0;
     // It fits without `needed` and all of `order`. The last pod of the shortest start of `order` that will do is needed.
     while !fits(needed)? {
-        let (mut too_short, mut enough) = (0, order.len());
+        let mut too_short = 0;
+        let mut enough = order.len();
         while enough - too_short > 1 {
             let middle = too_short.midpoint(enough);
             if fits(needed | set_of(&order[..middle]))? {
@@ -105,7 +112,9 @@ impl Candidates {
         let draws = &self.all[position].draws;
         let is_allowed = draws.iter().all(|(allowance, amount)| *amount <= left[*allowance]);
         if is_allowed {
-            draws.iter().for_each(|(allowance, amount)| left[*allowance] -= amount);
+            for (allowance, amount) in draws {
+                left[*allowance] -= amount;
+            }
         }
         is_allowed
     }
@@ -113,9 +122,17 @@ impl Candidates {
     /// Leaves out each candidate whose allowance those before it have used up.
     fn within_allowances(&self, order: impl IntoIterator<Item = usize>) -> Vec<usize> {
         let mut left = self.allowances.clone();
-        order.into_iter().filter(|position| self.draw(*position, &mut left)).collect()
+        let mut allowed = Vec::new();
+        for position in order {
+            let is_allowed = self.draw(position, &mut left);
+            if is_allowed {
+                allowed.push(position);
+            }
+        }
+        allowed
     }
 
+    /// Whether the allowances cover all of these together.
     pub fn is_allowed(&self, positions: impl IntoIterator<Item = usize>) -> bool {
         let mut left = self.allowances.clone();
         positions.into_iter().all(|position| self.draw(position, &mut left))
@@ -131,11 +148,14 @@ impl Candidates {
             let gpus = self.all[*position].gpus;
             (gpus == 0, crowd(gpus), Reverse(gpus.count_ones()), gpus)
         }));
-        let used = BTreeSet::from_iter(members(eligible).map(|position| self.all[position].gpus));
-        let from_each = used.into_iter().filter(|gpus| crowd(*gpus) > 1).map(|gpus| {
-            Vec::from_iter(by_gpu.iter().copied().sorted_by_key(|position| self.all[*position].gpus & gpus == 0))
-        });
-        let from_each = Vec::from_iter(from_each);
+        let mut from_each = Vec::new();
+        for gpus in BTreeSet::from_iter(members(eligible).map(|position| self.all[position].gpus)) {
+            if crowd(gpus) > 1 {
+                let mut these_first = by_gpu.clone();
+                these_first.sort_by_key(|position| self.all[*position].gpus & gpus == 0);
+                from_each.push(these_first);
+            }
+        }
         let orders = [by_cost, by_size, by_gpu].into_iter().chain(from_each);
         orders.map(|order| self.within_allowances(order)).unique().collect()
     }
@@ -149,7 +169,8 @@ impl Candidates {
             let Some(set) = trim(&order, fits)? else { continue };
             in_every_set &= set;
             if is_cheaper(set, to_beat) {
-                (best, to_beat) = (Some(set), Some(self.cost(set)));
+                best = Some(set);
+                to_beat = Some(self.cost(set));
             }
         }
         let mut unavoidable: Set = 0;

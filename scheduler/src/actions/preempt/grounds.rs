@@ -1,4 +1,4 @@
-//! On what grounds pods may be evicted for another, in which order those are tried, and what the pod is told of them.
+//! In which order the grounds for evicting pods are tried, and what the waiting pod's event says of them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use crate::cache::disruption_budgets::Guard;
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
 use crate::cluster::lookup::is_guest;
+use crate::object::Version;
 use crate::queue::Report;
 use crate::request::Borrowing;
 use crate::reservations::{DisruptionBudgets, Extent, Grounds};
@@ -54,21 +55,23 @@ pub fn worth_trying(
     let accounts = &pods.accounts;
     let may_reclaim =
         subject.request.precedence.is_guaranteed && accounts.all_teams().any(|team| accounts.borrowed_by(team) > 0);
-    let reclaims = |budgets| {
-        let extents = if may_reclaim { &[Extent::Surplus, Extent::BorrowedWork][..] } else { &[] };
-        extents.iter().map(move |extent| Grounds::Reclaim(*extent, budgets))
-    };
-    all.extend(reclaims(DisruptionBudgets::Heeded));
+    let reclaims = |budgets| [Extent::Surplus, Extent::BorrowedWork].map(|extent| Grounds::Reclaim(extent, budgets));
+    if may_reclaim {
+        all.extend(reclaims(DisruptionBudgets::Heeded));
+    }
     if cluster.settings.preemption != Preemption::Off
         && subject.pending.may_preempt
         && pods.has_priority_below(subject.pod.priority)
     {
         all.push(Grounds::Priority);
     }
-    all.extend(reclaims(DisruptionBudgets::Overridden));
+    if may_reclaim {
+        all.extend(reclaims(DisruptionBudgets::Overridden));
+    }
     all
 }
 
+/// Says what preemption would do if it were on.
 fn add_offer(report: &mut Report, victims: &[Arc<PodInfo>]) {
     let Some(first) = victims.first() else { return };
     let place = match &first.node {
@@ -99,22 +102,31 @@ fn add_protection(report: &mut Report, protection: Protection, grounds: Grounds,
     report.say_of_victims(&format!("{who}{why}"));
 }
 
-/// Whether each victim that a disruption budget protects has had its grace. If not, the report says until when.
-fn has_had_grace(victims: &[Arc<PodInfo>], report: &mut Report, cluster: &Cluster, inputs: Inputs) -> bool {
+/// The victims that a disruption budget protects, and when the last of them has had its grace.
+struct Grace {
+    protected: Vec<Version>,
+    end: Instant,
+}
+
+/// `None` once each victim that a disruption budget protects has had its grace.
+fn remaining_grace(victims: &[Arc<PodInfo>], cluster: &Cluster, inputs: Inputs) -> Option<Grace> {
     let Inputs { leader, now, .. } = inputs;
-    let grace = cluster.settings.reclaim_grace;
     let is_protected = |pod: &&Arc<PodInfo>| !matches!(cluster.cache.disruption_budgets.guard_of(pod), Guard::None);
     let protected = victims.iter().filter(is_protected).filter(|pod| !is_guest(pod, cluster));
     let protected = Vec::from_iter(protected.map(|pod| pod.version.clone()));
     let warned = protected.iter().map(|pod| leader.warnings.since(&pod.uid, now).unwrap_or(now));
-    let Some(end) = warned.max().map(|warned| warned + grace).filter(|end| now < *end) else { return true };
+    let end = warned.max()? + cluster.settings.reclaim_grace;
+    (now < end).then_some(Grace { protected, end })
+}
+
+fn add_grace(report: &mut Report, Grace { protected, end }: Grace, cluster: &Cluster, now: Instant) {
+    let grace = cluster.settings.reclaim_grace;
     report.say_of_victims(&format!(
         " A PodDisruptionBudget protects pods on borrowed GPUs, so they are deleted only after {} s (budgets.graceSeconds).",
         grace.as_secs()
     ));
     report.expire_by(Some(end.max(now + Duration::from_secs(1))));
     report.to_warn = protected;
-    false
 }
 
 impl Course {
@@ -135,6 +147,12 @@ impl Course {
         None
     }
 
+    /// Gives up the grounds that are left, and completes the report.
+    pub fn skip_the_rest(&mut self, report: &mut Report, cluster: &Cluster) {
+        self.left.clear();
+        self.next(report, cluster);
+    }
+
     /// The victims, if they are to be evicted now.
     pub fn judge(
         &mut self,
@@ -144,33 +162,40 @@ impl Course {
         cluster: &Cluster,
         inputs: Inputs,
     ) -> Option<Vec<Arc<PodInfo>>> {
-        match finding {
-            Finding::Nothing => {}
+        let victims = match finding {
+            Finding::Victims(victims) => victims,
             Finding::Protected(protection) => {
-                self.has_met_protected_borrowers |= matches!(grounds, Grounds::Reclaim(..));
-                if self.protection.is_none_or(|(earlier, _)| protection < earlier) {
-                    self.protection = Some((protection, grounds));
-                }
+                self.note_protection(protection, grounds);
+                return None;
             }
-            // Room is coming by itself, which gives this pod no claim on it.
-            Finding::Victims(victims) if matches!(grounds, Grounds::Move | Grounds::Guests) && victims.is_empty() => {}
-            Finding::Victims(victims)
-                if grounds == Grounds::Priority && cluster.settings.preemption != Preemption::On =>
-            {
-                add_offer(report, &victims);
-            }
-            Finding::Victims(victims)
-                if grounds.overrides_budgets() && !has_had_grace(&victims, report, cluster, inputs) =>
-            {
-                self.left.retain(|other| *other == Grounds::Starving);
-                self.protection = None;
-            }
-            Finding::Victims(victims) => {
-                // If they no longer make room, that may be for a change which the report counts as seen.
-                report.expire_by(Some(inputs.now + RECONSIDER));
-                return Some(victims);
-            }
+            Finding::Nothing => return None,
+        };
+        // Room is coming by itself, which gives this pod no claim on it.
+        if matches!(grounds, Grounds::Move | Grounds::Guests) && victims.is_empty() {
+            return None;
         }
-        None
+        if grounds == Grounds::Priority && cluster.settings.preemption != Preemption::On {
+            add_offer(report, &victims);
+            return None;
+        }
+        if grounds.overrides_budgets()
+            && let Some(grace) = remaining_grace(&victims, cluster, inputs)
+        {
+            add_grace(report, grace, cluster, inputs.now);
+            self.left.retain(|other| *other == Grounds::Starving);
+            self.protection = None;
+            return None;
+        }
+        // If they no longer make room, that may be for a change which the report counts as seen.
+        report.expire_by(Some(inputs.now + RECONSIDER));
+        Some(victims)
+    }
+
+    /// Keeps the protection that is the first to end.
+    fn note_protection(&mut self, protection: Protection, grounds: Grounds) {
+        self.has_met_protected_borrowers |= matches!(grounds, Grounds::Reclaim(..));
+        if self.protection.is_none_or(|(earlier, _)| protection < earlier) {
+            self.protection = Some((protection, grounds));
+        }
     }
 }

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use itertools::Itertools;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Choice, Placement};
 
@@ -31,10 +30,10 @@ pub fn replace(
             _ => return Ok(None),
         }
     }
+    // The largest go first.
+    requests.sort_by_key(|(.., request)| Reverse(request.demand.fewest_devices()));
     let mut places = Vec::new();
-    for (pod, pending, mut request) in
-        requests.into_iter().sorted_by_key(|(.., request)| Reverse(request.demand.fewest_devices()))
-    {
+    for (pod, pending, mut request) in requests {
         request.prepare(pod.key(), cluster, budget)?;
         let subject = Subject { pod, pending, request: &request, refused: &[] };
         let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else { return Ok(None) };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use tessera_allocator::budget::{Budget, Unfinished};
-use tessera_allocator::{GpuSet, Placement};
+use tessera_allocator::{GpuSet, Node, Placement};
 
 use super::moves;
 use super::terms::is_leaving;
@@ -12,7 +12,7 @@ use crate::actions::{Inputs, Subject, TURN, shared_claims};
 use crate::cache::claims::{Claim, Reach, ReservedFor, Tenure};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
-use crate::reservations::Grounds;
+use crate::reservations::{Grounds, Plan};
 use crate::snapshot::{HeldPart, Standing};
 
 /// The work of a trial, and that for each pod of the node.
@@ -43,12 +43,20 @@ fn is_used_on_one_node(claim: &Claim) -> bool {
     matches!(claim.reach, Some(Reach::Node(_))) || claim.reserved_for != ReservedFor::Several
 }
 
+/// The devices that the pod of a plan will get.
+fn parts_promised_by<'a>(plan: &'a Plan, node: &'a Node) -> impl Iterator<Item = HeldPart> {
+    plan.devices.iter().filter_map(|device| {
+        let gpu = node.gpu_of(device)?;
+        Some(HeldPart { claim: plan.pod.uid.clone(), gpu, part: device.part, tenure: Tenure::Own, charge: None })
+    })
+}
+
 /// Tries the cluster without these pods, on whichever nodes they are. The caller rolls back.
 pub fn take_out(victims: &[Arc<PodInfo>], cluster: &mut Cluster, subject: Subject) {
     let placed =
         victims.iter().filter_map(|victim| Some((cluster.snapshot.pods.get(victim.key())?.node.clone(), victim)));
     let by_node = placed.into_group_map();
-    for (node, victims) in by_node.into_iter().sorted_by(|(a, _), (b, _)| a.cmp(b)) {
+    for (node, victims) in by_node.into_iter().sorted_by_key(|(node, _)| node.clone()) {
         Prospect::bare(node).enter(&Vec::from_iter(victims.into_iter().cloned()), cluster, subject);
     }
 }
@@ -73,17 +81,9 @@ impl Prospect {
                 // Several pods may share what one victim frees.
                 open |= reservation.gpus_on(node);
                 let is_allocated = snapshot.pods.get(owner).is_some();
-                let devices = if is_allocated { &[] } else { &plan.devices[..] };
-                promised.extend(devices.iter().filter_map(|device| {
-                    let gpu = node.gpu_of(device)?;
-                    Some(HeldPart {
-                        claim: plan.pod.uid.clone(),
-                        gpu,
-                        part: device.part,
-                        tenure: Tenure::Own,
-                        charge: None,
-                    })
-                }));
+                if !is_allocated {
+                    promised.extend(parts_promised_by(plan, node));
+                }
             }
         }
         let is_going = |other: &&Arc<PodInfo>| {

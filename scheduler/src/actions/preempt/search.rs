@@ -47,6 +47,7 @@ struct OnNode {
     answers: FxHashMap<Set, bool>,
 }
 
+/// The search for one pod's victims on one of the grounds.
 pub struct Search {
     terms: Terms,
     unranked: Vec<Arc<str>>,
@@ -64,7 +65,8 @@ fn promise(node: Arc<str>, Judge { terms, cluster, subject, inputs }: Judge) -> 
     let is_at_rest = cluster.snapshot.pods.on(&node).pods.iter().all(|pod| !pod.deleting)
         && cluster.cache.departures.left_behind_on(&node).next().is_none()
         && inputs.leader.reservations.plans_on(&node).next().is_none();
-    let (lowest_priority, pods) = (with_claims().map(|pod| pod.priority).min(), with_claims().count());
+    let lowest_priority = with_claims().map(|pod| pod.priority).min();
+    let pods = with_claims().count();
     (pods > 0 || !is_at_rest).then_some(Promise { is_at_rest, lowest_priority, pods, node })
 }
 
@@ -84,7 +86,8 @@ impl OnNode {
             }
             let answer = prospect.without(&pods_of(set), *grounds, cluster, subject, budget)?.is_some();
             answers.insert(set, answer);
-            budget.check().map(|()| answer)
+            budget.check()?;
+            Ok(answer)
         };
         let set = if fits(0)? { Some(0) } else { victims.candidates.cheapest(to_beat, &mut fits)? };
         Ok(set.map(|set| Choice {
@@ -102,10 +105,8 @@ impl OnNode {
         budget: &mut Budget,
     ) -> Result<Option<Protection>, Unfinished> {
         let Some(protection) = self.victims.protection() else { return Ok(None) };
-        Ok(self
-            .prospect
-            .without(&self.victims.everyone(), self.grounds, cluster, subject, budget)?
-            .and(Some(protection)))
+        let fitting = self.prospect.without(&self.victims.everyone(), self.grounds, cluster, subject, budget)?;
+        Ok(fitting.is_some().then_some(protection))
     }
 }
 
@@ -150,8 +151,8 @@ impl Search {
                 match on_node.choose(to_beat, cluster, subject, budget)? {
                     Some(choice) => self.best = Some(choice),
                     None if self.best.is_none() => {
-                        self.protection =
-                            on_node.protection(cluster, subject, budget)?.into_iter().chain(self.protection).min();
+                        let here = on_node.protection(cluster, subject, budget)?;
+                        self.protection = here.into_iter().chain(self.protection).min();
                     }
                     None => {}
                 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
+use tessera_allocator::Node;
 
 use crate::actions::{Inputs, Subject};
 use crate::cache::budgets::{Amount, ONE_GPU};
@@ -19,6 +20,7 @@ use crate::snapshot::{Account, Charge, HeldPart};
 /// Shares are rounded down, so four quarters are a little less than one GPU.
 const SLACK: Amount = ONE_GPU / 1_000;
 
+/// What one pod may evict on one of the grounds.
 pub struct Terms {
     pub grounds: Grounds,
     /// The accounts that the pod's own GPUs may go to.
@@ -83,15 +85,18 @@ fn borrowed_work(team: u32, cluster: &Cluster, inputs: Inputs) -> Vec<Key> {
         job.iter().map(|pod| (Reverse(pod.priority), pod.node.is_none(), pod.bound_at)).min()
     });
     let mut left = pods.accounts.team(team).guaranteed;
-    jobs.retain(|job| {
+    let mut borrowed = Vec::new();
+    for job in jobs {
         let charges = job.iter().flat_map(|pod| charges_of(pod, cluster));
         let size: Amount =
             charges.filter(|charge| charge.account == Account::Team(team)).map(|charge| charge.amount).sum();
-        let fits = size <= left;
-        left -= if fits { size } else { 0 };
-        !fits
-    });
-    jobs.into_iter().flatten().map(|pod| pod.key().clone()).collect()
+        if size <= left {
+            left -= size;
+        } else {
+            borrowed.extend(job.iter().map(|pod| pod.key().clone()));
+        }
+    }
+    borrowed
 }
 
 impl Terms {
@@ -152,15 +157,11 @@ impl Terms {
         cluster: &'a Cluster,
         subject: Subject<'a>,
     ) -> impl Iterator<Item = &'a Arc<PodInfo>> + use<'a> {
-        // Then a guest's CPU or RAM may be all that is in the way.
+        let has_free_room = |node: &Node| (0..node.gpus().len()).any(|gpu| node.free_of(gpu) > 0.0);
+        // Where a GPU has room, a guest's CPU or RAM may be all that is in the way.
         let has_open_room = self.grounds == Grounds::Guests
             && cluster.snapshot.loans.lent.contains_key(node)
-            && cluster
-                .snapshot
-                .allocator
-                .fleet
-                .node(node)
-                .is_some_and(|node| (0..node.gpus().len()).any(|gpu| node.free_of(gpu) > 0.0));
+            && cluster.snapshot.allocator.fleet.node(node).is_some_and(has_free_room);
         let is_worth_evicting = move |other: &PodInfo| match self.grounds {
             Grounds::Guests => has_open_room || is_exposed_guest(other, cluster),
             Grounds::Reclaim(..) => charges_of(other, cluster).next().is_some() || is_guest(other, cluster),

@@ -31,6 +31,15 @@ pub enum Protection {
 /// One pod, or all started members of a gang.
 pub type Unit = Vec<Arc<PodInfo>>;
 
+/// The gang of a possible victim.
+struct RunningGang {
+    key: Key,
+    /// The members that are past their gate and stay.
+    unit: Unit,
+    /// How many of those it can do without.
+    spare: usize,
+}
+
 /// Something that allows only so many evictions.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Limit {
@@ -54,7 +63,7 @@ pub struct Victims {
     gangs: FxHashMap<Key, Option<usize>>,
 }
 
-/// What judging pods reads.
+/// What is read to decide whether a pod may be a victim.
 #[derive(Clone, Copy)]
 pub struct Judge<'a> {
     pub terms: &'a Terms,
@@ -85,10 +94,10 @@ impl Judge<'_> {
         };
         let Some(gpu_node) = snapshot.allocator.fleet.node(node) else { return candidate };
         for pod in unit.iter().filter(|pod| pod.node.as_deref() == Some(node)) {
-            candidate.size.1 += pod.requests.resources.cpu_millis;
+            candidate.size.cpu_millis += pod.requests.resources.cpu_millis;
             for held in parts_of(pod, self.cluster) {
                 candidate.gpus |= 1 << held.gpu;
-                candidate.size.0 += (1e3 * gpu_node.size_of(held.gpu, held.part)) as u32;
+                candidate.size.gpu_millis += (1e3 * gpu_node.size_of(held.gpu, held.part)) as u32;
             }
         }
         candidate
@@ -110,8 +119,7 @@ impl Judge<'_> {
         young.map(Protection::MinimumRun).or(refused.map(Protection::Refusal))
     }
 
-    /// The members of the pod's gang that are past their gate and stay, and how many of them it can spare.
-    fn gang_of(&self, pod: &PodInfo) -> Option<(Key, Unit, usize)> {
+    fn gang_of(&self, pod: &PodInfo) -> Option<RunningGang> {
         let gangs = &self.cluster.cache.gangs;
         let member = gangs.binding(pod)?;
         let gang = gangs.get(&member.gang)?;
@@ -120,7 +128,7 @@ impl Judge<'_> {
         let unit = Unit::from_iter(started.filter(|pod| !is_leaving(pod, self.cluster, self.inputs)).cloned());
         let bound = unit.iter().filter(|pod| pod.node.is_some()).count();
         let spare = (bound + gang.succeeded_beside(member)).saturating_sub(gangs.size_for(member)?);
-        Some((member.gang.clone(), unit, spare))
+        Some(RunningGang { key: member.gang.clone(), unit, spare })
     }
 }
 
@@ -148,13 +156,34 @@ impl Victims {
 
     /// Whether the teams of the unit's pods have that much to give.
     fn draw_on_teams(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> bool {
-        unit.iter().flat_map(|pod| charges_of(pod, judge.cluster)).all(|charge| match charge.account {
-            Account::Team(team) => judge
-                .terms
-                .allowance(team)
-                .is_none_or(|allowance| self.draw(candidate, Limit::Team(team), charge.amount, || allowance)),
-            Account::Outside(_) => true,
-        })
+        for charge in unit.iter().flat_map(|pod| charges_of(pod, judge.cluster)) {
+            let Account::Team(team) = charge.account else { continue };
+            let Some(allowance) = judge.terms.allowance(team) else { continue };
+            let is_allowed = self.draw(candidate, Limit::Team(team), charge.amount, || allowance);
+            if !is_allowed {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Whether the disruption budgets of the unit's pods let all of them go.
+    fn draw_on_disruption_budgets(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> bool {
+        for pod in unit {
+            let is_allowed = match judge.cluster.cache.disruption_budgets.guard_of(pod) {
+                Guard::None => true,
+                Guard::Several => false,
+                Guard::One(name, budget) => {
+                    let key = Key::new(pod.key().namespace(), name);
+                    let allowance = || budget.allowed.saturating_sub(judge.under_way(&key)) as i64;
+                    self.draw(candidate, Limit::DisruptionBudget(key.clone()), 1, allowance)
+                }
+            };
+            if !is_allowed {
+                return false;
+            }
+        }
+        true
     }
 
     fn protection_of(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> Option<Protection> {
@@ -165,33 +194,25 @@ impl Victims {
         if let [pod] = unit.as_slice()
             && is_guest(pod, judge.cluster)
         {
-            return judge
-                .inputs
-                .leader
-                .refused_evictions
-                .until(&pod.version.uid, judge.inputs.now)
-                .map(Protection::Refusal);
+            let Inputs { leader, now, .. } = judge.inputs;
+            return leader.refused_evictions.until(&pod.version.uid, now).map(Protection::Refusal);
         }
-        let lets_go = |pod: &Arc<PodInfo>| match judge.cluster.cache.disruption_budgets.guard_of(pod) {
-            Guard::None => true,
-            Guard::Several => false,
-            Guard::One(name, budget) => {
-                let key = Key::new(pod.key().namespace(), name);
-                let allowance = || budget.allowed.saturating_sub(judge.under_way(&key)) as i64;
-                self.draw(candidate, Limit::DisruptionBudget(key.clone()), 1, allowance)
+        if !judge.terms.grounds.overrides_budgets() {
+            let is_allowed = self.draw_on_disruption_budgets(candidate, unit, judge);
+            if !is_allowed {
+                return Some(Protection::DisruptionBudget);
             }
-        };
-        if !judge.terms.grounds.overrides_budgets() && !unit.iter().all(lets_go) {
-            return Some(Protection::DisruptionBudget);
         }
         unit.iter().filter_map(|pod| judge.protection_by_time(pod)).max()
     }
 
     /// Returns the unit's position, if it may be evicted.
     fn add(&mut self, unit: Unit, mut candidate: Candidate, judge: Judge) -> Option<usize> {
-        if !unit.iter().all(|pod| judge.terms.allows_beside(pod, judge.cluster, judge.subject))
-            || !self.draw_on_teams(&mut candidate, &unit, judge)
-        {
+        if !unit.iter().all(|pod| judge.terms.allows_beside(pod, judge.cluster, judge.subject)) {
+            return None;
+        }
+        let teams_can_spare_it = self.draw_on_teams(&mut candidate, &unit, judge);
+        if !teams_can_spare_it {
             return None;
         }
         if let Some(protection) = self.protection_of(&mut candidate, &unit, judge) {
@@ -213,13 +234,13 @@ impl Victims {
         match judge.gang_of(pod) {
             _ if judge.terms.grounds == Grounds::Starving => {}
             None => {}
-            Some((gang, _, spare)) if beside <= spare => {
-                self.draw(&mut candidate, Limit::Gang(gang), 1, || spare as i64);
+            Some(RunningGang { key, spare, .. }) if beside <= spare => {
+                self.draw(&mut candidate, Limit::Gang(key), 1, || spare as i64);
             }
-            Some((gang, unit, _)) => {
+            Some(RunningGang { key, unit, .. }) => {
                 let candidate = judge.candidate(&unit, node);
                 let position = self.add(unit, candidate, judge);
-                self.gangs.insert(gang, position);
+                self.gangs.insert(key, position);
                 return position;
             }
         }
@@ -236,7 +257,11 @@ impl Victims {
         let pods = Vec::from_iter(pods.take(MAX_CANDIDATES));
         let by_gang = pods.iter().filter_map(|pod| Some(&pod.gang.as_ref()?.gang)).counts();
         let beside = |pod: &PodInfo| pod.gang.as_ref().map_or(0, |member| by_gang[&member.gang]);
-        pods.iter().filter_map(|pod| self.add_pod(pod, node, beside(pod), judge)).unique().collect()
+        let mut positions = Vec::new();
+        for pod in &pods {
+            positions.extend(self.add_pod(pod, node, beside(pod), judge));
+        }
+        positions.into_iter().unique().collect()
     }
 
     pub fn pods_of(&self, positions: impl IntoIterator<Item = usize>) -> Vec<Arc<PodInfo>> {
@@ -245,12 +270,10 @@ impl Victims {
 
     /// These pods as they are now, with all that must go with them, if they may still be evicted together.
     pub fn allowing(&self, chosen: &[Arc<PodInfo>]) -> Option<Vec<Arc<PodInfo>>> {
-        let pods = self
-            .units
-            .iter()
-            .enumerate()
-            .flat_map(|(position, unit)| unit.iter().map(move |pod| (&pod.version.uid, position)));
-        let position_of = FxHashMap::from_iter(pods);
+        let mut position_of = FxHashMap::default();
+        for (position, unit) in self.units.iter().enumerate() {
+            position_of.extend(unit.iter().map(|pod| (&pod.version.uid, position)));
+        }
         let positions: Vec<usize> =
             chosen.iter().map(|pod| position_of.get(&pod.version.uid).copied()).collect::<Option<_>>()?;
         let positions = Vec::from_iter(positions.into_iter().unique());
@@ -262,10 +285,12 @@ impl Victims {
         self.units.iter().chain(self.protected.iter().map(|(unit, _)| unit)).flatten().cloned().collect()
     }
 
-    /// What is to be named if the pod fits without all of them, but without no set that may go. It is the first to end.
+    /// The protection that ends first. It is named if the pod would fit without all of these pods, but no set that may go is
+    /// enough.
     pub fn protection(&self) -> Option<Protection> {
         let by_budget = self.limits.keys().any(|limit| matches!(limit, Limit::DisruptionBudget(_)));
-        let all = self.protected.iter().map(|(_, protection)| *protection);
-        all.chain(by_budget.then_some(Protection::DisruptionBudget)).min()
+        let first = self.protected.iter().map(|(_, protection)| *protection).min();
+        // A disruption budget is the last in the order, so it counts only where nothing else protects.
+        if first.is_none() && by_budget { Some(Protection::DisruptionBudget) } else { first }
     }
 }

@@ -1,4 +1,4 @@
-//! A pod's wishes about other pods: affinity, anti-affinity and topology spread.
+//! What a pod asks about other pods: affinity, anti-affinity and topology spread.
 
 use std::collections::BTreeMap;
 

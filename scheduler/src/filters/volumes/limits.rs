@@ -44,8 +44,12 @@ impl<'a> Wanted<'a> {
             return Ok(());
         }
         let limits = context.cache.storage.limits.get(&*node.name).into_iter().flatten();
-        let mut too_low = limits.filter(|(driver, limit)| self.of(driver).count() > **limit);
-        too_low.try_for_each(|(driver, limit)| self.check_driver(context, node, driver, *limit))
+        for (driver, &limit) in limits {
+            if self.of(driver).count() > limit {
+                self.check_driver(context, node, driver, limit)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn check(&self, context: Context<'a>, node: &NodeInfo) -> Result<(), Block<'a>> {
@@ -56,8 +60,12 @@ impl<'a> Wanted<'a> {
         let Some(limits) = storage.limits.get(&*node.name) else { return Ok(()) };
         let of_others: usize = context.neighbours(node).map(|pod| pod.volumes.len()).sum();
         let at_most = self.0.len() + of_others + storage.attachment_count(&node.name);
-        let mut within_reach = limits.iter().filter(|(_, limit)| at_most > **limit);
-        within_reach.try_for_each(|(driver, limit)| self.check_driver(context, node, driver, *limit))
+        for (driver, &limit) in limits {
+            if at_most > limit {
+                self.check_driver(context, node, driver, limit)?;
+            }
+        }
+        Ok(())
     }
 
     fn of(&self, driver: &str) -> impl Iterator<Item = &Attachment<'a>> {

@@ -20,16 +20,12 @@ impl Case {
             while left > 0 {
                 let size = (250 * random.random_range(1..=3)).min(left);
                 left -= size;
-                all.push(Candidate {
-                    priority: random.random_range(-1..=1),
-                    bound_at: random.random_range(0..1_000),
-                    gpus: 1 << gpu,
-                    size: (size, 1_000 * random.random_range(0..=4)),
-                    draws: Vec::from_iter(
-                        Some((random.random_range(0..6), 1)).filter(|(budget, _)| *budget < allowances.len()),
-                    ),
-                    pods: 1,
-                });
+                let priority = random.random_range(-1..=1);
+                let bound_at = random.random_range(0..1_000);
+                let size = Size { gpu_millis: size, cpu_millis: 1_000 * random.random_range(0..=4) };
+                let budget = random.random_range(0..6);
+                let draws = if budget < allowances.len() { vec![(budget, 1)] } else { Vec::new() };
+                all.push(Candidate { priority, bound_at, gpus: 1 << gpu, size, draws, pods: 1 });
             }
         }
         Case {
@@ -42,9 +38,9 @@ impl Case {
 
     fn fits_without(&self, set: Set) -> bool {
         let gone = || members(set).map(|position| &self.candidates.all[position]);
-        let freed = |gpu: &u32| gone().filter(|pod| pod.gpus == 1 << gpu).map(|pod| pod.size.0).sum::<u32>();
+        let freed = |gpu: &u32| gone().filter(|pod| pod.gpus == 1 << gpu).map(|pod| pod.size.gpu_millis).sum::<u32>();
         (0..8).filter(|gpu| freed(gpu) >= self.each).count() >= self.gpus
-            && gone().map(|pod| pod.size.1).sum::<i64>() >= self.cpu
+            && gone().map(|pod| pod.size.cpu_millis).sum::<i64>() >= self.cpu
     }
 
     fn keeps_budgets(&self, set: Set) -> bool {
@@ -61,7 +57,8 @@ impl Case {
 
 #[test]
 fn the_victims_make_room_within_their_budgets_and_are_nearly_always_those_of_a_brute_force_search() {
-    let (mut possible, mut best_found) = (0, 0);
+    let mut possible = 0;
+    let mut best_found = 0;
     for seed in 0..400 {
         let case = Case::random(&mut StdRng::seed_from_u64(seed));
         let sets =
@@ -73,8 +70,12 @@ fn the_victims_make_room_within_their_budgets_and_are_nearly_always_those_of_a_b
             assert!(members(set).all(|spared| !case.fits_without(set & !(1 << spared))), "seed {seed}");
         }
         assert_eq!(best.and_then(|cost| case.cheapest(Some(cost))), None, "seed {seed}");
-        possible += usize::from(best.is_some());
-        best_found += usize::from(best.is_some() && found.map(|set| case.candidates.cost(set)) == best);
+        if best.is_some() {
+            possible += 1;
+            if found.map(|set| case.candidates.cost(set)) == best {
+                best_found += 1;
+            }
+        }
     }
     assert!(possible >= 300 && 100 * best_found >= 95 * possible, "{best_found} of {possible}");
 }
@@ -83,7 +84,12 @@ fn the_victims_make_room_within_their_budgets_and_are_nearly_always_those_of_a_b
 fn among_many_small_pods_the_least_crowded_gpus_are_emptied() {
     let mut all = Vec::new();
     for (gpu, pods) in [10, 8, 5, 10, 10, 4, 8, 10].into_iter().enumerate() {
-        let pod = Candidate { pods: 1, gpus: 1 << gpu, size: (1_000 / pods, 0), ..Default::default() };
+        let pod = Candidate {
+            pods: 1,
+            gpus: 1 << gpu,
+            size: Size { gpu_millis: 1_000 / pods, cpu_millis: 0 },
+            ..Default::default()
+        };
         all.extend((0..pods).map(|number| Candidate { bound_at: number.into(), ..pod.clone() }));
     }
     let case = Case { candidates: Candidates { all, allowances: Vec::new() }, gpus: 2, each: 1_000, cpu: 0 };

@@ -31,6 +31,7 @@ const LIFE: i64 = 365 * DAY;
 const RENEW_AFTER: i64 = 240 * DAY;
 const SERVE_AFTER: i64 = 600;
 const CHECK_EVERY: Duration = Duration::from_secs(20);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Issued {
@@ -47,6 +48,7 @@ pub struct Tls {
     pub client: ClientConfig,
 }
 
+/// The TLS configuration in use, which changes as certificates are renewed.
 pub struct Current {
     tls: Mutex<Option<Arc<Tls>>>,
     /// Who vouches for the API server. With none, callers are not asked for a certificate.
@@ -78,7 +80,8 @@ pub fn service_name(namespace: &str) -> String {
 }
 
 fn issue(name: &str, now: i64) -> anyhow::Result<Issued> {
-    let (mut params, key) = (rcgen::CertificateParams::new([name.to_owned()])?, rcgen::KeyPair::generate()?);
+    let mut params = rcgen::CertificateParams::new([name.to_owned()])?;
+    let key = rcgen::KeyPair::generate()?;
     params.distinguished_name.push(rcgen::DnType::CommonName, format!("tessera-{now}"));
     params.not_before = OffsetDateTime::from_unix_timestamp(now - DAY)?;
     params.not_after = OffsetDateTime::from_unix_timestamp(now + LIFE)?;
@@ -87,30 +90,32 @@ fn issue(name: &str, now: i64) -> anyhow::Result<Issued> {
 
 /// The certificates to keep, oldest first.
 fn renewed(mut stored: Vec<Issued>, name: &str, now: i64) -> anyhow::Result<Vec<Issued>> {
-    stored.retain(|one| {
-        one.name == name
-            && now + SERVE_AFTER < one.at + LIFE
-            && tls(std::slice::from_ref(one), &RootCertStore::empty(), now).is_ok()
+    stored.retain(|entry| {
+        entry.name == name
+            && now + SERVE_AFTER < entry.at + LIFE
+            && tls(std::slice::from_ref(entry), &RootCertStore::empty(), now).is_ok()
     });
     if stored.last().is_none_or(|newest| now - newest.at >= RENEW_AFTER) {
-        stored = stored.pop().into_iter().chain([issue(name, now)?]).collect();
+        // Only the newest is kept beside the new one.
+        stored = Vec::from_iter(stored.pop());
+        stored.push(issue(name, now)?);
     }
     Ok(stored)
 }
 
 fn served(issued: &[Issued], now: i64) -> Option<&Issued> {
-    issued.iter().rfind(|one| now - one.at >= SERVE_AFTER).or(issued.first())
+    issued.iter().rfind(|entry| now - entry.at >= SERVE_AFTER).or(issued.first())
 }
 
 /// A standby shows the leader the certificate that it serves with.
 fn tls(issued: &[Issued], authorities: &RootCertStore, now: i64) -> anyhow::Result<Tls> {
-    let der = |one: &Issued| CertificateDer::from_pem_slice(one.certificate.as_bytes());
+    let der = |entry: &Issued| CertificateDer::from_pem_slice(entry.certificate.as_bytes());
     let own = served(issued, now).context("there is no certificate")?;
     let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes())?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let mut roots = RootCertStore::empty();
-    for one in issued {
-        roots.add(der(one)?)?;
+    for entry in issued {
+        roots.add(der(entry)?)?;
     }
     let verifier = if authorities.is_empty() {
         WebPkiClientVerifier::no_client_auth()
@@ -132,13 +137,12 @@ macro_rules! trust {
     ($kind:ty, $client:expr, $bundle:expr) => {
         let api: Api<$kind> = Api::all($client.clone());
         if let Some(mut configuration) = bounded(api.get_opt(WEBHOOKS)).await? {
-            let bundles = configuration.webhooks.iter_mut().flatten().map(|hook| &mut hook.client_config.ca_bundle);
-            if bundles
-                .map(|bundle| bundle.replace($bundle.clone()))
-                .filter(|old| old.as_ref() != Some(&$bundle))
-                .count()
-                > 0
-            {
+            let mut has_changed = false;
+            for hook in configuration.webhooks.iter_mut().flatten() {
+                let old = hook.client_config.ca_bundle.replace($bundle.clone());
+                has_changed |= old.as_ref() != Some(&$bundle);
+            }
+            if has_changed {
                 bounded(api.replace(WEBHOOKS, &PostParams::default(), &configuration)).await?;
             }
         }
@@ -153,7 +157,8 @@ struct Loaded {
     serving: Option<i64>,
 }
 
-/// The certificates of the Secret. One that is missing is made from the `loaded` ones, which the API server already trusts.
+/// The certificates of the Secret. One that is missing is made from the `loaded` ones, which the API server already
+/// trusts.
 async fn store(controller: &Controller, loaded: &[Issued], now: i64) -> anyhow::Result<Vec<Issued>> {
     let secrets = controller.own::<Secret>();
     let existing = bounded(secrets.get_opt(SECRET)).await?;
@@ -183,7 +188,7 @@ async fn refresh(controller: &Controller, loaded: &mut Loaded) -> anyhow::Result
     let client = &controller.client;
     let now = Timestamp::now().as_second();
     let issued = store(controller, &loaded.issued, now).await?;
-    let bundle = ByteString(issued.iter().flat_map(|one| one.certificate.bytes()).collect());
+    let bundle = ByteString(issued.iter().flat_map(|entry| entry.certificate.bytes()).collect());
     trust!(MutatingWebhookConfiguration, client, bundle);
     trust!(ValidatingWebhookConfiguration, client, bundle);
     let state = Loaded { serving: served(&issued, now).map(|own| own.at), issued };
@@ -198,10 +203,14 @@ async fn refresh(controller: &Controller, loaded: &mut Loaded) -> anyhow::Result
 pub async fn keep(controller: Arc<Controller>) {
     let mut loaded = Loaded::default();
     loop {
-        let result = refresh(&controller, &mut loaded)
-            .await
-            .inspect_err(|error| tracing::warn!("keeping certificates: {error:#}"));
-        tokio::time::sleep(if result.is_ok() { CHECK_EVERY } else { Duration::from_millis(500) }).await;
+        let pause = match refresh(&controller, &mut loaded).await {
+            Ok(()) => CHECK_EVERY,
+            Err(error) => {
+                tracing::warn!("keeping certificates: {error:#}");
+                RETRY_AFTER
+            }
+        };
+        tokio::time::sleep(pause).await;
     }
 }
 

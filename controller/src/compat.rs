@@ -25,8 +25,8 @@ pub use self::observed::Observed;
 pub use self::types::{Action, ClaimWrite, Fate, GpuKey, Key, Placeholder, Version};
 use crate::settings::{Options, Rules};
 
-/// More of the caller's notices than this are dropped, oldest first.
-const MAX_NOTICES: usize = 20_000;
+/// More of the caller's events than this are dropped, oldest first.
+const MAX_POD_EVENTS: usize = 20_000;
 
 /// Everything that a controller knows, and every decision that it makes.
 pub struct World {
@@ -35,7 +35,7 @@ pub struct World {
     planned: Vec<Effect>,
     /// The `Serve` actions under way, by pod UID.
     serving: HashMap<Arc<str>, Serve>,
-    notices: VecDeque<PodEvent>,
+    pod_events: VecDeque<PodEvent>,
 }
 
 impl World {
@@ -56,7 +56,7 @@ impl World {
             scheduler: Scheduler::new(settings),
             planned: Vec::new(),
             serving: HashMap::new(),
-            notices: VecDeque::new(),
+            pod_events: VecDeque::new(),
         }
     }
 
@@ -103,15 +103,15 @@ impl World {
     }
 
     /// Queues an event.
-    pub fn tell(&mut self, notice: PodEvent) {
-        if self.notices.len() == MAX_NOTICES {
-            self.notices.pop_front();
+    pub fn tell(&mut self, event: PodEvent) {
+        if self.pod_events.len() == MAX_POD_EVENTS {
+            self.pod_events.pop_front();
         }
-        self.notices.push_back(notice);
+        self.pod_events.push_back(event);
     }
 
     pub fn take_notice(&mut self) -> Option<PodEvent> {
-        self.scheduler.take_event().map(|event| event.notice).or_else(|| self.notices.pop_front())
+        self.scheduler.take_event().map(|event| event.pod_event).or_else(|| self.pod_events.pop_front())
     }
 
     /// Whether a new pod should get the gate.
@@ -140,13 +140,19 @@ impl World {
         self.scheduler.admission().review(claim, based_on, writer, force, now)
     }
 
+    /// Takes the scheduler's own form of a write out of the `Serve` that it is a part of.
+    fn take_planned(&mut self, write: &ClaimWrite) -> Option<tessera_scheduler::ClaimWrite> {
+        for serve in self.serving.values_mut() {
+            if let Some(position) = serve.writes.iter().position(|planned| planned.claim.uid == write.claim.uid) {
+                return Some(serve.writes.remove(position));
+            }
+        }
+        None
+    }
+
     /// Ends this controller's own write of an allocation. A write that has been settled before is passed over.
     pub fn settle_write(&mut self, write: &ClaimWrite, fate: Fate, now: Instant) {
-        let planned = self.serving.values_mut().find_map(|serve| {
-            let position = serve.writes.iter().position(|planned| planned.claim.uid == write.claim.uid)?;
-            Some(serve.writes.remove(position))
-        });
-        let Some(planned) = planned else { return };
+        let Some(planned) = self.take_planned(write) else { return };
         let outcome = match fate {
             Fate::Stored(claim) => WriteOutcome::Stored(Box::new(claim.clone())),
             Fate::Failed => WriteOutcome::Failed,
@@ -176,7 +182,8 @@ impl World {
     pub fn holder(&self, key: &GpuKey) -> (bool, Option<bool>) {
         let gpu = key.for_scheduler();
         let holder = self.scheduler.holder(&gpu);
-        (self.scheduler.needs_holder(&gpu), (holder != Holder::Missing).then_some(holder == Holder::Allocated))
+        let is_allocated = if holder == Holder::Missing { None } else { Some(holder == Holder::Allocated) };
+        (self.scheduler.needs_holder(&gpu), is_allocated)
     }
 
     /// Notes what a GPU's holder claim is like now.

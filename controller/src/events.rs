@@ -20,15 +20,16 @@ const WHILE_BUSY: Duration = Duration::from_millis(500);
 const WHILE_IDLE: Duration = Duration::from_millis(20);
 /// The next event waits this long for a write, unless that many are unfinished.
 const PATIENCE: Duration = Duration::from_millis(200);
-const MAX_STRAGGLERS: usize = 32;
+const MAX_SLOW_WRITES: usize = 32;
 const TRIES: u32 = 5;
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 async fn apply(client: &Client, next: &QueuedEvent, at: Timestamp) -> request::Result<()> {
     let params = PatchParams::apply(CONTROLLER).force();
-    let api: Api<Event> = Api::namespaced(client.clone(), &next.notice.namespace);
+    let api: Api<Event> = Api::namespaced(client.clone(), &next.pod_event.namespace);
     let event = next.event(at);
-    bounded(api.patch_metadata(&event.name_any(), &params, &Patch::Apply(&event))).await.map(drop)
+    bounded(api.patch_metadata(&event.name_any(), &params, &Patch::Apply(&event))).await?;
+    Ok(())
 }
 
 /// An explanation that has not changed is not given again for long, so a write that may have been lost is repeated.
@@ -43,7 +44,7 @@ async fn deliver(controller: Arc<Controller>, next: QueuedEvent) {
             Err(error) if error.is_unreachable() => tracing::debug!("writing an event: {error}"),
             Err(error) if !error.is_refusal() && tries < TRIES => tries += 1,
             Err(error) => {
-                let PodEvent { namespace, pod, .. } = &next.notice;
+                let PodEvent { namespace, pod, .. } = &next.pod_event;
                 return tracing::warn!("writing an event for pod {namespace}/{}: {error}", pod.name);
             }
         }
@@ -53,9 +54,9 @@ async fn deliver(controller: Arc<Controller>, next: QueuedEvent) {
 
 /// The writes that are slow or are being tried again, by the UID of the pod and the event's topic.
 #[derive(Default)]
-struct Stragglers(HashMap<(String, &'static str), JoinHandle<()>>);
+struct SlowWrites(HashMap<(String, &'static str), JoinHandle<()>>);
 
-impl Stragglers {
+impl SlowWrites {
     /// Runs a write, and returns when it has ended or has been left to go on by itself.
     async fn run(&mut self, key: (String, &'static str), write: impl Future<Output = ()> + Send + 'static) {
         // It would put the older text back.
@@ -63,22 +64,24 @@ impl Stragglers {
             earlier.abort();
         }
         self.0.retain(|_, task| !task.is_finished());
-        let patience = if self.0.len() < MAX_STRAGGLERS { PATIENCE } else { Duration::MAX };
+        let patience = if self.0.len() < MAX_SLOW_WRITES { PATIENCE } else { Duration::MAX };
         let mut task = tokio::spawn(write);
         match tokio::time::timeout(patience, &mut task).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => tracing::error!("writing an event: {error}"),
-            Err(_elapsed) => drop(self.0.insert(key, task)),
+            Err(_elapsed) => {
+                self.0.insert(key, task);
+            }
         }
     }
 }
 
 pub async fn write(controller: Arc<Controller>) {
-    let mut stragglers = Stragglers::default();
+    let mut slow_writes = SlowWrites::default();
     loop {
         let next = controller.planner.next_event().await;
-        let key = (next.notice.pod.uid.clone(), next.topic());
-        stragglers.run(key, deliver(controller.clone(), next)).await;
+        let key = (next.pod_event.pod.uid.clone(), next.topic());
+        slow_writes.run(key, deliver(controller.clone(), next)).await;
         let is_busy = controller.planner.ask(|scheduler, _| scheduler.is_serving()).await;
         tokio::time::sleep(if is_busy { WHILE_BUSY } else { WHILE_IDLE }).await;
     }
@@ -92,16 +95,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_write_that_hangs_holds_up_no_other_and_ends_with_the_next_for_its_pod() {
-        let mut stragglers = Stragglers::default();
+        let mut slow_writes = SlowWrites::default();
         let (alive, mut ended) = oneshot::channel::<()>();
         let hanging = async move {
             std::future::pending::<()>().await;
             drop(alive);
         };
-        stragglers.run(("a".into(), "progress"), hanging).await;
-        stragglers.run(("b".into(), "progress"), async {}).await;
+        slow_writes.run(("a".into(), "progress"), hanging).await;
+        slow_writes.run(("b".into(), "progress"), async {}).await;
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
-        stragglers.run(("a".into(), "progress"), async {}).await;
+        slow_writes.run(("a".into(), "progress"), async {}).await;
         assert!(ended.await.is_err());
     }
 }

@@ -1,6 +1,7 @@
 //! Has the class of whole GPUs serve `nvidia.com/gpu`, where the cluster has `DRAExtendedResource`.
 //!
-//! Elsewhere the API server drops the field. If the chart set it, a tool that compares the two would show drift for good.
+//! Elsewhere the API server drops the field. If the chart set it, a tool that compares the two would show drift for
+//! good.
 
 use std::sync::Arc;
 use std::time::Duration;

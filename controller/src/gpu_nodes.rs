@@ -1,7 +1,8 @@
 //! Lets an administrator's settings outlive a Node that is deleted and registers again.
 //!
-//! A plugin makes its Node the owner of its GpuNode, so that both go together. One that has settings is freed from its owner
-//! here, and handed back once it has none. Every replica does this, and each write names the version that it is based on.
+//! A plugin makes its Node the owner of its GpuNode, so that both go together. One that has settings is freed from its
+//! owner here, and handed back once it has none. Every replica does this, and each write names the version that it is
+//! based on.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,11 +24,12 @@ const LOOK_FOR_NODE_EVERY: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// A GpuNode without the content of its status.
-type Outline = Object<Value, NotUsed>;
+type SlimGpuNode = Object<Value, NotUsed>;
 
 #[derive(Debug, PartialEq)]
 enum Step {
     None,
+    /// Takes its Node off its owners.
     Free,
     /// Looks whether the Node is gone, and then takes the GPUs out of the status.
     Follow,
@@ -35,24 +37,23 @@ enum Step {
     HandBack,
 }
 
-fn next_step(gpu_node: &Outline) -> Step {
+fn next_step(gpu_node: &SlimGpuNode) -> Step {
     // An empty list of uses is a setting: it turns the node off.
     let is_set = |(name, value): (&String, &Value)| !value.is_null() && (name == "uses" || *value != json!([]));
     let has_settings = gpu_node.spec.as_object().into_iter().flatten().any(is_set);
     let is_owned = gpu_node.owner_references().iter().any(|owner| owner.kind == "Node");
-    match (has_settings, is_owned) {
-        (true, true) => Step::Free,
-        (false, false) if gpu_node.annotations().contains_key(ANNOTATION_KEPT) => Step::HandBack,
-        (_, false) => Step::Follow,
-        (false, true) => Step::None,
+    if is_owned {
+        return if has_settings { Step::Free } else { Step::None };
     }
+    let was_freed_here = gpu_node.annotations().contains_key(ANNOTATION_KEPT);
+    if was_freed_here && !has_settings { Step::HandBack } else { Step::Follow }
 }
 
-fn api(controller: &Controller) -> Api<Outline> {
+fn api(controller: &Controller) -> Api<SlimGpuNode> {
     Api::all_with(controller.client.clone(), &ApiResource::erase::<GpuNode>(&()))
 }
 
-async fn reconcile(gpu_node: Arc<Outline>, controller: Arc<Controller>) -> request::Result<Action> {
+async fn reconcile(gpu_node: Arc<SlimGpuNode>, controller: Arc<Controller>) -> request::Result<Action> {
     let api = api(&controller);
     let name = gpu_node.name_any();
     let version = gpu_node.resource_version();
@@ -91,7 +92,7 @@ async fn reconcile(gpu_node: Arc<Outline>, controller: Arc<Controller>) -> reque
     Ok(Action::await_change())
 }
 
-fn retry(gpu_node: Arc<Outline>, error: &request::Error, _: Arc<Controller>) -> Action {
+fn retry(gpu_node: Arc<SlimGpuNode>, error: &request::Error, _: Arc<Controller>) -> Action {
     if !error.is_outdated() {
         tracing::warn!(node = gpu_node.name_any(), "keeping a GpuNode's settings: {error}");
     }

@@ -1,8 +1,8 @@
 //! Tessera's controller.
 //!
 //! Every replica feeds its `watch`es into one [`tessera_scheduler::Scheduler`], which does no I/O and lives on the
-//! `planner`'s thread. On the leader it decides what to do, and `act` does it. The `webhook`s rewrite and gate new pods,
-//! check new claims, and pass every allocation, whoever makes it, through the leader's ledger.
+//! `planner`'s thread. On the leader it decides what to do, and `act` does it. The `webhook`s rewrite and gate new
+//! pods, check new claims, and pass every allocation, whoever makes it, through the leader's ledger.
 
 mod act;
 mod certificates;

@@ -1,8 +1,8 @@
 //! Replaces the MPS supervisors' pods after an upgrade, each once its node has no claim.
 //!
 //! To restart one ends the work of its clients, so their DaemonSet replaces none. It would count them as not updated
-//! meanwhile, and `helm upgrade --wait` would wait for that. So each gets the label by which it counts as updated, and one of
-//! Tessera's that says it is not.
+//! meanwhile, and `helm upgrade --wait` would wait for that. So each gets the label by which it counts as updated, and
+//! one of Tessera's that says it is not.
 
 use std::sync::Arc;
 use std::time::Duration;

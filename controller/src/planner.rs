@@ -128,10 +128,10 @@ impl Worker {
     }
 
     fn step(&mut self, pace: &mut Pace) -> Result<(), Abandoned> {
-        self.take_messages(pace.patience(Instant::now()))?;
+        self.take_messages(pace.timeout(Instant::now()))?;
         self.catch_up();
         let start = Instant::now();
-        let turn = if pace.is_resting(start) {
+        let turn = if pace.is_backing_off(start) {
             self.scheduler.schedule_ordinary(start)
         } else {
             self.scheduler.schedule_one(start)
@@ -144,16 +144,16 @@ impl Worker {
         self.hand_out()
     }
 
-    /// Waits up to `patience` for one message, and takes those that follow it without waiting.
-    fn take_messages(&mut self, mut patience: Duration) -> Result<(), Abandoned> {
+    /// Waits up to `timeout` for one message, and takes those that follow it without waiting.
+    fn take_messages(&mut self, mut timeout: Duration) -> Result<(), Abandoned> {
         for _ in 0..MAX_BATCH {
-            match self.inbox.recv_timeout(patience) {
+            match self.inbox.recv_timeout(timeout) {
                 Ok(Message::Run(job)) => job(&mut self.scheduler, Instant::now()),
                 Ok(Message::NextEvent(writer)) => self.writer = Some(writer),
                 Err(RecvTimeoutError::Timeout) => break,
                 Err(RecvTimeoutError::Disconnected) => return Err(Abandoned),
             }
-            patience = Duration::ZERO;
+            timeout = Duration::ZERO;
         }
         Ok(())
     }

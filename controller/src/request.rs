@@ -114,7 +114,7 @@ pub async fn connect() -> anyhow::Result<(Client, Client)> {
     Ok((client, Client::try_from(config)?))
 }
 
-/// Bounds a request in time.
+/// Bounds a request in time. A timeout layer in the client would not cover the reading of the answer's body.
 pub async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let answer = tokio::time::timeout(REQUEST_LIMIT, request).await;
     Ok(answer.map_err(|late| kube::Error::Service(late.into()))??)

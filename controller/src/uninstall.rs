@@ -24,11 +24,12 @@ use tessera_api::template::Template;
 use tessera_runtime::listing::list;
 use tessera_scheduler::{Key, Version};
 
-use crate::act::pods::{Parting, ungate};
+use crate::act::pods::{WithUngating, ungate};
 use crate::certificates::SECRET;
 use crate::request::{self, params, unless_gone};
 use crate::settings::Release;
 
+/// How many claims a refusal names.
 const NAMED: usize = 20;
 
 /// The UIDs of those for whom the claim holds GPUs.
@@ -59,6 +60,7 @@ async fn claims_in_use(client: &Client) -> kube::Result<Vec<Key>> {
     Ok(claims.into_iter().map(|(key, _)| key).collect())
 }
 
+/// Takes it for a success that the object is gone.
 fn done<T>(result: kube::Result<T>) -> request::Result<()> {
     unless_gone(result.map_err(request::Error::from))
 }
@@ -100,7 +102,7 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
 
     let gated = |pod: Pod| pod.spec.as_ref().is_some_and(is_gated).then(|| Version::of(&pod.metadata));
     for pod in list(&Api::all(client.clone()), unbound(), gated).await? {
-        unless_gone(ungate(&client, &pod, Parting::default()).await)?;
+        unless_gone(ungate(&client, &pod, WithUngating::default()).await)?;
     }
     Api::<ResourceClaim>::namespaced(client.clone(), &namespace)
         .delete_collection(&delete, &all().labels(LABEL_HOLDER))
@@ -108,12 +110,13 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
     Api::<Pod>::namespaced(client.clone(), &namespace)
         .delete_collection(&delete, &all().labels(LABEL_PLACEHOLDER))
         .await?;
-    let own =
-        |template: ResourceClaimTemplate| Template::of_name(&template.name_any()).map(|_| Key::of(&template.metadata));
+    let own = |template: ResourceClaimTemplate| {
+        let is_ours = Template::of_name(&template.name_any()).is_some();
+        is_ours.then(|| Key::of(&template.metadata))
+    };
     for key in list(&Api::all(client.clone()), all(), own).await? {
-        done(
-            Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace()).delete(key.name(), &delete).await,
-        )?;
+        let templates = Api::<ResourceClaimTemplate>::namespaced(client.clone(), key.namespace());
+        done(templates.delete(key.name(), &delete).await)?;
     }
 
     // A plugin that still ran would make its heartbeat again.

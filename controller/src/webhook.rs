@@ -44,7 +44,8 @@ pub async fn serve(controller: Arc<Controller>) -> anyhow::Result<()> {
     let router = for_anyone
         .clone()
         .route("/pods", post(pods::mutate))
-        // A replica of an older version lacks these two paths, so during an upgrade it cannot admit such a pod unchanged.
+        // A replica of an older version lacks these two paths, so during an upgrade it cannot admit such a pod
+        // unchanged.
         .route("/one-line", post(pods::mutate))
         .route("/gang", post(pods::mutate))
         .route("/translate", post(pods::translate))

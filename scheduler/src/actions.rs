@@ -123,8 +123,8 @@ pub struct Inputs<'a> {
     pub now: Instant,
 }
 
-/// The pod's claims that Tessera allocated and may clear again. Under budgets, so may the GPUs that kube-scheduler gave it
-/// before the webhook refused the rest, since kube-scheduler would try for ever.
+/// The pod's claims that Tessera allocated and may clear again. Under budgets, those that kube-scheduler allocated
+/// count too, if that was before the webhook refused the rest, since kube-scheduler would try for ever.
 pub fn revocable_claims<'a>(pod: &PodInfo, cluster: &'a Cluster) -> Vec<&'a Claim> {
     let claims = || pod.claims.iter().filter_map(|key| cluster.cache.claims.get(key));
     let is_ours = |claim: &Claim| !is_foreign(claim, &cluster.catalog);
@@ -174,7 +174,7 @@ fn allocate_or_delegate(placement: Placement, workload: &Workload, subject: Subj
             None => Decision::Allocate(request.clone(), placement),
         };
     }
-    if let Some(why) = request.delegated.as_ref().or(request.foreign_unjudged.as_ref()) {
+    if let Some(why) = request.delegated.as_ref().or(request.foreign_delegated.as_ref()) {
         return Decision::Delegate(wait::delegated(why, subject, inputs), Some(placement));
     }
     if workload.scheduler_refusals >= REFUSALS_BEFORE_DELEGATING {
@@ -219,7 +219,7 @@ fn find_place(
     if !is_out_of_budget && let Some(decision) = borrow::find(cluster, subject, inputs, budget)? {
         return Ok(decision);
     }
-    // The filters may have kept it off a lendable GPU that another pod with its demand can have.
+    // The filters may have kept it off a lendable GPU that another pod with its request can have.
     if request.borrowing == Borrowing::Allowed && !cluster.snapshot.loans.lendable.is_empty() {
         found = Found::Filtered;
     }
@@ -275,7 +275,7 @@ pub fn decide(
     {
         return Ok(Decision::AwaitPodGroup);
     }
-    let member = if gangs.binding(pod).is_some() { pod.gang.clone() } else { None };
+    let member = if gangs.membership_of(pod).is_some() { pod.gang.clone() } else { None };
     if let Some(explanation) = shared_claims::explain(cluster, inputs) {
         return Ok(Decision::Wait(wait::held_back(explanation, inputs)));
     }
@@ -294,7 +294,7 @@ pub fn decide(
     {
         return Ok(Decision::WithGang(member));
     }
-    if request.demand.needs.is_empty() {
+    if request.pod_request.needs.is_empty() {
         let subject = Subject { pod, pending, request: &request, refused: &[] };
         return Ok(match &request.delegated {
             Some(why) => Decision::Delegate(wait::delegated(why, subject, inputs), None),

@@ -66,7 +66,8 @@ pub(crate) struct Waiting {
 pub(crate) struct Reserved {
     pub gpus: Vec<String>,
     pub claims: Vec<Key>,
-    /// Whether the pod is left to kube-scheduler. That cannot tell such pods' GPUs apart, so they may take each other's.
+    /// Whether the pod is left to kube-scheduler. That cannot tell such pods' GPUs apart, so they may take each
+    /// other's.
     pub is_delegated: bool,
 }
 
@@ -173,7 +174,7 @@ impl State {
     }
 
     /// The devices must not be reserved for another pod, and must be of a model that the pod accepts.
-    fn check_wishes(&self, claim: &Key, pod: Option<&Waiting>, held: &Held) -> Result<(), String> {
+    fn check_reservations_and_model(&self, claim: &Key, pod: Option<&Waiting>, held: &Held) -> Result<(), String> {
         let node = &held.node;
         let is_delegated = pod.is_some_and(|pod| pod.is_delegated);
         for device in &held.devices {
@@ -249,8 +250,8 @@ impl Admission {
         self.lock().accounts.are_kept()
     }
 
-    /// Whether the devices of a planned write are still free. While the webhook is out of reach, kube-scheduler may have
-    /// allocated one of them since the decision.
+    /// Whether the devices of a planned write are still free. While the webhook is out of reach, kube-scheduler may
+    /// have allocated one of them since the decision.
     pub fn confirm(&self, write: &ClaimWrite) -> Result<(), String> {
         let Some(held) = Held::of(&write.allocation) else { return Ok(()) };
         self.lock().ledger.check(&write.claim.uid, &held)
@@ -291,7 +292,7 @@ impl Admission {
             return Err("Tessera's controller is allocating this claim".into());
         }
         let pod = status.reserved_for.iter().flatten().find_map(|pod| state.turns.waiting.get(pod.uid.as_str()));
-        state.check_wishes(&version.key, pod, &held)?;
+        state.check_reservations_and_model(&version.key, pod, &held)?;
         state.ledger.check(&version.uid, &held)?;
         if force == Force::Binding {
             state.check_turn(pod)?;

@@ -220,18 +220,22 @@ impl Cluster {
         }
     }
 
-    /// What a demand takes of each model of GPU.
-    pub fn footprints(&mut self, demand: &PodRequest, budget: &mut Budget) -> Result<Arc<[Footprint]>, Unfinished> {
-        if let Some(known) = self.footprints.get(demand) {
+    /// What a request takes of each model of GPU.
+    pub fn footprints(
+        &mut self,
+        pod_request: &PodRequest,
+        budget: &mut Budget,
+    ) -> Result<Arc<[Footprint]>, Unfinished> {
+        if let Some(known) = self.footprints.get(pod_request) {
             return Ok(known.clone());
         }
-        let footprints: Arc<[Footprint]> = self.snapshot.allocator.footprints(demand, budget)?.into();
-        self.footprints.insert(demand.clone(), footprints.clone());
+        let footprints: Arc<[Footprint]> = self.snapshot.allocator.footprints(pod_request, budget)?.into();
+        self.footprints.insert(pod_request.clone(), footprints.clone());
         Ok(footprints)
     }
 
     /// Notes that the unbound pods that use a claim need another look.
-    pub fn touch_users(&mut self, claim: &Key) {
+    pub fn note_changed_users(&mut self, claim: &Key) {
         for pod in Vec::from_iter(self.cache.users.get(claim).cloned()) {
             self.place_pod(&pod);
             self.news.pods.insert(pod);
@@ -315,7 +319,7 @@ impl Cluster {
             ledger.take_changed()
         };
         for claim in &changed.claims {
-            self.touch_users(claim);
+            self.note_changed_users(claim);
         }
         self.stale_nodes.extend(changed.nodes);
         let has_new_totals = !self.stale_nodes.is_empty() && self.snapshot.pods.accounts.are_kept();

@@ -26,7 +26,7 @@ use crate::queue::{ReserveTiming, State, Workload};
 /// How soon a pod is looked at again while something that it needs is being made or cleared.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 /// A claim is often created just after its pod.
-const TELL_CLAIM_MISSING_AFTER: Duration = Duration::from_secs(30);
+const EXPLAIN_CLAIM_MISSING_AFTER: Duration = Duration::from_secs(30);
 const AWAIT_VICTIMS: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
@@ -82,7 +82,7 @@ impl Commit<'_> {
 
     /// Whether the pod's gate comes off only with those of its gang.
     fn is_in_gang(&self) -> bool {
-        self.cluster.cache.gangs.binding(self.pod).is_some()
+        self.cluster.cache.gangs.membership_of(self.pod).is_some()
     }
 
     fn gate_deadline(&self, workload: &Workload) -> Instant {
@@ -148,10 +148,10 @@ impl Commit<'_> {
             workload.waits_for = Some((Obstacle::Gpus(Reason::NoClaim), 1));
             self.stop_waiting(&mut workload);
         }
-        let tell_from = workload.since + TELL_CLAIM_MISSING_AFTER;
+        let next_event_from = workload.since + EXPLAIN_CLAIM_MISSING_AFTER;
         let explanation = match self.leader.templates.refusal(pending) {
             Some(answer) => Some(write_refused(answer)),
-            None if !is_in_doubt && tell_from <= now => Some(self.claim_missing()),
+            None if !is_in_doubt && next_event_from <= now => Some(self.claim_missing()),
             None => None,
         };
         if let Some(explanation) = explanation {
@@ -180,8 +180,9 @@ impl Commit<'_> {
         } else {
             None
         };
-        let to_tell = [Some(tell_from), workload.tell_from].into_iter().flatten().filter(|from| now < *from);
-        self.leader.queue.put(workload, State::Gated, to_tell.chain(timer).min());
+        let event_times =
+            [Some(next_event_from), workload.next_event_from].into_iter().flatten().filter(|from| now < *from);
+        self.leader.queue.put(workload, State::Gated, event_times.chain(timer).min());
     }
 
     /// Forgets why the pod waited.
@@ -193,8 +194,8 @@ impl Commit<'_> {
         }
     }
 
-    /// The same for a pod that is allocated on `node`. Room that was made for it there is kept until it is bound, since a
-    /// write may yet fail.
+    /// The same for a pod that is allocated on `node`. Room that was made for it there is kept until it is bound, since
+    /// a write may yet fail.
     fn stop_waiting_on(&mut self, workload: &mut Workload, node: Option<&str>) {
         if self.leader.reservations.plan_of(self.pod.key()).is_none_or(|plan| Some(&*plan.node) != node) {
             self.stop_waiting(workload);

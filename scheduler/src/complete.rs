@@ -46,7 +46,7 @@ pub fn apply(scheduler: &mut Scheduler, outcome: Outcome, now: Instant) {
         }
         Outcome::EvictionRefused(pod, answer) => {
             if let Some(leader) = &mut scheduler.leader {
-                evictions::tell_refusal(&pod, &answer, leader);
+                evictions::record_refusal(&pod, &answer, leader);
                 spare(&pod, leader, &mut scheduler.cluster, now);
             }
         }

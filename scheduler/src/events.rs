@@ -23,14 +23,14 @@ const PROGRESS: [&str; 3] = [PENDING, DELEGATED, ALLOCATED];
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct QueuedEvent {
-    pub notice: PodEvent,
+    pub pod_event: PodEvent,
     /// What to do, where that is not the obstacle's usual [`next_step`](Obstacle::next_step).
     pub next_step: Option<String>,
 }
 
 impl QueuedEvent {
     pub(crate) fn warning(pod: &Version, reason: &'static str, message: String) -> QueuedEvent {
-        let notice = PodEvent {
+        let pod_event = PodEvent {
             namespace: pod.key.namespace().into(),
             pod: PodRef { name: pod.key.name().into(), uid: pod.uid.to_string() },
             warning: true,
@@ -38,12 +38,12 @@ impl QueuedEvent {
             message,
             obstacle: None,
         };
-        QueuedEvent { notice, next_step: None }
+        QueuedEvent { pod_event, next_step: None }
     }
 
     pub(crate) fn allocated(pod: &Version, message: String) -> QueuedEvent {
         let mut event = QueuedEvent::warning(pod, ALLOCATED, message);
-        event.notice.warning = false;
+        event.pod_event.warning = false;
         event
     }
 
@@ -51,20 +51,20 @@ impl QueuedEvent {
         let is_delegated = explanation.obstacle == Obstacle::Gpus(tessera_allocator::Reason::Unjudged);
         let mut event =
             QueuedEvent::warning(pod, if is_delegated { DELEGATED } else { PENDING }, explanation.message.clone());
-        event.notice.warning = !is_delegated;
-        event.notice.obstacle = Some(explanation.obstacle.to_string());
+        event.pod_event.warning = !is_delegated;
+        event.pod_event.obstacle = Some(explanation.obstacle.to_string());
         event.next_step = explanation.next_step.clone();
         event
     }
 
     /// A later event for the same pod on the same topic outdates this one.
     pub fn topic(&self) -> &'static str {
-        if PROGRESS.contains(&self.notice.reason) { "progress" } else { self.notice.reason }
+        if PROGRESS.contains(&self.pod_event.reason) { "progress" } else { self.pod_event.reason }
     }
 
     /// The event to apply. A later one for the same pod and reason replaces it.
     pub fn event(&self, now: Timestamp) -> Event {
-        let mut event = self.notice.event(CONTROLLER, now);
+        let mut event = self.pod_event.event(CONTROLLER, now);
         if let Some(next_step) = &self.next_step {
             event.annotations_mut().insert(ANNOTATION_NEXT_STEP.into(), next_step.clone());
         }
@@ -90,7 +90,7 @@ pub struct Events {
 impl Events {
     /// An event that replaces an unwritten one keeps that one's place.
     pub fn record(&mut self, pod: &Key, event: QueuedEvent) {
-        let reason = event.notice.reason;
+        let reason = event.pod_event.reason;
         if PROGRESS.contains(&reason) {
             self.drop_where(pod, |other| other != reason && PROGRESS.contains(&other));
         }
@@ -99,7 +99,7 @@ impl Events {
             Some((_, place)) => *place,
             None => {
                 self.recorded += 1;
-                let place = Place { is_normal: !event.notice.warning, number: self.recorded };
+                let place = Place { is_normal: !event.pod_event.warning, number: self.recorded };
                 places.push((reason, place));
                 place
             }
@@ -129,7 +129,7 @@ impl Events {
 
     pub fn take(&mut self) -> Option<QueuedEvent> {
         let (_, (pod, event)) = self.in_order.pop_first()?;
-        self.drop_where(&pod, |reason| reason == event.notice.reason);
+        self.drop_where(&pod, |reason| reason == event.pod_event.reason);
         Some(event)
     }
 }

@@ -150,7 +150,8 @@ impl<'a> Filters<'a> {
         self.affinity.check_anti(node)
     }
 
-    /// Only the rules that could still keep the pod off the node if all its pods ended. These do not go through its pods.
+    /// Only the rules that could still keep the pod off the node if all its pods ended. These do not go through its
+    /// pods.
     pub fn check_lasting(&self, node: &'a NodeInfo) -> Result<(), Block<'a>> {
         self.check_allocated(node)?;
         self.spread.check_labels(node)?;
@@ -215,7 +216,7 @@ pub fn gpus_of(cache: &ClusterCache, pods: &Placements, node: &str, test: impl F
 }
 
 /// Whether the coming or going of `other` can change what the filters say of `pod` on nodes that `other` is not on.
-pub fn bears_on(other: &PodInfo, pod: &PodInfo, cache: &ClusterCache) -> bool {
+pub fn affects_filters_of(other: &PodInfo, pod: &PodInfo, cache: &ClusterCache) -> bool {
     let Some(pending) = &pod.pending else { return false };
     let namespaces = &cache.namespaces;
     let own_terms = pod.affinity.iter().flat_map(|affinity| affinity.required.iter().chain(&affinity.required_anti));

@@ -60,13 +60,13 @@ fn decide(cluster: &mut Cluster, pod: &Arc<PodInfo>, budget: &mut Budget) -> Res
     if let Some(why) = request.delegated {
         return Ok(Examination::Delegated(why));
     }
-    if request.demand.needs.is_empty() {
+    if request.pod_request.needs.is_empty() {
         return Ok(Examination::NothingToAllocate);
     }
     request.prepare(pod.key(), cluster, budget)?;
     let subject = Subject { pod, pending, request: &request, refused: &[] };
     if let Found::Placed(placement) = allocate::find(cluster, subject, &[], budget)? {
-        return Ok(match request.foreign_unjudged {
+        return Ok(match request.foreign_delegated {
             Some(why) if placement.is_published() => Examination::Delegated(why),
             _ => Examination::Fits(placement),
         });
@@ -107,7 +107,8 @@ impl Scheduler {
         }
     }
 
-    /// Makes one copy of a pod, and takes in the claims that are that copy's alone. No real object has a `#` in its name.
+    /// Makes one copy of a pod, and takes in the claims that are that copy's alone. No real object has a `#` in its
+    /// name.
     fn copy(&mut self, pod: &Pod, claims: &[ResourceClaim], number: usize, now: Instant) -> Arc<PodInfo> {
         let numbered = |name: &str| format!("{name}#{number}");
         let mut spec = pod.spec.clone().unwrap_or_default();

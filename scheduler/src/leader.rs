@@ -38,7 +38,7 @@ pub struct Serving {
     /// The claims that are being written, and how many of them have been stored.
     pub claims: Vec<Version>,
     pub stored: usize,
-    /// The node, and what to tell the pod once all are stored.
+    /// The node, and the message of the pod's event once all are stored.
     pub allocation: Option<(Arc<str>, String)>,
 }
 
@@ -136,12 +136,12 @@ impl LeaderState {
         self.queue.wake(pod);
     }
 
-    /// Tells a pod why it waits, or notes from when it may be told.
+    /// Records the event that says why a pod waits, or notes from when that may be done.
     pub fn record_event(&mut self, workload: &mut Workload, pod: &Version, explanation: &Explanation, now: Instant) {
         if workload.last_event.as_ref().is_none_or(|last| last.next_from(explanation) <= now) {
             self.events.record(&pod.key, QueuedEvent::explaining(pod, explanation));
             workload.last_event = Some(LastEvent { explanation: explanation.clone(), at: now });
         }
-        workload.tell_from = workload.last_event.as_ref().map(|last| last.next_from(explanation));
+        workload.next_event_from = workload.last_event.as_ref().map(|last| last.next_from(explanation));
     }
 }

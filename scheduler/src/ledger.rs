@@ -67,7 +67,8 @@ pub struct Ledger {
     by_claim: FxHashMap<Arc<str>, Entry>,
     /// The claims that have approvals, with the latest version approved and when to fence it.
     approvals: BTreeMap<Arc<str>, (Version, Instant)>,
-    /// The claims with an assumed hold for which the webhook has passed a write, and the latest version that one was based on.
+    /// The claims with an assumed hold for which the webhook has passed a write, and the latest version that one was
+    /// based on.
     passed: FxHashMap<Arc<str>, Version>,
     changed: Changed,
 }
@@ -142,8 +143,8 @@ impl Ledger {
         }
     }
 
-    /// Ends an assumed hold whose write was not seen to succeed. If the webhook has passed a write for it, that may have
-    /// been a former leader's, which chose the same devices. So an approval takes the hold's place.
+    /// Ends an assumed hold whose write was not seen to succeed. If the webhook has passed a write for it, that may
+    /// have been a former leader's, which chose the same devices. So an approval takes the hold's place.
     pub fn give_up(&mut self, claim: &str, ticket: Ticket, now: Instant) {
         let assumed = HoldState::Assumed(ticket);
         let holds = self.holds_of(claim);
@@ -187,7 +188,8 @@ impl Ledger {
         self.changed.claims.insert(claim.key.clone());
     }
 
-    /// Whether a GPU can take this claim as a guest: all that is on it are the very claims that its plugin has found idle.
+    /// Whether a GPU can take this claim as a guest: all that is on it are the very claims that its plugin has found
+    /// idle.
     pub fn admits_guest(&self, node: &str, gpu: &str, claim: Option<&str>) -> bool {
         let Some(view) = self.nodes.get(node) else { return false };
         let Some(idle) = view.lendable.get(gpu) else { return false };

@@ -9,7 +9,7 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `observe`, `complete`, `inspect`, `report` | The ways in and out: objects, results of effects, questions, metrics |
+//! | `observe`, `complete`, `inspect`, `report` | The ways in and out, as methods of [`Scheduler`] |
 //! | `reconcile` | What is repaired on a timer |
 //! | `turn` | The leader's loop, which gives the next pod its turn |
 //! | `commit` | The holds and effects that follow from a decision |
@@ -128,7 +128,8 @@ impl Scheduler {
         }
     }
 
-    /// Notes that another replica leads. Until then a former leader keeps its approvals, to fence them if it leads again.
+    /// Notes that another replica leads. Until then a former leader keeps its approvals, to fence them if it leads
+    /// again.
     pub fn follow(&mut self, now: Instant) {
         self.stand_down();
         self.cluster.admission.lock().ledger.release_overdue(now);

@@ -2,8 +2,8 @@
 //!
 //! An autoscaler knows only published devices, so it finds that no node would help a pod that waits for a share. A
 //! placeholder asks for a whole GPU that could hold the share, under the pod's own node rules. The ledger never lets it
-//! have one, so the node that it brings up is left to the pod. Nor does an autoscaler see a gated pod, so a waiting gang
-//! has a placeholder for each node that it lacks.
+//! have one, so the node that it brings up is left to the pod. Nor does an autoscaler see a gated pod, so a waiting
+//! gang has a placeholder for each node that it lacks.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -32,11 +32,11 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    pub(crate) fn new(demand: &PodRequest, models: BTreeSet<String>) -> Placeholder {
+    pub(crate) fn new(pod_request: &PodRequest, models: BTreeSet<String>) -> Placeholder {
         let mut hasher = DefaultHasher::new();
-        (&demand.rules, &models, demand.resources).hash(&mut hasher);
+        (&pod_request.rules, &models, pod_request.resources).hash(&mut hasher);
         let name = format!("tessera-placeholder-{:08x}", hasher.finish() as u32);
-        let PodRequest { rules, resources, .. } = demand.clone();
+        let PodRequest { rules, resources, .. } = pod_request.clone();
         Placeholder { name, rules, resources, models, selector: None, gpus: 1, avoided: Arc::default(), domain: None }
     }
 }

@@ -22,7 +22,7 @@ pub use self::workload::{Attempt, LastEvent, ReserveTiming, State, Workload};
 use crate::cache::ClusterCache;
 use crate::cache::pod::{Order, PodInfo};
 use crate::changes::Changes;
-use crate::filters::bears_on;
+use crate::filters::affects_filters_of;
 use crate::object::Key;
 use crate::snapshot::Accounts;
 
@@ -63,7 +63,7 @@ pub struct Queue {
     /// How often each kind of change has happened.
     counts: [u64; u8::BITS as usize],
     /// Changes that have yet to wake their groups, and the turn from which they may.
-    unheeded: Changes,
+    deferred: Changes,
     wake_from_turn: u64,
     turns: u64,
 }
@@ -196,23 +196,26 @@ impl Queue {
     }
 
     /// Wakes the groups that `changes`, or the pods in `moved`, could help.
-    pub fn heed(&mut self, changes: Changes, moved: &[Arc<PodInfo>], cache: &ClusterCache) {
+    pub fn wake_for(&mut self, changes: Changes, moved: &[Arc<PodInfo>], cache: &ClusterCache) {
         let counted = if moved.is_empty() { changes } else { changes | Changes::PODS };
         for kind in counted.iter() {
             self.counts[kind.bits().trailing_zeros() as usize] += 1;
         }
         if self.turns < self.wake_from_turn && self.active.len() > 0 {
-            self.unheeded |= counted;
+            self.deferred |= counted;
             return;
         }
-        let changes = (changes | std::mem::take(&mut self.unheeded)) - Changes::TAKEN - Changes::DISRUPTIONS;
+        let changes = (changes | std::mem::take(&mut self.deferred)) - Changes::TAKEN - Changes::DISRUPTIONS;
         if changes.is_empty() && moved.is_empty() {
             return;
         }
         let is_helped = |group: &Group, first: &Key| {
             group.wakes_on.intersects(changes)
                 || (group.wakes_on.contains(Changes::PODS)
-                    && cache.pods.get(first).is_some_and(|pod| moved.iter().any(|other| bears_on(other, pod, cache))))
+                    && cache
+                        .pods
+                        .get(first)
+                        .is_some_and(|pod| moved.iter().any(|other| affects_filters_of(other, pod, cache))))
         };
         let firsts = self.groups.iter().filter_map(|(group, members)| Some((group, &members.first()?.key)));
         let helped =

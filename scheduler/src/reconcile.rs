@@ -1,4 +1,5 @@
-//! What is repaired on a timer. Each reconciler compares what is with what should be, and asks again if nothing changed.
+//! What is repaired on a timer. Each reconciler compares what is with what should be, and asks again if nothing
+//! changed.
 
 pub mod budgets;
 pub mod evictions;

@@ -123,7 +123,7 @@ impl Scheduler {
         let cache = &self.cluster.cache;
         let members = cache.gangs.unsettled.iter().filter_map(|key| cache.gangs.get(key)).flat_map(|gang| &gang.pods);
         let waits = |key: &&Key| {
-            cache.pods.get(*key).is_some_and(|pod| pod.node.is_none() && cache.gangs.binding(pod).is_some())
+            cache.pods.get(*key).is_some_and(|pod| pod.node.is_none() && cache.gangs.membership_of(pod).is_some())
         };
         members.filter(waits).cloned().collect()
     }

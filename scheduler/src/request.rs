@@ -17,18 +17,18 @@ use crate::snapshot::{Accounts, Charge, Standing};
 #[derive(Clone, Default)]
 pub struct ResolvedRequest {
     /// What the allocator is asked for.
-    pub demand: PodRequest,
+    pub pod_request: PodRequest,
     /// The key of each compiled claim in `pod_request`.
     pub claims: Vec<Key>,
     /// The claims that are allocated already.
     pub allocated: Vec<(Key, Reach)>,
     /// The unallocated claims that ask for devices of other drivers.
     pub foreign: Vec<(Key, Arc<Spec>)>,
-    /// Why only kube-scheduler can allocate a claim. The demand then only approximates it.
+    /// Why only kube-scheduler can allocate a claim. The request then only approximates it.
     pub delegated: Option<String>,
     /// Why only kube-scheduler can judge one of the claims on other drivers.
-    pub foreign_unjudged: Option<String>,
-    /// What the demand takes of each model. It is worked out only for budgets and gangs.
+    pub foreign_delegated: Option<String>,
+    /// What the request takes of each model. It is worked out only for budgets and gangs.
     pub footprints: Arc<[Footprint]>,
     pub precedence: Precedence,
     pub borrowing: Borrowing,
@@ -59,7 +59,7 @@ impl Borrowing {
     fn of(pod: &PodInfo, pending: &Pending, request: &ResolvedRequest, cluster: &Cluster) -> Borrowing {
         // Another pod could join a claim that is not this one's own.
         let has_one_own_claim = pod.claims.len() == 1 && pending.templated_claims == 1;
-        let can_be_lent = matches!(request.demand.needs.as_slice(), [need] if need.can_be_lent());
+        let can_be_lent = matches!(request.pod_request.needs.as_slice(), [compiled] if compiled.can_be_lent());
         if !pending.is_opportunistic {
             Borrowing::NotAsked
         } else if !cluster.admission.allows_guests(pod.key().namespace()) {
@@ -105,9 +105,10 @@ impl ResolvedRequest {
         budget: &mut Budget,
     ) -> Result<Result<ResolvedRequest, Explanation>, Unfinished> {
         let Cluster { cache, catalog, .. } = cluster;
-        let demand = PodRequest { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
+        let pod_request =
+            PodRequest { needs: Vec::new(), resources: pod.requests.resources, rules: pending.rules.clone() };
         let precedence = Precedence { is_guaranteed: false, priority: pod.priority };
-        let mut request = ResolvedRequest { demand, precedence, ..Default::default() };
+        let mut request = ResolvedRequest { pod_request, precedence, ..Default::default() };
         let models = pending.models.as_ref().map(|models| models.selector());
         for claim in pod.claims.iter().filter_map(|key| cache.claims.get(key)) {
             let key = &claim.version.key;
@@ -119,18 +120,18 @@ impl ResolvedRequest {
             }
             let mut text = ClaimText::new(&claim.spec.devices, claim.spec.placement.as_deref().or(pending.placement));
             text.models = models.as_deref();
-            let mut need = catalog.need_within(text, budget)?;
-            if let Err(problem @ Problem::Unjudged(_)) = &need {
+            let mut compiled = catalog.need_within(text, budget)?;
+            if let Err(problem @ Problem::Unjudged(_)) = &compiled {
                 request.delegated.get_or_insert_with(|| left_to_scheduler(key, problem));
                 if has_foreign_part(claim, catalog) {
                     request.foreign.push((key.clone(), claim.spec.clone()));
                 }
                 text.approximate = true;
-                need = catalog.need_within(text, budget)?;
+                compiled = catalog.need_within(text, budget)?;
             }
-            match need {
-                Ok(need) => {
-                    request.demand.needs.push(need);
+            match compiled {
+                Ok(compiled) => {
+                    request.pod_request.needs.push(compiled);
                     request.claims.push(key.clone());
                 }
                 Err(Problem::NotOurs) => request.foreign.push((key.clone(), claim.spec.clone())),
@@ -142,10 +143,10 @@ impl ResolvedRequest {
         Ok(Ok(request))
     }
 
-    /// Works out what the filters need beside the demand, and whether the pod is within its team's guarantee.
+    /// Works out what the filters need beside the request, and whether the pod is within its team's guarantee.
     pub fn prepare(&mut self, pod: &Key, cluster: &mut Cluster, budget: &mut Budget) -> Result<(), Unfinished> {
         if cluster.snapshot.pods.accounts.are_kept() {
-            self.footprints = cluster.footprints(&self.demand, budget)?;
+            self.footprints = cluster.footprints(&self.pod_request, budget)?;
             let pods = &cluster.snapshot.pods;
             let promised = pods.promised_to_others(pod);
             let is_guaranteed = |charge| pods.accounts.check(charge, &promised) == Ok(Standing::Guaranteed);
@@ -162,7 +163,8 @@ impl ResolvedRequest {
             .collect()
     }
 
-    /// Finds the devices that match the claims on other drivers, this pod's and those of pods that are about to be bound.
+    /// Finds the devices that match the claims on other drivers, this pod's and those of pods that are about to be
+    /// bound.
     pub fn match_foreign(&mut self, cluster: &mut Cluster, budget: &mut Budget) -> Result<(), Unfinished> {
         let Cluster { cache, snapshot, catalog, .. } = cluster;
         if self.foreign.is_empty() {
@@ -176,14 +178,14 @@ impl ResolvedRequest {
         specs.dedup_by(|left, right| std::ptr::eq(*left, *right));
         let matcher = &mut snapshot.other_devices;
         matcher.prepare(&specs, cache, catalog, budget)?;
-        self.foreign_unjudged =
-            self.foreign.iter().find_map(|(key, spec)| Some(left_to_scheduler(key, matcher.why_unjudged(spec)?)));
+        self.foreign_delegated =
+            self.foreign.iter().find_map(|(key, spec)| Some(left_to_scheduler(key, matcher.why_delegated(spec)?)));
         Ok(())
     }
 
     /// Whether a gang's member is past its gate and needs no allocation from Tessera, so that it goes on alone.
     pub fn has_left_its_gang(&self, pending: &Pending) -> bool {
-        pending.gate == Gate::Open && (self.demand.needs.is_empty() || self.delegated.is_some())
+        pending.gate == Gate::Open && (self.pod_request.needs.is_empty() || self.delegated.is_some())
     }
 
     /// The node that an allocated claim ties the pod to.

@@ -1,9 +1,9 @@
 //! GPUs that take no new work, since a waiting pod is to have them.
 //!
-//! A large pod would otherwise starve, since each freed GPU would go to the next small pod, and a pod that preempts would
-//! lose its room to the victims' replacements. Their reservations have holder claims and a [`ReservationRecord`]. A pod
-//! that is left to kube-scheduler gets a short one with neither, which only keeps Tessera from giving its GPUs to the
-//! next pod. A gang has one reservation for each member.
+//! A large pod would otherwise starve, since each freed GPU would go to the next small pod, and a pod that preempts
+//! would lose its room to the victims' replacements. Their reservations have holder claims and a [`ReservationRecord`].
+//! A pod that is left to kube-scheduler gets a short one with neither, which only keeps Tessera from giving its GPUs to
+//! the next pod. A gang has one reservation for each member.
 
 mod plan;
 
@@ -54,7 +54,7 @@ pub struct Reservation {
 }
 
 /// Reserved GPUs that a pod may take.
-pub struct Opening {
+pub struct OpenGpus {
     pub node: Arc<str>,
     pub gpus: GpuSet,
     pub is_own: bool,
@@ -167,7 +167,7 @@ impl Reservations {
 
     /// The reserved GPUs that a pod may take: its own, those of a lower precedence, and in a rollout those of a
     /// reservation that waits for another of its replicas. The two would otherwise wait for each other.
-    pub fn open_to(&self, pod: &PodInfo, precedence: Precedence, cluster: &Cluster) -> Vec<Opening> {
+    pub fn open_to(&self, pod: &PodInfo, precedence: Precedence, cluster: &Cluster) -> Vec<OpenGpus> {
         if self.by_pod.is_empty() {
             return Vec::new();
         }
@@ -184,16 +184,16 @@ impl Reservations {
             let occupied = gpus_of(&cluster.cache, pods, &reservation.node, |other| pod.is_replica_with(other));
             fleet.node(&reservation.node).is_some_and(|node| reservation.gpus_on(node) & occupied != 0)
         });
-        let mut openings: BTreeMap<&Arc<str>, Opening> = BTreeMap::new();
+        let mut by_node: BTreeMap<&Arc<str>, OpenGpus> = BTreeMap::new();
         let own = self.by_pod.get_key_value(pod.key());
         for (owner, reservation) in own.into_iter().chain(self.below(precedence)).chain(in_the_way) {
             let Some(node) = fleet.node(&reservation.node) else { continue };
-            let closed = Opening { node: reservation.node.clone(), gpus: 0, is_own: false };
-            let opening = openings.entry(&reservation.node).or_insert(closed);
-            opening.gpus |= reservation.gpus_on(node);
-            opening.is_own |= owner == pod.key();
+            let closed = OpenGpus { node: reservation.node.clone(), gpus: 0, is_own: false };
+            let open_gpus = by_node.entry(&reservation.node).or_insert(closed);
+            open_gpus.gpus |= reservation.gpus_on(node);
+            open_gpus.is_own |= owner == pod.key();
         }
-        openings.into_values().collect()
+        by_node.into_values().collect()
     }
 
     fn publish(&self, node: &Arc<str>, cluster: &mut Cluster) {

@@ -65,11 +65,11 @@ pub enum Moves {
 
 impl Moves {
     pub(crate) fn covers(self, pod: &ObjectMeta) -> bool {
-        let has_a_say = pod.annotations.as_ref().is_some_and(|all| all.contains_key(ANNOTATION_MOVABLE));
+        let has_annotation = pod.annotations.as_ref().is_some_and(|all| all.contains_key(ANNOTATION_MOVABLE));
         let is_covered = match self {
             Moves::None => false,
             Moves::Movable => is_movable(pod),
-            Moves::All if has_a_say => is_movable(pod),
+            Moves::All if has_annotation => is_movable(pod),
             // Other owners may take an eviction for a failure.
             Moves::All => controller_of(pod)
                 .is_some_and(|owner| ["ReplicaSet", "ReplicationController", "StatefulSet"].contains(&&*owner.kind)),

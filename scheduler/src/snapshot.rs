@@ -35,7 +35,7 @@ enum Undo {
     /// With how many claims had been freed before.
     Freed(usize),
     Held(Arc<str>, Vec<HeldPart>),
-    Saved(Arc<str>, GpuSet),
+    Reserved(Arc<str>, GpuSet),
     Nominated(Arc<str>, Arc<PodInfo>, Vec<Charge>),
 }
 
@@ -161,15 +161,15 @@ impl Snapshot {
         self.pods.set_held(name, parts);
 
         let positions = node.gpus().iter().enumerate().filter(|(_, gpu)| reserved.contains(&&gpu.name));
-        let saved = positions.fold(0, |set: GpuSet, (position, _)| set | 1 << position);
+        let reserved_gpus = positions.fold(0, |set: GpuSet, (position, _)| set | 1 << position);
         let new_facts = record.and_then(|record| record.info.as_ref()).filter(|info| info.facts != node.facts);
         let mut changes = Changes::empty();
         changes.set(Changes::NODES, new_facts.is_some() || offline != node.offline);
-        changes.set(Changes::ROOM, node.saved & !saved != 0);
-        changes.set(Changes::TAKEN, saved & !node.saved != 0);
+        changes.set(Changes::ROOM, node.saved & !reserved_gpus != 0);
+        changes.set(Changes::TAKEN, reserved_gpus & !node.saved != 0);
         if !changes.is_empty() {
             self.allocator.fleet.update(name, |node| {
-                node.saved = saved;
+                node.saved = reserved_gpus;
                 node.offline = offline;
                 if let Some(info) = new_facts {
                     node.facts = info.facts.clone();
@@ -184,7 +184,7 @@ impl Snapshot {
     }
 
     /// Sets which GPUs of a node count as reserved, and returns those that did.
-    pub fn set_saved(&mut self, name: &str, mut gpus: GpuSet) -> GpuSet {
+    pub fn set_reserved_gpus(&mut self, name: &str, mut gpus: GpuSet) -> GpuSet {
         self.allocator.fleet.update(name, |node| std::mem::swap(&mut node.saved, &mut gpus));
         gpus
     }
@@ -249,9 +249,10 @@ impl Snapshot {
 
     /// Tries a node on which these GPUs are not reserved.
     pub fn open(&mut self, node: &Arc<str>, gpus: GpuSet) {
-        if let Some(saved) = self.allocator.fleet.node(node).map(|node| node.saved).filter(|saved| saved & gpus != 0) {
-            self.set_saved(node, saved & !gpus);
-            self.undo.push(Undo::Saved(node.clone(), saved));
+        let Some(reserved_gpus) = self.allocator.fleet.node(node).map(|node| node.saved) else { return };
+        if reserved_gpus & gpus != 0 {
+            self.set_reserved_gpus(node, reserved_gpus & !gpus);
+            self.undo.push(Undo::Reserved(node.clone(), reserved_gpus));
         }
     }
 
@@ -288,8 +289,8 @@ impl Snapshot {
                     self.pods.set_held(&node, held);
                     nodes.push(node);
                 }
-                Undo::Saved(node, gpus) => {
-                    self.set_saved(&node, gpus);
+                Undo::Reserved(node, gpus) => {
+                    self.set_reserved_gpus(&node, gpus);
                 }
                 Undo::Nominated(node, pod, promised) => {
                     self.pods.set_promise(pod.key(), promised);

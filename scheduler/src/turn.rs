@@ -23,8 +23,8 @@ const MAX_SERVING: usize = 24;
 const MAX_SERVING_FOR_GANGS: usize = 16;
 /// An ordinary pod keeps its place in line until it has had this much work. The first of its kind needs several turns.
 const WORK_IN_LINE: u64 = 10 * actions::TURN;
-/// A pod in the slow lane is told so once it has waited this long.
-const TELL_SEARCHING_AFTER: Duration = Duration::from_secs(5);
+/// A pod in the slow lane gets an event about that once it has waited this long.
+const EXPLAIN_SEARCHING_AFTER: Duration = Duration::from_secs(5);
 const GANG_LOOKS_AGAIN: Duration = Duration::from_secs(1);
 
 /// What a call of [`Scheduler::schedule_one`](crate::Scheduler::schedule_one) did.
@@ -38,8 +38,8 @@ pub enum Turn {
     Costly,
 }
 
-/// Notes that kube-scheduler has refused the pod's node, if the allocation is gone, and follows a new allocation. Returns
-/// whether the allocation is gone only because kube-scheduler is preempting for the pod there.
+/// Notes that kube-scheduler has refused the pod's node, if the allocation is gone, and follows a new allocation.
+/// Returns whether the allocation is gone only because kube-scheduler is preempting for the pod there.
 fn follow_attempt(
     workload: &mut Workload,
     pod: &PodInfo,
@@ -129,7 +129,7 @@ impl LeaderState {
             && !report.has_expired(now)
             && report.gate != GateAdvice::KeepUntilOverdue
             && !workload.yields_to_allocations
-            && workload.tell_from.is_none_or(|from| now < from)
+            && workload.next_event_from.is_none_or(|from| now < from)
             && !(report.may_reserve && workload.reserve.is_due(self.queue.generation(Changes::all()), now))
     }
 
@@ -161,7 +161,7 @@ impl LeaderState {
         cluster.sync();
         self.queue.follow(&cluster.snapshot.pods.accounts);
         let moved = std::mem::take(&mut cluster.news.moved);
-        self.queue.heed(std::mem::take(&mut cluster.news.changes), &moved, &cluster.cache);
+        self.queue.wake_for(std::mem::take(&mut cluster.news.changes), &moved, &cluster.cache);
         while let Some(workload) = self.queue.take_due(now) {
             match workload.state {
                 state @ State::Unschedulable(_) if self.has_nothing_new(&workload, now) => {
@@ -179,7 +179,7 @@ impl LeaderState {
     /// Puts back a workload whose decision needs another turn.
     fn go_on_later(&mut self, mut workload: Box<Workload>, pod: &PodInfo, now: Instant) {
         workload.is_slow |= workload.is_costly || workload.spent > WORK_IN_LINE;
-        if workload.is_slow && workload.last_event.is_none() && now - workload.since >= TELL_SEARCHING_AFTER {
+        if workload.is_slow && workload.last_event.is_none() && now - workload.since >= EXPLAIN_SEARCHING_AFTER {
             let explanation = explain::still_searching();
             workload.waits_for = Some((explanation.obstacle, pod.claims.len()));
             self.record_event(&mut workload, &pod.version, &explanation, now);

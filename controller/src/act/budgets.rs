@@ -9,5 +9,6 @@ use crate::request::{self, bounded, params};
 
 pub async fn write_status(controller: &Controller, name: &str, status: &GpuBudgetStatus) -> request::Result<()> {
     let budgets = Api::<GpuBudget>::all(controller.client.clone());
-    bounded(budgets.patch_status(name, &params(), &Patch::Merge(json!({"status": status})))).await.map(drop)
+    bounded(budgets.patch_status(name, &params(), &Patch::Merge(json!({"status": status})))).await?;
+    Ok(())
 }

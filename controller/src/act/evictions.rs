@@ -15,7 +15,8 @@ use crate::request::{self, api, bounded, params};
 async fn send_eviction(controller: &Controller, pod: &Version, params: &PostParams) -> request::Result<()> {
     let eviction = eviction(pod.key.name(), &pod.uid);
     let pods = api::<Pod>(&controller.evicting_client, &pod.key);
-    bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await.map(drop)
+    bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await?;
+    Ok(())
 }
 
 fn report_refusal(controller: &Controller, pod: &Version, error: &request::Error) {
@@ -37,7 +38,8 @@ async fn delete(controller: &Controller, pod: &Version) -> request::Result<()> {
     let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}));
     bounded(pods.patch_status(pod.key.name(), &params(), &patch)).await?;
     let only_this_one = Preconditions { uid: Some(pod.uid.to_string()), resource_version: None };
-    bounded(pods.delete(pod.key.name(), &DeleteParams::default().preconditions(only_this_one))).await.map(drop)
+    bounded(pods.delete(pod.key.name(), &DeleteParams::default().preconditions(only_this_one))).await?;
+    Ok(())
 }
 
 async fn remove(controller: &Controller, pod: &Version, overrides_budgets: bool) -> request::Result<()> {
@@ -60,7 +62,8 @@ async fn try_out(controller: &Controller, evictions: &Evictions) -> anyhow::Resu
     let dry_run = PostParams { dry_run: true, ..Default::default() };
     for victim in &evictions.victims {
         let Err(error) = send_eviction(controller, victim, &dry_run).await else { continue };
-        if !(error.is_outdated() || (evictions.overridden.contains(victim) && error.is_about_disruption_budgets())) {
+        let will_be_deleted = evictions.overridden.contains(victim) && error.is_about_disruption_budgets();
+        if !error.is_outdated() && !will_be_deleted {
             report_refusal(controller, victim, &error);
             bail!("trying the eviction of pod {}: {error}", victim.key);
         }
@@ -86,7 +89,9 @@ pub async fn evict_together(controller: &Controller, evictions: &Evictions) -> a
     for victim in &evictions.victims {
         ensure!(controller.leadership.is_leader(), "pod {} is not evicted, since the Lease is lost", victim.key);
         match remove(controller, victim, evictions.overridden.contains(victim)).await {
-            Ok(()) if evictions.preemptor.is_some() => drop(controller.metrics.preemptions.inc()),
+            Ok(()) if evictions.preemptor.is_some() => {
+                controller.metrics.preemptions.inc();
+            }
             Ok(()) => {}
             Err(error) if error.is_outdated() => tracing::debug!("evicting pod {}: {error}", victim.key),
             Err(error) => bail!("evicting pod {}: {error}", victim.key),

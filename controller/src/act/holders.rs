@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tessera_allocator::requests;
 use tessera_api::names::{DRIVER, LABEL_HOLDER, object_name};
 use tessera_api::pods::only_node;
-use tessera_scheduler::{GpuKey, Holder, Outcome};
+use tessera_scheduler::{GpuKey, Holder, Outcome, Scheduler};
 
 use crate::Controller;
 use crate::request::{self, bounded, params, unless_gone};
@@ -29,6 +29,26 @@ impl Locks {
         let lock = locks.get(gpu).and_then(Weak::upgrade).unwrap_or_default();
         locks.insert(gpu.clone(), Arc::downgrade(&lock));
         lock
+    }
+}
+
+/// What makes a GPU's holder claim as it should be.
+enum Step {
+    None,
+    Create,
+    Delete,
+}
+
+impl Step {
+    fn next(scheduler: &Scheduler, gpu: &GpuKey) -> Step {
+        let holder = scheduler.holder(gpu);
+        if scheduler.needs_holder(gpu) {
+            if holder == Holder::Allocated { Step::None } else { Step::Create }
+        } else if holder == Holder::Missing {
+            Step::None
+        } else {
+            Step::Delete
+        }
     }
 }
 
@@ -61,13 +81,13 @@ pub async fn sync(controller: &Controller, gpu: &GpuKey) -> anyhow::Result<()> {
     let name = object_name(&gpu.node, &gpu.gpu);
     let report = |holder| controller.planner.complete(Outcome::HolderChanged(gpu.clone(), holder));
     let asked = gpu.clone();
-    match controller.planner.ask(move |scheduler, _| (scheduler.needs_holder(&asked), scheduler.holder(&asked))).await {
-        (true, Holder::Allocated) | (false, Holder::Missing) => {}
-        (true, _) => {
+    match controller.planner.ask(move |scheduler, _| Step::next(scheduler, &asked)).await {
+        Step::None => {}
+        Step::Create => {
             create(&api, &name, gpu).await.with_context(|| format!("making a holder claim in {namespace}"))?;
             report(Holder::Allocated);
         }
-        (false, _) => {
+        Step::Delete => {
             // kube-scheduler wakes its waiting pods when a claim is deallocated, but not when one is deleted.
             match unless_gone(set_allocation(&api, &name, Value::Null).await) {
                 Ok(()) => report(Holder::Unallocated),

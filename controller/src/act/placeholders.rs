@@ -19,7 +19,8 @@ const PRIORITY_CLASS: &str = "tessera-placeholder";
 /// If it does get a GPU, while no controller runs, it ends at once.
 fn pod(placeholder: &Placeholder, image: &str, pull_secrets: &[String]) -> Value {
     let mut spec = json!(placeholder.rules.as_spec());
-    let requests = json!({"cpu": format!("{}m", placeholder.resources.cpu_millis), "memory": placeholder.resources.memory_bytes.to_string()});
+    let resources = &placeholder.resources;
+    let requests = json!({"cpu": format!("{}m", resources.cpu_millis), "memory": resources.memory_bytes.to_string()});
     spec["containers"] = json!([{
         "name": "placeholder",
         "image": image,

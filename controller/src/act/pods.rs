@@ -11,9 +11,9 @@ use tessera_scheduler::Version;
 
 use crate::request::{self, api, bounded, params};
 
-/// What changes with a pod's gate.
+/// What else changes in the write that takes a pod's gate off.
 #[derive(Clone, Copy, Default)]
-pub struct Parting<'a> {
+pub struct WithUngating<'a> {
     /// These two replace the pod's preferred and its required node affinity.
     pub steer: Option<&'a [PreferredSchedulingTerm]>,
     pub pin: Option<&'a NodeSelector>,
@@ -21,16 +21,16 @@ pub struct Parting<'a> {
 }
 
 /// Takes Tessera's gate off, and returns the pod's new version.
-pub async fn ungate(client: &Client, pod: &Version, parting: Parting<'_>) -> request::Result<u64> {
+pub async fn ungate(client: &Client, pod: &Version, changes: WithUngating<'_>) -> request::Result<u64> {
     let mut patch =
         json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}});
-    if let Some(terms) = parting.steer {
+    if let Some(terms) = changes.steer {
         patch["spec"]["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] = json!(terms);
     }
-    if let Some(selector) = parting.pin {
+    if let Some(selector) = changes.pin {
         patch["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = json!(selector);
     }
-    if parting.starts_gang {
+    if changes.starts_gang {
         patch["metadata"]["annotations"] = json!({ANNOTATION_GANG_STARTED: pod.uid});
     }
     let patch = Patch::Strategic(patch);

@@ -1,8 +1,8 @@
 //! Changes a claim's metadata without touching a byte of its spec.
 //!
 //! The API server stores a config's `parameters` as the bytes that it was sent. It spells them anew when it applies a
-//! patch or answers in JSON, and then refuses the write because the spec has changed. Protobuf carries the bytes as they
-//! are. It also merges messages that follow each other, so the change is appended and the claim is never decoded.
+//! patch or answers in JSON, and then refuses the write because the spec has changed. Protobuf carries the bytes as
+//! they are. It also merges messages that follow each other, so the change is appended and the claim is never decoded.
 
 use std::collections::BTreeMap;
 

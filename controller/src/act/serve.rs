@@ -6,7 +6,7 @@ use anyhow::Context;
 use tessera_scheduler::{Failure, Outcome, Serve, Ungate};
 use tracing::Instrument;
 
-use super::pods::Parting;
+use super::pods::WithUngating;
 use super::sequence::Place;
 use super::{claims, holders, is_outdated, pods};
 use crate::Controller;
@@ -32,13 +32,14 @@ async fn allocate(controller: &Controller, serve: &Serve, place: &mut Place) -> 
     Ok(())
 }
 
-/// Returns the pod's new version. Steering is only a wish, so a policy that forbids it must not keep the gate on.
+/// Returns the pod's new version. Steering is only a preference, so a policy that forbids it must not keep the gate on.
 async fn ungate(controller: &Controller, serve: &Serve) -> anyhow::Result<u64> {
-    let parting = Parting { steer: serve.steer.as_deref(), pin: serve.pin.as_ref(), starts_gang: serve.starts_gang };
-    let ungated = match pods::ungate(&controller.client, &serve.pod, parting).await {
+    let changes =
+        WithUngating { steer: serve.steer.as_deref(), pin: serve.pin.as_ref(), starts_gang: serve.starts_gang };
+    let ungated = match pods::ungate(&controller.client, &serve.pod, changes).await {
         Err(error) if serve.steer.is_some() && error.is_refusal() && !error.is_outdated() => {
             tracing::warn!("steering pod {}: {error}", serve.pod.key);
-            pods::ungate(&controller.client, &serve.pod, Parting { steer: None, ..parting }).await
+            pods::ungate(&controller.client, &serve.pod, WithUngating { steer: None, ..changes }).await
         }
         answer => answer,
     };

@@ -41,7 +41,9 @@ impl Feed {
                 K::remove(world, &key, now);
             }
             Event::InitDone => {
-                std::mem::take(&mut self.unconfirmed).iter().for_each(|key| K::remove(world, key, now));
+                for key in std::mem::take(&mut self.unconfirmed) {
+                    K::remove(world, &key, now);
+                }
                 return true;
             }
         }

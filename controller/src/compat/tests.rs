@@ -1,4 +1,5 @@
-//! The facade still allocates, reviews, settles and tells. The decisions themselves are tested in the scheduler's crate.
+//! The facade still allocates, reviews, settles and tells. The decisions themselves are tested in the scheduler's
+//! crate.
 
 use std::collections::BTreeSet;
 
@@ -112,9 +113,9 @@ fn pods_are_served_by_priority_and_the_rest_are_told_why_they_wait() {
     assert_eq!(test.serve(0), ["urgent@a", "old@a"]);
     assert!(!test.world.is_busy());
     assert_eq!(test.world.waiting(test.now)[&Reason::NoCpuOrMemory].0, 1);
-    let notices = Vec::from_iter(std::iter::from_fn(|| test.world.take_notice()));
-    let told = Vec::from_iter(notices.iter().map(|notice| (notice.pod.name.as_str(), notice.reason)));
-    assert_eq!(told, [("young", "GpuPending"), ("urgent", "GpuAllocated"), ("old", "GpuAllocated")]);
+    let events = Vec::from_iter(std::iter::from_fn(|| test.world.take_notice()));
+    let reasons = Vec::from_iter(events.iter().map(|event| (event.pod.name.as_str(), event.reason)));
+    assert_eq!(reasons, [("young", "GpuPending"), ("urgent", "GpuAllocated"), ("old", "GpuAllocated")]);
 }
 
 #[test]

@@ -110,8 +110,9 @@ pub struct ClaimWrite {
 /// Something to do in the cluster.
 #[derive(Debug)]
 pub enum Action {
-    /// In this order: create or delete the holders, write the allocations, take the gate off, tell the pod. Each write's
-    /// fate goes to [`World::settle_write`](super::World::settle_write), and the end to [`World::served`](super::World::served).
+    /// In this order: create or delete the holders, write the allocations, take the gate off, tell the pod. Each
+    /// write's fate goes to [`World::settle_write`](super::World::settle_write), and the end to
+    /// [`World::served`](super::World::served).
     Serve {
         pod: Version,
         /// Since when the pod has waited.

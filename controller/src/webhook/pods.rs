@@ -1,5 +1,5 @@
-//! Changes new pods: turns requests in one line and old resource names into claims, and gates those that use our claims or
-//! belong to a gang.
+//! Changes new pods: turns requests in one line and old resource names into claims, and gates those that use our claims
+//! or belong to a gang.
 //!
 //! The changes are made on the pod's JSON, so fields that this version does not know are kept.
 
@@ -38,8 +38,8 @@ fn needs_gate(controller: &Controller, namespace: &str, pod: &Value) -> bool {
     // A spec that cannot be read is among the warnings.
     let Ok(spec) = PodSpec::deserialize(&pod["spec"]) else { return false };
     let admission = &controller.admission;
-    if ObjectMeta::deserialize(&pod["metadata"])
-        .is_ok_and(|metadata| admission.wants_gate_for_gang(namespace, &metadata, &spec))
+    if let Ok(metadata) = ObjectMeta::deserialize(&pod["metadata"])
+        && admission.wants_gate_for_gang(namespace, &metadata, &spec)
     {
         return true;
     }

@@ -1,5 +1,5 @@
-//! Refuses Helm's return to the first release while a gang waits or a GPU is lent. That release would start a part of the
-//! gang, and would not know that the guest has a GPU.
+//! Refuses Helm's return to the first release while a gang waits or a GPU is lent. That release would start a part of
+//! the gang, and would not know that the guest has a GPU.
 
 use std::io::Read;
 use std::sync::Arc;

@@ -33,11 +33,11 @@ pub fn explain(borrowing: Borrowing, report: &mut Report) {
     if borrowing == Borrowing::Allowed {
         report.may_reserve = false;
     }
-    report.say_of_victims(&words);
+    report.add_about_victims(&words);
 }
 
-/// A GPU that is saved for a starving pod can be lent until its owner ends. One that is being emptied or is kept by hand
-/// cannot.
+/// A GPU that is reserved for a starving pod can be lent until its owner ends. One that is being emptied or is kept by
+/// hand cannot.
 fn lendable(cluster: &Cluster, reservations: &Reservations) -> Vec<(Arc<str>, GpuSet)> {
     let mut lendable = Vec::new();
     for (name, gpus) in &cluster.snapshot.loans.lendable {
@@ -61,16 +61,16 @@ fn best_place(
 ) -> Result<Option<Placement>, Unfinished> {
     let lendable = lendable(cluster, inputs.leader.reservations);
     let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else { return Ok(None) };
-    let demand = &subject.request.demand;
-    let all_preferences: i32 = demand.rules.preferred().iter().map(|term| term.weight).sum();
+    let pod_request = &subject.request.pod_request;
+    let all_preferences: i32 = pod_request.rules.preferred().iter().map(|term| term.weight).sum();
     let mut best: Option<(i32, Placement)> = None;
     let mut looked_at = 0;
     for (name, gpus) in lendable {
         looked_at += 1;
-        let penalty = |node| Some(filters.penalty(node)? + all_preferences - demand.rules.check(node).ok()?);
+        let penalty = |node| Some(filters.penalty(node)? + all_preferences - pod_request.rules.check(node).ok()?);
         let Some(penalty) = allocator.fleet.node(&name).and_then(penalty) else { continue };
         if best.as_ref().is_none_or(|(least, _)| penalty < *least)
-            && let Some(placement) = allocator.choose_lent(&name, demand, gpus, budget)?
+            && let Some(placement) = allocator.choose_lent(&name, pod_request, gpus, budget)?
         {
             best = Some((penalty, placement));
             if penalty == 0 {

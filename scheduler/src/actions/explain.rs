@@ -183,15 +183,15 @@ pub fn explain(
     progress: &mut Progress,
     budget: &mut Budget,
 ) -> Result<Report, Unfinished> {
-    let demand = &subject.request.demand;
+    let pod_request = &subject.request.pod_request;
     if let Some(report) = over_budget(cluster, subject, budget)? {
-        let suited = cluster.snapshot.allocator.fleet.nodes().filter(|node| demand.rules.check(node).is_ok());
+        let suited = cluster.snapshot.allocator.fleet.nodes().filter(|node| pod_request.rules.check(node).is_ok());
         progress.ruled_out.usable = suited.map(|node| node.name.as_str().into()).collect();
         return Ok(report);
     }
     let mut models = None;
     if cluster.settings.placeholders && subject.request.tied_to().is_none() {
-        models = cluster.snapshot.allocator.models_for_unpublished_within(demand, budget)?;
+        models = cluster.snapshot.allocator.models_for_unpublished_within(pod_request, budget)?;
     }
     let (filters, allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot);
     let filters = match filters {
@@ -206,8 +206,12 @@ pub fn explain(
     };
     let Progress { survey, ruled_out, cost } = progress;
     let spent_before = budget.spent();
-    let surveyed =
-        allocator.survey(survey, demand, &mut |node, standing| ruled_out.note_node(&filters, node, standing), budget);
+    let surveyed = allocator.survey(
+        survey,
+        pod_request,
+        &mut |node, standing| ruled_out.note_node(&filters, node, standing),
+        budget,
+    );
     *cost += budget.spent() - spent_before;
     surveyed?;
     let dead_end = filters.spread.dead_end(&ruled_out.usable).map(|block| Blocked::new(&block, "", false));
@@ -215,7 +219,7 @@ pub fn explain(
 
     let snapshot = &mut cluster.snapshot;
     let held = |node: &str| snapshot.pods.on(node).held.iter().map(|held| (held.gpu, held.part)).collect();
-    let diagnosis = snapshot.allocator.conclude(std::mem::take(survey), demand, &held);
+    let diagnosis = snapshot.allocator.conclude(std::mem::take(survey), pod_request, &held);
     let mut report = conclude(diagnosis, ruled_out, dead_end, subject);
     if report.explanation.waiting_helps
         && let Some(explanation) = rollout::explain(cluster, subject, &ruled_out.usable)
@@ -223,7 +227,7 @@ pub fn explain(
         report = Report { explanation, refusal: None, ..report };
     }
     if would_a_node_help(&report.explanation) {
-        report.placeholder = models.map(|models| Placeholder::new(demand, models));
+        report.placeholder = models.map(|models| Placeholder::new(pod_request, models));
     }
     Ok(Report { cost: *cost, ..report })
 }

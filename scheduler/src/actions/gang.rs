@@ -1,10 +1,10 @@
 //! Decides what is to become of a gang. Any member's turn is the turn of all that wait.
 //!
-//! A gang goes through two steps. First all its claims are allocated, with every gate still on. Then the gates come off.
-//! Which step is due follows from the pods and claims alone, so a new leader goes on where the last one stopped.
+//! A gang goes through two steps. First all its claims are allocated, with every gate still on. Then the gates come
+//! off. Which step is due follows from the pods and claims alone, so a new leader goes on where the last one stopped.
 
+mod batch;
 mod explain;
-mod party;
 mod placeholders;
 mod refusal;
 mod roster;
@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 
 use tessera_allocator::budget::{Budget, Unfinished};
 
-use self::party::Party;
-pub use self::party::Seat;
+pub use self::batch::Assignment;
+use self::batch::Batch;
 pub use self::refusal::{Progress, Refusal, ReservationChange};
 pub use self::roster::Roster;
 use self::trial::Trial;
@@ -53,9 +53,9 @@ pub struct GangState {
     pub in_part_since: Option<Instant>,
 }
 
-/// Room that is being made or saved for a gang.
+/// Room that is being made or reserved for a gang.
 pub struct Room {
-    pub seats: Vec<Seat>,
+    pub assignments: Vec<Assignment>,
     pub grounds: Grounds,
     pub victims: Vec<Version>,
 }
@@ -66,9 +66,9 @@ pub enum Step {
     /// These members hold GPUs that the gang cannot use now.
     TakeBack(Vec<Arc<PodInfo>>),
     /// Write the claims of these members, and leave every gate on.
-    Allocate(Vec<Seat>),
+    Allocate(Vec<Assignment>),
     /// Take the gates off these members, in this order.
-    Start(Vec<Seat>),
+    Start(Vec<Assignment>),
     /// It lacks members, or a quota has no room for it.
     Hold(Explanation),
     Preempt(Room),
@@ -78,7 +78,7 @@ pub enum Step {
 }
 
 /// Whether some member's writes are under way or about to be repeated. The last members are the likeliest to have such.
-fn is_in_flux(member: &Member, cluster: &Cluster, inputs: Inputs) -> bool {
+fn is_being_written(member: &Member, cluster: &Cluster, inputs: Inputs) -> bool {
     let pods = cluster.cache.gangs.get(&member.gang).into_iter().flat_map(|gang| gang.pods.iter().rev());
     pods.filter_map(|pod| inputs.leader.queue.get(pod)).any(|workload| match workload.state {
         State::Writing(_) => true,
@@ -105,19 +105,21 @@ fn is_none_of_ours(roster: &Roster, inputs: Inputs) -> bool {
 }
 
 /// `None` if the members have no room, and either fewer are to be tried or those that hold GPUs must give them back.
-fn try_party(
-    party: &Party,
+fn try_batch(
+    batch: &Batch,
     is_last: bool,
     state: &mut GangState,
     cluster: &mut Cluster,
     inputs: Inputs,
     budget: &mut Budget,
 ) -> Result<Option<Step>, Unfinished> {
-    match trial::place(party, cluster, budget)? {
-        Trial::Fits(seats) if seats.iter().any(Seat::is_to_be_written) => Ok(Some(Step::Allocate(seats))),
-        Trial::Fits(seats) => Ok(Some(Step::Start(party.with_placed(seats, cluster)))),
-        Trial::Fails(_) if !is_last || !holding(party.roster, cluster).is_empty() => Ok(None),
-        Trial::Fails(best) => refusal::work_out(party, &best, state, cluster, inputs, budget).map(Some),
+    match trial::place(batch, cluster, budget)? {
+        Trial::Fits(assignments) if assignments.iter().any(Assignment::is_to_be_written) => {
+            Ok(Some(Step::Allocate(assignments)))
+        }
+        Trial::Fits(assignments) => Ok(Some(Step::Start(batch.with_placed(assignments, cluster)))),
+        Trial::Fails(_) if !is_last || !holding(batch.roster, cluster).is_empty() => Ok(None),
+        Trial::Fails(best) => refusal::work_out(batch, &best, state, cluster, inputs, budget).map(Some),
     }
 }
 
@@ -142,8 +144,8 @@ fn find_room(
             Err(_fewer_may_fit) => continue,
         }
         let checkpoint = cluster.snapshot.checkpoint();
-        let step = Party::gather(roster, pods, cluster, inputs, budget)
-            .and_then(|party| try_party(&party, is_last, state, cluster, inputs, budget));
+        let step = Batch::gather(roster, pods, cluster, inputs, budget)
+            .and_then(|batch| try_batch(&batch, is_last, state, cluster, inputs, budget));
         cluster.snapshot.rollback(checkpoint);
         if let Some(step) = step? {
             return Ok(step);
@@ -152,7 +154,8 @@ fn find_room(
     Ok(Step::TakeBack(holding(roster, cluster)))
 }
 
-/// Also returns the roster that the step is for. `None` while a member is being written. Fails if a search needs another turn.
+/// Also returns the roster that the step is for. `None` while a member is being written. Fails if a search needs
+/// another turn.
 pub fn decide(
     member: &Arc<Member>,
     state: &mut GangState,
@@ -161,7 +164,7 @@ pub fn decide(
     inputs: Inputs,
     budget: &mut Budget,
 ) -> Result<Option<(Step, Roster)>, Unfinished> {
-    if is_in_flux(member, cluster, inputs) {
+    if is_being_written(member, cluster, inputs) {
         return Ok(None);
     }
     let roster = Roster::of(member, cluster, inputs, &mut Budget::new(TURN))?;
@@ -172,7 +175,7 @@ pub fn decide(
     let holding = holding(&roster, cluster);
     let retry_from = state.retry_from.filter(|from| inputs.now < *from);
     let step = if is_none_of_ours(&roster, inputs) {
-        Step::Start(roster.ready.iter().map(Seat::anywhere).collect())
+        Step::Start(roster.ready.iter().map(Assignment::anywhere).collect())
     } else if (is_held_up || retry_from.is_some()) && !holding.is_empty() {
         Step::TakeBack(holding)
     } else if roster.ready.len() < roster.needed() {

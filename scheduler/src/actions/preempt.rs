@@ -1,20 +1,20 @@
 //! Makes room for a pod by evicting others, which kube-scheduler does not do for devices.
 //!
-//! The [`Grounds`] say which pods may go: guests, those that fit elsewhere, those on borrowed GPUs, or those of a lower priority.
-//! A pod that has found its victims has a [`Plan`], which is a part of its reservation. Each of its turns tries the plan
-//! again, until it is allocated. A new leader needs no record of a plan: it sees the victims ending, and so makes the same
-//! one with no further victim.
+//! The [`Grounds`] say which pods may go: guests, those that fit elsewhere, those on borrowed GPUs, or those of a lower
+//! priority. A pod that has found its victims has a [`Plan`], which is a part of its reservation. Each of its turns
+//! tries the plan again, until it is allocated. A new leader needs no record of a plan: it sees the victims ending, and
+//! so makes the same one with no further victim.
 //!
 //! Only pods that have claims are evicted here, with their gangs. If others of a lower priority are in the way too, the
 //! pod is allocated as soon as its devices are free, and kube-scheduler preempts those. It alone can keep their
 //! replacements off the node.
 
 pub mod cheapest;
+pub mod future_node;
 pub mod grounds;
 pub mod moves;
-pub mod prospect;
+pub mod rules;
 mod search;
-pub mod terms;
 pub mod victims;
 
 use std::sync::Arc;
@@ -22,11 +22,11 @@ use std::time::Duration;
 
 use tessera_allocator::budget::{Budget, Unfinished, unlimited};
 
-use self::grounds::Course;
-use self::prospect::{Fitting, Prospect};
+use self::future_node::{Fitting, FutureNode};
+use self::grounds::RemainingGrounds;
+use self::rules::{EvictionRules, dispensable};
 pub use self::search::Search;
-use self::terms::{Terms, dispensable};
-use self::victims::{Judge, Victims};
+use self::victims::{VictimContext, Victims};
 use super::allocate::{self, Found};
 use super::{Decision, Inputs, REFUSALS_BEFORE_DELEGATING, Subject};
 use crate::cache::pod::PodInfo;
@@ -35,8 +35,8 @@ use crate::queue::{Report, Workload};
 use crate::reservations::{Grounds, Plan};
 
 /// The search for one pod's victims, on each of its grounds in turn.
-pub struct Hunt {
-    course: Course,
+pub struct VictimSearch {
+    remaining_grounds: RemainingGrounds,
     /// Those that could run the pod if they were empty.
     nodes: Vec<Arc<str>>,
     search: Option<Search>,
@@ -51,16 +51,17 @@ fn without_claims(node: &str, cluster: &Cluster, subject: Subject) -> Vec<Arc<Po
 /// The victims as they are now, and what the pod gets. `None` if they can no longer be evicted, or no longer make room.
 pub fn confirm(
     chosen: &[Arc<PodInfo>],
-    prospect: &Prospect,
+    future_node: &FutureNode,
     grounds: Grounds,
     cluster: &mut Cluster,
     subject: Subject,
     inputs: Inputs,
 ) -> Option<(Vec<Arc<PodInfo>>, Fitting)> {
-    let terms = Terms::new(grounds, cluster, subject, inputs);
-    let victims = Victims::on(&prospect.node, Judge { terms: &terms, cluster, subject, inputs }).allowing(chosen)?;
+    let rules = EvictionRules::new(grounds, cluster, subject, inputs);
+    let victims =
+        Victims::on(&future_node.node, VictimContext { rules: &rules, cluster, subject, inputs }).allowing(chosen)?;
     // This repeats a search that has come to an end.
-    let fitting = unlimited(|budget| prospect.without(&victims, grounds, cluster, subject, budget))?;
+    let fitting = unlimited(|budget| future_node.without(&victims, grounds, cluster, subject, budget))?;
     Some((victims, fitting))
 }
 
@@ -72,17 +73,17 @@ fn plan(
     inputs: Inputs,
 ) -> Option<Plan> {
     let grounds = search.grounds();
-    let prospect = Prospect::of(search.best_node()?, cluster, subject, inputs)?;
-    let (victims, fitting) = confirm(chosen, &prospect, grounds, cluster, subject, inputs)?;
-    let freed_claims = prospect.freed_claims(&victims, cluster, subject);
-    let is_ours = |pod: &&Arc<PodInfo>| !pod.claims.is_empty() || cluster.cache.gangs.binding(pod).is_some();
+    let future_node = FutureNode::of(search.best_node()?, cluster, subject, inputs)?;
+    let (victims, fitting) = confirm(chosen, &future_node, grounds, cluster, subject, inputs)?;
+    let freed_claims = future_node.freed_claims(&victims, cluster, subject);
+    let is_ours = |pod: &&Arc<PodInfo>| !pod.claims.is_empty() || cluster.cache.gangs.membership_of(pod).is_some();
     let victims = victims.iter().filter(is_ours).map(|pod| pod.version.clone()).collect();
     Some(Plan { victims, ..Plan::new(subject.pod, &fitting.placement, grounds, freed_claims, cluster) })
 }
 
-impl Hunt {
-    pub fn new(grounds: Vec<Grounds>, nodes: Vec<Arc<str>>) -> Hunt {
-        Hunt { course: Course::new(grounds), nodes, search: None }
+impl VictimSearch {
+    pub fn new(grounds: Vec<Grounds>, nodes: Vec<Arc<str>>) -> VictimSearch {
+        VictimSearch { remaining_grounds: RemainingGrounds::new(grounds), nodes, search: None }
     }
 
     /// Takes the searches to their end. If that gives no plan to act on, `report` gains what the pod should know of it.
@@ -96,13 +97,14 @@ impl Hunt {
     ) -> Result<Option<Plan>, Unfinished> {
         loop {
             if self.search.is_none() {
-                let Some(grounds) = self.course.next(report, cluster) else { return Ok(None) };
-                self.search = Some(Search::new(Terms::new(grounds, cluster, subject, inputs), self.nodes.clone()));
+                let Some(grounds) = self.remaining_grounds.next(report, cluster) else { return Ok(None) };
+                self.search =
+                    Some(Search::new(EvictionRules::new(grounds, cluster, subject, inputs), self.nodes.clone()));
             }
             let Some(search) = &mut self.search else { return Ok(None) };
             let finding = search.run(cluster, subject, inputs, budget)?;
             report.cost += search.work;
-            if let Some(victims) = self.course.judge(search.grounds(), finding, report, cluster, inputs) {
+            if let Some(victims) = self.remaining_grounds.conclude(search.grounds(), finding, report, cluster, inputs) {
                 return Ok(plan(&victims, search, cluster, subject, inputs));
             }
             self.search = None;
@@ -127,22 +129,22 @@ pub fn follow(
     let refused = Vec::from_iter(subject.refused.iter().filter(|node| **node != current.node).cloned());
     let subject = Subject { refused: &refused, ..subject };
     let look_again = Decision::StopPreempting(Duration::ZERO);
-    let Some(prospect) = Prospect::of(&current.node, cluster, subject, inputs) else { return Ok(look_again) };
+    let Some(future_node) = FutureNode::of(&current.node, cluster, subject, inputs) else { return Ok(look_again) };
     let others =
         if current.grounds == Grounds::Priority { without_claims(&current.node, cluster, subject) } else { Vec::new() };
     // Its victims have gone or are going, so all that counts now is whether it fits. These grounds test nothing more.
     let only_fitting = Grounds::Priority;
-    if let Some(fitting) = prospect.for_now().without(&others, only_fitting, cluster, subject, budget)? {
+    if let Some(fitting) = future_node.for_now().without(&others, only_fitting, cluster, subject, budget)? {
         return Ok(Decision::Allocate(subject.request.clone(), fitting.placement));
     }
     let mut elsewhere = inputs.leader.reservations.open_to(subject.pod, subject.request.precedence, cluster);
-    elsewhere.retain(|opening| !opening.is_own);
+    elsewhere.retain(|open_gpus| !open_gpus.is_own);
     if let Found::Placed(placement) = allocate::find(cluster, subject, &elsewhere, budget)? {
         return Ok(Decision::Allocate(subject.request.clone(), placement));
     }
-    Ok(match prospect.without(&others, only_fitting, cluster, subject, budget)? {
+    Ok(match future_node.without(&others, only_fitting, cluster, subject, budget)? {
         Some(fitting) => {
-            let freed_claims = prospect.freed_claims(&[], cluster, subject);
+            let freed_claims = future_node.freed_claims(&[], cluster, subject);
             let renewed = Plan::new(subject.pod, &fitting.placement, current.grounds, freed_claims, cluster);
             Decision::Preempt(Plan { victims: current.victims.clone(), ..renewed }, subject.request.clone())
         }

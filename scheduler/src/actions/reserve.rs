@@ -46,7 +46,7 @@ fn is_in_vain(reservation: &Reservation, cluster: &mut Cluster, subject: Subject
     reserved().all(|(_, usage)| usage.is_free())
         || reserved().any(|(gpu, _)| gpu.unhealthy.is_some())
         || node.offline.is_some()
-        || subject.request.demand.rules.check(node).is_err()
+        || subject.request.pod_request.rules.check(node).is_err()
         || filters.check_rules(info).is_err()
 }
 
@@ -62,7 +62,7 @@ fn choose(cluster: &mut Cluster, subject: Subject) -> Option<(Arc<str>, Vec<Stri
         }
         Some(gpus_of(context.cache, context.pods, &node.name, |other| subject.pod.replaces(other) && !other.deleting))
     };
-    let chosen = allocator.nearest_to_free(&subject.request.demand, &barred, &mut Budget::new(5 * TURN))?;
+    let chosen = allocator.nearest_to_free(&subject.request.pod_request, &barred, &mut Budget::new(5 * TURN))?;
     let node = allocator.fleet.node(&chosen.node)?;
     Some((chosen.node.as_str().into(), chosen.members().map(|gpu| node.gpus()[gpu].name.clone()).collect()))
 }
@@ -106,9 +106,9 @@ pub fn consider(
     let vacated = displaces.as_ref().and_then(|pod| leader.reservations.of(pod)).map(|other| other.node.clone());
     let chosen = match vacated {
         Some(node) => {
-            let reserved = cluster.snapshot.set_saved(&node, 0);
+            let reserved = cluster.snapshot.set_reserved_gpus(&node, 0);
             let chosen = choose(cluster, subject);
-            cluster.snapshot.set_saved(&node, reserved);
+            cluster.snapshot.set_reserved_gpus(&node, reserved);
             chosen
         }
         None => choose(cluster, subject),

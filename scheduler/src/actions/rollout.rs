@@ -22,7 +22,7 @@ fn fits_in_their_place(cluster: &mut Cluster, subject: Subject, node: &str) -> b
     cluster.snapshot.remove(&node.into(), predecessors.iter().map(|old| old.key()), &claims);
     let (filters, allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot);
     let fits = filters.is_ok_and(|filters| filters.passes(node))
-        && matches!(allocator.choose_on(node, &subject.request.demand, 0, &mut Budget::new(TURN)), Ok(Some(_)));
+        && matches!(allocator.choose_on(node, &subject.request.pod_request, 0, &mut Budget::new(TURN)), Ok(Some(_)));
     cluster.snapshot.rollback(checkpoint);
     fits
 }

@@ -1,4 +1,4 @@
-//! The terms on which a pod waits: what it is told, which pods get the same answer, and what wakes it.
+//! The terms on which a pod waits: what its events say, which pods get the same answer, and what wakes it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use tessera_allocator::{Node, Reason};
 
 use super::allocate::Found;
 use super::allocate::by_kube_scheduler::{self, Devices};
-use super::preempt::{Hunt, grounds};
+use super::preempt::{VictimSearch, grounds};
 use super::reserve::{self, Reserve};
 use super::{Decision, Inputs, Subject, borrow, explain};
 use crate::changes::Changes;
@@ -48,7 +48,7 @@ pub enum Progress {
 /// Why a pod has no place, and the search for victims that could make one.
 pub struct Explained {
     report: Report,
-    search: Hunt,
+    search: VictimSearch,
 }
 
 /// How long an explanation stands, so that those of all waiting pods together take a fifth of the time at most.
@@ -63,11 +63,17 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// A hash that is equal for pods of one team for which the same nodes have room. Replicas stay together, since reservations may be
-/// open to them.
-fn demand_signature(subject: Subject, cluster: &Cluster) -> u64 {
+/// A hash that is equal for pods of one team for which the same nodes have room. Replicas stay together, since
+/// reservations may be open to them.
+fn request_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let teams = cluster.snapshot.pods.accounts.teams.selecting(subject.pod.key().namespace());
-    hash((&subject.request.demand, &subject.pod.owner, subject.pending.may_preempt, subject.request.borrowing, teams))
+    hash((
+        &subject.request.pod_request,
+        &subject.pod.owner,
+        subject.pending.may_preempt,
+        subject.request.borrowing,
+        teams,
+    ))
 }
 
 /// A hash that is equal for pods that the filters cannot tell apart either.
@@ -77,11 +83,11 @@ fn full_signature(subject: Subject, cluster: &Cluster) -> u64 {
     let allocated = Vec::from_iter(request.allocated.iter().map(|(key, _)| key));
     let identity = (pod.key().namespace(), &pod.labels, pod.priority, pending.has_models_outside(&request.claims));
     let constraints = (&pod.affinity, &pending.spread, &pod.ports, &pod.volumes, &pod.requests.others);
-    hash((demand_signature(subject, cluster), identity, constraints, foreign, allocated, refused, &pending.nominated))
+    hash((request_signature(subject, cluster), identity, constraints, foreign, allocated, refused, &pending.nominated))
 }
 
 /// Notes with a report for what it was worked out, and how long it stays good.
-pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
+pub fn to_refused(report: Report, signature: u64, inputs: Inputs) -> Refused {
     let queue = inputs.leader.queue;
     Refused {
         generation: queue.generation(Refused::depends_on(&report)),
@@ -93,7 +99,7 @@ pub fn stamp(report: Report, signature: u64, inputs: Inputs) -> Refused {
 
 /// A wait with no reservation, in the ordinary lane.
 fn simple(report: Report, signature: u64, wakes_on: Changes, claims: &[Key], inputs: Inputs) -> Wait {
-    let refusal = stamp(report, signature, inputs);
+    let refusal = to_refused(report, signature, inputs);
     Wait {
         group: Group { signature, wakes_on },
         refusal,
@@ -213,7 +219,7 @@ fn work_out(
 
 /// Whether the cluster has as much free as the pod takes, however that is scattered.
 fn has_scattered_room(cluster: &mut Cluster, subject: Subject, budget: &mut Budget) -> Result<bool, Unfinished> {
-    let footprints = cluster.footprints(&subject.request.demand, budget)?;
+    let footprints = cluster.footprints(&subject.request.pod_request, budget)?;
     let free: f64 = cluster.snapshot.allocator.fleet.nodes().map(Node::open_room).sum();
     Ok(footprints.iter().any(|footprint| footprint.gpus <= free + 1e-6))
 }
@@ -241,7 +247,7 @@ fn explain_for_preemption(
     }
     let mut report = explain::explain(cluster, subject, progress, budget)?;
     borrow::explain(subject.request.borrowing, &mut report);
-    Ok(Explained { report, search: Hunt::new(useful, progress.take_usable()) })
+    Ok(Explained { report, search: VictimSearch::new(useful, progress.take_usable()) })
 }
 
 /// For a pod that has no place.
@@ -282,7 +288,7 @@ pub fn refused(
             if subject.pending.has_models_outside(&subject.request.claims) {
                 report.gate = GateAdvice::Keep;
             }
-            stamp(report, signature, inputs)
+            to_refused(report, signature, inputs)
         }
     };
     let reserve = reserve::consider(cluster, workload, subject, &refusal.report, inputs);
@@ -290,7 +296,7 @@ pub fn refused(
     let group = if has_reservation || matches!(reserve, Reserve::Start { .. }) {
         Group::of_its_own(subject.pod.key(), wakes_on(&refusal.report, subject, &Found::Filtered))
     } else {
-        let signature = if let Found::NoRoom = found { demand_signature(subject, cluster) } else { signature };
+        let signature = if let Found::NoRoom = found { request_signature(subject, cluster) } else { signature };
         Group { signature, wakes_on: wakes_on(&refusal.report, subject, found) }
     };
     let is_slow = has_slow_filters || workload.is_costly || budget.met_costly_work();

@@ -49,7 +49,8 @@ pub struct Budget {
 pub struct Teams {
     /// The oldest first, and those of one second by name.
     pub all: Vec<Team>,
-    /// The teams that select each namespace, in that order. The first that counts a model has the namespace's GPUs of it.
+    /// The teams that select each namespace, in that order. The first that counts a model has the namespace's GPUs of
+    /// it.
     pub by_namespace: FxHashMap<String, Vec<u32>>,
 }
 
@@ -72,7 +73,7 @@ impl Budget {
     }
 
     /// Whether both make the same team.
-    pub fn promises_as(&self, other: &Budget) -> bool {
+    pub fn makes_same_team_as(&self, other: &Budget) -> bool {
         self.team == other.team && self.selector == other.selector && self.created == other.created
     }
 }

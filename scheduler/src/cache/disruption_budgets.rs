@@ -59,7 +59,7 @@ impl DisruptionBudgets {
     }
 
     /// Whether the API server would evict all of these pods, one after another.
-    pub fn let_go<'a>(&self, pods: impl IntoIterator<Item = &'a PodInfo>) -> bool {
+    pub fn allow_evicting<'a>(&self, pods: impl IntoIterator<Item = &'a PodInfo>) -> bool {
         let mut counts: FxHashMap<(&str, &str), usize> = FxHashMap::default();
         pods.into_iter().all(|pod| match self.guard_of(pod) {
             Guard::None => true,

@@ -42,8 +42,8 @@ pub struct Gangs {
 }
 
 impl Gang {
-    /// How many members have succeeded. A label may have named an earlier gang, whose pods had another owner or none, and
-    /// had ended before this one began.
+    /// How many members have succeeded. A label may have named an earlier gang, whose pods had another owner or none,
+    /// and had ended before this one began.
     pub fn succeeded_beside(&self, member: &Member) -> usize {
         let is_of_this_run = |pod: &Succeeded| {
             member.membership.source != Source::Label
@@ -69,7 +69,7 @@ impl Gangs {
     }
 
     /// What the pod says of its gang, if that ties it to other pods. A gang of one pod does not.
-    pub fn binding<'a>(&self, pod: &'a PodInfo) -> Option<&'a Member> {
+    pub fn membership_of<'a>(&self, pod: &'a PodInfo) -> Option<&'a Member> {
         let member = pod.gang.as_deref()?;
         (self.size_for(member)? > 1 || member.membership.same.is_some()).then_some(member)
     }

@@ -91,7 +91,7 @@ impl NodeRecord {
     }
 
     /// Notes the time in the plugin's Lease. A plugin that stops takes the time away.
-    pub fn beat(&mut self, renewed: Option<Timestamp>, now: Instant) {
+    pub fn note_heartbeat(&mut self, renewed: Option<Timestamp>, now: Instant) {
         if self.heartbeat.as_ref().is_none_or(|last| last.renewed != renewed) {
             self.heartbeat = Some(Heartbeat { renewed, seen: now, expired: renewed.is_none() });
         }

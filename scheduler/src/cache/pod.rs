@@ -318,7 +318,7 @@ impl PodInfo {
     }
 
     /// Whether a node can have only one pod like it.
-    pub fn excludes_its_like(&self) -> bool {
+    pub fn is_one_per_node(&self) -> bool {
         let mut terms = self.affinity.iter().flat_map(|affinity| &affinity.required_anti);
         !self.ports.is_empty()
             || terms.any(|term| term.selector.as_ref().is_some_and(|selector| selector.matches(&*self.labels)))

@@ -157,12 +157,12 @@ pub struct Storage {
     attachments_by_node: Index<Arc<str>, String>,
     /// The volumes that are promised to each claim.
     pub promised: Index<Key, Arc<str>>,
-    /// By [`shelf`], the available volumes with their sizes, smallest first.
+    /// By [`bucket`], the available volumes with their sizes, smallest first.
     available: FxHashMap<u64, BTreeSet<(i64, Arc<str>)>>,
     capacities: FxHashMap<Key, Capacity>,
-    capacities_by_shelf: Index<u64, Key>,
-    /// The node labels that shelves go by.
-    shelf_labels: BTreeSet<String>,
+    capacities_by_bucket: Index<u64, Key>,
+    /// The node labels that buckets go by.
+    bucket_labels: BTreeSet<String>,
     traits: Interner<Traits>,
     labels: Interner<Labels>,
     affinities: Interner<VolumeAffinity>,
@@ -171,7 +171,7 @@ pub struct Storage {
 
 /// Volumes and capacities are filed under their class and a label that their nodes must have, so that a node finds its
 /// own without a look at all the others.
-fn shelf(class: &str, label: Option<(&str, &str)>) -> u64 {
+fn bucket(class: &str, label: Option<(&str, &str)>) -> u64 {
     FxBuildHasher.hash_one((class, label))
 }
 
@@ -289,22 +289,22 @@ impl Storage {
             Availability::Promised(claim) => self.promised.set(claim.clone(), name, present),
             Availability::Available => {
                 let class = &volume.traits.class;
-                let shelves = match volume.affinity.as_ref().and_then(|affinity| affinity.required_labels().next()) {
+                let buckets = match volume.affinity.as_ref().and_then(|affinity| affinity.required_labels().next()) {
                     Some((key, values)) => {
-                        self.shelf_labels.insert(key.into());
-                        values.iter().map(|value| shelf(class, Some((key, value)))).collect()
+                        self.bucket_labels.insert(key.into());
+                        values.iter().map(|value| bucket(class, Some((key, value)))).collect()
                     }
-                    None => vec![shelf(class, None)],
+                    None => vec![bucket(class, None)],
                 };
-                for shelf in shelves {
-                    let volumes = self.available.entry(shelf).or_default();
+                for bucket in buckets {
+                    let volumes = self.available.entry(bucket).or_default();
                     if present {
                         volumes.insert((volume.bytes, name.clone()));
                     } else {
                         volumes.remove(&(volume.bytes, name.clone()));
                     }
                     if volumes.is_empty() {
-                        self.available.remove(&shelf);
+                        self.available.remove(&bucket);
                     }
                 }
             }
@@ -359,11 +359,11 @@ impl Storage {
     fn index_capacity(&mut self, key: &Key, present: bool) {
         let Some(capacity) = self.capacities.get(key) else { return };
         let Some((label, values)) = capacity.nodes.required_labels().next() else {
-            return self.capacities_by_shelf.set(shelf(&capacity.class, None), key, present);
+            return self.capacities_by_bucket.set(bucket(&capacity.class, None), key, present);
         };
-        self.shelf_labels.insert(label.into());
+        self.bucket_labels.insert(label.into());
         for value in values {
-            self.capacities_by_shelf.set(shelf(&capacity.class, Some((label, value))), key, present);
+            self.capacities_by_bucket.set(bucket(&capacity.class, Some((label, value))), key, present);
         }
     }
 
@@ -383,9 +383,9 @@ impl Storage {
 }
 
 impl Storage {
-    fn shelves(&self, class: &str, node: &NodeInfo) -> impl Iterator<Item = u64> {
-        let labels = self.shelf_labels.iter().filter_map(|key| Some((key.as_str(), node.label(key)?)));
-        labels.map(Some).chain([None]).map(move |label| shelf(class, label))
+    fn buckets(&self, class: &str, node: &NodeInfo) -> impl Iterator<Item = u64> {
+        let labels = self.bucket_labels.iter().filter_map(|key| Some((key.as_str(), node.label(key)?)));
+        labels.map(Some).chain([None]).map(move |label| bucket(class, label))
     }
 
     /// The smallest available volume of at least `bytes` that the node can reach and that passes `suits`.
@@ -399,15 +399,15 @@ impl Storage {
         let will_do = |name: &Arc<str>| {
             self.volumes.get(name).is_some_and(|volume| suits(name, volume) && volume.is_reachable_from(node))
         };
-        let shelves = self.shelves(class, node).filter_map(|shelf| self.available.get(&shelf));
+        let buckets = self.buckets(class, node).filter_map(|bucket| self.available.get(&bucket));
         let smallest =
-            shelves.filter_map(|volumes| volumes.range((bytes, Arc::default())..).find(|(_, name)| will_do(name)));
+            buckets.filter_map(|volumes| volumes.range((bytes, Arc::default())..).find(|(_, name)| will_do(name)));
         smallest.min().map(|(_, name)| name)
     }
 
     /// Whether a driver has reported room on the node for a volume of this class and size.
     pub fn has_capacity(&self, class: &str, bytes: i64, node: &NodeInfo) -> bool {
-        let keys = self.shelves(class, node).flat_map(|shelf| self.capacities_by_shelf.get(&shelf));
+        let keys = self.buckets(class, node).flat_map(|bucket| self.capacities_by_bucket.get(&bucket));
         keys.filter_map(|key| self.capacities.get(key)).any(|capacity| {
             capacity.class == class && capacity.bytes >= bytes && capacity.nodes.matches(&node.facts.labels)
         })

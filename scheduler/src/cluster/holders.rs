@@ -41,7 +41,8 @@ pub struct Holders {
     unconfirmed: BTreeMap<GpuKey, Unconfirmed>,
 }
 
-/// The GPUs of a node that need a holder: those with a part that kube-scheduler cannot see, and those that are reserved.
+/// The GPUs of a node that need a holder: those with a part that kube-scheduler cannot see, and those that are
+/// reserved.
 pub fn needed(node: Option<&Node>, held: &[Hold], reservations: &[Reserved]) -> BTreeSet<String> {
     let is_partitionable = node.is_some_and(Node::partitionable);
     let devices = |tenure| held.iter().filter(move |hold| hold.tenure == tenure).map(|hold| &hold.device);

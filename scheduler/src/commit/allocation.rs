@@ -27,13 +27,13 @@ use crate::request::{Precedence, ResolvedRequest};
 /// The pause of a pod whose devices a webhook gave away while they were being chosen.
 pub(super) const AFTER_LOST_RACE: Duration = Duration::from_millis(10);
 
-/// What the pod is told once its claims are written.
+/// The message of the pod's event once its claims are written.
 fn describe(request: &ResolvedRequest, placement: &Placement) -> String {
     let mut message = format!("Node {}.", placement.node);
-    for (position, (key, need)) in request.claims.iter().zip(&request.demand.needs).enumerate() {
+    for (position, (key, compiled)) in request.claims.iter().zip(&request.pod_request.needs).enumerate() {
         let got_share =
             placement.picks.iter().any(|pick| pick.claim == position && matches!(pick.part, Part::Share(_)));
-        let is_ignored = need.asks_for_share() && !got_share;
+        let is_ignored = compiled.asks_for_share() && !got_share;
         let note = if is_ignored { "; its GpuShare applies only to class shared.tessera.dev" } else { "" };
         message += &format!(" Claim {} got {}{note}.", key.name(), placement.describe(position));
     }
@@ -70,10 +70,10 @@ impl Commit<'_> {
     fn writes(&self, ticket: Ticket, request: &ResolvedRequest, placement: &Placement) -> Vec<ClaimWrite> {
         let may_reserve = self.may_reserve_claims();
         let mut writes = Vec::new();
-        for (position, (key, need)) in request.claims.iter().zip(&request.demand.needs).enumerate() {
+        for (position, (key, compiled)) in request.claims.iter().zip(&request.pod_request.needs).enumerate() {
             let Some(claim) = self.cluster.cache.claims.get(key) else { continue };
             let is_its_own = claim.made_for.as_ref().is_some_and(|made_for| made_for.pod_uid == self.pod.version.uid);
-            let mut allocation = placement.allocation(position, need, Time(Default::default()));
+            let mut allocation = placement.allocation(position, compiled, Time(Default::default()));
             if request.tenure == Tenure::Lent {
                 let results = allocation.devices.iter_mut().flat_map(|devices| devices.results.iter_mut().flatten());
                 for (result, pick) in results.zip(&placement.picks) {
@@ -107,9 +107,10 @@ impl Commit<'_> {
         Ok(())
     }
 
-    /// Ends the reservations that have lost a GPU to the pod. It has left room for those that preempt and are as important.
+    /// Ends the reservations that have lost a GPU to the pod. Those of pods that preempt and are no less important
+    /// stay, since the pod has left room for them.
     pub(super) fn displace_reservations(&mut self, node: &str, gpus: &BTreeSet<String>, precedence: Precedence) {
-        let gang = self.cluster.cache.gangs.binding(self.pod).map(|member| &member.gang);
+        let gang = self.cluster.cache.gangs.membership_of(self.pod).map(|member| &member.gang);
         let mut displaced = Vec::new();
         for (owner, other) in self.leader.reservations.on(node) {
             let is_own = owner == self.pod.key() || (gang.is_some() && other.gang.as_ref() == gang);

@@ -14,7 +14,9 @@ use tessera_api::pods::{only_node, require};
 use super::allocation::AFTER_LOST_RACE;
 use super::preemption::{TRY_AGAIN, explanation_of};
 use super::{Commit, LONGEST_BACKOFF, LOOK_AGAIN, backoff};
-use crate::actions::gang::{GangState, PATIENCE_WITH_GROUPS, Refusal, ReservationChange, Room, Roster, Seat, Step};
+use crate::actions::gang::{
+    Assignment, GangState, PATIENCE_WITH_GROUPS, Refusal, ReservationChange, Room, Roster, Step,
+};
 use crate::actions::reserve::RECONSIDER;
 use crate::actions::{TURN, wait};
 use crate::cache::pod::{Gate, Pending, PodInfo};
@@ -28,11 +30,11 @@ use crate::queue::{Group, State, Workload};
 use crate::reservations::{Plan, Purpose};
 
 /// A gang's pods are made one after another, so they get an event about the missing ones only after this long.
-const TELL_INCOMPLETE_AFTER: Duration = Duration::from_secs(2);
+const EXPLAIN_INCOMPLETE_AFTER: Duration = Duration::from_secs(2);
 /// How long the GPUs are kept for a member that kube-scheduler allocates.
 const RESERVE_FOR_PINNED: Duration = Duration::from_secs(60);
 /// The backoff after a long trial, for each unit of its work. Such trials then take a tenth of the time.
-const REST_FOR_A_UNIT: Duration = Duration::from_micros(1);
+const BACKOFF_PER_UNIT_OF_WORK: Duration = Duration::from_micros(1);
 
 /// What applying one gang's decision touches.
 pub struct GangCommit<'a> {
@@ -67,25 +69,31 @@ impl Commit<'_> {
     }
 
     /// Takes the gate off a member. One that Tessera has not allocated is tied to what the trial found.
-    fn start_member(mut self, mut workload: Box<Workload>, seat: &Seat, roster: &Roster, sequence: Option<u64>) {
+    fn start_member(
+        mut self,
+        mut workload: Box<Workload>,
+        assignment: &Assignment,
+        roster: &Roster,
+        sequence: Option<u64>,
+    ) {
         let same = roster.same.as_ref();
         workload.waits_for = None;
         self.leader.events.drop_explanation(self.pod.key());
         if self.pending.gate != Gate::Ours {
             return self.leader.queue.activate(workload);
         }
-        let value = || self.cluster.cache.nodes.get(seat.node.as_ref()?)?.label(same?);
-        let pin = match (&seat.placement, same.zip(value())) {
+        let value = || self.cluster.cache.nodes.get(assignment.node.as_ref()?)?.label(same?);
+        let pin = match (&assignment.placement, same.zip(value())) {
             (Some(placement), _) => narrowed(self.pending, "matchFields", only_node(&placement.node)),
             (None, Some((key, value))) if self.cluster.snapshot.pods.get(self.pod.key()).is_none() => {
                 narrowed(self.pending, "matchExpressions", json!({"key": key, "operator": "In", "values": [value]}))
             }
             (None, _) => None,
         };
-        if let Some(placement) = &seat.placement {
+        if let Some(placement) = &assignment.placement {
             workload.delegations += 1;
             self.leave_to_kube_scheduler(&workload);
-            self.keep(placement, &seat.request, Purpose::Delegated, RESERVE_FOR_PINNED);
+            self.reserve_placement(placement, &assignment.request, Purpose::Delegated, RESERVE_FOR_PINNED);
         }
         let serve =
             Serve { pin, sequence, starts_gang: roster.is_ours(), ungate: Ungate::Always, ..self.new_serve(&workload) };
@@ -119,7 +127,7 @@ impl GangCommit<'_> {
                 workload.is_slow = false;
                 if is_first {
                     is_first = false;
-                    let next_event = workload.tell_from.filter(|from| commit.now < *from);
+                    let next_event = workload.next_event_from.filter(|from| commit.now < *from);
                     let timer = next_event.map_or(timer, |next_event| next_event.min(timer));
                     commit.leader.queue.put(workload, State::Unschedulable(group), Some(timer));
                 } else {
@@ -172,12 +180,14 @@ let pod = pod.key().name();
     }
 
     /// Enters the holds of all members, or of none. The gang's reservations stay until it starts, as a write may fail.
-    fn allocate(&mut self, seats: &[Seat]) {
-        let mut serves: Vec<(&Seat, Serve)> = Vec::new();
-        for seat in seats.iter().filter(|seat| seat.is_to_be_written()) {
-            let prepared = self.with_member(&seat.pod, |mut commit, workload| {
-                let serve =
-                    seat.placement.as_ref().and_then(|placement| commit.prepare(&workload, &seat.request, placement));
+    fn allocate(&mut self, assignments: &[Assignment]) {
+        let mut serves: Vec<(&Assignment, Serve)> = Vec::new();
+        for assignment in assignments.iter().filter(|assignment| assignment.is_to_be_written()) {
+            let prepared = self.with_member(&assignment.pod, |mut commit, workload| {
+                let serve = assignment
+                    .placement
+                    .as_ref()
+                    .and_then(|placement| commit.prepare(&workload, &assignment.request, placement));
                 commit.leader.queue.put(workload, State::Gated, None);
                 serve
             });
@@ -187,35 +197,39 @@ let pod = pod.key().name();
                 }
                 return self.park(None, Changes::empty(), self.now + AFTER_LOST_RACE);
             };
-            serves.push((seat, serve));
+            serves.push((assignment, serve));
         }
         self.stop_waiting();
         self.park(None, Changes::empty(), self.now + RECONSIDER);
-        for (seat, serve) in serves {
-            if let Some(placement) = &seat.placement {
-                self.with_member(&seat.pod, |commit, workload| commit.write(workload, serve, &seat.request, placement));
+        for (assignment, serve) in serves {
+            if let Some(placement) = &assignment.placement {
+                self.with_member(&assignment.pod, |commit, workload| {
+                    commit.write(workload, serve, &assignment.request, placement)
+                });
             }
         }
     }
 
-    fn start(&mut self, seats: &[Seat]) {
+    fn start(&mut self, assignments: &[Assignment]) {
         let gang = &self.roster.member.gang;
-        tracing::info!(%gang, pods = seats.len(), "starting a gang");
+        tracing::info!(%gang, pods = assignments.len(), "starting a gang");
         self.stop_waiting();
         self.end_reservations();
         self.state.refused_since = None;
         self.state.setbacks = 0;
-        let needs_order = |seat: &Seat| {
-            seat.pod.depends_on_others()
-                || (seat.placement.is_none() && self.cluster.snapshot.pods.get(seat.pod.key()).is_none())
+        let needs_order = |assignment: &Assignment| {
+            assignment.pod.depends_on_others()
+                || (assignment.placement.is_none() && self.cluster.snapshot.pods.get(assignment.pod.key()).is_none())
         };
-        let sequence = seats.iter().any(needs_order).then(|| FxBuildHasher.hash_one(gang));
+        let sequence = assignments.iter().any(needs_order).then(|| FxBuildHasher.hash_one(gang));
         let roster = self.roster;
-        for seat in seats {
-            self.with_member(&seat.pod, |commit, workload| commit.start_member(workload, seat, roster, sequence));
+        for assignment in assignments {
+            self.with_member(&assignment.pod, |commit, workload| {
+                commit.start_member(workload, assignment, roster, sequence)
+            });
         }
         // The members beyond its size are next.
-        let started = BTreeSet::from_iter(seats.iter().map(|seat| seat.pod.key()));
+        let started = BTreeSet::from_iter(assignments.iter().map(|assignment| assignment.pod.key()));
         if let Some(next) = self.roster.ready.iter().find(|pod| !started.contains(pod.key())) {
             self.with_member(next, |commit, workload| commit.leader.queue.activate(workload));
         }
@@ -226,7 +240,7 @@ let pod = pod.key().name();
         self.end_reservations();
         self.state.refused_since = None;
         let since = self.roster.ready.iter().filter_map(|pod| Some(self.leader.queue.get(pod.key())?.since)).min();
-        match since.map(|since| since + TELL_INCOMPLETE_AFTER) {
+        match since.map(|since| since + EXPLAIN_INCOMPLETE_AFTER) {
             Some(from) if self.now < from && explanation.obstacle == Obstacle::GangIncomplete => {
                 self.park(None, Changes::empty(), from)
             }
@@ -235,13 +249,13 @@ let pod = pod.key().name();
     }
 
     /// Gives each member that needs GPUs a reservation, in the place of those that the gang has.
-    fn reserve(&mut self, seats: &[Seat], purpose_of: impl Fn(&Seat) -> Option<Purpose>) {
+    fn reserve(&mut self, assignments: &[Assignment], purpose_of: impl Fn(&Assignment) -> Option<Purpose>) {
         self.end_reservations();
         let length = self.cluster.settings.reserve_for;
-        for seat in seats {
-            if let (Some(placement), Some(purpose)) = (&seat.placement, purpose_of(seat)) {
-                self.with_member(&seat.pod, |mut commit, mut workload| {
-                    commit.keep(placement, &seat.request, purpose, length);
+        for assignment in assignments {
+            if let (Some(placement), Some(purpose)) = (&assignment.placement, purpose_of(assignment)) {
+                self.with_member(&assignment.pod, |mut commit, mut workload| {
+                    commit.reserve_placement(placement, &assignment.request, purpose, length);
                     workload.eviction_refusals = 0;
                     workload.last_event = None;
                     commit.leader.queue.put(workload, State::Gated, None);
@@ -250,31 +264,32 @@ let pod = pod.key().name();
         }
     }
 
-    /// One plan for each member that needs GPUs. The first has the victims, and the first on a node the claims freed there.
-    fn plans<'s>(&self, Room { seats, grounds, victims }: &'s Room) -> Vec<(&'s Seat, Plan)> {
+    /// One plan for each member that needs GPUs. The first has the victims, and the first on a node the claims freed
+    /// there.
+    fn plans<'s>(&self, Room { assignments, grounds, victims }: &'s Room) -> Vec<(&'s Assignment, Plan)> {
         let cache = &self.cluster.cache;
         let claims = victims.iter().filter_map(|victim| cache.pod_at(victim)).flat_map(|pod| &pod.claims);
         let mut freed = BTreeSet::from_iter(claims.filter_map(|key| Some(&cache.claims.get(key)?.version.uid)));
         let mut victims = victims.clone();
         let mut plans = Vec::new();
-        for seat in seats {
-            let Some(placement) = &seat.placement else { continue };
+        for assignment in assignments {
+            let Some(placement) = &assignment.placement else { continue };
             let mut freed_here = Vec::new();
             for held in &self.cluster.snapshot.pods.on(&placement.node).held {
                 freed_here.extend(freed.take(&held.claim).cloned());
             }
-            let plan = Plan::new(&seat.pod, placement, *grounds, freed_here, self.cluster);
-            plans.push((seat, Plan { victims: std::mem::take(&mut victims), ..plan }));
+            let plan = Plan::new(&assignment.pod, placement, *grounds, freed_here, self.cluster);
+            plans.push((assignment, Plan { victims: std::mem::take(&mut victims), ..plan }));
         }
         plans
     }
 
-    /// Replaces the members' plans, up to the first that has none for the same GPUs and victims. Returns whether all had.
-    /// What the plans will add to the team's account grows as the victims' claims are freed.
-    fn renew_plans(&mut self, plans: &[(&Seat, Plan)]) -> bool {
-        for (seat, plan) in plans {
+    /// Replaces the members' plans, up to the first that has none for the same GPUs and victims. Returns whether all
+    /// had. What the plans will add to the team's account grows as the victims' claims are freed.
+    fn renew_plans(&mut self, plans: &[(&Assignment, Plan)]) -> bool {
+        for (assignment, plan) in plans {
             let gpus = plan.devices.iter().map(|device| device.gpu.clone()).collect();
-            let is_renewed = self.leader.reservations.renew_plan(seat.pod.key(), plan, &gpus, self.cluster);
+            let is_renewed = self.leader.reservations.renew_plan(assignment.pod.key(), plan, &gpus, self.cluster);
             if !is_renewed {
                 return false;
             }
@@ -283,21 +298,21 @@ let pod = pod.key().name();
     }
 
     fn preempt(&mut self, room: &Room) {
-        let Room { seats, grounds, victims } = room;
-        let placements = || seats.iter().filter_map(|seat| seat.placement.as_ref());
+        let Room { assignments, grounds, victims } = room;
+        let placements = || assignments.iter().filter_map(|assignment| assignment.placement.as_ref());
         let plans = self.plans(room);
         let Some(&(first, _)) = plans.first() else { return self.park(None, Changes::empty(), self.now + RECONSIDER) };
         let is_renewed = self.renew_plans(&plans);
         if !is_renewed {
             tracing::info!(gang = %self.roster.member.gang, victims = victims.len(), "preempting");
-            self.reserve(seats, |seat| {
-                let (_, plan) = plans.iter().find(|(other, _)| other.pod.key() == seat.pod.key())?;
+            self.reserve(assignments, |assignment| {
+                let (_, plan) = plans.iter().find(|(other, _)| other.pod.key() == assignment.pod.key())?;
                 Some(Purpose::Preempting(plan.clone()))
             });
         }
         self.leader.evict_for(&first.pod, victims, *grounds, self.cluster, self.now);
-        for seat in seats {
-            self.cluster.quotas.admit(seat.pod.key());
+        for assignment in assignments {
+            self.cluster.quotas.admit(assignment.pod.key());
         }
         self.stop_waiting();
         let nodes = BTreeSet::from_iter(placements().map(|placement| &placement.node)).len();
@@ -307,18 +322,18 @@ let pod = pod.key().name();
     }
 
     /// Returns when GPUs may be reserved, if that is not yet.
-    fn save(&mut self, saving: ReservationChange) -> Option<Instant> {
-        match saving {
+    fn change_reservations(&mut self, reservation_change: ReservationChange) -> Option<Instant> {
+        match reservation_change {
             ReservationChange::AsItIs => {}
             ReservationChange::NotBefore(from) => return Some(from),
-            ReservationChange::Start(seats) => {
+            ReservationChange::Start(assignments) => {
                 tracing::info!(gang = %self.roster.member.gang, "saving GPUs");
                 let others =
                     self.leader.reservations.all().filter(|(_, other)| other.is_for_starving() && other.gang.is_some());
                 for other in Vec::from_iter(others.map(|(pod, _)| pod.clone())) {
                     self.leader.revoke_reservation(&other, self.now + RECONSIDER, self.cluster);
                 }
-                self.reserve(&seats, |_seat| Some(Purpose::Starving));
+                self.reserve(&assignments, |_seat| Some(Purpose::Starving));
             }
             ReservationChange::End => {
                 self.end_reservations();
@@ -342,12 +357,12 @@ let pod = pod.key().name();
         (refusals > 0).then(|| self.now + backoff(LOOK_AGAIN, refusals, LONGEST_BACKOFF))
     }
 
-    fn wait(&mut self, Refusal { refused, placeholders, saving, work }: Refusal) {
+    fn wait(&mut self, Refusal { refused, placeholders, reservation_change, work }: Refusal) {
         let now = self.now;
         self.state.refused_since.get_or_insert(now);
-        let save_from = self.save(saving);
+        let reserve_from = self.change_reservations(reservation_change);
         let start_over = self.start_over();
-        let backoff_end = (work > TURN).then(|| now + REST_FOR_A_UNIT * work.min(u32::MAX.into()) as u32);
+        let backoff_end = (work > TURN).then(|| now + BACKOFF_PER_UNIT_OF_WORK * work.min(u32::MAX.into()) as u32);
         self.state.retry_from = start_over.max(backoff_end);
         if let Some(placeholders) = placeholders {
             self.state.placeholders = placeholders;
@@ -359,7 +374,7 @@ let pod = pod.key().name();
             explanation.message += " GPUs are being saved for the gang as they become free.";
         }
         let interval = wait::interval(&refused.report, self.leader.gangs.len() + 1).max(RECONSIDER);
-        let deadlines = [save_from, start_over, refused.report.good_until].into_iter().flatten();
+        let deadlines = [reserve_from, start_over, refused.report.good_until].into_iter().flatten();
         let timer = deadlines.filter(|deadline| now < *deadline).fold(now + interval, Instant::min);
         self.state.refusal = Some(refused);
         self.park(Some(&explanation), Changes::all() - Changes::TAKEN - Changes::DISRUPTIONS, timer);
@@ -369,8 +384,8 @@ let pod = pod.key().name();
         match step {
             Step::Pause(until) => self.park(None, Changes::empty(), until),
             Step::TakeBack(pods) => self.take_back(&pods),
-            Step::Allocate(seats) => self.allocate(&seats),
-            Step::Start(seats) => self.start(&seats),
+            Step::Allocate(assignments) => self.allocate(&assignments),
+            Step::Start(assignments) => self.start(&assignments),
             Step::Hold(explanation) => self.hold(&explanation),
             Step::Preempt(room) => self.preempt(&room),
             Step::StopPreempting => {

@@ -36,13 +36,13 @@ pub(super) fn explanation_of(grounds: Grounds, victims: usize, place: &str) -> E
 }
 
 /// The event for a victim. It names the pod only to a victim of the same namespace, and never its team.
-fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster) -> QueuedEvent {
+fn eviction_event(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster) -> QueuedEvent {
     let who = if victim.key().namespace() == pod.key().namespace() {
         format!("pod {}", pod.key().name())
     } else {
         "a pod of another namespace".into()
     };
-    let place = match (cluster.cache.gangs.binding(victim), &victim.node) {
+    let place = match (cluster.cache.gangs.membership_of(victim), &victim.node) {
         (None, Some(node)) => format!("its place on node {node}"),
         _ => "room that its gang has".into(),
     };
@@ -66,11 +66,12 @@ fn farewell(victim: &PodInfo, pod: &PodInfo, grounds: Grounds, cluster: &Cluster
 }
 
 impl LeaderState {
-    /// The steps that evict those of `victims` which are still there, unless that is under way. Each is told why.
+    /// The steps that evict those of `victims` which are still there, unless that is under way. Each gets an event that
+    /// says why.
     pub fn evictions_of(
         &mut self,
         victims: &[Version],
-        farewell: impl Fn(&PodInfo) -> QueuedEvent,
+        eviction_event: impl Fn(&PodInfo) -> QueuedEvent,
         cluster: &Cluster,
         now: Instant,
     ) -> Option<Evictions> {
@@ -82,10 +83,10 @@ impl LeaderState {
         }
         for pod in &pods {
             self.evictions.start(&pod.version.uid, now);
-            self.events.record(pod.key(), farewell(pod));
+            self.events.record(pod.key(), eviction_event(pod));
         }
         let gangs = &cluster.cache.gangs;
-        let by_gang = pods.iter().filter_map(|pod| Some((&gangs.binding(pod)?.gang, *pod))).into_group_map();
+        let by_gang = pods.iter().filter_map(|pod| Some((&gangs.membership_of(pod)?.gang, *pod))).into_group_map();
         // A gang that can spare these members goes on without them.
         let goes_whole = |gang, pods: &[&Arc<PodInfo>]| {
             let bound = pods.iter().filter(|pod| pod.node.is_some()).count();
@@ -107,7 +108,7 @@ impl LeaderState {
         now: Instant,
     ) {
         if let Some(evictions) =
-            self.evictions_of(victims, |victim| farewell(victim, pod, grounds, cluster), cluster, now)
+            self.evictions_of(victims, |victim| eviction_event(victim, pod, grounds, cluster), cluster, now)
         {
             let has_had_grace = |victim: &&Version| {
                 let warned = self.warnings.since(&victim.uid, now);

@@ -32,7 +32,7 @@ pub fn next_look(workload: &Workload, waiting_pods: usize, now: Instant) -> Inst
     let reserve_from = workload.reserve.pause_end();
     let good_until = workload.refusal.as_ref().and_then(|refusal| refusal.report.good_until);
     let deadlines =
-        [reserve_from, workload.tell_from, good_until].into_iter().flatten().filter(|deadline| *deadline > now);
+        [reserve_from, workload.next_event_from, good_until].into_iter().flatten().filter(|deadline| *deadline > now);
     deadlines.fold(now + interval, Instant::min)
 }
 
@@ -80,7 +80,7 @@ impl Commit<'_> {
             gpus,
             claims: claims.to_vec(),
             precedence,
-            gang: self.cluster.cache.gangs.binding(self.pod).map(|member| member.gang.clone()),
+            gang: self.cluster.cache.gangs.membership_of(self.pod).map(|member| member.gang.clone()),
             purpose,
             since: self.now,
             until: self.now + length,
@@ -89,7 +89,7 @@ impl Commit<'_> {
     }
 
     /// Reserves the GPUs of a placement, and ends the reservations that were on them.
-    pub(super) fn keep(
+    pub(super) fn reserve_placement(
         &mut self,
         placement: &Placement,
         request: &ResolvedRequest,
@@ -210,7 +210,7 @@ impl Commit<'_> {
             workload.delegations += 1;
             let request =
                 ResolvedRequest { claims: wait.claims.clone(), precedence: wait.precedence, ..Default::default() };
-            self.keep(&placement, &request, Purpose::Delegated, RESERVE_FOR_DELEGATED);
+            self.reserve_placement(&placement, &request, Purpose::Delegated, RESERVE_FOR_DELEGATED);
         }
         let mut steer = self.pending.rules.preferred().to_vec();
         steer.push(preference_for(&placement.node));

@@ -10,9 +10,9 @@ use tessera_allocator::budget::{Budget, unlimited};
 
 use super::{Examination, examine};
 use crate::actions::explain::{self, Progress};
+use crate::actions::preempt::future_node::FutureNode;
 use crate::actions::preempt::grounds::Finding;
-use crate::actions::preempt::prospect::Prospect;
-use crate::actions::preempt::terms::Terms;
+use crate::actions::preempt::rules::EvictionRules;
 use crate::actions::preempt::{Search, confirm};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
@@ -52,7 +52,7 @@ fn search(pod: &Arc<PodInfo>, leader: &LeaderState, cluster: &mut Cluster, now: 
     let inputs = Inputs { leader: leader.view(), pod, pending, is_preempting: false, now };
     let mut progress = Progress::new(subject);
     unlimited(|budget| explain::explain(cluster, subject, &mut progress, budget));
-    let mut search = Search::new(Terms::new(Grounds::Move, cluster, subject, inputs), progress.take_usable());
+    let mut search = Search::new(EvictionRules::new(Grounds::Move, cluster, subject, inputs), progress.take_usable());
     // The search looks at its work only between turns.
     let finding = loop {
         if let Ok(finding) = search.run(cluster, subject, inputs, &mut Budget::new(TURN)) {
@@ -64,14 +64,15 @@ fn search(pod: &Arc<PodInfo>, leader: &LeaderState, cluster: &mut Cluster, now: 
         Finding::Protected(_) => return Some(Defragmentation::Protected),
         Finding::Nothing => return None,
     };
-    let prospect = Prospect::of(search.best_node()?, cluster, subject, inputs)?;
-    let (_, fitting) = confirm(&victims, &prospect, Grounds::Move, cluster, subject, inputs)?;
+    let future_node = FutureNode::of(search.best_node()?, cluster, subject, inputs)?;
+    let (_, fitting) = confirm(&victims, &future_node, Grounds::Move, cluster, subject, inputs)?;
     let moves = fitting.moves.into_iter().map(|(pod, placement)| Move { pod: pod.version.clone(), to: placement.node });
     Some(Defragmentation::Possible(fitting.placement, moves.collect()))
 }
 
 impl Scheduler {
-    /// `pod` and `claims` are as for [`Scheduler::fit`]. The settings say which pods may be moved, whatever their priority.
+    /// `pod` and `claims` are as for [`Scheduler::fit`]. The settings say which pods may be moved, whatever their
+    /// priority.
     pub fn defragment(mut self, pod: &Pod, claims: &[ResourceClaim], now: Instant) -> Defragmentation {
         self.cluster.sync();
         self.cluster.learn_from_bound_pods();

@@ -32,7 +32,7 @@ fn set_claim(cluster: &mut Cluster, key: &Key, claim: Option<Claim>, now: Instan
     if old.map(|old| old.foreign_devices).unwrap_or_default() != foreign_devices {
         cluster.news.changes |= Changes::OTHER_DEVICES;
     }
-    cluster.touch_users(key);
+    cluster.note_changed_users(key);
 }
 
 impl Observed for ResourceClaim {

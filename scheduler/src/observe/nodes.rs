@@ -115,7 +115,7 @@ impl Observed for Lease {
             cluster.cache.nodes.owners.insert(Key::of(&self.metadata), node.clone());
             let report = Report::of(self).inspect_err(|error| tracing::warn!("reading the loans of {node}: {error}"));
             cluster.change_node(node, |record| {
-                record.beat(spec.renew_time.as_ref().map(|time| time.0), now);
+                record.note_heartbeat(spec.renew_time.as_ref().map(|time| time.0), now);
                 record.lendable = report.unwrap_or_default().lendable;
             });
         }

@@ -65,7 +65,8 @@ impl Observed for GpuBudget {
         let cluster = &mut scheduler.cluster;
         let budget = Budget::of(self);
         let name = self.name_any();
-        cluster.has_stale_teams |= cluster.cache.budgets.get(&name).is_none_or(|known| !known.promises_as(&budget));
+        cluster.has_stale_teams |=
+            cluster.cache.budgets.get(&name).is_none_or(|known| !known.makes_same_team_as(&budget));
         cluster.cache.budgets.insert(name, budget);
     }
 

@@ -58,7 +58,7 @@ impl Report {
         }
     }
 
-    pub fn say_of_victims(&mut self, words: &str) {
+    pub fn add_about_victims(&mut self, words: &str) {
         self.explanation.message += words;
         self.about_victims += words;
     }

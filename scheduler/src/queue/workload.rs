@@ -11,9 +11,9 @@ use crate::explanation::{Explanation, Obstacle};
 
 /// An explanation is written again at most this often: when its obstacle changes, when only its figures do, and
 /// unchanged so that the event does not expire.
-const RETELL_OBSTACLE: Duration = Duration::from_secs(2);
-const RETELL_FIGURES: Duration = Duration::from_secs(30);
-const RETELL_UNCHANGED: Duration = Duration::from_secs(1200);
+const REWRITE_NEW_OBSTACLE_AFTER: Duration = Duration::from_secs(2);
+const REWRITE_NEW_FIGURES_AFTER: Duration = Duration::from_secs(30);
+const REWRITE_UNCHANGED_AFTER: Duration = Duration::from_secs(1200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -84,11 +84,11 @@ impl LastEvent {
             || last.waiting_helps != explanation.waiting_helps
             || last.next_step != explanation.next_step
         {
-            self.at + RETELL_OBSTACLE
+            self.at + REWRITE_NEW_OBSTACLE_AFTER
         } else if last.message != explanation.message {
-            self.at + RETELL_FIGURES
+            self.at + REWRITE_NEW_FIGURES_AFTER
         } else {
-            self.at + RETELL_UNCHANGED
+            self.at + REWRITE_UNCHANGED_AFTER
         }
     }
 }
@@ -135,8 +135,8 @@ pub struct Workload {
     /// How many reservations it has had as a pod that is left to kube-scheduler.
     pub delegations: u32,
     pub last_event: Option<LastEvent>,
-    /// From when its explanation is to be given, or given again.
-    pub tell_from: Option<Instant>,
+    /// From when the event with its explanation is to be recorded, or recorded again.
+    pub next_event_from: Option<Instant>,
     /// For metrics: the obstacle, and how many claims wait.
     pub waits_for: Option<(Obstacle, usize)>,
 }
@@ -168,7 +168,7 @@ impl Workload {
             eviction_refusals: 0,
             delegations: 0,
             last_event: None,
-            tell_from: None,
+            next_event_from: None,
             waits_for: None,
         }
     }

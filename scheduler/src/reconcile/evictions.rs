@@ -71,7 +71,7 @@ pub fn evict_guest(pod: Version, why: &str, leader: &mut LeaderState, now: Insta
     }
 }
 
-pub fn tell_refusal(pod: &Version, answer: &str, leader: &mut LeaderState) {
+pub fn record_refusal(pod: &Version, answer: &str, leader: &mut LeaderState) {
     let message = format!("The API server refuses to evict the pod: {answer}");
     leader.events.record(&pod.key, QueuedEvent::warning(pod, "GpuEvictionRefused", message));
 }

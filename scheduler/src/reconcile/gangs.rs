@@ -49,12 +49,12 @@ fn has_no_node(pod: &PodInfo, cluster: &Cluster) -> bool {
 /// Evicts the members that are past their gate, but none that a disruption budget protects.
 fn end(gang: &Gang, why: &str, cluster: &Cluster, leader: &mut LeaderState, now: Instant) {
     let is_ungated = |pod: &&Arc<PodInfo>| pod.pending.as_ref().is_none_or(|pending| pending.gate == Gate::Open);
-    let may_go = |pod: &&Arc<PodInfo>| cluster.cache.disruption_budgets.let_go([&***pod]);
+    let may_go = |pod: &&Arc<PodInfo>| cluster.cache.disruption_budgets.allow_evicting([&***pod]);
     let victims =
         Vec::from_iter(members_of(gang, cluster).filter(is_ungated).filter(may_go).map(|pod| pod.version.clone()));
-    let farewell =
+    let eviction_event =
         |pod: &PodInfo| QueuedEvent::warning(&pod.version, "GpuEvicted", format!("Evicting the pod: {why}."));
-    let evictions = leader.evictions_of(&victims, farewell, cluster, now);
+    let evictions = leader.evictions_of(&victims, eviction_event, cluster, now);
     leader.effects.extend(evictions.map(Effect::EvictTogether));
 }
 
@@ -69,10 +69,10 @@ fn review_one(key: &Key, gang: &Gang, cluster: &Cluster, leader: &mut LeaderStat
         return;
     }
     let since = *state.in_part_since.get_or_insert(now);
-    // Pods that nothing would make again stay, and the rest of their gang has GPUs saved for it.
+    // Pods that nothing would make again stay, and the rest of their gang has GPUs reserved for it.
     if now - since >= END_AFTER
         && members_of(gang, cluster).all(|pod| pod.has_controller)
-        && cluster.cache.disruption_budgets.let_go(members_of(gang, cluster).map(|pod| &**pod))
+        && cluster.cache.disruption_budgets.allow_evicting(members_of(gang, cluster).map(|pod| &**pod))
         && let Some(stuck) = left_behind.iter().find(|pod| has_no_node(pod, cluster))
         // A gang that starts in part again is left, or this would never stop. Only a failed eviction is repeated.
         && leader.ended_gangs.since(key, now).is_none_or(|ended| since <= ended)

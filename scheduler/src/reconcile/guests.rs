@@ -1,7 +1,7 @@
 //! Evicts guests for the pods that kube-scheduler allocates, for which Tessera makes no room otherwise.
 //!
-//! Which GPUs such a pod could use is not known. So it gets the guests of one node evicted whose owners have gone, and then
-//! those of another, a few times.
+//! Which GPUs such a pod could use is not known. So it gets the guests of one node evicted whose owners have gone, and
+//! then those of another, a few times.
 
 use std::sync::Arc;
 use std::time::Instant;

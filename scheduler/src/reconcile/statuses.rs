@@ -1,7 +1,8 @@
 //! Completes the list of a pod's claims in its status where Kubernetes cannot.
 //!
 //! Once that list is partial, kube-controller-manager replaces the entries that are there with those that are missing,
-//! for good, and the pod is never scheduled or started (kubernetes/kubernetes#138407). Entries that another manager owns too stay.
+//! for good, and the pod is never scheduled or started (kubernetes/kubernetes#138407). Entries that another manager
+//! owns too stay.
 
 use std::collections::BTreeMap;
 use std::time::Instant;

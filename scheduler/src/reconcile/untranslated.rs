@@ -20,7 +20,7 @@ struct Stuck {
     seen: Instant,
     /// Whether its owner makes a new pod at no cost. A Job would count a failure.
     is_replaceable: bool,
-    was_told: bool,
+    has_had_event: bool,
 }
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Untranslated {
     pub fn note(&mut self, version: &Version, pod: &Pod, now: Instant) {
         let mut kinds = pod.owner_references().iter().map(|owner| owner.kind.as_str());
         let is_replaceable = kinds.any(|kind| ["ReplicaSet", "StatefulSet", "DaemonSet"].contains(&kind));
-        let stuck = Stuck { pod: version.clone(), seen: now, is_replaceable, was_told: false };
+        let stuck = Stuck { pod: version.clone(), seen: now, is_replaceable, has_had_event: false };
         self.pods.entry(version.key.clone()).or_insert(stuck);
     }
 
@@ -61,8 +61,8 @@ impl Untranslated {
         for stuck in self.pods.values_mut().filter(|stuck| now - stuck.seen >= SAME_TIME) {
             let Some(&labelled) = self.namespaces.get(stuck.pod.key.namespace()) else { continue };
             let replaces = stuck.is_replaceable && stuck.seen < labelled + SAME_TIME;
-            if !stuck.was_told {
-                stuck.was_told = true;
+            if !stuck.has_had_event {
+                stuck.has_had_event = true;
                 let outcome = if replaces { "It is being replaced." } else { "Create it again." };
                 let message =
                     format!("The pod was created while Tessera did not translate its GPU resources. {outcome}");

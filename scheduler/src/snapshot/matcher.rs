@@ -67,7 +67,7 @@ pub struct Matches {
 }
 
 /// Why only kube-scheduler can judge a claim.
-type Unjudged = String;
+type WhyDelegated = String;
 
 /// The attribute of a constraint, if that applies to this entry of this request.
 fn constrained_attribute(constraint: &DeviceConstraint, request: &str, entry: &str) -> Option<String> {
@@ -79,7 +79,7 @@ fn constrained_attribute(constraint: &DeviceConstraint, request: &str, entry: &s
 }
 
 impl Matches {
-    fn compile(spec: &Spec, catalog: &mut Catalog) -> Result<Matches, Unjudged> {
+    fn compile(spec: &Spec, catalog: &mut Catalog) -> Result<Matches, WhyDelegated> {
         let claim: DeviceClaim = serde_json::from_str(&spec.devices).map_err(|error| error.to_string())?;
         let constraints = claim.constraints.unwrap_or_default();
         let distinct = constraints.iter().map(|constraint| constraint.distinct_attribute.is_some()).collect();
@@ -125,7 +125,7 @@ impl Matches {
         cache: &ClusterCache,
         catalog: &mut Catalog,
         budget: &mut Budget,
-    ) -> Result<Result<(), Unjudged>, Unfinished> {
+    ) -> Result<Result<(), WhyDelegated>, Unfinished> {
         let slices = &cache.foreign_slices;
         if self.generation == Some(slices.generation) {
             return Ok(Ok(()));
@@ -165,7 +165,7 @@ fn candidates_of(
     cache: &ClusterCache,
     catalog: &mut Catalog,
     budget: &mut Budget,
-) -> Result<Vec<Candidate>, Unjudged> {
+) -> Result<Vec<Candidate>, WhyDelegated> {
     budget.spend(UNITS_OF_A_DEVICE);
     let device: Device = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let view = DeviceView::new(&slice.driver, &device);
@@ -202,7 +202,7 @@ fn candidates_of(
 
 /// The matches of recent claims, by their `spec.devices`.
 #[derive(Default)]
-pub struct Matcher(FxHashMap<String, Result<Matches, Unjudged>>);
+pub struct Matcher(FxHashMap<String, Result<Matches, WhyDelegated>>);
 
 impl Matcher {
     /// Forgets everything, for when a class or a taint rule has changed.
@@ -237,7 +237,7 @@ impl Matcher {
     }
 
     /// Why only kube-scheduler can judge a claim that has been prepared.
-    pub fn why_unjudged(&self, spec: &Spec) -> Option<&Unjudged> {
+    pub fn why_delegated(&self, spec: &Spec) -> Option<&WhyDelegated> {
         self.0.get(&spec.devices)?.as_ref().err()
     }
 }

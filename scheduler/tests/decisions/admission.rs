@@ -142,7 +142,7 @@ fn a_pod_whose_own_claim_lacks_its_model_keeps_its_gate_until_that_model_is_ther
     cluster.submit("p", whole(1), &[annotated(ANNOTATION_MODEL, "t4")]);
     assert_eq!(cluster.run(120), NOBODY);
     assert!(cluster.is_gated("p"));
-    assert!(cluster.told("p").contains("kube-scheduler does not know its tessera.dev/gpu-model"));
+    assert!(cluster.last_message("p").contains("kube-scheduler does not know its tessera.dev/gpu-model"));
     let mut status = h100_node("b", 1);
     status.gpus[0].product_name = "Tesla T4".into();
     cluster.add_gpu_node("b", &status);

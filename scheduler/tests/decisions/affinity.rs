@@ -82,7 +82,7 @@ fn a_term_covers_other_namespaces_only_where_it_selects_them() {
     let selecting = merged([term("db", HOST), json!({"namespaceSelector": {"matchLabels": {"team": "red"}}})]);
     cluster.submit("p", whole(1), &[away_from(selecting)]);
     cluster.assert_waits("p", PodAntiAffinity, Helps, HOST);
-    assert!(!cluster.told("p").contains("db"));
+    assert!(!cluster.last_message("p").contains("db"));
     cluster.patch::<Namespace>("other", team("blue"));
     assert_eq!(cluster.settle(), ["p@a"]);
 }

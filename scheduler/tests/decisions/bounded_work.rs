@@ -58,15 +58,15 @@ fn an_impossible_claim_for_slices_holds_nobody_up_and_is_refused_once() {
         let turns = turns_for_a_bystander(&mut cluster);
         assert!(turns <= 16, "{turns} turns");
         assert_eq!(cluster.settle(), NOBODY);
-        let notice = cluster.last_event("impossible").notice;
-        assert!(matches!(notice.obstacle.as_deref(), Some("TooLarge" | "GaveUp")), "{}", notice.message);
+        let pod_event = cluster.last_event("impossible").pod_event;
+        assert!(matches!(pod_event.obstacle.as_deref(), Some("TooLarge" | "GaveUp")), "{}", pod_event.message);
         assert_eq!(turns_in(&mut cluster, |cluster| assert_eq!(cluster.run(120), NOBODY)), 0);
         assert_eq!(cluster.events("impossible").len(), 1);
     }
 }
 
 #[test]
-fn a_rest_holds_up_only_the_long_searches() {
+fn a_backoff_holds_up_only_the_long_searches() {
     let mut cluster = Cluster::new(&NODES, 8);
     cluster.submit("impossible", separate_slices(9, "distinctAttribute"), &[]);
     cluster.submit("costly", by_uuid("GPU-none"), &[]);
@@ -153,7 +153,7 @@ fn a_pod_that_would_stall_kube_scheduler_keeps_its_gate_until_a_node_suits_it() 
     let mut cluster = Cluster::new(&["a"], 8);
     cluster.submit("nine", whole(9), &[]);
     cluster.assert_waits("nine", Gpus(Reason::TooLarge), IsInVain, "the pod needs 9");
-    assert!(cluster.told("nine").contains("keeps its scheduling gate"));
+    assert!(cluster.last_message("nine").contains("keeps its scheduling gate"));
     cluster.run(120);
     assert!(!cluster.performed.iter().any(|effect| matches!(effect, Effect::Serve(_))));
     cluster.add_gpu_node("large", &h100_node("large", 16));

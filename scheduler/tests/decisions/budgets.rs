@@ -67,9 +67,9 @@ fn the_limit_holds_for_kube_scheduler_and_for_a_gang() {
     cluster.add_team(NAMESPACE, json!({"guaranteed": 1, "limit": 1}));
     cluster.submit_gang("g", 2, &whole(1), &[]);
     cluster.run(5);
-    cluster.assert_told("g-0", Budget, IsInVain, "this takes 2 more");
+    cluster.assert_explained("g-0", Budget, IsInVain, "this takes 2 more");
     for (name, gpu, is_allowed) in [("first", GPU_0, true), ("second", GPU_1, false)] {
-        cluster.submit(name, unjudged(), &[]);
+        cluster.submit(name, delegated_claim(), &[]);
         cluster.settle();
         assert_eq!(cluster.review(name, ("n", gpu), Writer::Other, Force::Binding).is_ok(), is_allowed);
     }
@@ -86,7 +86,7 @@ fn a_claim_that_kube_scheduler_allocated_is_freed_if_the_pods_other_one_is_over_
     let status = json!({"allocation": {"devices": {"results": results}}, "reservedFor": consumers});
     cluster.patch::<ResourceClaim>("p", json!({"status": status}));
     cluster.run(15);
-    cluster.assert_told("p", Budget, IsInVain, "this takes 2 more");
+    cluster.assert_explained("p", Budget, IsInVain, "this takes 2 more");
 }
 
 #[test]
@@ -115,10 +115,10 @@ fn a_guarantee_takes_back_the_least_important_and_newest_borrowed_work() {
     cluster.run(10);
     assert_eq!(cluster.evicted().len(), 2);
     assert!(!cluster.evicted().contains(&"important"));
-    cluster.assert_told("b/first", Preempting, Helps, "1 pod on borrowed GPUs");
+    cluster.assert_explained("b/first", Preempting, Helps, "1 pod on borrowed GPUs");
     let victim = format!("a/{}", cluster.evicted()[0]);
-    let farewell = cluster.told(&victim);
-    assert!(farewell.contains("another team") && !farewell.contains("first"), "{farewell}");
+    let message = cluster.last_message(&victim);
+    assert!(message.contains("another team") && !message.contains("first"), "{message}");
     assert_eq!(cluster.status_of("b")["waiting"], 3);
 }
 
@@ -202,7 +202,7 @@ fn protected_borrowed_work_is_warned_and_goes_after_the_grace() {
     cluster.run(10);
     let [victim] = cluster.evicted()[..] else { panic!("{:?}", cluster.evicted()) };
     let events = cluster.events(&format!("a/{victim}"));
-    assert!(events.iter().any(|event| event.notice.message.contains("deleted in 120 s")));
+    assert!(events.iter().any(|event| event.pod_event.message.contains("deleted in 120 s")));
     assert!(
         cluster
             .performed

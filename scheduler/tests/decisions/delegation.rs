@@ -23,13 +23,13 @@ fn towards(node: &str) -> Value {
 fn a_claim_with_cel_that_tessera_lacks_is_steered_to_the_node_that_packs_best() {
     let mut cluster = Cluster::new(&["a", "b", "c"], 2);
     cluster.start("running", whole(1), &[only_on("b")]);
-    cluster.submit("p", unjudged(), &[]);
+    cluster.submit("p", delegated_claim(), &[]);
     assert_eq!(cluster.settle(), NOBODY);
     assert!(!cluster.is_gated("p"));
     assert_eq!(steering(&cluster, "p"), json!([towards("b")]));
-    let notice = cluster.last_event("p").notice;
-    assert_eq!((notice.reason, notice.warning), ("GpuLeftToScheduler", false));
-    assert!(notice.message.contains("Claim p is left to kube-scheduler"), "{}", notice.message);
+    let pod_event = cluster.last_event("p").pod_event;
+    assert_eq!((pod_event.reason, pod_event.warning), ("GpuLeftToScheduler", false));
+    assert!(pod_event.message.contains("Claim p is left to kube-scheduler"), "{}", pod_event.message);
     assert_eq!(cluster.review("p", ("b", GPU_1), Writer::Other, Force::Binding), Ok(()));
 }
 
@@ -43,14 +43,14 @@ fn a_claim_that_mixes_drivers_is_steered_too() {
     cluster.submit("p", json!({"requests": [request("gpu", CLASS_GPU), request("nic", "nic")]}), &[]);
     assert_eq!(cluster.settle(), NOBODY);
     assert_eq!(steering(&cluster, "p"), json!([towards("b")]));
-    assert!(cluster.told("p").contains("another driver's devices"));
+    assert!(cluster.last_message("p").contains("another driver's devices"));
 }
 
 #[test]
 fn steering_follows_the_pods_own_preferences_and_keeps_them() {
     let mut cluster = Cluster::new(&["a", "b"], 2);
     cluster.start("running", whole(1), &[only_on("a")]);
-    cluster.submit("p", unjudged(), &[preferring_node("b")]);
+    cluster.submit("p", delegated_claim(), &[preferring_node("b")]);
     cluster.settle();
     let own = &preferring_node("b")["spec"]["affinity"]["nodeAffinity"];
     let own = &own["preferredDuringSchedulingIgnoredDuringExecution"][0];
@@ -60,8 +60,8 @@ fn steering_follows_the_pods_own_preferences_and_keeps_them() {
 #[test]
 fn a_burst_of_delegated_pods_is_not_steered_to_the_same_gpu() {
     let mut cluster = Cluster::new(&["a", "b"], 1);
-    cluster.submit("first", unjudged(), &[]);
-    cluster.submit("second", unjudged(), &[]);
+    cluster.submit("first", delegated_claim(), &[]);
+    cluster.submit("second", delegated_claim(), &[]);
     cluster.settle();
     assert_eq!(steering(&cluster, "first"), json!([towards("a")]));
     assert_eq!(steering(&cluster, "second"), json!([towards("b")]));
@@ -72,7 +72,7 @@ fn a_burst_of_delegated_pods_is_not_steered_to_the_same_gpu() {
 fn a_pod_of_lower_priority_is_kept_off_a_delegated_pods_gpu_for_ten_seconds_without_a_holder() {
     let mut cluster = Cluster::new(&["a"], 1);
     cluster.submit("low", whole(1), &[]);
-    cluster.submit("high", unjudged(), &[priority(9)]);
+    cluster.submit("high", delegated_claim(), &[priority(9)]);
     assert_eq!(cluster.run(9), NOBODY);
     assert!(!cluster.scheduler.needs_holder(&GpuKey::new("a", GPU_0)));
     assert_eq!(records(&cluster), []);
@@ -86,7 +86,7 @@ fn a_freed_gpu_is_kept_for_a_delegated_pod_that_is_ahead() {
     let mut cluster = Cluster::new(&["a"], 1);
     cluster.start("running", whole(1), &[]);
     cluster.submit("low", whole(1), &[]);
-    cluster.submit("high", unjudged(), &[priority(9)]);
+    cluster.submit("high", delegated_claim(), &[priority(9)]);
     cluster.run(5);
     assert_eq!(steering(&cluster, "high"), Value::Null);
     cluster.finish("running");
@@ -112,6 +112,6 @@ fn after_three_refusals_a_whole_gpu_is_left_to_kube_scheduler() {
         cluster.erase_allocation("p");
     }
     assert_eq!(cluster.run(60), NOBODY);
-    assert_eq!(cluster.last_event("p").notice.reason, "GpuLeftToScheduler");
+    assert_eq!(cluster.last_event("p").pod_event.reason, "GpuLeftToScheduler");
     assert_eq!(cluster.review("p", ("d", GPU_0), Writer::Other, Force::Binding), Ok(()));
 }

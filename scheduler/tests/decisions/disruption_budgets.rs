@@ -40,7 +40,7 @@ fn nobody_is_evicted_until_the_budget_lets_all_victims_go() {
     cluster.submit("p", whole(2), &[urgent()]);
     cluster.run(10);
     assert_eq!(cluster.evicted(), NOBODY);
-    cluster.assert_told("p", Gpus(Reason::Busy), Helps, "a PodDisruptionBudget protects them");
+    cluster.assert_explained("p", Gpus(Reason::Busy), Helps, "a PodDisruptionBudget protects them");
     cluster.put::<PodDisruptionBudget>("web", allowing(2));
     cluster.run(3);
     assert_eq!(cluster.evicted(), ["x", "y"]);
@@ -109,6 +109,6 @@ fn a_victim_whose_eviction_is_refused_three_times_is_spared_for_a_while() {
     cluster.start("new", whole(1), &[]);
     cluster.submit("p", whole(1), &[urgent()]);
     assert_eq!(refuse_for(&mut cluster, 50), ["new", "new", "new", "old", "old", "old"]);
-    assert!(cluster.told("p").contains("the API server has refused to evict them"));
+    assert!(cluster.last_message("p").contains("the API server has refused to evict them"));
     assert_eq!(refuse_for(&mut cluster, 100), ["new"]);
 }

@@ -21,7 +21,9 @@ fn keep_slices_at(cluster: &mut Cluster, starts: &[&str]) -> Vec<String> {
     }
     let is_kept = |name: &String| starts.iter().any(|start| cluster.devices_of(name)[0].ends_with(start));
     let (kept, others): (Vec<_>, Vec<_>) = names.into_iter().partition(is_kept);
-    others.iter().for_each(|name| cluster.finish(name));
+    for name in &others {
+        cluster.finish(name);
+    }
     kept
 }
 
@@ -52,7 +54,7 @@ fn a_share_is_told_what_is_in_the_way_on_a_gpu_with_enough_memory() {
         cluster.start("running", running, &[]);
         cluster.submit("p", waiting, &[]);
         cluster.settle();
-        let message = cluster.told("p");
+        let message = cluster.last_message("p");
         assert!(message.contains(words) && message.contains("Waiting can help"), "{message}");
         cluster.finish("running");
         assert_eq!(cluster.settle(), ["p@a"]);
@@ -75,7 +77,7 @@ fn a_slice_is_told_of_the_setting_that_keeps_mig_off() {
         cluster.submit("p", devices, &[]);
         cluster.assert_waits("p", Gpus(Reason::NoMatch), IsInVain, "MIG is off, and hardware.readOnly");
         assert!(cluster.last_event("p").next_step.unwrap().contains("ask an administrator"));
-        assert!(!cluster.told("p").contains("change the claim"), "{}", cluster.told("p"));
+        assert!(!cluster.last_message("p").contains("change the claim"), "{}", cluster.last_message("p"));
         cluster.add_gpu_node("a", &h100_node("a", 1));
         assert_eq!(cluster.settle(), ["p@a"]);
     }
@@ -108,8 +110,8 @@ fn a_missing_class_of_the_chart_calls_for_helm_and_its_return_starts_the_pod() {
     cluster.submit("p", small_slice(), &[]);
     cluster.settle();
     let event = cluster.last_event("p");
-    assert!(event.notice.message.contains("there is no DeviceClass mig.nvidia.com"));
-    assert!(event.notice.message.contains("helm upgrade"));
+    assert!(event.pod_event.message.contains("there is no DeviceClass mig.nvidia.com"));
+    assert!(event.pod_event.message.contains("helm upgrade"));
     assert!(event.next_step.unwrap().contains("helm upgrade"));
     for class in standard_classes() {
         cluster.scheduler.observe(&class, cluster.now);
@@ -165,7 +167,7 @@ fn a_share_of_petabytes_is_told_that_it_is_too_large() {
         let mut cluster = Cluster::new(&["a"], 1);
         cluster.submit("p", share(json!({"memory": memory}), &[]), &[]);
         cluster.settle();
-        assert!(cluster.told("p").contains("is too large"), "{}", cluster.told("p"));
+        assert!(cluster.last_message("p").contains("is too large"), "{}", cluster.last_message("p"));
     }
 }
 
@@ -195,7 +197,7 @@ fn the_nearest_node_speaks_and_the_others_are_counted() {
     cluster.submit("p", whole(1), &[host_port(80)]);
     cluster.settle();
     assert_eq!(
-        cluster.told("p"),
+        cluster.last_message("p"),
         "A host port is taken on the nodes that have room: node port has a pod on host port 80/TCP. \
          GPU nodes: 2 (1 with the port taken, 1 busy). Waiting can help."
     );
@@ -212,7 +214,7 @@ fn a_pod_is_told_again_when_its_obstacle_changes_and_not_while_it_stays() {
     }
     cluster.start("running", whole(1), &[]);
     cluster.run(3);
-    assert_eq!(cluster.last_event("p").notice.obstacle.as_deref(), Some("Busy"));
+    assert_eq!(cluster.last_event("p").pod_event.obstacle.as_deref(), Some("Busy"));
 }
 
 #[test]
@@ -223,7 +225,7 @@ fn a_pod_is_told_of_a_claim_that_stays_missing() {
         cluster.run(20);
         assert_eq!(cluster.events("p"), []);
         cluster.run(20);
-        assert!(cluster.told("p").contains("there is no ResourceClaim p. Waiting helps only if"));
+        assert!(cluster.last_message("p").contains("there is no ResourceClaim p. Waiting helps only if"));
         cluster.create_claim("p", whole(1));
         assert_eq!(cluster.settle(), ["p@a"]);
     }

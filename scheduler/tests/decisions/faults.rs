@@ -65,8 +65,11 @@ fn a_pod_that_crashed_on_a_faulty_gpu_is_evicted_and_its_replacement_gets_a_soun
         assert_eq!(cluster.evicted(), NOBODY);
         cluster.run(2);
         assert_eq!(cluster.evicted(), ["p"]);
-        let notice = cluster.last_event("p").notice;
-        assert!(notice.reason == "GpuEvicted" && notice.message.contains("has a fault (XID 79)"), "{notice:?}");
+        let pod_event = cluster.last_event("p").pod_event;
+        assert!(
+            pod_event.reason == "GpuEvicted" && pod_event.message.contains("has a fault (XID 79)"),
+            "{pod_event:?}"
+        );
         cluster.start("next", devices, &[server()]);
         assert_ne!(gpu_of(&cluster.devices_of("next")[0]), gpu_of(&cluster.devices_of("p")[0]));
     }
@@ -158,8 +161,11 @@ fn a_pod_is_told_why_its_eviction_is_refused() {
     cluster.start("p", whole(1), &[server()]);
     let pod = Version::new(key::<Pod>("p"), "p".into(), 1);
     cluster.scheduler.complete(Outcome::EvictionRefused(pod, "it would violate the budget".into()), cluster.now);
-    let notice = cluster.last_event("p").notice;
-    assert!(notice.reason == "GpuEvictionRefused" && notice.message.contains("violate the budget"), "{notice:?}");
+    let pod_event = cluster.last_event("p").pod_event;
+    assert!(
+        pod_event.reason == "GpuEvictionRefused" && pod_event.message.contains("violate the budget"),
+        "{pod_event:?}"
+    );
 }
 
 #[test]
@@ -172,8 +178,8 @@ fn a_replacement_does_not_keep_a_shared_claim_on_a_faulty_gpu() {
     cluster.create_pod("next", &[server(), using_claim("p")]);
     cluster.run(60);
     assert!(cluster.is_gated("next"));
-    cluster.assert_told("next", Obstacle::ClaimMoving, Helps, "has a fault (XID 79)");
-    assert!(!cluster.told("next").contains("take long"));
+    cluster.assert_explained("next", Obstacle::ClaimMoving, Helps, "has a fault (XID 79)");
+    assert!(!cluster.last_message("next").contains("take long"));
 
     cluster.delete::<Pod>("p");
     cluster.patch::<ResourceClaim>("p", json!({"status": null}));

@@ -15,11 +15,11 @@ fn six_nodes() -> Cluster {
 }
 
 /// How many of twelve copies fit, and what stops the next.
-fn fit(cluster: Cluster, devices: Value, wish: Value) -> (usize, Option<Obstacle>) {
+fn fit(cluster: Cluster, devices: Value, part: Value) -> (usize, Option<Obstacle>) {
     let named = json!({"metadata": {"name": "one", "namespace": NAMESPACE, "uid": "one"}});
     let claims = json!([{"name": "gpu", "resourceClaimName": "one"}]);
     let pod = spec(json!({"containers": [{"name": "main"}], "resourceClaims": claims}));
-    let pod = parse(merged([named.clone(), pod, app("web"), wish]));
+    let pod = parse(merged([named.clone(), pod, app("web"), part]));
     let claim = parse(merged([named, spec(json!({"devices": devices}))]));
     let fit = cluster.scheduler.fit(&pod, &[claim], 12, cluster.now);
     let obstacle = fit.rest.map(|rest| match rest {
@@ -59,14 +59,14 @@ fn each_copy_needs_an_ephemeral_volume_of_its_own() {
 
 #[test]
 fn copies_count_against_each_other() {
-    for (wish, obstacle) in [
+    for (part, obstacle) in [
         (away_from(term("web", HOST)), Obstacle::PodAntiAffinity),
         (host_port(80), Obstacle::HostPort),
         (cpus("5"), Obstacle::Gpus(Reason::NoCpuOrMemory)),
         (requesting("ephemeral-storage", "60Gi"), Obstacle::NoResource),
     ] {
         for devices in each_kind() {
-            assert_eq!(fit(six_nodes(), devices, wish.clone()), (6, Some(obstacle)));
+            assert_eq!(fit(six_nodes(), devices, part.clone()), (6, Some(obstacle)));
         }
     }
 }

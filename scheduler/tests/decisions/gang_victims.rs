@@ -31,12 +31,12 @@ fn a_gang_evicts_only_if_all_of_it_then_fits() {
 fn the_room_is_kept_until_the_last_victim_has_gone_whoever_leads() {
     for fails_over in [false, true] {
         let mut cluster = preempting(&["a", "b", "c"], 1);
-        for name in ["old", "x", "y"] {
-            cluster.start(name, whole(1), &[priority(i32::from(name == "old"))]);
+        for (name, value) in [("old", 1), ("x", 0), ("y", 0)] {
+            cluster.start(name, whole(1), &[priority(value)]);
         }
         cluster.submit_gang("g", 2, &whole(1), &[urgent()]);
         cluster.settle();
-        cluster.assert_told("g-1", Preempting, Helps, "evicting 2 pods of a lower priority on 2 nodes");
+        cluster.assert_explained("g-1", Preempting, Helps, "evicting 2 pods of a lower priority on 2 nodes");
         cluster.finish("x");
         if fails_over {
             cluster.fail_over();
@@ -96,7 +96,8 @@ fn a_new_leader_finishes_the_eviction_of_a_gang() {
         .into_iter()
         .find_map(|effect| if let Effect::EvictTogether(all) = effect { Some(all) } else { None });
     let evictions = evictions.unwrap();
-    let (marked, first) = (&evictions.marks[0], evictions.victims[0].key.to_string());
+    let marked = &evictions.marks[0];
+    let first = evictions.victims[0].key.to_string();
     cluster.patch::<Pod>(&marked.key.to_string(), annotated(ANNOTATION_GANG_EVICTED, &marked.uid));
     cluster.finish(&first);
     cluster.fail_over();

@@ -51,7 +51,7 @@ impl Cluster {
         self.settle();
         let mut nodes = Vec::new();
         for name in names(gang, size) {
-            assert!(!self.is_gated(&name), "{name} is gated: {}", self.told(&name));
+            assert!(!self.is_gated(&name), "{name} is gated: {}", self.last_message(&name));
             nodes.push(self.bind(&name));
         }
         nodes.sort();
@@ -65,7 +65,9 @@ impl Cluster {
     }
 
     pub fn finish_gang(&mut self, gang: &str, size: usize) {
-        names(gang, size).iter().for_each(|name| self.finish(name));
+        for name in names(gang, size) {
+            self.finish(&name);
+        }
     }
 
     #[track_caller]
@@ -88,7 +90,7 @@ fn two_gangs_that_arrive_interleaved_start_one_after_the_other() {
     cluster.bind_gang("x", 4);
     cluster.run(100);
     cluster.assert_holds_nothing("y", 4);
-    cluster.assert_told("y-2", Gang, Helps, "room for 0 of the 4");
+    cluster.assert_explained("y-2", Gang, Helps, "room for 0 of the 4");
     cluster.finish_gang("x", 4);
     cluster.bind_gang("y", 4);
 }
@@ -115,17 +117,17 @@ fn an_incomplete_gang_keeps_its_gates_and_delays_nobody() {
     }
     assert_eq!(cluster.run(100), NOBODY);
     cluster.assert_holds_nothing("g", 2);
-    cluster.assert_told("g-1", GangIncomplete, HelpsOnlyIf, "starts only with 3 pods, and has 2 ready");
+    cluster.assert_explained("g-1", GangIncomplete, HelpsOnlyIf, "starts only with 3 pods, and has 2 ready");
     assert!(cluster.review("g-0", ("a", GPU_0), Writer::Other, Force::Binding).is_err());
     cluster.start("single", whole(4), &[]);
 }
 
 #[test]
-fn a_gang_that_can_never_fit_is_told_so_and_has_nothing_saved() {
+fn a_gang_that_can_never_fit_is_told_so_and_has_nothing_reserved() {
     let mut cluster = Cluster::new(&["a", "b"], 4);
     cluster.submit_gang("g", 3, &whole(3), &[]);
     cluster.run(100);
-    cluster.assert_told("g-0", Gang, IsInVain, "hold only 2 of the 3");
+    cluster.assert_explained("g-0", Gang, IsInVain, "hold only 2 of the 3");
     cluster.start("single", whole(4), &[]);
 }
 
@@ -139,7 +141,7 @@ fn a_member_without_gpus_counts_and_must_have_room() {
     cluster.create_pod("launcher", &[member_of("g", 3), without_claim(), cpus("4")]);
     cluster.run(10);
     cluster.assert_holds_nothing("g", 2);
-    cluster.assert_told("g-0", Gang, HelpsOnlyIf, "pod launcher, which needs no GPU");
+    cluster.assert_explained("g-0", Gang, HelpsOnlyIf, "pod launcher, which needs no GPU");
     cluster.add_node("without-gpus");
     cluster.run(10);
     cluster.bind_gang("g", 2);
@@ -159,7 +161,7 @@ fn a_replacement_starts_alone_beside_members_that_run_or_have_succeeded() {
         }
         cluster.finish("g-1");
         cluster.submit("again", whole(1), &[member_of("g", 3)]);
-        assert_eq!(cluster.run(5).len(), usize::from(has_succeeded));
+        assert_eq!(cluster.run(5).len(), if has_succeeded { 1 } else { 0 });
         assert_eq!(cluster.is_gated("again"), !has_succeeded);
     }
 }
@@ -189,7 +191,7 @@ fn another_projects_pod_runs_as_before_if_its_group_is_missing_or_needs_no_gpu()
     let mut cluster = Cluster::new(&["a"], 2);
     cluster.submit("p", whole(1), std::slice::from_ref(&keys));
     assert_eq!(cluster.run(11), ["p@a"]);
-    assert!(cluster.events("p").iter().any(|event| event.notice.message.contains("no PodGroup g")));
+    assert!(cluster.events("p").iter().any(|event| event.pod_event.message.contains("no PodGroup g")));
 
     let mut cluster = Cluster::new(&["a"], 2);
     cluster.put::<CoschedulingPodGroup>("g", spec(json!({"minMember": 5})));
@@ -356,15 +358,16 @@ fn members_that_also_need_a_nic_start_only_when_each_has_one() {
 #[test]
 fn members_with_a_gpu_and_a_nic_in_one_claim_are_pinned_and_their_gpus_kept() {
     let mut cluster = with_nic_class();
-    let ask = |name, class| json!({"name": name, "exactly": {"deviceClassName": class, "count": if name == "gpu" { 4 } else { 1 }}});
+    let ask = |name, class, count: u32| json!({"name": name, "exactly": {"deviceClassName": class, "count": count}});
     publish_nic(&mut cluster, "a", 400);
-    cluster.submit_gang("g", 2, &json!({"requests": [ask("gpu", CLASS_GPU), ask("nic", "nic")]}), &[]);
+    cluster.submit_gang("g", 2, &json!({"requests": [ask("gpu", CLASS_GPU, 4), ask("nic", "nic", 1)]}), &[]);
     cluster.run(10);
     cluster.assert_holds_nothing("g", 2);
     publish_nic(&mut cluster, "b", 400);
     assert_eq!(cluster.settle(), NOBODY);
     let pinned = |name| {
-        let required = &cluster.get::<Pod>(name)["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        let affinity = &cluster.get::<Pod>(name)["spec"]["affinity"]["nodeAffinity"];
+        let required = &affinity["requiredDuringSchedulingIgnoredDuringExecution"];
         required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0].clone()
     };
     assert_eq!([pinned("g-0"), pinned("g-1")], ["a", "b"]);

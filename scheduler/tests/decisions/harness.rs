@@ -188,7 +188,7 @@ impl Cluster {
     /// Does what kube-scheduler and the kubelet do with an allocated pod, and returns its node.
     #[track_caller]
     pub fn bind(&mut self, name: &str) -> String {
-        let Some(node) = self.node_of(name) else { panic!("{name} is not allocated: {}", self.told(name)) };
+        let Some(node) = self.node_of(name) else { panic!("{name} is not allocated: {}", self.last_message(name)) };
         let consumer = json!({"resource": "pods", "name": key::<Pod>(name).name(), "uid": key::<Pod>(name).name()});
         self.patch::<ResourceClaim>(name, json!({"status": {"reservedFor": [consumer]}}));
         let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
@@ -332,7 +332,9 @@ impl Cluster {
         let refusal = if serve.writes.is_empty() { None } else { self.refusal };
         let mut placed = Vec::new();
         if refusal.is_none() {
-            serve.holders.iter().for_each(|gpu| self.sync_holder(gpu));
+            for gpu in &serve.holders {
+                self.sync_holder(gpu);
+            }
             for write in &serve.writes {
                 let name = write.claim.key.to_string();
                 let pod = write.reserve_for.as_ref();
@@ -351,7 +353,9 @@ impl Cluster {
             let mut parts = vec![json!({"spec": {"schedulingGates": null}})];
             let required = |pin| json!({"requiredDuringSchedulingIgnoredDuringExecution": pin});
             parts.extend(serve.pin.iter().map(|pin| json!({"spec": {"affinity": {"nodeAffinity": required(pin)}}})));
-            parts.extend(serve.starts_gang.then(|| annotated(ANNOTATION_GANG_STARTED, &serve.pod.uid)));
+            if serve.starts_gang {
+                parts.push(annotated(ANNOTATION_GANG_STARTED, &serve.pod.uid));
+            }
             let name = serve.pod.key.to_string();
             self.put::<Pod>(&name, merged([self.get::<Pod>(&name).clone()].into_iter().chain(parts)));
             ungated = Some(self.version);
@@ -386,7 +390,7 @@ impl Cluster {
     /// Writes the events that are due, and returns all that a pod has had.
     pub fn events(&mut self, name: &str) -> Vec<QueuedEvent> {
         self.events.extend(std::iter::from_fn(|| self.scheduler.take_event()));
-        self.events.iter().filter(|event| event.notice.pod.name == key::<Pod>(name).name()).cloned().collect()
+        self.events.iter().filter(|event| event.pod_event.pod.name == key::<Pod>(name).name()).cloned().collect()
     }
 
     #[track_caller]
@@ -396,22 +400,22 @@ impl Cluster {
     }
 
     #[track_caller]
-    pub fn told(&mut self, name: &str) -> String {
-        self.last_event(name).notice.message
+    pub fn last_message(&mut self, name: &str) -> String {
+        self.last_event(name).pod_event.message
     }
 
     /// Checks that the pod is not allocated, and what its last event says.
     #[track_caller]
-    pub fn assert_told(&mut self, name: &str, obstacle: Obstacle, waiting: Waiting, words: &str) {
+    pub fn assert_explained(&mut self, name: &str, obstacle: Obstacle, waiting: Waiting, words: &str) {
         assert_eq!(self.node_of(name), None, "{name} is allocated");
-        let notice = self.last_event(name).notice;
-        let message = notice.message;
+        let pod_event = self.last_event(name).pod_event;
+        let message = pod_event.message;
         let outlook = match waiting {
             Waiting::Helps => "Waiting can help",
             Waiting::HelpsOnlyIf => "Waiting helps only if",
             Waiting::IsInVain => "Waiting will not help",
         };
-        assert_eq!(notice.obstacle, Some(obstacle.to_string()), "{message}");
+        assert_eq!(pod_event.obstacle, Some(obstacle.to_string()), "{message}");
         assert!(message.contains(words), "{words:?} is not in {message:?}");
         assert!(message.contains(outlook), "{outlook:?} is not in {message:?}");
     }
@@ -420,7 +424,7 @@ impl Cluster {
     #[track_caller]
     pub fn assert_waits(&mut self, name: &str, obstacle: Obstacle, waiting: Waiting, words: &str) {
         self.settle();
-        self.assert_told(name, obstacle, waiting, words);
+        self.assert_explained(name, obstacle, waiting, words);
         let Examination::Waits(explanation, _) = self.scheduler.examine(&key::<Pod>(name)) else {
             panic!("an examination of {name} finds no obstacle");
         };

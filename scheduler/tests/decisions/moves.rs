@@ -32,7 +32,7 @@ fn the_fewest_movable_pods_make_way_and_start_elsewhere() {
     cluster.submit("large", whole(4), &[]);
     cluster.settle();
     assert_eq!(cluster.evicted(), ["z"]);
-    assert!(cluster.told("z").contains("it is movable and fits elsewhere"));
+    assert!(cluster.last_message("z").contains("it is movable and fits elsewhere"));
     cluster.submit("replacement", whole(1), &[movable(), preferring_node("b")]);
     assert_eq!(cluster.settle(), ["replacement@a"]);
     cluster.finish("z");

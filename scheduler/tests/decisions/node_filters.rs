@@ -23,9 +23,9 @@ fn port_80(fields: Value) -> Value {
 fn a_pod_waits_for_a_node_that_matches_its_selector_or_affinity() {
     let terms = json!([{"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["east"]}]}]);
     let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
-    for wish in [json!({"nodeSelector": {ZONE: "east"}}), json!({"affinity": {"nodeAffinity": required}})] {
+    for part in [json!({"nodeSelector": {ZONE: "east"}}), json!({"affinity": {"nodeAffinity": required}})] {
         let mut cluster = Cluster::new(&["a", "b"], 1);
-        cluster.submit("p", whole(1), &[spec(wish)]);
+        cluster.submit("p", whole(1), &[spec(part)]);
         cluster.assert_waits("p", Gpus(Reason::NodeExcluded), IsInVain, "nodeSelector or affinity");
         cluster.label_node("b", ZONE, "east");
         assert_eq!(cluster.settle(), ["p@b"]);
@@ -49,10 +49,10 @@ fn a_pod_waits_for_a_taint_or_a_cordon_to_go() {
 
 #[test]
 fn a_pod_waits_for_cpu_or_memory_until_the_other_pod_has_succeeded() {
-    for (wish, words) in [(cpus("5"), "3 of the 5 CPUs"), (requesting("memory", "40Gi"), "24576 of the 40960 MiB")] {
+    for (part, words) in [(cpus("5"), "3 of the 5 CPUs"), (requesting("memory", "40Gi"), "24576 of the 40960 MiB")] {
         let mut cluster = Cluster::new(&["a"], 1);
-        cluster.start_without_gpu("hungry", "a", std::slice::from_ref(&wish));
-        cluster.submit("p", whole(1), &[wish]);
+        cluster.start_without_gpu("hungry", "a", std::slice::from_ref(&part));
+        cluster.submit("p", whole(1), &[part]);
         cluster.assert_waits("p", Gpus(Reason::NoCpuOrMemory), Helps, words);
         cluster.patch::<Pod>("hungry", ending());
         assert_eq!(cluster.settle(), NOBODY);

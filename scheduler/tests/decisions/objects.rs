@@ -29,7 +29,9 @@ fn merge(target: &mut Value, patch: Value) {
 /// Applies each part to those before it, as a JSON merge patch.
 pub fn merged(parts: impl IntoIterator<Item = Value>) -> Value {
     let mut object = json!({});
-    parts.into_iter().for_each(|part| merge(&mut object, part));
+    for part in parts {
+        merge(&mut object, part);
+    }
     object
 }
 
@@ -47,7 +49,7 @@ pub fn each_kind() -> [Value; 3] {
 }
 
 /// A claim for a whole GPU with a selector that only kube-scheduler can evaluate.
-pub fn unjudged() -> Value {
+pub fn delegated_claim() -> Value {
     tessera_allocator::requests::request(CLASS_GPU, 1, &["isURL('https://example.com')"])
 }
 

@@ -108,12 +108,12 @@ fn pods_with_volumes_are_packed_too() {
 #[test]
 fn a_soft_spread_and_a_preferred_anti_affinity_come_before_packing() {
     let soft_spread = spread_over(HOST, json!({"whenUnsatisfiable": "ScheduleAnyway"}));
-    for wish in [soft_spread, preferring("podAntiAffinity", term("web", HOST))] {
+    for part in [soft_spread, preferring("podAntiAffinity", term("web", HOST))] {
         for kind in ["Deployment", "StatefulSet"] {
             for devices in each_kind() {
-                let parts = [replica(kind, "v1"), wish.clone()];
-                assert_eq!(nodes_and_gpus(&mut Cluster::new(&NODES, 4), &devices, &parts), (3, 3), "{wish}");
-                assert_eq!(nodes_and_gpus(&mut Cluster::new(&["only"], 4), &devices, &parts).0, 1, "{wish}");
+                let parts = [replica(kind, "v1"), part.clone()];
+                assert_eq!(nodes_and_gpus(&mut Cluster::new(&NODES, 4), &devices, &parts), (3, 3), "{part}");
+                assert_eq!(nodes_and_gpus(&mut Cluster::new(&["only"], 4), &devices, &parts).0, 1, "{part}");
             }
         }
     }
@@ -127,12 +127,12 @@ fn within_the_skew_that_a_soft_spread_allows_pods_are_packed() {
 
 #[test]
 fn a_preferred_node_or_neighbour_comes_before_packing() {
-    for wish in [preferring_node("e"), preferring("podAffinity", term("cache", HOST))] {
+    for part in [preferring_node("e"), preferring("podAffinity", term("cache", HOST))] {
         for devices in each_kind() {
             let mut cluster = Cluster::new(&NODES, 2);
             cluster.start("running", devices.clone(), &[only_on("b")]);
             cluster.start_without_gpu("cache", "e", &[app("cache")]);
-            assert_eq!(cluster.start("p", devices, std::slice::from_ref(&wish)), "e");
+            assert_eq!(cluster.start("p", devices, std::slice::from_ref(&part)), "e");
         }
     }
 }

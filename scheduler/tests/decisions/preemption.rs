@@ -39,11 +39,11 @@ fn a_nomination_counts_only_on_an_unschedulable_pod() {
 #[test]
 fn a_share_or_a_slice_is_allocated_where_only_lower_priorities_are_in_the_way() {
     for devices in [small_share(), small_slice()] {
-        for wish in [cpus("8"), requesting("memory", "64Gi"), host_port(80)] {
+        for part in [cpus("8"), requesting("memory", "64Gi"), host_port(80)] {
             let mut cluster = Cluster::new(&["a", "b"], 1);
-            cluster.start_without_gpu("equal", "a", &[wish.clone(), priority(9)]);
-            cluster.start_without_gpu("lower", "b", std::slice::from_ref(&wish));
-            cluster.submit("p", devices.clone(), &[wish, priority(9)]);
+            cluster.start_without_gpu("equal", "a", &[part.clone(), priority(9)]);
+            cluster.start_without_gpu("lower", "b", std::slice::from_ref(&part));
+            cluster.submit("p", devices.clone(), &[part, priority(9)]);
             assert_eq!(cluster.settle(), ["p@b"]);
         }
     }

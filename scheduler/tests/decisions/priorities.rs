@@ -44,7 +44,7 @@ fn each_kind_of_pod_takes_the_place_of_each_other_kind() {
             cluster.submit("p", wanted.clone(), &[urgent()]);
             assert_eq!(cluster.settle(), NOBODY);
             assert_eq!(cluster.evicted(), ["batch"]);
-            cluster.assert_told("p", Preempting, Helps, "evicting 1 pod of a lower priority on node a");
+            cluster.assert_explained("p", Preempting, Helps, "evicting 1 pod of a lower priority on node a");
             assert!(cluster.is_gated("p"));
 
             cluster.submit("replacement", held, &[]);
@@ -65,7 +65,7 @@ fn by_default_the_pod_is_only_told_what_would_make_room() {
     cluster.submit("p", whole(2), &[urgent()]);
     cluster.run(20);
     assert_eq!(cluster.evicted(), NOBODY);
-    cluster.assert_told(
+    cluster.assert_explained(
         "p",
         Gpus(Reason::Busy),
         Helps,
@@ -87,7 +87,7 @@ fn nobody_is_evicted_unless_that_is_allowed_and_helps() {
         (Preemption::On, whole(1), vec![urgent(), away_from(term("peer", HOST))]),
         (Preemption::On, whole(1), vec![urgent(), near(term("batch", HOST))]),
         (Preemption::On, whole(1), vec![urgent(), mounting(&["missing"])]),
-        (Preemption::On, unjudged(), vec![urgent()]),
+        (Preemption::On, delegated_claim(), vec![urgent()]),
     ] {
         let mut cluster = Cluster::with_settings(&["a"], 2, settings(preemption));
         cluster.start("batch", whole(1), &[app("batch")]);
@@ -95,7 +95,7 @@ fn nobody_is_evicted_unless_that_is_allowed_and_helps() {
         cluster.submit("p", devices, &parts);
         assert_eq!(cluster.run(10), NOBODY);
         assert_eq!(cluster.evicted(), NOBODY, "{parts:?}");
-        assert!(!cluster.told("p").contains("lower priority"), "{parts:?}");
+        assert!(!cluster.last_message("p").contains("lower priority"), "{parts:?}");
     }
 }
 
@@ -176,7 +176,7 @@ fn a_pod_that_is_ending_spares_the_others_until_it_is_stuck() {
     cluster.submit("p", whole(1), &[urgent()]);
     cluster.run(85);
     assert_eq!(cluster.evicted(), NOBODY);
-    cluster.assert_told("p", Preempting, Helps, "pods are ending");
+    cluster.assert_explained("p", Preempting, Helps, "pods are ending");
     cluster.run(10);
     assert_eq!(cluster.evicted(), ["batch"]);
 }
@@ -211,7 +211,7 @@ fn a_pod_of_a_still_higher_priority_takes_the_room_over() {
     cluster.settle();
     cluster.finish("batch");
     assert_eq!(cluster.run(5), ["higher@a"]);
-    cluster.assert_told("p", Gpus(Reason::Busy), Helps, "busy");
+    cluster.assert_explained("p", Gpus(Reason::Busy), Helps, "busy");
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn a_pod_is_safe_until_it_has_run_for_the_minimum() {
     cluster.submit("p", whole(1), &[urgent()]);
     cluster.run(10);
     assert_eq!(cluster.evicted(), NOBODY);
-    cluster.assert_told("p", Gpus(Reason::Busy), Helps, "they have only just started");
+    cluster.assert_explained("p", Gpus(Reason::Busy), Helps, "they have only just started");
     cluster.run(11);
     assert_eq!(cluster.evicted(), ["batch"]);
 }
@@ -255,10 +255,10 @@ fn a_victim_learns_of_the_pod_only_in_its_own_namespace() {
         cluster.start("batch", whole(1), &[]);
         cluster.submit(name, whole(1), &[urgent()]);
         cluster.settle();
-        let notice = cluster.last_event("batch").notice;
-        assert!(notice.reason == "GpuPreempted" && notice.message.contains(words), "{notice:?}");
-        assert_eq!(notice.message.contains("secret"), name == "secret");
-        assert!(!cluster.told(name).contains("batch"));
+        let pod_event = cluster.last_event("batch").pod_event;
+        assert!(pod_event.reason == "GpuPreempted" && pod_event.message.contains(words), "{pod_event:?}");
+        assert_eq!(pod_event.message.contains("secret"), name == "secret");
+        assert!(!cluster.last_message(name).contains("batch"));
     }
 }
 
@@ -277,7 +277,7 @@ fn a_shared_claim_is_freed_only_with_all_its_pods_and_their_replacements_wait() 
         cluster.create_claim("next", whole(1));
         cluster.create_pod("next", &[using_claim("first")]);
         cluster.run(10);
-        cluster.assert_told("next", ClaimMoving, Helps, "a pod of a higher priority");
+        cluster.assert_explained("next", ClaimMoving, Helps, "a pod of a higher priority");
         assert!(cluster.is_gated("next"));
         cluster.delete::<Pod>("first");
         cluster.delete::<Pod>("second");
@@ -339,7 +339,7 @@ fn an_administrator_can_release_the_room() {
     cluster.delete::<Lease>(&format!("{OWN_NAMESPACE}/{}", record.name_any()));
     cluster.run(20);
     assert!(cluster.all::<Lease>().is_empty());
-    cluster.assert_told("p", Gpus(Reason::Busy), Helps, "busy");
+    cluster.assert_explained("p", Gpus(Reason::Busy), Helps, "busy");
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn a_refused_pod_loses_its_gate_and_is_still_allocated_when_room_appears() {
 }
 
 #[test]
-fn a_silent_node_is_avoided_and_an_unused_allocation_collected() {
+fn a_node_whose_heartbeat_has_expired_is_avoided_and_an_unused_allocation_collected() {
     let mut cluster = Cluster::new(&["a", "b"], 1);
     cluster.put::<Lease>("own/a.plugin", heartbeat("a", 0));
     cluster.run(30);
@@ -79,7 +79,7 @@ fn a_silent_node_is_avoided_and_an_unused_allocation_collected() {
 }
 
 #[test]
-fn a_pod_is_woken_when_a_silent_node_reports_again() {
+fn a_pod_is_woken_when_an_expired_heartbeat_comes_back() {
     let mut cluster = Cluster::new(&["a"], 1);
     cluster.put::<Lease>("own/a.plugin", heartbeat("a", 0));
     cluster.run(30);
@@ -121,7 +121,7 @@ fn a_pod_that_has_been_allocated_is_not_told_that_it_waits() {
     cluster.finish("deleted");
     cluster.finish("running");
     assert_eq!(cluster.settle(), ["served@a"]);
-    let reasons = Vec::from_iter(cluster.events("served").iter().map(|event| event.notice.reason));
+    let reasons = Vec::from_iter(cluster.events("served").iter().map(|event| event.pod_event.reason));
     assert_eq!(reasons, ["GpuAllocated"]);
     assert_eq!(cluster.events("deleted"), []);
 }
@@ -136,7 +136,7 @@ fn of_the_unwritten_explanations_for_a_pod_only_the_latest_is_kept() {
     cluster.finish("running");
     cluster.run(3);
     assert_eq!(cluster.events("p").len(), 1);
-    cluster.assert_told("p", Gpus(Reason::NoCpuOrMemory), Helps, "3 of the 5 CPUs");
+    cluster.assert_explained("p", Gpus(Reason::NoCpuOrMemory), Helps, "3 of the 5 CPUs");
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_refused_pod_keeps_its_gate_while_allocations_are_being_written() {
     cluster.submit("refused", whole(1), &[]);
     assert_eq!(cluster.settle(), ["fits@a"]);
     assert!(cluster.is_gated("refused"));
-    assert!(cluster.told("refused").contains("busy"));
+    assert!(cluster.last_message("refused").contains("busy"));
     cluster.run(3);
     assert!(!cluster.is_gated("refused"));
 }

@@ -49,7 +49,12 @@ fn a_translated_pod_keeps_its_gate_until_its_quota_has_room() {
         make_claim(&mut cluster, name, &ONE_GPU);
     }
     assert_eq!(cluster.settle(), ["first@a", "exempt@a"]);
-    cluster.assert_told("second", QUOTA, Helps, "quota gpus: it asks for 1 of requests.nvidia.com/gpu, and 1 of 1");
+    cluster.assert_explained(
+        "second",
+        QUOTA,
+        Helps,
+        "quota gpus: it asks for 1 of requests.nvidia.com/gpu, and 1 of 1",
+    );
     cluster.run(100);
     assert!(cluster.serves("second").is_empty());
     cluster.finish("first");
@@ -64,7 +69,7 @@ fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
     submit(&mut cluster, "second", &HALF);
     cluster.settle();
     assert!(!cluster.is_gated("first"));
-    cluster.assert_told("second", QUOTA, Helps, "once there is a GPU node");
+    cluster.assert_explained("second", QUOTA, Helps, "once there is a GPU node");
 
     let node_with = |mib| {
         let mut status = h100_node("a", 2);
@@ -76,7 +81,7 @@ fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
     };
     cluster.add_gpu_node("a", &node_with(80000));
     assert_eq!(cluster.run(30), ["first@a"]);
-    cluster.assert_told("second", QUOTA, Helps, "40000 of 50000");
+    cluster.assert_explained("second", QUOTA, Helps, "40000 of 50000");
     cluster.add_gpu_node("a", &node_with(40000));
     assert_eq!(cluster.settle(), ["second@a"]);
 }
@@ -106,7 +111,7 @@ fn a_pod_that_is_larger_than_its_quota_starts_when_that_is_raised_or_deleted() {
     submit(&mut cluster, "first", &two);
     submit(&mut cluster, "second", &two);
     cluster.settle();
-    cluster.assert_told("first", QUOTA, IsInVain, "raise the quota");
+    cluster.assert_explained("first", QUOTA, IsInVain, "raise the quota");
     limit_gpus(&mut cluster, "2");
     assert_eq!(cluster.settle(), ["first@a"]);
     cluster.delete::<ResourceQuota>("gpus");

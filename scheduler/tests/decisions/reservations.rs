@@ -1,4 +1,4 @@
-//! GPUs that are saved for a pod which would otherwise starve.
+//! GPUs that are reserved for a pod which would otherwise starve.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ fn holders(cluster: &Cluster) -> usize {
     [GPU_0, GPU_1].into_iter().filter(is_held).count()
 }
 
-/// A node whose two GPUs are saved for `large`. `one` has ended, `two` runs, and `small` waits beside the free GPU.
+/// A node whose two GPUs are reserved for `large`. `one` has ended, `two` runs, and `small` waits beside the free GPU.
 fn starving(settings: Settings, large: &[Value]) -> Cluster {
     let mut cluster = Cluster::with_settings(&["a"], 2, settings);
     cluster.put::<PersistentVolume>("disk", local_volume("", "a"));
@@ -69,16 +69,16 @@ fn a_large_pod_is_not_starved_by_small_ones() {
 fn both_pods_and_the_administrator_learn_of_a_reservation() {
     let mut cluster = starving(defaults(), &[]);
     cluster.assert_waits("small", Gpus(Reason::Saved), Helps, "node a is saving 2 GPUs");
-    assert!(cluster.told("large").contains("next on node a, where 2 GPUs are being saved for it"));
+    assert!(cluster.last_message("large").contains("next on node a, where 2 GPUs are being saved for it"));
     let [record] = &records(&cluster)[..] else { panic!("not one record") };
     assert_eq!((&*record.namespace, &*record.pod, &*record.node, record.seconds), ("ns", "large", "a", 1800));
     assert_eq!(record.gpus, [GPU_0, GPU_1]);
 }
 
 #[test]
-fn a_pod_with_a_volume_or_a_host_port_gets_the_gpus_that_were_saved_for_it() {
-    for wish in [mounting(&["data"]), host_port(80), away_from(term("other", HOST)), spread_over(HOST, json!({}))] {
-        let mut cluster = starving(defaults(), &[wish]);
+fn a_pod_with_a_volume_or_a_host_port_gets_the_gpus_that_were_reserved_for_it() {
+    for part in [mounting(&["data"]), host_port(80), away_from(term("other", HOST)), spread_over(HOST, json!({}))] {
+        let mut cluster = starving(defaults(), &[part]);
         cluster.finish("two");
         assert_eq!(cluster.settle(), ["large@a"]);
         cluster.run(1);
@@ -96,7 +96,7 @@ fn a_reservation_expires_although_nothing_changes() {
     assert_eq!(cluster.run(4), ["small@a"]);
     assert_eq!(holders(&cluster), 0);
     assert_eq!(records(&cluster), []);
-    assert!(!cluster.told("large").contains("being saved for it"));
+    assert!(!cluster.last_message("large").contains("being saved for it"));
     cluster.run(55);
     assert_eq!(records(&cluster), [], "others get the GPUs for as long as they were kept from them");
     cluster.run(10);
@@ -104,7 +104,7 @@ fn a_reservation_expires_although_nothing_changes() {
 }
 
 #[test]
-fn deleting_the_lease_releases_the_gpus_and_they_are_not_saved_again_at_once() {
+fn deleting_the_lease_releases_the_gpus_and_they_are_not_reserved_again_at_once() {
     let mut cluster = starving(defaults(), &[]);
     let name = records(&cluster).remove(0).name;
     cluster.delete::<Lease>(&format!("{OWN_NAMESPACE}/{name}"));
@@ -123,7 +123,7 @@ fn a_reservation_ends_with_its_pod() {
 }
 
 #[test]
-fn a_pod_of_higher_priority_takes_a_saved_gpu() {
+fn a_pod_of_higher_priority_takes_a_reserved_gpu() {
     let mut cluster = starving(defaults(), &[]);
     cluster.submit("urgent", whole(1), &[priority(9)]);
     assert_eq!(cluster.settle(), ["urgent@a"]);
@@ -158,7 +158,7 @@ fn a_new_leader_deletes_the_records_and_holders_of_the_last_one() {
 }
 
 #[test]
-fn gpus_are_saved_only_on_a_node_that_the_pods_volume_reaches() {
+fn gpus_are_reserved_only_on_a_node_that_the_pods_volume_reaches() {
     let mut cluster = Cluster::new(&["a", "b"], 2);
     cluster.put::<PersistentVolume>("disk", local_volume("", "b"));
     cluster.put::<PersistentVolumeClaim>("data", bound_to("disk"));
@@ -186,7 +186,7 @@ fn a_small_fleet_has_one_reservation_and_the_higher_priority_gets_it() {
 }
 
 #[test]
-fn nothing_is_saved_where_that_is_turned_off() {
+fn nothing_is_reserved_where_that_is_turned_off() {
     let mut settings = defaults();
     settings.reserve_after = Duration::ZERO;
     let mut cluster = Cluster::with_settings(&["a"], 2, settings);

@@ -28,10 +28,10 @@ fn a_pod_is_told_that_the_one_it_replaces_has_its_gpu() {
 
 #[test]
 fn a_rollout_is_stuck_on_a_port_on_cpu_or_on_anti_affinity_too() {
-    for wish in [host_port(80), cpus("5"), away_from(term("web", HOST))] {
+    for part in [host_port(80), cpus("5"), away_from(term("web", HOST))] {
         let mut cluster = Cluster::new(&["a"], 2);
-        cluster.start("old", whole(1), &[replica("Deployment", "v1"), wish.clone()]);
-        cluster.submit("new", whole(1), &[replica("Deployment", "v2"), wish]);
+        cluster.start("old", whole(1), &[replica("Deployment", "v1"), part.clone()]);
+        cluster.submit("new", whole(1), &[replica("Deployment", "v2"), part]);
         cluster.assert_waits("new", RolloutStuck, IsInVain, "Deployment web");
     }
 }
@@ -45,7 +45,7 @@ fn a_daemon_set_that_surges_is_stuck_whatever_happens_on_other_nodes() {
     cluster.submit("new-b", whole(1), &[replica("DaemonSet", "v2"), only_on("b")]);
     cluster.assert_waits("new-b", RolloutStuck, IsInVain, "DaemonSet web");
     let event = cluster.last_event("new-b");
-    assert!(!event.notice.message.contains("Recreate"));
+    assert!(!event.pod_event.message.contains("Recreate"));
     assert!(event.next_step.unwrap().contains("DaemonSet's maxSurge to 0"));
 }
 
@@ -87,8 +87,8 @@ fn a_stuck_rollout_goes_on_if_another_workload_frees_a_gpu() {
     assert_eq!(cluster.settle(), ["new@a"]);
 }
 
-/// Six replicas hold six of eight GPUs, and four GPUs are saved for `large`.
-fn saving_beside(kind: &str) -> Cluster {
+/// Six replicas hold six of eight GPUs, and four GPUs are reserved for `large`.
+fn reserved_beside(kind: &str) -> Cluster {
     let mut cluster = Cluster::new(&["a"], 8);
     for number in 0..6 {
         cluster.start(&format!("old{number}"), whole(1), &[replica(kind, "v1")]);
@@ -101,10 +101,10 @@ fn saving_beside(kind: &str) -> Cluster {
 
 #[test]
 fn a_reservation_does_not_wedge_the_rollout_of_a_deployment_that_it_waits_for() {
-    let mut cluster = saving_beside("Deployment");
+    let mut cluster = reserved_beside("Deployment");
     for number in 0..6 {
         cluster.start(&format!("new{number}"), whole(1), &[replica("Deployment", "v2")]);
-        // Long enough for GPUs to be saved again.
+        // Long enough for GPUs to be reserved again.
         cluster.run(40);
         cluster.finish(&format!("old{number}"));
     }
@@ -112,7 +112,7 @@ fn a_reservation_does_not_wedge_the_rollout_of_a_deployment_that_it_waits_for() 
 
 #[test]
 fn a_reservation_does_not_wedge_the_rollout_of_a_stateful_set_that_it_waits_for() {
-    let mut cluster = saving_beside("StatefulSet");
+    let mut cluster = reserved_beside("StatefulSet");
     for number in (0..6).rev() {
         cluster.finish(&format!("old{number}"));
         cluster.run(1);
@@ -122,8 +122,8 @@ fn a_reservation_does_not_wedge_the_rollout_of_a_stateful_set_that_it_waits_for(
 }
 
 #[test]
-fn a_replica_that_is_added_does_not_take_saved_gpus() {
-    let mut cluster = saving_beside("Deployment");
+fn a_replica_that_is_added_does_not_take_reserved_gpus() {
+    let mut cluster = reserved_beside("Deployment");
     cluster.submit("seventh", whole(1), &[replica("Deployment", "v1")]);
     assert_eq!(cluster.settle(), NOBODY);
 }

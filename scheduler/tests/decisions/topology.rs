@@ -59,13 +59,17 @@ fn a_required_level_is_waited_for() {
     cluster.start("in-the-way", whole(1), &[only_on("wa1")]);
     cluster.submit_gang("g", 4, &whole(1), &[same(LABEL_CLIQUE)]);
     cluster.run(5);
-    cluster.assert_told(
+    cluster.assert_explained(
         "g-0",
         Gang,
         Helps,
         "room for 3 of the 4 that wait on nodes that share one nvidia.com/gpu.clique",
     );
-    assert!(cluster.performed.iter().any(|effect| matches!(effect, Effect::CreatePlaceholder(made) if made.domain.as_ref().is_some_and(|(label, _)| label == LABEL_CLIQUE))));
+    let asks_for_the_clique = |effect: &Effect| {
+        let Effect::CreatePlaceholder(placeholder) = effect else { return false };
+        placeholder.domain.as_ref().is_some_and(|(label, _)| label == LABEL_CLIQUE)
+    };
+    assert!(cluster.performed.iter().any(asks_for_the_clique));
     cluster.finish("in-the-way");
     assert_eq!(cluster.bind_gang("g", 4), ["wa0", "wa1", "wa2", "wa3"]);
 }
@@ -76,7 +80,7 @@ fn a_level_that_is_too_small_or_misspelt_is_named() {
         let mut cluster = racks(1);
         cluster.submit_gang("g", 5, &whole(1), &[same(label)]);
         cluster.run(5);
-        cluster.assert_told("g-0", Gang, IsInVain, "check the label in tessera.dev/same");
+        cluster.assert_explained("g-0", Gang, IsInVain, "check the label in tessera.dev/same");
     }
 }
 
@@ -98,8 +102,8 @@ fn a_replacement_and_a_member_without_gpus_stay_in_the_domain() {
 #[test]
 fn victims_are_taken_in_one_domain() {
     let mut cluster = racks(1);
-    for node in ["ea0", "eb0", "eb1", "wa0", "wa1"] {
-        cluster.start(&format!("on-{node}"), whole(1), &[only_on(node), priority(i32::from(node == "wa0"))]);
+    for (node, value) in [("ea0", 0), ("eb0", 0), ("eb1", 0), ("wa0", 1), ("wa1", 0)] {
+        cluster.start(&format!("on-{node}"), whole(1), &[only_on(node), priority(value)]);
     }
     cluster.submit_gang("g", 3, &whole(1), &[same(LABEL_CLIQUE), urgent()]);
     cluster.settle();

@@ -53,7 +53,8 @@ fn fill(cluster: &mut Cluster, random: &mut StdRng) -> Vec<Job> {
         let ask = *[Ask::Whole(1), Ask::Whole(1), Ask::Whole(2), Ask::Share(20), Ask::Share(40)]
             .choose(random)
             .expect("a choice");
-        let (size, cpus_each) = (*[1, 1, 1, 2, 3].choose(random).expect("a choice"), random.random_range(0..=2));
+        let size = *[1, 1, 1, 2, 3].choose(random).expect("a choice");
+        let cpus_each = random.random_range(0..=2);
         let job = Job {
             ask,
             cpus: cpus_each,
@@ -68,7 +69,8 @@ fn fill(cluster: &mut Cluster, random: &mut StdRng) -> Vec<Job> {
             preferring_node(NODES.choose(random).expect("a choice")),
         ];
         cluster.submit_gang(&format!("j{number}"), size, &ask.devices(), &parts);
-        if cluster.settle().is_empty() {
+        let allocated = cluster.settle();
+        if allocated.is_empty() {
             cluster.finish_gang(&format!("j{number}"), size);
         } else {
             cluster.bind_gang(&format!("j{number}"), size);
@@ -92,7 +94,9 @@ fn room(wanted: &Job, staying: u32, jobs: &[Job], holdings: &[Holding], usable_m
         let mut taken_mib: BTreeMap<&str, u32> = BTreeMap::new();
         for holding in here() {
             let each = if let Ask::Share(gib) = jobs[holding.job].ask { gib << 10 } else { usable_mib };
-            holding.gpus.iter().for_each(|gpu| *taken_mib.entry(gpu).or_default() += each);
+            for gpu in &holding.gpus {
+                *taken_mib.entry(gpu).or_default() += each;
+            }
         }
         let free = GPUS - taken_mib.len() as u32;
         let by_gpus = match wanted.ask {
@@ -122,15 +126,16 @@ fn compare(seed: u64) -> Option<(Option<Cost>, Cost)> {
         node: cluster.node_of(pod).expect("a running pod"),
         gpus: cluster.devices_of(pod).iter().map(|device| gpu_of(device).into()).collect(),
     };
-    let holdings =
-        Vec::from_iter(jobs.iter().enumerate().flat_map(|(at, job)| job.pods.iter().map(move |pod| holding(at, pod))));
+    let holdings = Vec::from_iter(
+        jobs.iter().enumerate().flat_map(|(index, job)| job.pods.iter().map(move |pod| holding(index, pod))),
+    );
     let size = *[1, 1, 2, 3, 4].choose(&mut random).expect("a choice");
     let ask = *[Ask::Whole(1), Ask::Whole(2), Ask::Whole(3), Ask::Share(50)].choose(&mut random).expect("a choice");
     let wanted = Job { ask, cpus: random.random_range(1..=3), priority: 100, pods: Vec::new() };
     let usable_mib = h100_node("any", 1).gpus[0].usable_mib;
     let fitting = (0..1 << jobs.len()).filter(|staying| room(&wanted, *staying, &jobs, &holdings, usable_mib) >= size);
     let going =
-        |staying: u32| jobs.iter().enumerate().filter(move |(at, _)| staying & 1 << at == 0).map(|(_, job)| job);
+        |staying: u32| jobs.iter().enumerate().filter(move |(index, _)| staying & 1 << index == 0).map(|(_, job)| job);
     let least = fitting.map(|staying| cost(going(staying))).min()??;
 
     cluster.submit_gang("wanted", size as usize, &ask.devices(), &[urgent(), cpus(&wanted.cpus.to_string())]);

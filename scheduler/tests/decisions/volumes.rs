@@ -55,7 +55,7 @@ fn a_pod_with_a_local_volume_is_allocated_on_its_node_at_the_first_try() {
         assert_eq!(cluster.start(name, devices, &[mounting(&["data"])]), "n59");
         assert_eq!(cluster.serves(name).len(), 1);
         assert_eq!(cluster.events(name).len(), 1);
-        assert!(cluster.told(name).starts_with("Node n59."));
+        assert!(cluster.last_message(name).starts_with("Node n59."));
     }
 }
 

@@ -58,10 +58,10 @@ fn a_write_that_keeps_failing_backs_off_and_the_pod_is_told_the_answer() {
         cluster.refusal = Some(ANSWER);
         cluster.submit("p", devices, &[]);
         cluster.run(1);
-        cluster.assert_told("p", Obstacle::WriteRefused, HelpsOnlyIf, ANSWER);
+        cluster.assert_explained("p", Obstacle::WriteRefused, HelpsOnlyIf, ANSWER);
         cluster.run(59);
         assert!(cluster.serves("p").len() <= 12, "{} tries in a minute", cluster.serves("p").len());
-        cluster.assert_told("p", Obstacle::WriteRefused, HelpsOnlyIf, ANSWER);
+        cluster.assert_explained("p", Obstacle::WriteRefused, HelpsOnlyIf, ANSWER);
         assert!(!cluster.is_gated("p"));
         assert_eq!(cluster.scheduler.scheduler_refusals(), 0);
         cluster.refusal = None;
@@ -147,7 +147,7 @@ fn a_refused_node_is_avoided_until_all_have_been_tried_however_long_that_takes()
     }
     assert_eq!(tried.len(), 6);
     assert_eq!(cluster.settle(), NOBODY);
-    assert_eq!(cluster.last_event("p").notice.obstacle, Some(Obstacle::RefusedByScheduler.to_string()));
+    assert_eq!(cluster.last_event("p").pod_event.obstacle, Some(Obstacle::RefusedByScheduler.to_string()));
     assert_eq!(cluster.scheduler.scheduler_refusals(), 6);
     assert_eq!(cluster.run(60).len(), 1);
 }

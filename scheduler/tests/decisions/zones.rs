@@ -60,9 +60,9 @@ fn a_zone_keeps_room_for_the_pods_that_are_tied_to_it() {
         let mut cluster = two_zones(3);
         for number in 0..36 {
             let name = format!("p{number}");
-            let ties = Vec::from_iter((number % 3 == 2).then(|| tie(&mut cluster, &name)));
+            let ties = if number % 3 == 2 { vec![tie(&mut cluster, &name)] } else { Vec::new() };
             cluster.submit(&name, whole(1), &ties);
-            assert_eq!(cluster.settle().len(), 1, "{}", cluster.told(&name));
+            assert_eq!(cluster.settle().len(), 1, "{}", cluster.last_message(&name));
             cluster.bind(&name);
         }
     }

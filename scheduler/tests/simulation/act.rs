@@ -241,7 +241,7 @@ impl Task {
             Ok(()) | Err(Error::NotFound | Error::Conflict) => Ok(()),
             Err(Error::Refused(answer)) => {
                 if let Some(node) = same_pod(&self.world, victim).ok().as_ref().and_then(node_of) {
-                    self.world.checker.preemptions.note_upset(&self.world, node, i32::MAX);
+                    self.world.checker.preemptions.note_disturbance(&self.world, node, i32::MAX);
                 }
                 self.report(Outcome::EvictionRefused(victim.clone(), answer.clone()));
                 Err(Error::Refused(answer))
@@ -252,8 +252,10 @@ impl Task {
 
     async fn evict_together(&self, evictions: &Evictions) -> Result<(), Error> {
         let Evictions { victims, marks, overridden, .. } = evictions;
-        for victim in victims.iter().filter(|victim| victims.len() > 1 && !overridden.contains(victim)) {
-            self.evict(victim, Mode::DryRun).await?;
+        if victims.len() > 1 {
+            for victim in victims.iter().filter(|victim| !overridden.contains(victim)) {
+                self.evict(victim, Mode::DryRun).await?;
+            }
         }
         for pod in marks {
             if !self.replica.scheduler.borrow().leads() {

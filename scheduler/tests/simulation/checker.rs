@@ -107,7 +107,7 @@ pub struct Checker {
     /// By claim UID.
     admitted: RefCell<BTreeMap<String, Admitted>>,
     /// The UIDs of the pods that have had an event.
-    told: RefCell<BTreeSet<String>>,
+    with_events: RefCell<BTreeSet<String>>,
     /// The UIDs of the claims that have overlapped another.
     overlapped: RefCell<BTreeSet<String>>,
 }
@@ -145,10 +145,10 @@ impl Checker {
     }
 
     pub fn note_event(&self, world: &World, event: &QueuedEvent) {
-        if event.notice.reason == "GpuReclaiming" {
-            self.budgets.note_warning(world, &event.notice.pod.uid);
+        if event.pod_event.reason == "GpuReclaiming" {
+            self.budgets.note_warning(world, &event.pod_event.pod.uid);
         }
-        self.told.borrow_mut().insert(event.notice.pod.uid.clone());
+        self.with_events.borrow_mut().insert(event.pod_event.pod.uid.clone());
     }
 
     /// A leader never approves an allocation that overlaps one which it has approved, or which it has had time to see.
@@ -160,7 +160,7 @@ impl Checker {
         let now = world.clock.elapsed();
         let machine = world.machine(allocated_on(claim).expect("an allocation has a device"));
         let priority = if term.is_some() { preemptions::rank(world, &world.apps.of_claim(claim)) } else { i32::MAX };
-        self.preemptions.note_upset(world, &machine.name, priority);
+        self.preemptions.note_disturbance(world, &machine.name, priority);
         let others = claims_on(world, &machine.name);
         let mut admitted = self.admitted.borrow_mut();
         let is_known = |other: &&Rc<ResourceClaim>| {
@@ -234,7 +234,7 @@ impl Checker {
         assert!(!is_running(pod) || has_overlapped, "needless eviction of {}", pod.name_any());
     }
 
-    pub fn was_told(&self, pod: &Pod) -> bool {
-        self.told.borrow().contains(&uid(pod))
+    pub fn has_had_event(&self, pod: &Pod) -> bool {
+        self.with_events.borrow().contains(&uid(pod))
     }
 }

@@ -49,7 +49,8 @@ impl Clock {
 
     pub async fn sleep(&self, length: Duration) {
         let (sender, receiver) = oneshot::channel();
-        let place = (self.elapsed() + length, self.sleeps.replace(self.sleeps.get() + 1));
+        let place = (self.elapsed() + length, self.sleeps.get());
+        self.sleeps.set(self.sleeps.get() + 1);
         self.sleepers.borrow_mut().insert(place, sender);
         receiver.await.expect("the clock outlives its sleepers");
     }

@@ -94,7 +94,9 @@ async fn follow_pods(world: Rc<World>) {
             }
             if let Some(pod) = world.api.pods.get(&key) {
                 let claims = make_claims(&world, &pod);
-                claims.iter().for_each(|claim| reserve_for_bound_pod(&world, claim));
+                for claim in &claims {
+                    reserve_for_bound_pod(&world, claim);
+                }
                 claims_by_pod.insert(key, claims);
             }
         }

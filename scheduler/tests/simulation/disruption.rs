@@ -70,7 +70,8 @@ pub fn evict(world: &Rc<World>, version: &Version, mode: Mode) -> Result<(), Err
         pod.metadata.deletion_timestamp = Some(Time(Default::default()));
         pod.metadata.deletion_grace_period_seconds = Some(GRACE_SECONDS.into());
     });
-    let (shared, version) = (world.clone(), version.clone());
+    let shared = world.clone();
+    let version = version.clone();
     world.clock.spawn(async move {
         shared.pause(0..=1_000 * GRACE_SECONDS).await;
         if same_pod(&shared, &version).is_ok() {

@@ -72,7 +72,9 @@ impl KubeScheduler {
                         self.note_event();
                     }
                     // Kubernetes 1.34 wakes no pod for this.
-                    None => drop(self.claims.borrow_mut().remove(&key)),
+                    None => {
+                        self.claims.borrow_mut().remove(&key);
+                    }
                 }
             }
         }
@@ -188,7 +190,8 @@ impl KubeScheduler {
             world.api.pods.edit(world, &key, |pod| pod.status.get_or_insert_default().conditions = conditions);
         }
         let is_erasable = |claim: &&Rc<ResourceClaim>| {
-            allocated_on(claim).is_some() && consumers(claim).len() == usize::from(is_reserved_for(claim, pod))
+            let own_entries = if is_reserved_for(claim, pod) { 1 } else { 0 };
+            allocated_on(claim).is_some() && consumers(claim).len() == own_entries
         };
         if let Some(claim) = claims.iter().find(is_erasable) {
             trace!(world, "kube-scheduler erases an allocation of {key}");

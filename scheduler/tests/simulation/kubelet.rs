@@ -119,7 +119,11 @@ async fn run_pod(world: Rc<World>, pod: Rc<Pod>) {
     }
     loop {
         world.pause(if world.chance(world.long_runs) { 20_000..=120_000 } else { 500..=10_000 }).await;
-        if !exists() || !world.pods_finish.get() || world.owners.finish(&world, &world.apps.of(&pod), &key) {
+        if !exists() || !world.pods_finish.get() {
+            return;
+        }
+        let has_finished = world.owners.finish(&world, &world.apps.of(&pod), &key);
+        if has_finished {
             return;
         }
     }
@@ -130,7 +134,8 @@ async fn follow_pods(world: Rc<World>) {
     let mut started = BTreeSet::new();
     loop {
         for pod in watch.next(&world).await.into_iter().filter_map(|(_, pod)| pod) {
-            if node_of(&pod).is_some() && started.insert(pod.uid()) {
+            if node_of(&pod).is_some() && !started.contains(&pod.uid()) {
+                started.insert(pod.uid());
                 world.clock.spawn(run_pod(world.clone(), pod));
             }
         }

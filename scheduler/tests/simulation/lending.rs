@@ -63,7 +63,8 @@ impl Plugins {
     }
 
     pub fn end(&self, world: &World, guest: &ResourceClaim) {
-        if self.ended.borrow_mut().insert(uid(guest)) {
+        let is_new = self.ended.borrow_mut().insert(uid(guest));
+        if is_new {
             trace!(world, "the plugin ends the guest {}", guest.name_any());
         }
     }
@@ -93,9 +94,13 @@ impl Plugins {
         for owner in prepared.iter().filter(|claim| can_lend(world, claim)) {
             if world.chance(40) {
                 self.idle.borrow_mut().insert(uid(owner));
-            } else if world.chance(15) && self.idle.borrow_mut().remove(&uid(owner)) && world.chance(50) {
-                let guests = prepared.iter().filter(|claim| is_lent(claim) && gpu_of(claim) == gpu_of(owner));
-                guests.for_each(|guest| self.end(world, guest));
+            } else if world.chance(15) {
+                let was_idle = self.idle.borrow_mut().remove(&uid(owner));
+                if was_idle && world.chance(50) {
+                    for guest in prepared.iter().filter(|claim| is_lent(claim) && gpu_of(claim) == gpu_of(owner)) {
+                        self.end(world, guest);
+                    }
+                }
             }
         }
     }
@@ -109,7 +114,9 @@ async fn report(world: Rc<World>, node: String) {
             world.plugins.let_owners_come_and_go(&world, machine);
         }
         let lendable = world.plugins.lendable(&world, machine);
-        lendable.keys().for_each(|gpu| world.checker.loans.note_lendable(&world, machine, gpu));
+        for gpu in lendable.keys() {
+            world.checker.loans.note_lendable(&world, machine, gpu);
+        }
         let annotations = json!({ANNOTATION_LENDING: json!({"lendable": lendable}).to_string()});
         let metadata =
             json!({"name": node, "namespace": SYSTEM, "labels": {LABEL_HEARTBEAT: "true"}, "annotations": annotations});
@@ -123,6 +130,8 @@ async fn report(world: Rc<World>, node: String) {
 
 pub fn start(world: &Rc<World>) {
     if world.has_loans {
-        world.machines.iter().for_each(|machine| world.clock.spawn(report(world.clone(), machine.name.clone())));
+        for machine in &world.machines {
+            world.clock.spawn(report(world.clone(), machine.name.clone()));
+        }
     }
 }

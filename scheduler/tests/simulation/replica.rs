@@ -112,7 +112,7 @@ impl Replica {
                 act::start(&world, &self, effect);
             }
             while let Some(event) = self.scheduler.borrow_mut().take_event() {
-                trace!(world, "{} is told: {}", event.notice.pod.name, event.notice.message);
+                trace!(world, "{} is told: {}", event.pod_event.pod.name, event.pod_event.message);
                 world.checker.note_event(&world, &event);
             }
             if turn == Turn::Idle {

@@ -25,7 +25,7 @@ const COMING_TO_REST: Duration = Duration::from_secs(45);
 
 fn set_cordon(world: &World, machine: &Machine, is_cordoned: bool) {
     trace!(world, "{} is cordoned: {is_cordoned}", machine.name);
-    world.checker.preemptions.note_upset(world, &machine.name, i32::MAX);
+    world.checker.preemptions.note_disturbance(world, &machine.name, i32::MAX);
     world.api.nodes.edit(world, &machine.key(), |node| {
         node.spec.get_or_insert_default().unschedulable = Some(is_cordoned);
     });
@@ -34,7 +34,7 @@ fn set_cordon(world: &World, machine: &Machine, is_cordoned: bool) {
 /// Makes one GPU of the node unhealthy, or none, and the others healthy.
 fn set_unhealthy(world: &World, machine: &Machine, unhealthy: Option<&str>) {
     trace!(world, "the unhealthy GPU of {}: {unhealthy:?}", machine.name);
-    world.checker.preemptions.note_upset(world, &machine.name, i32::MAX);
+    world.checker.preemptions.note_disturbance(world, &machine.name, i32::MAX);
     world.api.gpu_nodes.edit(world, &machine.key(), |node| {
         for gpu in &mut node.status.get_or_insert_default().gpus {
             gpu.unhealthy = (unhealthy == Some(&gpu.name)).then(|| "XID 79".into());
@@ -80,7 +80,9 @@ async fn note_claims(world: Rc<World>) {
 /// Pods come in bursts. Their names are used again, as those of a StatefulSet are.
 async fn submit_pods(world: &World) {
     let apps = Vec::from_iter((0..world.number(3..=12)).map(|number| world.apps.add(App::random(world, number))));
-    apps.iter().for_each(|app| disruption::create_budget(world, app));
+    for app in &apps {
+        disruption::create_budget(world, app);
+    }
     let gpus: usize = world.machines.iter().map(|machine| machine.gpus.gpus.len()).sum();
     let longest_gap = world.number(30_000..=150_000) / gpus.max(8) as u32;
     let mut submitted = 0;

@@ -61,7 +61,8 @@ impl<K: Resource + Clone> Store<K> {
     }
 
     pub fn remove(&self, world: &World, key: &Key) {
-        if self.objects.borrow_mut().remove(key).is_some() {
+        let removed = self.objects.borrow_mut().remove(key);
+        if removed.is_some() {
             trace!(world, "{key} is gone");
             self.publish(world, (key.clone(), None));
         }

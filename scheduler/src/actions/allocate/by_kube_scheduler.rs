@@ -37,7 +37,7 @@ pub enum Devices {
     Unpublished,
 }
 
-/// [`Found::NoRoom`] if kube-scheduler's preemption can help no pod with this demand and priority.
+/// [`Found::NoRoom`] if kube-scheduler's preemption can help no pod with this request and priority.
 pub fn find(
     cluster: &mut Cluster,
     subject: Subject,
@@ -48,7 +48,7 @@ pub fn find(
     if !subject.pending.may_preempt || !cluster.snapshot.pods.has_priority_below(priority) {
         return Ok(Found::NoRoom);
     }
-    let gpus_only = PodRequest { resources: Resources::default(), ..subject.request.demand.clone() };
+    let gpus_only = PodRequest { resources: Resources::default(), ..subject.request.pod_request.clone() };
     let mut tried = 0;
     for node in cluster.snapshot.allocator.with_room(&gpus_only, NODES_CONSIDERED, budget)? {
         let victims = lower_priority_pods(cluster, &node, priority);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tessera_allocator::budget::{Budget, Unfinished};
 
-use crate::actions::preempt::terms::is_leaving;
+use crate::actions::preempt::rules::is_leaving;
 use crate::actions::{Inputs, has_claim_in_doubt, shared_claims};
 use crate::cache::pod::{Gate, Member, PodInfo};
 use crate::cluster::Cluster;

@@ -1,7 +1,7 @@
 //! Lists the network domains that may hold a gang, the narrowest first.
 //!
-//! A *level* is a node label, and a *domain* the nodes that share one of its values. A level is narrower than another if
-//! its domains have fewer nodes. One node is the narrowest level, and the whole cluster the widest. Room is only
+//! A *level* is a node label, and a *domain* the nodes that share one of its values. A level is narrower than another
+//! if its domains have fewer nodes. One node is the narrowest level, and the whole cluster the widest. Room is only
 //! estimated here, in copies of the gang's first member. The trial has the last word.
 
 use std::cmp::Reverse;
@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Footprint, NodeFilter};
 
-use super::party::{Applicant, Party};
+use super::batch::{Batch, UnplacedMember};
 use crate::cluster::Cluster;
 
 /// A member chooses among this many nodes at a time.
@@ -40,7 +40,7 @@ enum Level {
 }
 
 /// A node with room for the first member.
-struct Spot {
+struct NodeRoom {
     node: String,
     copies: usize,
     /// Whether no node meets more of the member's preferences.
@@ -59,7 +59,7 @@ struct Domain {
     room: usize,
     preferred_room: usize,
     /// The positions of its nodes that have room.
-    spots: Vec<usize>,
+    node_rooms: Vec<usize>,
 }
 
 /// The domains that may hold a gang, and the order in which they are tried.
@@ -67,30 +67,30 @@ struct Domain {
 pub struct Survey {
     levels: Vec<Level>,
     same: Option<String>,
-    spots: Vec<Spot>,
+    node_rooms: Vec<NodeRoom>,
     domains: Vec<Domain>,
     /// The domains that have yet to be tried. The next is the last.
     left: Vec<usize>,
 }
 
 /// Whether all members on one node would go against what the pod asks.
-fn wants_distance(applicant: &Applicant) -> bool {
-    let has_anti_affinity = applicant.pod.affinity.as_ref().is_some_and(|affinity| affinity.has_anti_affinity());
-    has_anti_affinity || !applicant.pending.spread.is_empty() || applicant.request.demand.asks_to_spread()
+fn wants_distance(member: &UnplacedMember) -> bool {
+    let has_anti_affinity = member.pod.affinity.as_ref().is_some_and(|affinity| affinity.has_anti_affinity());
+    has_anti_affinity || !member.pending.spread.is_empty() || member.request.pod_request.asks_to_spread()
 }
 
 /// The levels to choose from, the narrowest first. The last is one that the gang must not leave.
-fn levels(party: &Party, cluster: &mut Cluster) -> Vec<Level> {
+fn levels(batch: &Batch, cluster: &mut Cluster) -> Vec<Level> {
     let Cluster { cache, snapshot, settings, .. } = cluster;
-    let same = party.roster.same.as_ref();
+    let same = batch.roster.same.as_ref();
     let mut size_of = |label: &String| snapshot.domains.mean_size(&cache.nodes, label);
     let widest = same.map_or(f64::MAX, |label| size_of(label).unwrap_or(0.0));
     let labels = settings.topology_labels.iter().filter(|label| Some(*label) != same).unique();
     let sized = labels.filter_map(|label| Some((size_of(label).filter(|size| *size < widest)?, label)));
     let mut levels = Vec::new();
-    if let Some(lead) = party.lead() {
+    if let Some(lead) = batch.lead() {
         let per_node = lead.request.footprints.iter().map(|footprint| footprint.per_node).max();
-        if !wants_distance(lead) && per_node >= Some(party.count_like(lead)) {
+        if !wants_distance(lead) && per_node >= Some(batch.count_like(lead)) {
             levels.push(Level::Node);
         }
         let narrowest_first = sized.sorted_by(|(left, _), (right, _)| left.total_cmp(right));
@@ -101,9 +101,9 @@ fn levels(party: &Party, cluster: &mut Cluster) -> Vec<Level> {
 }
 
 /// The nodes with room for the member, best first.
-fn spots(lead: &Applicant, cluster: &mut Cluster, budget: &mut Budget) -> Result<Vec<Spot>, Unfinished> {
-    let demand = &lead.request.demand;
-    let names = cluster.snapshot.allocator.with_room(demand, usize::MAX, budget)?;
+fn node_rooms(lead: &UnplacedMember, cluster: &mut Cluster, budget: &mut Budget) -> Result<Vec<NodeRoom>, Unfinished> {
+    let pod_request = &lead.request.pod_request;
+    let names = cluster.snapshot.allocator.with_room(pod_request, usize::MAX, budget)?;
     budget.spend(WORK_FOR_A_NODE * names.len() as u64);
     let (Ok(filters), allocator) = lead.subject().filters(&cluster.cache, &mut cluster.snapshot) else {
         return Ok(Vec::new());
@@ -112,16 +112,18 @@ fn spots(lead: &Applicant, cluster: &mut Cluster, budget: &mut Budget) -> Result
     for name in names {
         let Some(node) = allocator.fleet.node(&name) else { continue };
         let footprint = Footprint::on(&lead.request.footprints, node);
-        let copies = footprint.map_or(1, |footprint| footprint.copies_now(node, demand.resources));
-        let copies = if lead.pod.excludes_its_like() { 1 } else { copies.max(1) };
+        let copies = footprint.map_or(1, |footprint| footprint.copies_now(node, pod_request.resources));
+        let copies = if lead.pod.is_one_per_node() { 1 } else { copies.max(1) };
         // Less is better. A node that fails a filter has no rating.
-        let rating = filters.penalty(node).map(|penalty| (Reverse(demand.rules.check(node).unwrap_or(0)), penalty));
-        rated.push((Spot { node: name, copies, is_preferred: false, domains: Vec::new() }, rating));
+        let rating =
+            filters.penalty(node).map(|penalty| (Reverse(pod_request.rules.check(node).unwrap_or(0)), penalty));
+        rated.push((NodeRoom { node: name, copies, is_preferred: false, domains: Vec::new() }, rating));
     }
     let best = rated.iter().filter_map(|(_, rating)| *rating).min();
-    let spots =
-        rated.into_iter().map(|(spot, rating)| Spot { is_preferred: rating.is_some() && rating == best, ..spot });
-    Ok(spots.collect())
+    let node_rooms = rated
+        .into_iter()
+        .map(|(node_room, rating)| NodeRoom { is_preferred: rating.is_some() && rating == best, ..node_room });
+    Ok(node_rooms.collect())
 }
 
 impl Level {
@@ -138,20 +140,20 @@ impl Survey {
     /// Sums the nodes' room up by domain. A single node is a domain if it has room for `wanted` copies.
     fn count(&mut self, required: Option<&str>, wanted: usize, cluster: &Cluster) {
         let mut positions: FxHashMap<(usize, &str, Option<&str>), usize> = FxHashMap::default();
-        for (at, spot) in self.spots.iter_mut().enumerate() {
-            let Some(node) = cluster.cache.nodes.get(&spot.node) else { continue };
+        for (index, node_room) in self.node_rooms.iter_mut().enumerate() {
+            let Some(node) = cluster.cache.nodes.get(&node_room.node) else { continue };
             let same = self.same.as_ref().and_then(|key| node.label(key));
             if self.same.is_some() && (same.is_none() || required.is_some_and(|value| same != Some(value))) {
                 continue;
             }
             for (position, level) in self.levels.iter().enumerate() {
                 let value = match level {
-                    Level::Node => (spot.copies >= wanted).then_some(&*node.name),
+                    Level::Node => (node_room.copies >= wanted).then_some(&*node.name),
                     Level::Label(key) => node.label(key),
                     Level::Cluster => Some(""),
                 };
                 let Some(value) = value else {
-                    spot.domains.push(None);
+                    node_room.domains.push(None);
                     continue;
                 };
                 let known = *positions.entry((position, value, same)).or_insert_with(|| {
@@ -159,29 +161,29 @@ impl Survey {
                     self.domains.len() - 1
                 });
                 let domain = &mut self.domains[known];
-                domain.room += spot.copies;
-                if spot.is_preferred {
-                    domain.preferred_room += spot.copies;
+                domain.room += node_room.copies;
+                if node_room.is_preferred {
+                    domain.preferred_room += node_room.copies;
                 }
-                domain.spots.push(at);
-                spot.domains.push(Some(known));
+                domain.node_rooms.push(index);
+                node_room.domains.push(Some(known));
             }
         }
     }
 
     /// Orders the domains: the member's preferences first, then the narrowest level, then the least room that will do.
-    fn order(&mut self, party: &Party, lead: &Applicant, cluster: &Cluster) {
-        let wanted = party.count_like(lead);
+    fn order(&mut self, batch: &Batch, lead: &UnplacedMember, cluster: &Cluster) {
+        let wanted = batch.count_like(lead);
         let footprint = lead.request.footprints.first();
         let for_all = footprint
-            .map_or(wanted, |footprint| (party.gpus_of(&footprint.model) / footprint.gpus - 1e-6).ceil() as usize);
+            .map_or(wanted, |footprint| (batch.gpus_of(&footprint.model) / footprint.gpus - 1e-6).ceil() as usize);
         let last = self.levels.len() - 1;
         // A domain must have the members that are on nodes already.
         let taken = Vec::from_iter(self.levels.iter().map(|level| {
-            party.roster.gpu_nodes.iter().map(|node| level.value_on(node, cluster)).all_equal_value().ok()
+            batch.roster.gpu_nodes.iter().map(|node| level.value_on(node, cluster)).all_equal_value().ok()
         }));
         let has_the_others = |domain: &Domain| {
-            party.roster.gpu_nodes.is_empty()
+            batch.roster.gpu_nodes.is_empty()
                 || domain.level == last
                 || taken[domain.level] == Some(Some(&domain.value))
         };
@@ -196,20 +198,20 @@ impl Survey {
         self.left.reverse();
     }
 
-    pub fn of(party: &Party, cluster: &mut Cluster, budget: &mut Budget) -> Result<Survey, Unfinished> {
-        let roster = party.roster;
-        let mut survey = Survey { levels: levels(party, cluster), same: roster.same.clone(), ..Default::default() };
+    pub fn of(batch: &Batch, cluster: &mut Cluster, budget: &mut Budget) -> Result<Survey, Unfinished> {
+        let roster = batch.roster;
+        let mut survey = Survey { levels: levels(batch, cluster), same: roster.same.clone(), ..Default::default() };
         let last = survey.levels.len() - 1;
         let anchor = roster.gpu_nodes.first().or(roster.any_node.as_ref());
         let required =
             anchor.and_then(|node| Some(cluster.cache.nodes.get(node)?.label(roster.same.as_ref()?)?.to_owned()));
         let has_choice = survey.levels != [Level::Cluster]
-            && (party.applicants.len() > 1 || anchor.is_some() || roster.same.is_some());
-        match (party.lead(), &roster.same) {
+            && (batch.unplaced.len() > 1 || anchor.is_some() || roster.same.is_some());
+        match (batch.lead(), &roster.same) {
             (Some(lead), _) if has_choice => {
-                survey.spots = spots(lead, cluster, budget)?;
-                survey.count(required.as_deref(), party.count_like(lead), cluster);
-                survey.order(party, lead, cluster);
+                survey.node_rooms = node_rooms(lead, cluster, budget)?;
+                survey.count(required.as_deref(), batch.count_like(lead), cluster);
+                survey.order(batch, lead, cluster);
                 return Ok(survey);
             }
             (_, None) => survey.domains.push(Domain::new(last, "", None)),
@@ -230,15 +232,20 @@ impl Survey {
         if narrower.is_empty() && self.levels[domain.level] == Level::Cluster {
             return Vec::new();
         }
-        let place_of = |spot: &Spot| {
-            let within =
-                narrower.iter().map(|level| spot.domains[*level].map(|at| (self.domains[at].room, Reverse(at))));
-            Reverse((spot.is_preferred, Vec::from_iter(within)))
+        let place_of = |node_room: &NodeRoom| {
+            let within = narrower
+                .iter()
+                .map(|level| node_room.domains[*level].map(|index| (self.domains[index].room, Reverse(index))));
+            Reverse((node_room.is_preferred, Vec::from_iter(within)))
         };
-        let spots = domain.spots.iter().map(|at| &self.spots[*at]).map(|spot| (place_of(spot), &spot.node));
-        let spots = Vec::from_iter(spots.sorted_by(|(left, _), (right, _)| left.cmp(right)));
+        let node_rooms = domain
+            .node_rooms
+            .iter()
+            .map(|index| &self.node_rooms[*index])
+            .map(|node_room| (place_of(node_room), &node_room.node));
+        let node_rooms = Vec::from_iter(node_rooms.sorted_by(|(left, _), (right, _)| left.cmp(right)));
         let groups =
-            spots.chunk_by(|(left, _), (right, _)| left == right).flat_map(|neighbours| neighbours.chunks(GROUP));
+            node_rooms.chunk_by(|(left, _), (right, _)| left == right).flat_map(|neighbours| neighbours.chunks(GROUP));
         groups.map(|group| group.iter().map(|(_, node)| (*node).clone()).collect()).collect()
     }
 
@@ -248,7 +255,7 @@ impl Survey {
             return None;
         }
         if wasted > 4 * members + 256 {
-            self.left.retain(|at| self.domains[*at].level == self.levels.len() - 1);
+            self.left.retain(|index| self.domains[*index].level == self.levels.len() - 1);
         }
         let domain = &self.domains[self.left.pop()?];
         let same = self.same.clone().zip(domain.same.clone());
@@ -273,16 +280,16 @@ impl Domain {
             same: same.map(String::from),
             room: 0,
             preferred_room: 0,
-            spots: Vec::new(),
+            node_rooms: Vec::new(),
         }
     }
 }
 
 /// The nodes in one list for each value of the label that all members must share, or all in one if there is none.
-pub fn split<T>(party: &Party, items: Vec<T>, node_of: impl Fn(&T) -> &Arc<str>, cluster: &Cluster) -> Vec<Vec<T>> {
-    let Some(label) = &party.roster.same else { return vec![items] };
+pub fn split<T>(batch: &Batch, items: Vec<T>, node_of: impl Fn(&T) -> &Arc<str>, cluster: &Cluster) -> Vec<Vec<T>> {
+    let Some(label) = &batch.roster.same else { return vec![items] };
     let value_on = |node: &str| cluster.cache.nodes.get(node)?.label(label);
-    let required = party.roster.gpu_nodes.first().or(party.roster.any_node.as_ref()).and_then(|node| value_on(node));
+    let required = batch.roster.gpu_nodes.first().or(batch.roster.any_node.as_ref()).and_then(|node| value_on(node));
     let labelled = items.into_iter().filter_map(|item| Some((value_on(node_of(&item))?, item)));
     let by_value = labelled.filter(|(value, _)| required.is_none_or(|required| required == *value)).into_group_map();
     by_value.into_iter().sorted_by_key(|(value, _)| *value).map(|(_, items)| items).collect()

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{Choice, GpuSet, Node, NodeFilter, Placement};
 
-use super::party::{Applicant, Party, Seat};
+use super::batch::{Assignment, Batch, UnplacedMember};
 use super::topology::{Area, Survey};
 use crate::actions::{Subject, TURN};
 use crate::cache::claims::Reach;
@@ -18,12 +18,12 @@ use crate::object::Key;
 use crate::request::ResolvedRequest;
 
 /// What placing one member is taken to cost, beside its search.
-const WORK_OF_A_SEAT: u64 = 300;
+const WORK_OF_AN_ASSIGNMENT: u64 = 300;
 
 pub enum Trial {
-    Fits(Vec<Seat>),
-    /// With the seats of the first members, in the area that took most.
-    Fails(Vec<Seat>),
+    Fits(Vec<Assignment>),
+    /// With the assignments of the first members, in the area that took most.
+    Fails(Vec<Assignment>),
 }
 
 /// Narrows a pod's filters to a few nodes.
@@ -47,7 +47,7 @@ impl NodeFilter for Among<'_> {
 }
 
 /// The state of one trial in one area.
-struct Sitting<'a> {
+struct AreaTrial<'a> {
     area: &'a Area,
     /// The group of nodes that took the last member.
     group: usize,
@@ -57,14 +57,14 @@ struct Sitting<'a> {
     all_nodes: Option<(Vec<Arc<str>>, usize)>,
 }
 
-impl Sitting<'_> {
+impl AreaTrial<'_> {
     /// The request, less the claims that it shares with earlier members.
-    fn request_of(&self, applicant: &Applicant) -> ResolvedRequest {
-        let mut request = applicant.request.clone();
+    fn request_of(&self, member: &UnplacedMember) -> ResolvedRequest {
+        let mut request = member.request.clone();
         while let Some((position, node)) =
-            request.claims.iter().enumerate().find_map(|(at, claim)| Some((at, self.shared.get(claim)?)))
+            request.claims.iter().enumerate().find_map(|(index, claim)| Some((index, self.shared.get(claim)?)))
         {
-            request.demand.needs.remove(position);
+            request.pod_request.needs.remove(position);
             request.allocated.push((request.claims.remove(position), Reach::Node(node.clone())));
             request.footprints = Arc::default();
         }
@@ -78,19 +78,19 @@ impl Sitting<'_> {
         budget: &mut Budget,
     ) -> Result<Option<Placement>, Unfinished> {
         let (Ok(filters), allocator) = subject.filters(&cluster.cache, &mut cluster.snapshot) else { return Ok(None) };
-        let demand = &subject.request.demand;
+        let pod_request = &subject.request.pod_request;
         let groups = &self.area.groups;
         for group in (self.group..groups.len()).chain(0..self.group) {
             if let Choice::Placed(placement) =
-                allocator.choose(demand, &Among { filters: &filters, nodes: &groups[group] }, budget)?
+                allocator.choose(pod_request, &Among { filters: &filters, nodes: &groups[group] }, budget)?
             {
                 self.group = group;
                 return Ok(Some(placement));
             }
         }
         let choice = match &self.area.nodes {
-            Some(nodes) => allocator.choose(demand, &Among { filters: &filters, nodes }, budget)?,
-            None => allocator.choose(demand, &filters, budget)?,
+            Some(nodes) => allocator.choose(pod_request, &Among { filters: &filters, nodes }, budget)?,
+            None => allocator.choose(pod_request, &filters, budget)?,
         };
         Ok(if let Choice::Placed(placement) = choice { Some(placement) } else { None })
     }
@@ -121,73 +121,78 @@ impl Sitting<'_> {
         None
     }
 
-    fn seat(
+    fn assign(
         &mut self,
-        applicant: &Applicant,
+        member: &UnplacedMember,
         cluster: &mut Cluster,
         budget: &mut Budget,
-    ) -> Result<Option<Seat>, Unfinished> {
-        let mut request = self.request_of(applicant);
+    ) -> Result<Option<Assignment>, Unfinished> {
+        let mut request = self.request_of(member);
         request.match_foreign(cluster, budget)?;
-        let subject = Subject { request: &request, ..applicant.subject() };
+        let subject = Subject { request: &request, ..member.subject() };
         let node: Arc<str>;
         let mut placement = None;
-        if request.demand.needs.is_empty() {
+        if request.pod_request.needs.is_empty() {
             let Some(found) = self.without_gpus(cluster, subject, budget) else { return Ok(None) };
             node = found;
         } else {
             let Some(found) = self.with_gpus(cluster, subject, budget)? else { return Ok(None) };
             // kube-scheduler can allocate only what is published.
             let is_unallocatable = request.delegated.is_some() && !found.is_published();
-            if cluster.snapshot.check_budgets(applicant.pod.key(), &found).is_err() || is_unallocatable {
+            if cluster.snapshot.check_budgets(member.pod.key(), &found).is_err() || is_unallocatable {
                 return Ok(None);
             }
             node = found.node.as_str().into();
             placement = Some(found);
         }
         self.shared.extend(request.claims.iter().map(|claim| (claim.clone(), node.clone())));
-        Ok(Some(Seat { pod: applicant.pod.clone(), request, node: Some(node), placement }))
+        Ok(Some(Assignment { pod: member.pod.clone(), request, node: Some(node), placement }))
     }
 }
 
 /// Places members until one has no room. Each has a budget of its own, since a trial cannot outlast its turn.
-fn sit_in(party: &Party, area: &Area, cluster: &mut Cluster, budget: &mut Budget) -> Result<Vec<Seat>, Unfinished> {
-    let mut sitting = Sitting { area, group: 0, shared: FxHashMap::default(), all_nodes: None };
-    let mut seats = Vec::new();
-    for applicant in &party.applicants {
+fn place_in(
+    batch: &Batch,
+    area: &Area,
+    cluster: &mut Cluster,
+    budget: &mut Budget,
+) -> Result<Vec<Assignment>, Unfinished> {
+    let mut trial = AreaTrial { area, group: 0, shared: FxHashMap::default(), all_nodes: None };
+    let mut assignments = Vec::new();
+    for member in &batch.unplaced {
         let mut own = Budget::new(TURN);
-        let seat = sitting.seat(applicant, cluster, &mut own);
+        let assignment = trial.assign(member, cluster, &mut own);
         budget.add(&own);
-        budget.spend(WORK_OF_A_SEAT);
-        let Some(seat) = seat? else { break };
-        seat.place(cluster);
-        seats.push(seat);
+        budget.spend(WORK_OF_AN_ASSIGNMENT);
+        let Some(assignment) = assignment? else { break };
+        assignment.place(cluster);
+        assignments.push(assignment);
     }
-    Ok(seats)
+    Ok(assignments)
 }
 
 /// Leaves the snapshot as it was.
-pub fn place(party: &Party, cluster: &mut Cluster, budget: &mut Budget) -> Result<Trial, Unfinished> {
-    if party.applicants.is_empty() {
+pub fn place(batch: &Batch, cluster: &mut Cluster, budget: &mut Budget) -> Result<Trial, Unfinished> {
+    if batch.unplaced.is_empty() {
         return Ok(Trial::Fits(Vec::new()));
     }
     let mut own = Budget::new(TURN);
-    let survey = Survey::of(party, cluster, &mut own);
+    let survey = Survey::of(batch, cluster, &mut own);
     budget.add(&own);
     let mut survey = survey?;
     let mut best = Vec::new();
     let mut wasted = 0;
-    while let Some(area) = survey.next_area(wasted, party.applicants.len(), cluster) {
+    while let Some(area) = survey.next_area(wasted, batch.unplaced.len(), cluster) {
         let checkpoint = cluster.snapshot.checkpoint();
-        let seats = sit_in(party, &area, cluster, budget);
+        let assignments = place_in(batch, &area, cluster, budget);
         cluster.snapshot.rollback(checkpoint);
-        let seats = seats?;
-        if seats.len() == party.applicants.len() {
-            return Ok(Trial::Fits(seats));
+        let assignments = assignments?;
+        if assignments.len() == batch.unplaced.len() {
+            return Ok(Trial::Fits(assignments));
         }
-        wasted += seats.len() + 1;
-        if seats.len() > best.len() {
-            best = seats;
+        wasted += assignments.len() + 1;
+        if assignments.len() > best.len() {
+            best = assignments;
         }
     }
     Ok(Trial::Fails(best))

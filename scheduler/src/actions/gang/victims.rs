@@ -13,15 +13,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tessera_allocator::budget::{Budget, Unfinished, unlimited};
 use tessera_allocator::{Footprint, GpuSet, Node};
 
-use super::party::{Party, Seat};
+use super::batch::{Assignment, Batch};
 use super::trial::{self, Trial};
 use super::{Room, topology};
 use crate::actions::preempt::cheapest::{Candidate, Candidates, MAX_CANDIDATES, Size, members};
+use crate::actions::preempt::future_node::{FutureNode, take_out};
 use crate::actions::preempt::grounds::Finding;
 use crate::actions::preempt::moves;
-use crate::actions::preempt::prospect::{Prospect, take_out};
-use crate::actions::preempt::terms::Terms;
-use crate::actions::preempt::victims::{Judge, Victims};
+use crate::actions::preempt::rules::EvictionRules;
+use crate::actions::preempt::victims::{VictimContext, Victims};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
@@ -43,7 +43,7 @@ const MOST_PODS_TRIED: usize = 512;
 type Taken = BTreeMap<Arc<str>, GpuSet>;
 
 /// A unit of victims, as far as it is on one node.
-struct Guest {
+struct Occupant {
     /// Its position among the victims' units.
     position: usize,
     /// How much it holds on the node, in GPUs.
@@ -52,18 +52,18 @@ struct Guest {
     on: GpuSet,
 }
 
-impl Guest {
+impl Occupant {
     /// Reserved GPUs are left out, since the gang would not get them.
-    fn of(position: usize, victims: &Victims, node: &Node, cluster: &Cluster) -> Guest {
-        let mut guest = Guest { position, gpus: 0.0, on: 0 };
+    fn of(position: usize, victims: &Victims, node: &Node, cluster: &Cluster) -> Occupant {
+        let mut occupant = Occupant { position, gpus: 0.0, on: 0 };
         let here = victims.units[position].iter().filter(|pod| pod.node.as_deref() == Some(node.name.as_str()));
         for held in here.flat_map(|pod| parts_of(pod, cluster)) {
             if node.saved & 1 << held.gpu == 0 {
-                guest.gpus += node.size_of(held.gpu, held.part);
-                guest.on |= 1 << held.gpu;
+                occupant.gpus += node.size_of(held.gpu, held.part);
+                occupant.on |= 1 << held.gpu;
             }
         }
-        guest
+        occupant
     }
 }
 
@@ -74,13 +74,13 @@ struct Host {
     free: f64,
     /// What the member takes, in GPUs.
     per_member: f64,
-    guests: Vec<Guest>,
+    occupants: Vec<Occupant>,
 }
 
 /// The search for a gang's victims on one of the grounds.
 pub struct Search {
     pub grounds: Grounds,
-    terms: Option<Terms>,
+    rules: Option<EvictionRules>,
     unread: Vec<Arc<str>>,
     hosts: Vec<Host>,
     victims: Victims,
@@ -91,15 +91,15 @@ pub struct Search {
 }
 
 /// What a trial needs.
-struct Bench<'a, 'b> {
-    party: &'a Party<'a>,
+struct TrialContext<'a, 'b> {
+    batch: &'a Batch<'a>,
     subject: Subject<'a>,
     cluster: &'b mut Cluster,
     budget: &'b mut Budget,
 }
 
 /// Makes the snapshot as it will be once the ending pods have gone. The caller rolls back.
-fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inputs) {
+fn remove_ending_pods(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inputs) {
     let Cluster { cache, snapshot, .. } = &*cluster;
     let reservations = inputs.leader.reservations;
     let victims = reservations.plans().flat_map(|plan| &plan.victims).map(|victim| &victim.key);
@@ -110,8 +110,8 @@ fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inp
     let with_plans = reservations.plans().map(|plan| &plan.node);
     let nodes = BTreeSet::from_iter(with_ending.chain(cache.departures.nodes()).chain(with_plans).cloned());
     for node in nodes {
-        if let Some(prospect) = Prospect::of(&node, cluster, subject, inputs) {
-            prospect.enter(&[], cluster, subject);
+        if let Some(future_node) = FutureNode::of(&node, cluster, subject, inputs) {
+            future_node.enter(&[], cluster, subject);
         }
     }
     if grounds != Grounds::Starving {
@@ -127,22 +127,28 @@ fn settle(grounds: Grounds, cluster: &mut Cluster, subject: Subject, inputs: Inp
     }
 }
 
-impl Bench<'_, '_> {
-    /// Whether the grounds hold: for a reclaim the gang stays within its guarantee, and for a move the victims fit elsewhere.
-    fn is_justified(&mut self, seats: &[Seat], victims: &[Arc<PodInfo>], grounds: Grounds) -> Result<bool, Unfinished> {
+impl TrialContext<'_, '_> {
+    /// Whether the grounds hold: for a reclaim the gang stays within its guarantee, and for a move the victims fit
+    /// elsewhere.
+    fn is_justified(
+        &mut self,
+        assignments: &[Assignment],
+        victims: &[Arc<PodInfo>],
+        grounds: Grounds,
+    ) -> Result<bool, Unfinished> {
         let snapshot = &self.cluster.snapshot;
         match grounds {
             Grounds::Reclaim(..) => {
-                let gang = &self.party.roster.member.gang;
-                let placements = seats.iter().filter_map(|seat| seat.placement.as_ref());
+                let gang = &self.batch.roster.member.gang;
+                let placements = assignments.iter().filter_map(|assignment| assignment.placement.as_ref());
                 let charges =
                     Vec::from_iter(placements.flat_map(|placement| snapshot.charges(gang.namespace(), placement)));
                 Ok(snapshot.pods.accounts.check_all(&charges, &snapshot.pods.promised_to_others(gang))
                     == Ok(Standing::Guaranteed))
             }
             Grounds::Move => {
-                for seat in seats {
-                    seat.place(self.cluster);
+                for assignment in assignments {
+                    assignment.place(self.cluster);
                 }
                 Ok(moves::replace(victims, self.cluster, &mut Budget::new(TURN * victims.len() as u64))?.is_some())
             }
@@ -150,54 +156,60 @@ impl Bench<'_, '_> {
         }
     }
 
-    fn seats_without(&mut self, victims: &[Arc<PodInfo>], grounds: Grounds) -> Result<Option<Vec<Seat>>, Unfinished> {
+    fn assignments_without(
+        &mut self,
+        victims: &[Arc<PodInfo>],
+        grounds: Grounds,
+    ) -> Result<Option<Vec<Assignment>>, Unfinished> {
         let checkpoint = self.cluster.snapshot.checkpoint();
         take_out(victims, self.cluster, self.subject);
         self.budget.spend(WORK_FOR_A_POD * victims.len() as u64);
-        let seats = trial::place(self.party, self.cluster, self.budget).and_then(|trial| match trial {
-            Trial::Fits(seats) if self.is_justified(&seats, victims, grounds)? => Ok(Some(seats)),
+        let assignments = trial::place(self.batch, self.cluster, self.budget).and_then(|trial| match trial {
+            Trial::Fits(assignments) if self.is_justified(&assignments, victims, grounds)? => Ok(Some(assignments)),
             _ => Ok(None),
         });
         self.cluster.snapshot.rollback(checkpoint);
-        seats
+        assignments
     }
 }
 
-/// The gang's seats once the pods that are ending have gone.
-pub fn seats_once_settled(
-    party: &Party,
+/// The gang's assignments once the pods that are ending have gone.
+pub fn assignments_once_settled(
+    batch: &Batch,
     cluster: &mut Cluster,
     inputs: Inputs,
     budget: &mut Budget,
-) -> Result<Option<Vec<Seat>>, Unfinished> {
-    let Some(subject) = party.preemptor() else { return Ok(None) };
+) -> Result<Option<Vec<Assignment>>, Unfinished> {
+    let Some(subject) = batch.preemptor() else { return Ok(None) };
     let checkpoint = cluster.snapshot.checkpoint();
-    settle(Grounds::Priority, cluster, subject, inputs);
-    let seats = Bench { party, subject, cluster, budget }.seats_without(&[], Grounds::Priority);
+    remove_ending_pods(Grounds::Priority, cluster, subject, inputs);
+    let assignments = TrialContext { batch, subject, cluster, budget }.assignments_without(&[], Grounds::Priority);
     cluster.snapshot.rollback(checkpoint);
-    seats
+    assignments
 }
 
 /// `None` if the victims can no longer be evicted, or no longer make room.
 pub fn confirm(
     chosen: &[Arc<PodInfo>],
     grounds: Grounds,
-    party: &Party,
+    batch: &Batch,
     cluster: &mut Cluster,
     inputs: Inputs,
 ) -> Option<Room> {
-    let subject = party.preemptor()?;
+    let subject = batch.preemptor()?;
     let checkpoint = cluster.snapshot.checkpoint();
-    settle(grounds, cluster, subject, inputs);
-    let terms = Terms::new(grounds, cluster, subject, inputs);
+    remove_ending_pods(grounds, cluster, subject, inputs);
+    let rules = EvictionRules::new(grounds, cluster, subject, inputs);
     let mut victims = Victims::default();
     for node in chosen.iter().filter_map(|pod| pod.node.as_ref()).unique() {
-        victims.add_node(node, Judge { terms: &terms, cluster, subject, inputs });
+        victims.add_node(node, VictimContext { rules: &rules, cluster, subject, inputs });
     }
     let room = victims.allowing(chosen).and_then(|victims| {
         // This repeats a trial that has come to an end.
-        let seats = unlimited(|budget| Bench { party, subject, cluster, budget }.seats_without(&victims, grounds))?;
-        Some(Room { seats, grounds, victims: victims.iter().map(|pod| pod.version.clone()).collect() })
+        let assignments = unlimited(|budget| {
+            TrialContext { batch, subject, cluster, budget }.assignments_without(&victims, grounds)
+        })?;
+        Some(Room { assignments, grounds, victims: victims.iter().map(|pod| pod.version.clone()).collect() })
     });
     cluster.snapshot.rollback(checkpoint);
     room
@@ -209,7 +221,7 @@ impl Host {
     }
 
     fn most_copies(&self) -> usize {
-        self.copies_with(self.guests.iter().map(|guest| guest.gpus).sum())
+        self.copies_with(self.occupants.iter().map(|occupant| occupant.gpus).sum())
     }
 
     /// The units up to this priority that the allowances in `left` let go, without those that are `gone` already. Also
@@ -223,15 +235,15 @@ impl Host {
     ) -> (Vec<usize>, usize) {
         let mut going = Vec::new();
         let mut freed = 0.0;
-        for guest in self.guests.iter().filter(|guest| candidates.all[guest.position].priority <= highest) {
-            if gone.contains(&guest.position) {
-                freed += guest.gpus;
+        for occupant in self.occupants.iter().filter(|occupant| candidates.all[occupant.position].priority <= highest) {
+            if gone.contains(&occupant.position) {
+                freed += occupant.gpus;
                 continue;
             }
-            let is_allowed = candidates.draw(guest.position, left);
+            let is_allowed = candidates.draw(occupant.position, left);
             if is_allowed {
-                freed += guest.gpus;
-                going.push(guest.position);
+                freed += occupant.gpus;
+                going.push(occupant.position);
             }
         }
         let gain = self.copies_with(freed) - self.copies_with(0.0);
@@ -284,12 +296,12 @@ fn in_order(hosts: &[&Host], highest: i32, candidates: &Candidates) -> Vec<Vec<u
     order
 }
 
-fn taken_by(seats: &[Seat]) -> Taken {
+fn taken_by(assignments: &[Assignment]) -> Taken {
     let mut taken = Taken::new();
-    for seat in seats {
-        let Some(node) = &seat.node else { continue };
+    for assignment in assignments {
+        let Some(node) = &assignment.node else { continue };
         let gpus = taken.entry(node.clone()).or_default();
-        for (gpu, _) in seat.placement.iter().flat_map(|placement| placement.held()) {
+        for (gpu, _) in assignment.placement.iter().flat_map(|placement| placement.held()) {
             *gpus |= 1 << gpu;
         }
     }
@@ -301,7 +313,7 @@ struct Trials<'a, 'b, 'c> {
     grounds: Grounds,
     victims: &'c Victims,
     answers: &'c mut FxHashMap<Vec<usize>, Option<Taken>>,
-    bench: Bench<'a, 'b>,
+    context: TrialContext<'a, 'b>,
 }
 
 impl Trials<'_, '_, '_> {
@@ -311,10 +323,11 @@ impl Trials<'_, '_, '_> {
         if let Some(answer) = self.answers.get(&positions) {
             return Ok(answer.clone());
         }
-        let seats = self.bench.seats_without(&self.victims.pods_of(positions.iter().copied()), self.grounds)?;
-        let answer = seats.as_deref().map(taken_by);
+        let assignments =
+            self.context.assignments_without(&self.victims.pods_of(positions.iter().copied()), self.grounds)?;
+        let answer = assignments.as_deref().map(taken_by);
         self.answers.insert(positions, answer.clone());
-        self.bench.budget.check()?;
+        self.context.budget.check()?;
         Ok(answer)
     }
 
@@ -349,10 +362,10 @@ impl Trials<'_, '_, '_> {
         let mut on_its_nodes = Vec::new();
         for host in hosts {
             let Some(gpus) = taken.get(&host.name) else { continue };
-            for guest in host.guests.iter().filter(|guest| going.contains(&guest.position)) {
-                on_its_nodes.push(guest.position);
-                if guest.on & gpus != 0 {
-                    on_its_gpus.push(guest.position);
+            for occupant in host.occupants.iter().filter(|occupant| going.contains(&occupant.position)) {
+                on_its_nodes.push(occupant.position);
+                if occupant.on & gpus != 0 {
+                    on_its_gpus.push(occupant.position);
                 }
             }
         }
@@ -382,24 +395,26 @@ impl Trials<'_, '_, '_> {
         }
         let mut pool: BTreeMap<usize, Candidate> = BTreeMap::new();
         for (number, host) in hosts.iter().enumerate() {
-            for guest in &host.guests {
-                let empty = Candidate { gpus: 0, size: Size::default(), ..candidates.all[guest.position].clone() };
-                let candidate = pool.entry(guest.position).or_insert(empty);
+            for occupant in &host.occupants {
+                let empty = Candidate { gpus: 0, size: Size::default(), ..candidates.all[occupant.position].clone() };
+                let candidate = pool.entry(occupant.position).or_insert(empty);
                 // Nodes stand in for GPUs, so that one order empties node after node.
                 candidate.gpus |= 1 << (number % GpuSet::BITS as usize);
-                candidate.size.gpu_millis += (1e3 * guest.gpus) as u32;
+                candidate.size.gpu_millis += (1e3 * occupant.gpus) as u32;
             }
         }
         let is_eligible =
             |candidate: &Candidate| to_beat.is_none_or(|cost| Some(candidate.priority) <= cost.highest_priority);
         let pool = pool.into_iter().filter(|(_, candidate)| is_eligible(candidate));
-        let pool = pool.sorted_by_key(|(at, candidate)| {
-            (!best.contains(at), Reverse(candidate.size.gpu_millis as usize / candidate.pods))
+        let pool = pool.sorted_by_key(|(index, candidate)| {
+            (!best.contains(index), Reverse(candidate.size.gpu_millis as usize / candidate.pods))
         });
         let (positions, all): (Vec<usize>, Vec<Candidate>) = pool.take(best.len() + OTHERS_CONSIDERED).unzip();
         let few = Candidates { all, allowances: candidates.allowances.clone() };
         // What this finds is among the remembered answers.
-        few.cheapest(to_beat, &mut |set| Ok(self.taken_without(members(set).map(|at| positions[at]))?.is_some()))?;
+        few.cheapest(to_beat, &mut |set| {
+            Ok(self.taken_without(members(set).map(|index| positions[index]))?.is_some())
+        })?;
         Ok(())
     }
 }
@@ -408,7 +423,7 @@ impl Search {
     pub fn new(grounds: Grounds) -> Search {
         Search {
             grounds,
-            terms: None,
+            rules: None,
             unread: Vec::new(),
             hosts: Vec::new(),
             victims: Victims::default(),
@@ -419,55 +434,56 @@ impl Search {
 
     fn read_nodes(
         &mut self,
-        party: &Party,
+        batch: &Batch,
         cluster: &Cluster,
         subject: Subject,
         inputs: Inputs,
         budget: &mut Budget,
     ) -> Result<(), Unfinished> {
         let fleet = &cluster.snapshot.allocator.fleet;
-        if self.terms.is_none() {
+        if self.rules.is_none() {
             let online = fleet.nodes().filter(|node| node.offline.is_none());
             self.unread = online.map(|node| node.name.as_str().into()).collect();
             self.unread.reverse();
         }
-        let terms = self.terms.get_or_insert_with(|| Terms::new(self.grounds, cluster, subject, inputs));
-        let with_gpus = party.applicants.iter().filter(|applicant| applicant.needs_gpus());
-        let kinds = Vec::from_iter(with_gpus.unique_by(|applicant| &applicant.request.demand));
+        let rules = self.rules.get_or_insert_with(|| EvictionRules::new(self.grounds, cluster, subject, inputs));
+        let with_gpus = batch.unplaced.iter().filter(|member| member.needs_gpus());
+        let kinds = Vec::from_iter(with_gpus.unique_by(|member| &member.request.pod_request));
         while let Some(name) = self.unread.pop() {
             let Some(node) = fleet.node(&name) else { continue };
-            let mut suited = kinds.iter().filter(|applicant| applicant.request.demand.rules.check(node).is_ok());
-            let footprint = suited.find_map(|applicant| Footprint::on(&applicant.request.footprints, node));
+            let mut suited = kinds.iter().filter(|member| member.request.pod_request.rules.check(node).is_ok());
+            let footprint = suited.find_map(|member| Footprint::on(&member.request.footprints, node));
             let Some(footprint) = footprint else { continue };
-            let positions = self.victims.add_node(&name, Judge { terms, cluster, subject, inputs });
-            let guests =
-                positions.into_iter().map(|position| Guest::of(position, &self.victims, node, cluster)).collect();
-            self.hosts.push(Host { free: node.open_room(), per_member: footprint.gpus, guests, name: name.clone() });
+            let positions = self.victims.add_node(&name, VictimContext { rules, cluster, subject, inputs });
+            let occupants =
+                positions.into_iter().map(|position| Occupant::of(position, &self.victims, node, cluster)).collect();
+            self.hosts.push(Host { free: node.open_room(), per_member: footprint.gpus, occupants, name: name.clone() });
             budget.spend(WORK_FOR_A_POD * (1 + cluster.snapshot.pods.on(&name).pods.len() as u64));
             budget.check()?;
         }
         Ok(())
     }
 
-    fn go_on(&mut self, bench: Bench, inputs: Inputs) -> Result<Finding, Unfinished> {
-        let party = bench.party;
-        self.read_nodes(party, bench.cluster, bench.subject, inputs, bench.budget)?;
-        let wanted = party.lead().map_or(0, |lead| party.count_like(lead));
-        let domains = topology::split(party, Vec::from_iter(&self.hosts), |host| &host.name, bench.cluster).into_iter();
+    fn go_on(&mut self, context: TrialContext, inputs: Inputs) -> Result<Finding, Unfinished> {
+        let batch = context.batch;
+        self.read_nodes(batch, context.cluster, context.subject, inputs, context.budget)?;
+        let wanted = batch.lead().map_or(0, |lead| batch.count_like(lead));
+        let domains =
+            topology::split(batch, Vec::from_iter(&self.hosts), |host| &host.name, context.cluster).into_iter();
         let large = domains.filter(|hosts| hosts.iter().map(|host| host.most_copies()).sum::<usize>() >= wanted);
         let free_of = |hosts: &Vec<&Host>| Reverse(hosts.iter().map(|host| host.copies_with(0.0)).sum::<usize>());
         let domains = Vec::from_iter(large.sorted_by_cached_key(free_of).take(DOMAINS_SEARCHED));
-        bench.budget.spend(self.victims.units.len() as u64 / 4);
+        context.budget.spend(self.victims.units.len() as u64 / 4);
 
         let candidates = &self.victims.candidates;
-        let mut trials = Trials { grounds: self.grounds, victims: &self.victims, answers: &mut self.answers, bench };
+        let mut trials = Trials { grounds: self.grounds, victims: &self.victims, answers: &mut self.answers, context };
         if trials.taken_without([])?.is_some() {
             return Ok(Finding::Victims(Vec::new()));
         }
         for hosts in &domains {
             for highest in BTreeSet::from_iter(candidates.all.iter().map(|candidate| candidate.priority)) {
                 let mut order = in_order(hosts, highest, candidates);
-                order.truncate(4 * party.applicants.len() + 64);
+                order.truncate(4 * batch.unplaced.len() + 64);
                 if trials.empty_nodes(&order, hosts)? {
                     break;
                 }
@@ -484,23 +500,23 @@ impl Search {
         let Some(protection) = self.victims.protection() else { return Ok(Finding::Nothing) };
         let everyone = self.victims.everyone();
         let is_in_the_way =
-            everyone.len() > MOST_PODS_TRIED || trials.bench.seats_without(&everyone, self.grounds)?.is_some();
+            everyone.len() > MOST_PODS_TRIED || trials.context.assignments_without(&everyone, self.grounds)?.is_some();
         Ok(if is_in_the_way { Finding::Protected(protection) } else { Finding::Nothing })
     }
 
     /// The cluster may have changed between its turns, so the victims must be [`confirm`]ed.
     pub fn run(
         &mut self,
-        party: &Party,
+        batch: &Batch,
         cluster: &mut Cluster,
         inputs: Inputs,
         budget: &mut Budget,
     ) -> Result<Finding, Unfinished> {
-        let Some(subject) = party.preemptor() else { return Ok(Finding::Nothing) };
+        let Some(subject) = batch.preemptor() else { return Ok(Finding::Nothing) };
         let spent_before = budget.spent();
         let checkpoint = cluster.snapshot.checkpoint();
-        settle(self.grounds, cluster, subject, inputs);
-        let finding = self.go_on(Bench { party, subject, cluster, budget }, inputs);
+        remove_ending_pods(self.grounds, cluster, subject, inputs);
+        let finding = self.go_on(TrialContext { batch, subject, cluster, budget }, inputs);
         cluster.snapshot.rollback(checkpoint);
         self.work += budget.spent() - spent_before;
         finding

@@ -74,7 +74,8 @@ fn trim(mut order: &[usize], fits: Test) -> Result<Option<Set>, Unfinished> {
         return Ok(None);
     }
     let mut needed = 0;
-    // It fits without `needed` and all of `order`. The last pod of the shortest start of `order` that will do is needed.
+    // It fits without `needed` and all of `order`. The last pod of the shortest start of `order` that will do is
+    // needed.
     while !fits(needed)? {
         let mut too_short = 0;
         let mut enough = order.len();

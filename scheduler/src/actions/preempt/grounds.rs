@@ -25,7 +25,7 @@ pub enum Finding {
 }
 
 /// The grounds that have yet to be tried.
-pub struct Course {
+pub struct RemainingGrounds {
     /// The next is the last.
     left: Vec<Grounds>,
     protection: Option<(Protection, Grounds)>,
@@ -79,7 +79,7 @@ fn add_offer(report: &mut Report, victims: &[Arc<PodInfo>]) {
         _ => String::new(),
     };
     let pods = Grounds::Priority.describe(victims.len());
-    report.say_of_victims(&format!(" Evicting {pods}{place} would make room, but controller.preemption is Report."));
+    report.add_about_victims(&format!(" Evicting {pods}{place} would make room, but controller.preemption is Report."));
     report.explanation.next_step =
         Some("wait, or ask an administrator to set the Helm value controller.preemption to On.".into());
 }
@@ -99,7 +99,7 @@ fn add_protection(report: &mut Report, protection: Protection, grounds: Grounds,
         Protection::Refusal(_) => "the API server has refused to evict them.",
         Protection::DisruptionBudget => "a PodDisruptionBudget protects them.",
     };
-    report.say_of_victims(&format!("{who}{why}"));
+    report.add_about_victims(&format!("{who}{why}"));
 }
 
 /// The victims that a disruption budget protects, and when the last of them has had its grace.
@@ -121,7 +121,7 @@ fn remaining_grace(victims: &[Arc<PodInfo>], cluster: &Cluster, inputs: Inputs) 
 
 fn add_grace(report: &mut Report, Grace { protected, end }: Grace, cluster: &Cluster, now: Instant) {
     let grace = cluster.settings.reclaim_grace;
-    report.say_of_victims(&format!(
+    report.add_about_victims(&format!(
         " A PodDisruptionBudget protects pods on borrowed GPUs, so they are deleted only after {} s (budgets.graceSeconds).",
         grace.as_secs()
     ));
@@ -129,10 +129,10 @@ fn add_grace(report: &mut Report, Grace { protected, end }: Grace, cluster: &Clu
     report.to_warn = protected;
 }
 
-impl Course {
-    pub fn new(mut grounds: Vec<Grounds>) -> Course {
+impl RemainingGrounds {
+    pub fn new(mut grounds: Vec<Grounds>) -> RemainingGrounds {
         grounds.reverse();
-        Course { left: grounds, protection: None, has_met_protected_borrowers: false }
+        RemainingGrounds { left: grounds, protection: None, has_met_protected_borrowers: false }
     }
 
     /// The grounds to search on next. Once there are none, the report has all that was found.
@@ -154,7 +154,7 @@ impl Course {
     }
 
     /// The victims, if they are to be evicted now.
-    pub fn judge(
+    pub fn conclude(
         &mut self,
         grounds: Grounds,
         finding: Finding,

@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 use tessera_allocator::budget::{Budget, Unfinished};
 
 use super::cheapest::{Cost, Set, members};
+use super::future_node::FutureNode;
 use super::grounds::Finding;
-use super::prospect::Prospect;
-use super::terms::Terms;
-use super::victims::{Judge, Protection, Victims};
+use super::rules::EvictionRules;
+use super::victims::{Protection, VictimContext, Victims};
 use crate::actions::{Inputs, Subject, TURN};
 use crate::cache::pod::PodInfo;
 use crate::cluster::Cluster;
@@ -31,7 +31,7 @@ struct Choice {
 
 /// How promising a node is. Fields are compared in order, and less is better.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Promise {
+struct NodeRank {
     /// Whether no pod is ending or being evicted there.
     is_at_rest: bool,
     lowest_priority: Option<i32>,
@@ -42,16 +42,16 @@ struct Promise {
 /// The search of one node. It starts over in each turn, and gets further as it has the answers of the earlier ones.
 struct OnNode {
     grounds: Grounds,
-    prospect: Prospect,
+    future_node: FutureNode,
     victims: Victims,
     answers: FxHashMap<Set, bool>,
 }
 
 /// The search for one pod's victims on one of the grounds.
 pub struct Search {
-    terms: Terms,
+    rules: EvictionRules,
     unranked: Vec<Arc<str>>,
-    ranked: BinaryHeap<Reverse<Promise>>,
+    ranked: BinaryHeap<Reverse<NodeRank>>,
     current: Option<OnNode>,
     best: Option<Choice>,
     protection: Option<Protection>,
@@ -60,14 +60,14 @@ pub struct Search {
 }
 
 /// `None` if no room can be made or is being made on the node.
-fn promise(node: Arc<str>, Judge { terms, cluster, subject, inputs }: Judge) -> Option<Promise> {
-    let with_claims = || terms.covered(&node, cluster, subject).filter(|pod| !pod.claims.is_empty());
+fn rank(node: Arc<str>, VictimContext { rules, cluster, subject, inputs }: VictimContext) -> Option<NodeRank> {
+    let with_claims = || rules.covered(&node, cluster, subject).filter(|pod| !pod.claims.is_empty());
     let is_at_rest = cluster.snapshot.pods.on(&node).pods.iter().all(|pod| !pod.deleting)
         && cluster.cache.departures.left_behind_on(&node).next().is_none()
         && inputs.leader.reservations.plans_on(&node).next().is_none();
     let lowest_priority = with_claims().map(|pod| pod.priority).min();
     let pods = with_claims().count();
-    (pods > 0 || !is_at_rest).then_some(Promise { is_at_rest, lowest_priority, pods, node })
+    (pods > 0 || !is_at_rest).then_some(NodeRank { is_at_rest, lowest_priority, pods, node })
 }
 
 impl OnNode {
@@ -78,20 +78,20 @@ impl OnNode {
         subject: Subject,
         budget: &mut Budget,
     ) -> Result<Option<Choice>, Unfinished> {
-        let OnNode { grounds, prospect, victims, answers } = self;
+        let OnNode { grounds, future_node, victims, answers } = self;
         let pods_of = |set: Set| victims.pods_of(members(set));
         let mut fits = |set: Set| {
             if let Some(answer) = answers.get(&set) {
                 return Ok(*answer);
             }
-            let answer = prospect.without(&pods_of(set), *grounds, cluster, subject, budget)?.is_some();
+            let answer = future_node.without(&pods_of(set), *grounds, cluster, subject, budget)?.is_some();
             answers.insert(set, answer);
             budget.check()?;
             Ok(answer)
         };
         let set = if fits(0)? { Some(0) } else { victims.candidates.cheapest(to_beat, &mut fits)? };
         Ok(set.map(|set| Choice {
-            node: prospect.node.clone(),
+            node: future_node.node.clone(),
             victims: pods_of(set),
             cost: victims.candidates.cost(set),
         }))
@@ -105,20 +105,20 @@ impl OnNode {
         budget: &mut Budget,
     ) -> Result<Option<Protection>, Unfinished> {
         let Some(protection) = self.victims.protection() else { return Ok(None) };
-        let fitting = self.prospect.without(&self.victims.everyone(), self.grounds, cluster, subject, budget)?;
+        let fitting = self.future_node.without(&self.victims.everyone(), self.grounds, cluster, subject, budget)?;
         Ok(fitting.is_some().then_some(protection))
     }
 }
 
 impl Search {
     /// `nodes` are those that could run the pod if they were empty.
-    pub fn new(terms: Terms, nodes: Vec<Arc<str>>) -> Search {
-        let work = terms.work;
-        Search { terms, unranked: nodes, ranked: BinaryHeap::new(), current: None, best: None, protection: None, work }
+    pub fn new(rules: EvictionRules, nodes: Vec<Arc<str>>) -> Search {
+        let work = rules.work;
+        Search { rules, unranked: nodes, ranked: BinaryHeap::new(), current: None, best: None, protection: None, work }
     }
 
     pub fn grounds(&self) -> Grounds {
-        self.terms.grounds
+        self.rules.grounds
     }
 
     /// The node of the victims that it has found.
@@ -142,7 +142,7 @@ impl Search {
     ) -> Result<(), Unfinished> {
         while let Some(node) = self.unranked.pop() {
             budget.spend(WORK_FOR_A_POD * (1 + cluster.snapshot.pods.on(&node).pods.len() as u64));
-            self.ranked.extend(promise(node, Judge { terms: &self.terms, cluster, subject, inputs }).map(Reverse));
+            self.ranked.extend(rank(node, VictimContext { rules: &self.rules, cluster, subject, inputs }).map(Reverse));
             budget.check()?;
         }
         loop {
@@ -162,10 +162,10 @@ impl Search {
             if self.is_good_enough() {
                 return Ok(());
             }
-            self.current = Prospect::of(&next.node, cluster, subject, inputs).map(|prospect| OnNode {
-                grounds: self.terms.grounds,
-                victims: Victims::on(&next.node, Judge { terms: &self.terms, cluster, subject, inputs }),
-                prospect,
+            self.current = FutureNode::of(&next.node, cluster, subject, inputs).map(|future_node| OnNode {
+                grounds: self.rules.grounds,
+                victims: Victims::on(&next.node, VictimContext { rules: &self.rules, cluster, subject, inputs }),
+                future_node,
                 answers: FxHashMap::default(),
             });
         }

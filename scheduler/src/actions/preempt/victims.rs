@@ -8,7 +8,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::cheapest::{Candidate, Candidates, MAX_CANDIDATES};
-use super::terms::{Terms, is_leaving};
+use super::rules::{EvictionRules, is_leaving};
 use crate::actions::{Inputs, Subject};
 use crate::cache::disruption_budgets::Guard;
 use crate::cache::pod::{Gate, PodInfo};
@@ -65,8 +65,8 @@ pub struct Victims {
 
 /// What is read to decide whether a pod may be a victim.
 #[derive(Clone, Copy)]
-pub struct Judge<'a> {
-    pub terms: &'a Terms,
+pub struct VictimContext<'a> {
+    pub rules: &'a EvictionRules,
     pub cluster: &'a Cluster,
     pub subject: Subject<'a>,
     pub inputs: Inputs<'a>,
@@ -81,13 +81,13 @@ impl Protection {
     }
 }
 
-impl Judge<'_> {
+impl VictimContext<'_> {
     fn candidate(&self, unit: &Unit, node: &str) -> Candidate {
         let snapshot = &self.cluster.snapshot;
         let priority_of = |pod: &Arc<PodInfo>| if is_guest(pod, self.cluster) { i32::MIN } else { pod.priority };
         let highest = unit.iter().map(priority_of).max().unwrap_or(0);
         let mut candidate = Candidate {
-            priority: if matches!(self.terms.grounds, Grounds::Move | Grounds::Starving) { 0 } else { highest },
+            priority: if matches!(self.rules.grounds, Grounds::Move | Grounds::Starving) { 0 } else { highest },
             bound_at: unit.iter().map(|pod| pod.bound_at).min().unwrap_or(0),
             pods: unit.len(),
             ..Default::default()
@@ -121,7 +121,7 @@ impl Judge<'_> {
 
     fn gang_of(&self, pod: &PodInfo) -> Option<RunningGang> {
         let gangs = &self.cluster.cache.gangs;
-        let member = gangs.binding(pod)?;
+        let member = gangs.membership_of(pod)?;
         let gang = gangs.get(&member.gang)?;
         let has_started = |pod: &&Arc<PodInfo>| pod.pending.as_ref().is_none_or(|pending| pending.gate == Gate::Open);
         let started = members_of(gang, self.cluster).filter(has_started);
@@ -133,9 +133,9 @@ impl Judge<'_> {
 }
 
 impl Victims {
-    pub fn on(node: &str, judge: Judge) -> Victims {
+    pub fn on(node: &str, context: VictimContext) -> Victims {
         let mut victims = Victims::default();
-        victims.add_node(node, judge);
+        victims.add_node(node, context);
         victims
     }
 
@@ -146,19 +146,19 @@ impl Victims {
             allowances.push(allowance());
             allowances.len() - 1
         });
-        let at = candidate.draws.iter().position(|(other, _)| *other == position).unwrap_or_else(|| {
+        let index = candidate.draws.iter().position(|(other, _)| *other == position).unwrap_or_else(|| {
             candidate.draws.push((position, 0));
             candidate.draws.len() - 1
         });
-        candidate.draws[at].1 += amount;
-        candidate.draws[at].1 <= allowances[position]
+        candidate.draws[index].1 += amount;
+        candidate.draws[index].1 <= allowances[position]
     }
 
     /// Whether the teams of the unit's pods have that much to give.
-    fn draw_on_teams(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> bool {
-        for charge in unit.iter().flat_map(|pod| charges_of(pod, judge.cluster)) {
+    fn draw_on_teams(&mut self, candidate: &mut Candidate, unit: &Unit, context: VictimContext) -> bool {
+        for charge in unit.iter().flat_map(|pod| charges_of(pod, context.cluster)) {
             let Account::Team(team) = charge.account else { continue };
-            let Some(allowance) = judge.terms.allowance(team) else { continue };
+            let Some(allowance) = context.rules.allowance(team) else { continue };
             let is_allowed = self.draw(candidate, Limit::Team(team), charge.amount, || allowance);
             if !is_allowed {
                 return false;
@@ -168,14 +168,14 @@ impl Victims {
     }
 
     /// Whether the disruption budgets of the unit's pods let all of them go.
-    fn draw_on_disruption_budgets(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> bool {
+    fn draw_on_disruption_budgets(&mut self, candidate: &mut Candidate, unit: &Unit, context: VictimContext) -> bool {
         for pod in unit {
-            let is_allowed = match judge.cluster.cache.disruption_budgets.guard_of(pod) {
+            let is_allowed = match context.cluster.cache.disruption_budgets.guard_of(pod) {
                 Guard::None => true,
                 Guard::Several => false,
                 Guard::One(name, budget) => {
                     let key = Key::new(pod.key().namespace(), name);
-                    let allowance = || budget.allowed.saturating_sub(judge.under_way(&key)) as i64;
+                    let allowance = || budget.allowed.saturating_sub(context.under_way(&key)) as i64;
                     self.draw(candidate, Limit::DisruptionBudget(key.clone()), 1, allowance)
                 }
             };
@@ -186,36 +186,36 @@ impl Victims {
         true
     }
 
-    fn protection_of(&mut self, candidate: &mut Candidate, unit: &Unit, judge: Judge) -> Option<Protection> {
-        if judge.terms.grounds == Grounds::Starving {
+    fn protection_of(&mut self, candidate: &mut Candidate, unit: &Unit, context: VictimContext) -> Option<Protection> {
+        if context.rules.grounds == Grounds::Starving {
             return None;
         }
         // A guest has agreed to go at any time.
         if let [pod] = unit.as_slice()
-            && is_guest(pod, judge.cluster)
+            && is_guest(pod, context.cluster)
         {
-            let Inputs { leader, now, .. } = judge.inputs;
+            let Inputs { leader, now, .. } = context.inputs;
             return leader.refused_evictions.until(&pod.version.uid, now).map(Protection::Refusal);
         }
-        if !judge.terms.grounds.overrides_budgets() {
-            let is_allowed = self.draw_on_disruption_budgets(candidate, unit, judge);
+        if !context.rules.grounds.overrides_budgets() {
+            let is_allowed = self.draw_on_disruption_budgets(candidate, unit, context);
             if !is_allowed {
                 return Some(Protection::DisruptionBudget);
             }
         }
-        unit.iter().filter_map(|pod| judge.protection_by_time(pod)).max()
+        unit.iter().filter_map(|pod| context.protection_by_time(pod)).max()
     }
 
     /// Returns the unit's position, if it may be evicted.
-    fn add(&mut self, unit: Unit, mut candidate: Candidate, judge: Judge) -> Option<usize> {
-        if !unit.iter().all(|pod| judge.terms.allows_beside(pod, judge.cluster, judge.subject)) {
+    fn add(&mut self, unit: Unit, mut candidate: Candidate, context: VictimContext) -> Option<usize> {
+        if !unit.iter().all(|pod| context.rules.allows_evicting(pod, context.cluster, context.subject)) {
             return None;
         }
-        let teams_can_spare_it = self.draw_on_teams(&mut candidate, &unit, judge);
+        let teams_can_spare_it = self.draw_on_teams(&mut candidate, &unit, context);
         if !teams_can_spare_it {
             return None;
         }
-        if let Some(protection) = self.protection_of(&mut candidate, &unit, judge) {
+        if let Some(protection) = self.protection_of(&mut candidate, &unit, context) {
             self.protected.push((unit, protection));
             return None;
         }
@@ -225,41 +225,41 @@ impl Victims {
     }
 
     /// `beside` is how many of the gang's members are on the node. A gang that can spare them loses them one by one.
-    fn add_pod(&mut self, pod: &Arc<PodInfo>, node: &str, beside: usize, judge: Judge) -> Option<usize> {
+    fn add_pod(&mut self, pod: &Arc<PodInfo>, node: &str, beside: usize, context: VictimContext) -> Option<usize> {
         if let Some(known) = pod.gang.as_ref().and_then(|member| self.gangs.get(&member.gang)) {
             return *known;
         }
         let alone = vec![pod.clone()];
-        let mut candidate = judge.candidate(&alone, node);
-        match judge.gang_of(pod) {
-            _ if judge.terms.grounds == Grounds::Starving => {}
+        let mut candidate = context.candidate(&alone, node);
+        match context.gang_of(pod) {
+            _ if context.rules.grounds == Grounds::Starving => {}
             None => {}
             Some(RunningGang { key, spare, .. }) if beside <= spare => {
                 self.draw(&mut candidate, Limit::Gang(key), 1, || spare as i64);
             }
             Some(RunningGang { key, unit, .. }) => {
-                let candidate = judge.candidate(&unit, node);
-                let position = self.add(unit, candidate, judge);
+                let candidate = context.candidate(&unit, node);
+                let position = self.add(unit, candidate, context);
                 self.gangs.insert(key, position);
                 return position;
             }
         }
-        self.add(alone, candidate, judge)
+        self.add(alone, candidate, context)
     }
 
     /// Returns the positions of the units that have a pod on the node.
-    pub fn add_node(&mut self, node: &str, judge: Judge) -> Vec<usize> {
-        let Judge { terms, cluster, subject, inputs } = judge;
+    pub fn add_node(&mut self, node: &str, context: VictimContext) -> Vec<usize> {
+        let VictimContext { rules, cluster, subject, inputs } = context;
         // One that is being deleted and is not leaving is stuck, which an eviction would not change.
         let staying =
-            terms.covered(node, cluster, subject).filter(|pod| !pod.deleting && !is_leaving(pod, cluster, inputs));
+            rules.covered(node, cluster, subject).filter(|pod| !pod.deleting && !is_leaving(pod, cluster, inputs));
         let pods = staying.sorted_by_key(|pod| (pod.claims.is_empty(), pod.priority, Reverse(pod.bound_at), pod.key()));
         let pods = Vec::from_iter(pods.take(MAX_CANDIDATES));
         let by_gang = pods.iter().filter_map(|pod| Some(&pod.gang.as_ref()?.gang)).counts();
         let beside = |pod: &PodInfo| pod.gang.as_ref().map_or(0, |member| by_gang[&member.gang]);
         let mut positions = Vec::new();
         for pod in &pods {
-            positions.extend(self.add_pod(pod, node, beside(pod), judge));
+            positions.extend(self.add_pod(pod, node, beside(pod), context));
         }
         positions.into_iter().unique().collect()
     }
@@ -285,8 +285,8 @@ impl Victims {
         self.units.iter().chain(self.protected.iter().map(|(unit, _)| unit)).flatten().cloned().collect()
     }
 
-    /// The protection that ends first. It is named if the pod would fit without all of these pods, but no set that may go is
-    /// enough.
+    /// The protection that ends first. It is named if the pod would fit without all of these pods, but no set that may
+    /// go is enough.
     pub fn protection(&self) -> Option<Protection> {
         let by_budget = self.limits.keys().any(|limit| matches!(limit, Limit::DisruptionBudget(_)));
         let first = self.protected.iter().map(|(_, protection)| *protection).min();

@@ -15,7 +15,7 @@ use crate::teams::{ROUNDING, Team, size_of_claim};
 use crate::world::World;
 
 /// A claim that a leader may take for allocated.
-struct Sighting {
+struct SeenClaim {
     namespace: String,
     gpus: f64,
     at: Duration,
@@ -24,7 +24,7 @@ struct Sighting {
 #[derive(Default)]
 pub struct Budgets {
     /// By claim UID.
-    sightings: RefCell<BTreeMap<String, Sighting>>,
+    seen_claims: RefCell<BTreeMap<String, SeenClaim>>,
     /// By pod UID, when its grace first began.
     warnings: RefCell<BTreeMap<String, Duration>>,
 }
@@ -34,8 +34,8 @@ impl Budgets {
     pub fn note_claim(&self, world: &World, claim: &ResourceClaim) {
         if !world.teams.is_empty() {
             let namespace = claim.namespace().unwrap_or_default();
-            let sighting = Sighting { namespace, gpus: size_of_claim(world, claim), at: world.clock.elapsed() };
-            self.sightings.borrow_mut().insert(uid(claim), sighting);
+            let seen = SeenClaim { namespace, gpus: size_of_claim(world, claim), at: world.clock.elapsed() };
+            self.seen_claims.borrow_mut().insert(uid(claim), seen);
         }
     }
 
@@ -52,10 +52,10 @@ impl Budgets {
     /// Whether the team holds more than its guarantee, or can seem to in a view that is behind.
     pub fn may_have_borrowed(&self, world: &World, team: &Team) -> bool {
         self.note_allocated_claims(world);
-        let mut sightings = self.sightings.borrow_mut();
-        sightings.retain(|_, sighting| sighting.at + UNSEEN_FOR >= world.clock.elapsed());
-        let own = sightings.values().filter(|sighting| sighting.namespace == team.name);
-        own.map(|sighting| sighting.gpus).sum::<f64>() > team.guaranteed
+        let mut seen_claims = self.seen_claims.borrow_mut();
+        seen_claims.retain(|_, seen| seen.at + UNSEEN_FOR >= world.clock.elapsed());
+        let own = seen_claims.values().filter(|seen| seen.namespace == team.name);
+        own.map(|seen| seen.gpus).sum::<f64>() > team.guaranteed
     }
 
     /// `known` are the claims that the approving leader has had to count.

@@ -18,7 +18,7 @@ use crate::world::World;
 #[derive(Default)]
 pub struct Gangs {
     /// The UIDs of the pods whose gang has lost a member to a user or to a node. Tessera leaves such a gang alone.
-    bereaved: RefCell<BTreeSet<String>>,
+    lost_a_member: RefCell<BTreeSet<String>>,
 }
 
 /// The members of the pod's gang that exist.
@@ -31,7 +31,7 @@ pub fn members(world: &World, pod: &Pod) -> Vec<Rc<Pod>> {
 
 impl Gangs {
     pub fn note_loss(&self, world: &World, pod: &Pod) {
-        self.bereaved.borrow_mut().extend(members(world, pod).iter().filter_map(|member| member.uid()));
+        self.lost_a_member.borrow_mut().extend(members(world, pod).iter().filter_map(|member| member.uid()));
     }
 
     /// A finding if the pod is on a node, and others of its gang are not.
@@ -39,8 +39,9 @@ impl Gangs {
         let size = world.apps.of(pod).gang?.size as usize;
         let members = members(world, pod);
         let bound = Vec::from_iter(members.iter().filter(|member| node_of(member).is_some()));
-        let is_bereaved = bound.iter().any(|member| self.bereaved.borrow().contains(&super::uid(&***member)));
-        (node_of(pod).is_some() && bound.len() < size && !is_bereaved)
+        let has_lost_a_member =
+            bound.iter().any(|member| self.lost_a_member.borrow().contains(&super::uid(&***member)));
+        (node_of(pod).is_some() && bound.len() < size && !has_lost_a_member)
             .then(|| format!("gang {} stays in part", gang_of(&pod.name_any())))
     }
 

@@ -28,7 +28,7 @@ struct Round {
 }
 
 /// Something that may take room from the pods of a priority below `priority`.
-struct Upset {
+struct Disturbance {
     at: Duration,
     priority: i32,
     /// The UIDs of the pod or the gang whose preemption it is.
@@ -40,7 +40,7 @@ pub struct Preemptions {
     /// By the UIDs of the pod or the gang that preempts.
     rounds: RefCell<BTreeMap<String, Round>>,
     /// By node.
-    upsets: RefCell<BTreeMap<String, Vec<Upset>>>,
+    disturbances: RefCell<BTreeMap<String, Vec<Disturbance>>>,
     /// When reservations were last lost.
     lost_at: Cell<Option<Duration>>,
 }
@@ -56,7 +56,8 @@ pub fn rank(world: &World, app: &App) -> i32 {
 
 fn check_victim(world: &World, preemptor: &Pod, victim: &Pod) {
     let name = victim.name_any();
-    let (app, victims_app) = (world.apps.of(preemptor), world.apps.of(victim));
+    let app = world.apps.of(preemptor);
+    let victims_app = world.apps.of(victim);
     if is_guest(world, victim) && !app.may_borrow(world) {
         return world.checker.count(|tally| tally.guests_displaced += 1);
     }
@@ -68,7 +69,9 @@ fn check_victim(world: &World, preemptor: &Pod, victim: &Pod) {
         && victims_app.priority < app.priority
         && (has_borrowed || !is_of_other_team || is_guest(world, victim));
     assert!(is_moved || is_reclaimed || is_outranked, "{name} is evicted for {} on no grounds", preemptor.name_any());
-    world.checker.count(|tally| tally.reclaimed += u64::from(is_reclaimed && !is_moved && !is_outranked));
+    if is_reclaimed && !is_moved && !is_outranked {
+        world.checker.count(|tally| tally.reclaimed += 1);
+    }
     match bound_at(victim) {
         Some(bound_at) => {
             let ran_for = world.clock.elapsed().as_secs() - bound_at.as_secs();
@@ -87,31 +90,34 @@ impl Preemptions {
         self.lost_at.set(Some(world.clock.elapsed()));
     }
 
-    pub fn note_upset(&self, world: &World, node: &str, priority: i32) {
-        self.add_upset(node, Upset { at: world.clock.elapsed(), priority, cause: None });
+    pub fn note_disturbance(&self, world: &World, node: &str, priority: i32) {
+        self.add_disturbance(node, Disturbance { at: world.clock.elapsed(), priority, cause: None });
     }
 
-    fn add_upset(&self, node: &str, upset: Upset) {
-        self.upsets.borrow_mut().entry(node.into()).or_default().push(upset);
+    fn add_disturbance(&self, node: &str, disturbance: Disturbance) {
+        self.disturbances.borrow_mut().entry(node.into()).or_default().push(disturbance);
     }
 
     /// What happens on any node counts for a gang, and under budgets.
-    fn was_spoilt(&self, world: &World, round: &Round, pod: &Pod) -> bool {
+    fn was_disturbed(&self, world: &World, round: &Round, pod: &Pod) -> bool {
         let app = world.apps.of(pod);
         let own = identity(world, pod);
         let is_concerned = |node: &String| round.nodes.contains(node) || app.gang.is_some() || !world.teams.is_empty();
-        // A gang's seats on free GPUs, and the room of a pod that only has others moved, can go to its peers.
+        // A gang's places on free GPUs, and the room of a pod that only has others moved, can go to its peers.
         let lowest = if app.gang.is_some() || !app.may_preempt { app.priority } else { app.priority + 1 };
-        let upsets = self.upsets.borrow();
-        let mut upsets = upsets.iter().filter(|(node, _)| is_concerned(node)).flat_map(|(_, upsets)| upsets);
-        upsets.any(|upset| {
-            upset.priority >= lowest && upset.at + UNSEEN_FOR >= round.at && upset.cause.as_ref() != Some(&own)
+        let disturbances = self.disturbances.borrow();
+        let mut disturbances =
+            disturbances.iter().filter(|(node, _)| is_concerned(node)).flat_map(|(_, disturbances)| disturbances);
+        disturbances.any(|disturbance| {
+            disturbance.priority >= lowest
+                && disturbance.at + UNSEEN_FOR >= round.at
+                && disturbance.cause.as_ref() != Some(&own)
         }) || self.lost_at.get().is_some_and(|lost_at| lost_at + UNSEEN_FOR >= round.at)
     }
 
     /// Whether a waiting pod has had victims evicted, and nothing has taken their room.
     pub fn is_owed_room(&self, world: &World, pod: &Pod) -> bool {
-        self.rounds.borrow().get(&identity(world, pod)).is_some_and(|round| !self.was_spoilt(world, round, pod))
+        self.rounds.borrow().get(&identity(world, pod)).is_some_and(|round| !self.was_disturbed(world, round, pod))
     }
 
     /// Judges a leader's decision. A pod that has gone meanwhile is left out.
@@ -135,13 +141,13 @@ impl Preemptions {
         if let Some(last) = last {
             trace!(world, "{} takes victims again", preemptor.key);
             world.checker.count(|tally| tally.second_preemptions += 1);
-            let is_excused = self.was_spoilt(world, last, &pod) || now - last.at > STUCK_AFTER;
+            let is_excused = self.was_disturbed(world, last, &pod) || now - last.at > STUCK_AFTER;
             assert!(is_excused, "needless victims of {} on {:?}", preemptor.key, last.nodes);
         }
         for node in &nodes {
-            self.add_upset(
+            self.add_disturbance(
                 node,
-                Upset { at: now, priority: rank(world, &world.apps.of(&pod)), cause: Some(own.clone()) },
+                Disturbance { at: now, priority: rank(world, &world.apps.of(&pod)), cause: Some(own.clone()) },
             );
         }
         rounds

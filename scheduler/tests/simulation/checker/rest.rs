@@ -149,7 +149,7 @@ impl Look<'_> {
         let world = self.world;
         let name = pod.name_any();
         let app = world.apps.of(pod);
-        if !world.checker.was_told(pod) {
+        if !world.checker.has_had_event(pod) {
             self.findings.insert(format!("{name} waits and was told nothing"));
         }
         if world.checker.preemptions.is_owed_room(world, pod) {
@@ -248,8 +248,12 @@ impl Look<'_> {
             let key = holder_key(&GpuKey::new(&machine.name, &gpu.name));
             match self.world.api.claims.get(&key) {
                 Some(holder) if is_needed && allocation_of(&holder).is_some() => {}
-                _ if is_needed => drop(self.findings.insert(format!("holder {key} is missing"))),
-                Some(_) => drop(self.findings.insert(format!("leak: holder {key}"))),
+                _ if is_needed => {
+                    self.findings.insert(format!("holder {key} is missing"));
+                }
+                Some(_) => {
+                    self.findings.insert(format!("leak: holder {key}"));
+                }
                 None => {}
             }
         }
@@ -265,7 +269,9 @@ impl Look<'_> {
         let pods = api.pods.all();
         for pod in pods.iter().filter(|pod| !is_running(pod)) {
             match node_of(pod) {
-                Some(node) => drop(self.findings.insert(format!("{} is stuck on {node}", pod.name_any()))),
+                Some(node) => {
+                    self.findings.insert(format!("{} is stuck on {node}", pod.name_any()));
+                }
                 None => self.at_waiting_pod(pod),
             }
         }

@@ -7,7 +7,7 @@ use tessera_allocator::budget::{Budget, Unfinished};
 use tessera_allocator::{GpuSet, Node, Placement};
 
 use super::moves;
-use super::terms::is_leaving;
+use super::rules::is_leaving;
 use crate::actions::{Inputs, Subject, TURN, shared_claims};
 use crate::cache::claims::{Claim, Reach, ReservedFor, Tenure};
 use crate::cache::pod::PodInfo;
@@ -19,7 +19,7 @@ use crate::snapshot::{HeldPart, Standing};
 const WORK_OF_A_TRIAL: u64 = 100;
 const WORK_FOR_A_POD: u64 = 15;
 
-pub struct Prospect {
+pub struct FutureNode {
     pub node: Arc<str>,
     /// The pods that are ending or being evicted, and those that would have joined their claims.
     leaving: Vec<Arc<PodInfo>>,
@@ -57,16 +57,16 @@ pub fn take_out(victims: &[Arc<PodInfo>], cluster: &mut Cluster, subject: Subjec
         victims.iter().filter_map(|victim| Some((cluster.snapshot.pods.get(victim.key())?.node.clone(), victim)));
     let by_node = placed.into_group_map();
     for (node, victims) in by_node.into_iter().sorted_by_key(|(node, _)| node.clone()) {
-        Prospect::bare(node).enter(&Vec::from_iter(victims.into_iter().cloned()), cluster, subject);
+        FutureNode::bare(node).enter(&Vec::from_iter(victims.into_iter().cloned()), cluster, subject);
     }
 }
 
-impl Prospect {
-    fn bare(node: Arc<str>) -> Prospect {
-        Prospect { node, leaving: Vec::new(), left_behind: Vec::new(), promised: Vec::new(), open: 0 }
+impl FutureNode {
+    fn bare(node: Arc<str>) -> FutureNode {
+        FutureNode { node, leaving: Vec::new(), left_behind: Vec::new(), promised: Vec::new(), open: 0 }
     }
 
-    pub fn of(name: &Arc<str>, cluster: &Cluster, subject: Subject, inputs: Inputs) -> Option<Prospect> {
+    pub fn of(name: &Arc<str>, cluster: &Cluster, subject: Subject, inputs: Inputs) -> Option<FutureNode> {
         let Subject { pod, request, .. } = subject;
         let Cluster { cache, snapshot, .. } = cluster;
         let node = snapshot.allocator.fleet.node(name)?;
@@ -90,7 +90,7 @@ impl Prospect {
             is_leaving(other, cluster, inputs)
                 || (other.priority < pod.priority && shared_claims::joined_by(other, cache).next().is_some())
         };
-        Some(Prospect {
+        Some(FutureNode {
             node: name.clone(),
             leaving: snapshot.pods.on(name).pods.iter().filter(is_going).cloned().collect(),
             left_behind: cache.departures.left_behind_on(name).cloned().collect(),
@@ -100,8 +100,8 @@ impl Prospect {
     }
 
     /// The same node while all its pods and claims are still there.
-    pub fn for_now(&self) -> Prospect {
-        Prospect { promised: self.promised.clone(), open: self.open, ..Prospect::bare(self.node.clone()) }
+    pub fn for_now(&self) -> FutureNode {
+        FutureNode { promised: self.promised.clone(), open: self.open, ..FutureNode::bare(self.node.clone()) }
     }
 
     /// The UIDs of the node's claims that no pod will use once `victims` have gone too.
@@ -139,7 +139,7 @@ impl Prospect {
         subject: Subject,
         budget: &mut Budget,
     ) -> Result<Option<Fitting>, Unfinished> {
-        let found = cluster.snapshot.allocator.choose_on(&self.node, &subject.request.demand, 0, budget)?;
+        let found = cluster.snapshot.allocator.choose_on(&self.node, &subject.request.pod_request, 0, budget)?;
         let Some(placement) = found else { return Ok(None) };
         let needed = if let Grounds::Reclaim(..) = grounds { Standing::Guaranteed } else { Standing::Unguaranteed };
         if !cluster.snapshot.check_budgets(subject.pod.key(), &placement).is_ok_and(|standing| standing >= needed)

@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use itertools::Itertools;
 use tessera_allocator::Placement;
 use tessera_allocator::budget::{Budget, Unfinished};
 
 use super::Roster;
-use crate::actions::preempt::prospect::Prospect;
+use crate::actions::preempt::future_node::FutureNode;
 use crate::actions::{Inputs, Subject};
 use crate::cache::budgets::amount;
 use crate::cache::pod::{Pending, PodInfo};
@@ -18,7 +17,7 @@ use crate::request::{Reading, ResolvedRequest};
 use crate::snapshot::{Charge, Standing};
 
 /// A member that has no node yet.
-pub struct Applicant<'a> {
+pub struct UnplacedMember<'a> {
     pub pod: &'a Arc<PodInfo>,
     pub pending: &'a Pending,
     pub request: ResolvedRequest,
@@ -26,17 +25,17 @@ pub struct Applicant<'a> {
 }
 
 /// The members that are to start together.
-pub struct Party<'a> {
+pub struct Batch<'a> {
     pub roster: &'a Roster,
     /// Those that are allocated already.
     placed: Vec<&'a Arc<PodInfo>>,
     /// In the order in which they are placed.
-    pub applicants: Vec<Applicant<'a>>,
+    pub unplaced: Vec<UnplacedMember<'a>>,
 }
 
 /// Where one member goes.
 #[derive(Clone)]
-pub struct Seat {
+pub struct Assignment {
     pub pod: Arc<PodInfo>,
     pub request: ResolvedRequest,
     /// `None` if it is left to kube-scheduler with no trial.
@@ -45,9 +44,9 @@ pub struct Seat {
     pub placement: Option<Placement>,
 }
 
-impl Seat {
-    pub fn anywhere(pod: &Arc<PodInfo>) -> Seat {
-        Seat { pod: pod.clone(), request: ResolvedRequest::default(), node: None, placement: None }
+impl Assignment {
+    pub fn anywhere(pod: &Arc<PodInfo>) -> Assignment {
+        Assignment { pod: pod.clone(), request: ResolvedRequest::default(), node: None, placement: None }
     }
 
     /// Whether Tessera allocates its claims. One that mixes drivers is kube-scheduler's.
@@ -65,18 +64,18 @@ impl Seat {
     }
 }
 
-impl Applicant<'_> {
+impl UnplacedMember<'_> {
     pub fn subject(&self) -> Subject<'_> {
         Subject { pod: self.pod, pending: self.pending, request: &self.request, refused: &self.refused }
     }
 
     pub fn needs_gpus(&self) -> bool {
-        !self.request.demand.needs.is_empty()
+        !self.request.pod_request.needs.is_empty()
     }
 }
 
 /// The order in which members are placed. Fields are compared in order, and less comes first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct PlacingOrder {
     /// A member that must join others comes after them.
     has_required_affinity: bool,
@@ -91,67 +90,67 @@ impl PlacingOrder {
     }
 }
 
-impl<'a> Party<'a> {
-    /// Also gives the party the GPUs that are reserved for it or for a lower precedence. The caller rolls back.
+impl<'a> Batch<'a> {
+    /// Also gives the batch the GPUs that are reserved for it or for a lower precedence. The caller rolls back.
     pub fn gather(
         roster: &'a Roster,
         pods: &'a [Arc<PodInfo>],
         cluster: &mut Cluster,
         inputs: Inputs,
         budget: &mut Budget,
-    ) -> Result<Party<'a>, Unfinished> {
+    ) -> Result<Batch<'a>, Unfinished> {
         let own = inputs.leader.reservations.of_gang(&roster.member.gang);
         let own = Vec::from_iter(own.into_iter().filter(|(_, reservation)| !reservation.is_for_delegated()));
         for (pod, reservation) in &own {
             cluster.snapshot.withdraw(&reservation.node, pod);
         }
-        let mut party = Party { roster, placed: Vec::new(), applicants: Vec::new() };
+        let mut batch = Batch { roster, placed: Vec::new(), unplaced: Vec::new() };
         for (pod, pending) in pods.iter().filter_map(|pod| Some((pod, pod.pending.as_deref()?))) {
             if cluster.snapshot.pods.get(pod.key()).is_some() {
-                party.placed.push(pod);
+                batch.placed.push(pod);
             } else if let Ok(mut request) = ResolvedRequest::read(pod, pending, Reading::AsTheyAre, cluster, budget)? {
-                if !request.demand.needs.is_empty() {
-                    request.footprints = cluster.footprints(&request.demand, budget)?;
+                if !request.pod_request.needs.is_empty() {
+                    request.footprints = cluster.footprints(&request.pod_request, budget)?;
                 }
                 let refused = inputs.leader.queue.get(pod.key()).map(|workload| workload.refused_on.clone());
-                party.applicants.push(Applicant { pod, pending, request, refused: refused.unwrap_or_default() });
+                batch.unplaced.push(UnplacedMember { pod, pending, request, refused: refused.unwrap_or_default() });
             }
         }
-        party.applicants.sort_by_key(|applicant| {
-            let size = applicant.request.footprints.first().map_or(0, |footprint| amount(footprint.gpus));
-            (PlacingOrder::of(applicant.pod, applicant.needs_gpus()), Reverse(size))
+        batch.unplaced.sort_by_key(|member| {
+            let size = member.request.footprints.first().map_or(0, |footprint| amount(footprint.gpus));
+            (PlacingOrder::of(member.pod, member.needs_gpus()), Reverse(size))
         });
-        party.set_precedence(cluster);
-        if let Some(lead) = party.lead() {
+        batch.set_precedence(cluster);
+        if let Some(lead) = batch.lead() {
             let lower = inputs.leader.reservations.below(lead.request.precedence);
             for node in BTreeSet::from_iter(own.into_iter().chain(lower).map(|(_, reservation)| &reservation.node)) {
-                if let Some(prospect) = Prospect::of(node, cluster, lead.subject(), inputs) {
-                    prospect.for_now().enter(&[], cluster, lead.subject());
+                if let Some(future_node) = FutureNode::of(node, cluster, lead.subject(), inputs) {
+                    future_node.for_now().enter(&[], cluster, lead.subject());
                 }
             }
         }
-        Ok(party)
+        Ok(batch)
     }
 
     /// The *lead*: the first member that needs GPUs, which is among the largest.
-    pub fn lead(&self) -> Option<&Applicant<'a>> {
-        self.applicants.iter().find(|applicant| applicant.needs_gpus())
+    pub fn lead(&self) -> Option<&UnplacedMember<'a>> {
+        self.unplaced.iter().find(|member| member.needs_gpus())
     }
 
     /// The member that preempts for all: the least important one that needs GPUs.
     pub fn preemptor(&self) -> Option<Subject<'_>> {
-        let with_gpus = self.applicants.iter().filter(|applicant| applicant.needs_gpus());
-        with_gpus.min_by_key(|applicant| applicant.pod.priority).map(Applicant::subject)
+        let with_gpus = self.unplaced.iter().filter(|member| member.needs_gpus());
+        with_gpus.min_by_key(|member| member.pod.priority).map(UnplacedMember::subject)
     }
 
     /// The members that ask the same as this one.
-    pub fn count_like(&self, applicant: &Applicant) -> usize {
-        self.applicants.iter().filter(|other| other.request.demand == applicant.request.demand).count()
+    pub fn count_like(&self, member: &UnplacedMember) -> usize {
+        self.unplaced.iter().filter(|other| other.request.pod_request == member.request.pod_request).count()
     }
 
     /// What all members take of one model, in GPUs.
     pub fn gpus_of(&self, model: &str) -> f64 {
-        let footprints = self.applicants.iter().flat_map(|applicant| applicant.request.footprints.iter());
+        let footprints = self.unplaced.iter().flat_map(|member| member.request.footprints.iter());
         footprints.filter(|footprint| footprint.model == model).map(|footprint| footprint.gpus).sum()
     }
 
@@ -165,7 +164,7 @@ impl<'a> Party<'a> {
             .collect()
     }
 
-    /// The party is as important as its least important member, and within its guarantee only as a whole.
+    /// The batch is as important as its least important member, and within its guarantee only as a whole.
     fn set_precedence(&mut self, cluster: &Cluster) {
         let pods = &cluster.snapshot.pods;
         let promised = pods.promised_to_others(&self.roster.member.gang);
@@ -173,18 +172,24 @@ impl<'a> Party<'a> {
             .charges(cluster)
             .into_iter()
             .any(|charge| pods.accounts.check(charge, &promised) == Ok(Standing::Guaranteed));
-        let priority = self.applicants.iter().map(|applicant| applicant.pod.priority).min().unwrap_or(0);
-        for applicant in &mut self.applicants {
-            applicant.request.precedence.is_guaranteed = is_guaranteed;
-            applicant.request.precedence.priority = priority;
+        let priority = self.unplaced.iter().map(|member| member.pod.priority).min().unwrap_or(0);
+        for member in &mut self.unplaced {
+            member.request.precedence.is_guaranteed = is_guaranteed;
+            member.request.precedence.priority = priority;
         }
     }
 
     /// Adds the members that are allocated already, and puts all in the order in which kube-scheduler is to see them.
-    pub fn with_placed(&self, seats: Vec<Seat>, cluster: &Cluster) -> Vec<Seat> {
+    pub fn with_placed(&self, assignments: Vec<Assignment>, cluster: &Cluster) -> Vec<Assignment> {
         let node_of = |pod: &PodInfo| cluster.snapshot.pods.get(pod.key()).map(|placed| placed.node.clone());
-        let placed = self.placed.iter().map(|pod| (true, Seat { node: node_of(pod), ..Seat::anywhere(pod) }));
-        let all = placed.chain(seats.into_iter().map(|seat| (seat.placement.is_some(), seat)));
-        all.sorted_by_key(|(has_gpus, seat)| PlacingOrder::of(&seat.pod, *has_gpus)).map(|(_, seat)| seat).collect()
+        let mut all = Vec::new();
+        for pod in &self.placed {
+            all.push((PlacingOrder::of(pod, true), Assignment { node: node_of(pod), ..Assignment::anywhere(pod) }));
+        }
+        for assignment in assignments {
+            all.push((PlacingOrder::of(&assignment.pod, assignment.placement.is_some()), assignment));
+        }
+        all.sort_by_key(|(order, _)| *order);
+        all.into_iter().map(|(_, assignment)| assignment).collect()
     }
 }

@@ -21,7 +21,7 @@ use crate::snapshot::{Account, Charge, HeldPart};
 const SLACK: Amount = ONE_GPU / 1_000;
 
 /// What one pod may evict on one of the grounds.
-pub struct Terms {
+pub struct EvictionRules {
     pub grounds: Grounds,
     /// The accounts that the pod's own GPUs may go to.
     own: Vec<Account>,
@@ -42,7 +42,7 @@ pub fn is_leaving(pod: &PodInfo, cluster: &Cluster, inputs: Inputs) -> bool {
     }
     let gang = pod.gang.as_ref().and_then(|member| cluster.cache.gangs.get(&member.gang));
     inputs.leader.reservations.preemptor_of(&pod.version.uid).is_some()
-        || (gang.is_some_and(|gang| gang.is_being_evicted()) && cluster.cache.disruption_budgets.let_go([pod]))
+        || (gang.is_some_and(|gang| gang.is_being_evicted()) && cluster.cache.disruption_budgets.allow_evicting([pod]))
 }
 
 /// What each team holds beyond its guarantee, less what its ending pods and their claims hold.
@@ -69,14 +69,15 @@ fn surpluses(cluster: &Cluster, inputs: Inputs) -> Vec<Amount> {
     surplus
 }
 
-/// The team's pods that do not fit in its guarantee, if that is filled by priority and then by age. A gang counts as one.
+/// The team's pods that do not fit in its guarantee, if that is filled by priority and then by age. A gang counts as
+/// one.
 fn borrowed_work(team: u32, cluster: &Cluster, inputs: Inputs) -> Vec<Key> {
     let pods = &cluster.snapshot.pods;
     let mut jobs: BTreeMap<&Key, Vec<&Arc<PodInfo>>> = BTreeMap::new();
     for placed in pods.accounts.teams.namespaces_of(team).flat_map(|namespace| pods.in_namespace(namespace)) {
         let pod = &placed.pod;
         if !pod.claims.is_empty() && !pod.deleting && !is_leaving(pod, cluster, inputs) {
-            let job = cluster.cache.gangs.binding(pod).map_or(pod.key(), |member| &member.gang);
+            let job = cluster.cache.gangs.membership_of(pod).map_or(pod.key(), |member| &member.gang);
             jobs.entry(job).or_default().push(pod);
         }
     }
@@ -99,25 +100,25 @@ fn borrowed_work(team: u32, cluster: &Cluster, inputs: Inputs) -> Vec<Key> {
     borrowed
 }
 
-impl Terms {
-    pub fn new(grounds: Grounds, cluster: &Cluster, subject: Subject, inputs: Inputs) -> Terms {
+impl EvictionRules {
+    pub fn new(grounds: Grounds, cluster: &Cluster, subject: Subject, inputs: Inputs) -> EvictionRules {
         let accounts = &cluster.snapshot.pods.accounts;
-        let mut terms = Terms {
+        let mut rules = EvictionRules {
             grounds,
             own: subject.request.charges(subject.pod.key(), accounts).iter().map(|charge| charge.account).collect(),
             surplus: surpluses(cluster, inputs),
             borrowed_work: FxHashSet::default(),
             covers_pods_without_claims: grounds == Grounds::Priority
-                && cluster.cache.gangs.binding(subject.pod).is_none(),
+                && cluster.cache.gangs.membership_of(subject.pod).is_none(),
             work: 0,
         };
         if let Grounds::Reclaim(Extent::BorrowedWork, _) = grounds {
-            for team in accounts.all_teams().filter(|team| terms.surplus[*team as usize] > 0) {
-                terms.borrowed_work.extend(borrowed_work(team, cluster, inputs));
-                terms.work += 10 * (accounts.used_by(team) / ONE_GPU) as u64;
+            for team in accounts.all_teams().filter(|team| rules.surplus[*team as usize] > 0) {
+                rules.borrowed_work.extend(borrowed_work(team, cluster, inputs));
+                rules.work += 10 * (accounts.used_by(team) / ONE_GPU) as u64;
             }
         }
-        terms
+        rules
     }
 
     /// How much of the team's work may be taken. `None` if the work itself has been chosen, and all of that may.
@@ -130,7 +131,7 @@ impl Terms {
     }
 
     /// Whether the grounds allow the eviction of this pod as a part of its gang.
-    pub fn allows_beside(&self, other: &PodInfo, cluster: &Cluster, subject: Subject) -> bool {
+    pub fn allows_evicting(&self, other: &PodInfo, cluster: &Cluster, subject: Subject) -> bool {
         let is_borrowed = |charge: Charge| match (charge.account, self.grounds) {
             (account, _) if self.own.contains(&account) => false,
             (Account::Outside(_), _) => false,
@@ -168,7 +169,7 @@ impl Terms {
             _ => self.covers_pods_without_claims || !other.claims.is_empty(),
         };
         let others = dispensable(subject.pod, node, cluster);
-        others.filter(move |other| self.allows_beside(other, cluster, subject) && is_worth_evicting(other))
+        others.filter(move |other| self.allows_evicting(other, cluster, subject) && is_worth_evicting(other))
     }
 }
 
@@ -179,8 +180,8 @@ pub fn dispensable<'a>(
     cluster: &'a Cluster,
 ) -> impl Iterator<Item = &'a Arc<PodInfo>> + use<'a> {
     let is_needed = |other: &PodInfo| {
-        let mut terms = pod.affinity.iter().flat_map(|affinity| &affinity.required);
-        terms.any(|term| term.matches(other, &cluster.cache.namespaces))
+        let mut required = pod.affinity.iter().flat_map(|affinity| &affinity.required);
+        required.any(|term| term.matches(other, &cluster.cache.namespaces))
             || other.claims.iter().any(|claim| pod.claims.contains(claim))
             || pod.gang.as_ref().zip(other.gang.as_ref()).is_some_and(|(own, others)| own.gang == others.gang)
     };

@@ -50,7 +50,7 @@ pub struct Cluster {
 
 /// Refuses text that is no name of an object, since it would become part of a request's path.
 pub fn checked<'a>(what: &str, name: &'a str) -> anyhow::Result<&'a str> {
-    let legal = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-' || b == b'.';
+    let legal = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-' || byte == b'.';
     anyhow::ensure!(
         name.starts_with(char::is_alphanumeric) && name.len() <= 253 && name.bytes().all(legal),
         "{what}: {name:.60} is not a name; use lower-case letters, digits, - and ."
@@ -75,34 +75,33 @@ impl Connection {
     pub async fn open_with_patience(&self, patience: Duration) -> anyhow::Result<Cluster> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut config = match &self.kubeconfig {
-            Some(path) => Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(path).map_err(short).context("--kubeconfig")?,
-                &options,
-            )
-            .await
-            .map_err(short),
-            None if self.context.is_some() => Config::from_kubeconfig(&options).await.map_err(short),
+            Some(path) => {
+                let kubeconfig = Kubeconfig::read_from(path).map_err(without_causes).context("--kubeconfig")?;
+                Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(without_causes)?
+            }
+            None if self.context.is_some() => Config::from_kubeconfig(&options).await.map_err(without_causes)?,
             None => Config::infer()
                 .await
-                .map_err(|_| anyhow!("no kubeconfig could be used; set KUBECONFIG or pass --kubeconfig")),
-        }?;
+                .map_err(|_| anyhow!("no kubeconfig could be used; set KUBECONFIG or pass --kubeconfig"))?,
+        };
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
         // The client would retry an eviction that a disruption budget refuses, silently and for minutes.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
-        config.read_timeout = Some(self.request_timeout.unwrap_or(patience)).filter(|it| !it.is_zero());
+        let read_timeout = self.request_timeout.unwrap_or(patience);
+        config.read_timeout = if read_timeout.is_zero() { None } else { Some(read_timeout) };
         Ok(Cluster {
             namespace: checked("--namespace", self.namespace.as_ref().unwrap_or(&config.default_namespace))?.into(),
             named_namespace: self.namespace.is_some() && !self.all_namespaces,
             all_namespaces: self.all_namespaces,
             own_namespace: checked("--tessera-namespace", &self.tessera_namespace)?.into(),
-            client: Client::try_from(config).map_err(short)?,
+            client: Client::try_from(config).map_err(without_causes)?,
         })
     }
 }
 
 /// kube's errors repeat their causes in their own text.
-fn short(error: impl std::fmt::Display) -> anyhow::Error {
+fn without_causes(error: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("{error}")
 }
 

@@ -35,24 +35,34 @@ pub struct Found {
     pub title: String,
 }
 
-fn pick(statuses: &BTreeMap<String, GpuNodeStatus>, id: &str, by_number: bool) -> Option<Found> {
+/// A GPU's number, device name and PCI address mean something only on a known node. Otherwise `id` must be a UUID.
+fn pick(statuses: &BTreeMap<String, GpuNodeStatus>, id: &str, node_is_known: bool) -> Option<Found> {
     statuses.iter().find_map(|(node, status)| {
-        let is_it = |(index, gpu): &(usize, &Gpu)| {
-            if by_number { index.to_string() == id || gpu.answers_to(id) } else { gpu.uuid.eq_ignore_ascii_case(id) }
+        let is_meant = |(index, gpu): &(usize, &Gpu)| {
+            if node_is_known {
+                index.to_string() == id || gpu.answers_to(id)
+            } else {
+                gpu.uuid.eq_ignore_ascii_case(id)
+            }
         };
-        let (index, gpu) = status.gpus.iter().enumerate().find(is_it)?;
+        let (index, gpu) = status.gpus.iter().enumerate().find(is_meant)?;
         Some(Found { node: node.clone(), gpu: gpu.clone(), title: format!("{node}/{index} ({})", gpu.name) })
     })
 }
 
 async fn find(cluster: &Cluster, Target { first, gpu, .. }: &Target) -> anyhow::Result<Found> {
-    let Some((node, id)) = gpu.as_deref().map(|gpu| (first.as_str(), gpu)).or(first.split_once('/')) else {
+    let node_and_id = match gpu {
+        Some(id) => Some((first.as_str(), id.as_str())),
+        None => first.split_once('/'),
+    };
+    let Some((node, id)) = node_and_id else {
         let found = pick(&snapshot::statuses(cluster).await?, first, false);
         return found.with_context(|| {
             format!("{first} names no single GPU; give a node and a GPU's number, such as `node-1 0`, or a UUID")
         });
     };
-    let status = cluster.all::<GpuNode>().get_opt(checked("NODE", node)?).await.map_err(said)?.and_then(|it| it.status);
+    let gpu_node = cluster.all::<GpuNode>().get_opt(checked("NODE", node)?).await.map_err(said)?;
+    let status = gpu_node.and_then(|gpu_node| gpu_node.status);
     let status = status.with_context(|| format!("there is no GPU node {node}; see `kubectl get gpunodes`"))?;
     let gpus = count(status.gpus.len(), "GPU");
     pick(&[(node.into(), status)].into(), id, true)
@@ -78,13 +88,11 @@ async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) 
     loop {
         let node = cluster.all::<GpuNode>().get(&found.node).await.map_err(said)?;
         let Some(patch) = patch(&node, &found.gpu, cordoned) else { return Ok(false) };
-        match cluster
-            .all::<GpuNode>()
-            .patch(&found.node, &PatchParams { dry_run, ..Default::default() }, &Patch::Merge(patch))
-            .await
-        {
+        let params = PatchParams { dry_run, ..Default::default() };
+        match cluster.all::<GpuNode>().patch(&found.node, &params, &Patch::Merge(patch)).await {
+            Ok(_) => return Ok(true),
             Err(error) if code(&error) == Some(409) => tokio::time::sleep(POLL).await,
-            result => return result.map(|_| true).map_err(said),
+            Err(error) => return Err(said(error)),
         }
     }
 }
@@ -96,19 +104,22 @@ pub async fn plugin_reports(
     test: impl Fn(&GpuNodeStatus) -> bool,
 ) -> anyhow::Result<bool> {
     let start = Instant::now();
-    while !cluster.all::<GpuNode>().get(node).await.map_err(said)?.status.as_ref().is_some_and(&test) {
+    loop {
+        let gpu_node = cluster.all::<GpuNode>().get(node).await.map_err(said)?;
+        if gpu_node.status.as_ref().is_some_and(&test) {
+            return Ok(true);
+        }
         if start.elapsed() > PLUGIN_LIMIT {
             return Ok(false);
         }
         tokio::time::sleep(POLL).await;
     }
-    Ok(true)
 }
 
 /// Cordons or uncordons, and waits until the node's plugin has taken that up.
 pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::Result<Found> {
     let found = find(cluster, target).await?;
-    let already = if write(cluster, &found, cordoned, target.dry_run).await? { "" } else { "already " };
+    let changed = write(cluster, &found, cordoned, target.dry_run).await?;
     let has_followed = |gpu: &Gpu| {
         gpu.name == found.gpu.name
             && (gpu.fault().is_some() || (gpu.unhealthy.as_deref() == Some(CORDONED)) == cordoned)
@@ -116,12 +127,10 @@ pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::
     if !target.dry_run && !plugin_reports(cluster, &found.node, |status| status.gpus.iter().any(has_followed)).await? {
         eprintln!("warning: the plugin of {} has not answered; this takes effect when it does", found.node);
     }
-    print(&format!(
-        "{} {already}{}cordoned{}\n",
-        found.title,
-        if cordoned { "" } else { "un" },
-        if target.dry_run { " (dry run)" } else { "" }
-    ))?;
+    let already = if changed { "" } else { "already " };
+    let state = if cordoned { "cordoned" } else { "uncordoned" };
+    let dry_run = if target.dry_run { " (dry run)" } else { "" };
+    print(&format!("{} {already}{state}{dry_run}\n", found.title))?;
     Ok(found)
 }
 

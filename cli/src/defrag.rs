@@ -74,7 +74,8 @@ fn plan(mut candidate: Candidate, mut world: World) -> anyhow::Result<Report> {
             report.gpus = placement.picks.iter().map(|pick| placement.device_id(pick).gpu).collect();
             report.node = Some(placement.node);
             for planned in moves {
-                let (namespace, pod) = (planned.pod.key.namespace().into(), planned.pod.key.name().into());
+                let namespace = planned.pod.key.namespace().into();
+                let pod = planned.pod.key.name().into();
                 report.moves.push(Move { namespace, pod, to: planned.to, version: planned.pod });
             }
         }

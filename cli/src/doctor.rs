@@ -51,12 +51,17 @@ fn not_tried(name: &str, error: &anyhow::Error) -> Check {
 fn grouped(of_cluster: Vec<Check>, of_nodes: Vec<(String, Check)>) -> Vec<Finding> {
     let mut findings = Vec::from_iter(of_cluster.into_iter().map(|check| Finding { check, nodes: Vec::new() }));
     for (node, check) in of_nodes {
-        match findings.iter_mut().find(|it| it.check == check) {
+        match findings.iter_mut().find(|finding| finding.check == check) {
             Some(finding) => finding.nodes.push(node),
             None => findings.push(Finding { check, nodes: vec![node] }),
         }
     }
     findings
+}
+
+/// A row that adds a line to the finding above it.
+fn continuation(line: String) -> Vec<String> {
+    vec![String::new(), String::new(), String::new(), line]
 }
 
 fn text(findings: &[Finding], wide: bool) -> String {
@@ -67,14 +72,17 @@ fn text(findings: &[Finding], wide: bool) -> String {
             1 => nodes[0].clone(),
             many => count(many, "node"),
         };
-        let shown = &nodes[..if wide { nodes.len() } else { nodes.len().min(MOST_NAMED) }];
-        let named = (nodes.len() > 1 && (wide || check.level != Level::Ok))
-            .then(|| format!("on {}{}", shown.join(", "), if shown.len() < nodes.len() { ", ..." } else { "" }));
         rows.push(vec![level(check.level), plain(&check.name), place, plain(&check.message)]);
-        let more = named.into_iter().chain((!check.fix.is_empty()).then(|| format!("fix: {}", plain(&check.fix))));
-        rows.extend(more.map(|line| vec![String::new(), String::new(), String::new(), line]));
+        if nodes.len() > 1 && (wide || check.level != Level::Ok) {
+            let shown = if wide { nodes.len() } else { nodes.len().min(MOST_NAMED) };
+            let more = if shown < nodes.len() { ", ..." } else { "" };
+            rows.push(continuation(format!("on {}{more}", nodes[..shown].join(", "))));
+        }
+        if !check.fix.is_empty() {
+            rows.push(continuation(format!("fix: {}", plain(&check.fix))));
+        }
     }
-    let number = |level| findings.iter().filter(|it| it.check.level == level).count();
+    let number = |level| findings.iter().filter(|finding| finding.check.level == level).count();
     table(&["RESULT", "CHECK", "WHERE", "FINDING"], rows)
         + &format!("\n{}, {}\n", count(number(Level::Error), "error"), count(number(Level::Warning), "warning"))
 }
@@ -91,12 +99,12 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<Pas
         }
         let (overall, mut each) = nodes::check(cluster, &arguments.nodes).await?;
         if arguments.smoke {
-            each.extend(smoke::check(cluster, &plugin, nodes::sound(&each)).await);
+            each.extend(smoke::check(cluster, &plugin, nodes::usable(&each)).await);
         }
         of_cluster.extend(overall);
         of_nodes = each;
     }
     let findings = grouped(of_cluster, of_nodes);
     arguments.output.format.show(&serde_json::json!({"findings": findings}), |wide| text(&findings, wide))?;
-    Ok(findings.iter().all(|it| it.check.level != Level::Error))
+    Ok(findings.iter().all(|finding| finding.check.level != Level::Error))
 }

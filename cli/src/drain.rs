@@ -16,9 +16,9 @@ use tessera_api::pods::has_controller;
 use crate::cluster::{Cluster, code, said};
 use crate::cordon::{Found, Target, plugin_reports, set};
 use crate::evict::evict;
+use crate::holdings::{self, Holding};
 use crate::loans::Loans;
 use crate::output::{duration, plain, print};
-use crate::snapshot::{self, Holding};
 use crate::{Passed, suspend};
 
 const RESTORE_LIMIT: Duration = Duration::from_secs(120);
@@ -38,18 +38,17 @@ pub struct Arguments {
 
 /// The claims on the GPU, and their pods as `namespace/name`. Admin access holds nothing, and is left.
 async fn users(cluster: &Cluster, found: &Found) -> anyhow::Result<(Vec<Holding>, BTreeMap<String, Pod>)> {
-    let mut claims = snapshot::holdings(&cluster.all()).await?;
-    claims.retain(|it| it.node == found.node && it.device.gpu == found.gpu.name && !it.is_holder && !it.admin);
+    let mut claims = holdings::read(&cluster.all()).await?;
+    claims.retain(|holding| {
+        holding.node == found.node && holding.device.gpu == found.gpu.name && !holding.is_holder && !holding.admin
+    });
     let mut pods = BTreeMap::new();
-    for (namespace, name) in claims.iter().flat_map(|it| it.pods.iter().map(|pod| (&it.namespace, pod))) {
-        pods.extend(
-            cluster
-                .within::<Pod>(namespace)
-                .get_opt(name)
-                .await
-                .map_err(said)?
-                .map(|pod| (format!("{namespace}/{name}"), pod)),
-        );
+    for holding in &claims {
+        for name in &holding.pods {
+            if let Some(pod) = cluster.within::<Pod>(&holding.namespace).get_opt(name).await.map_err(said)? {
+                pods.insert(format!("{}/{name}", holding.namespace), pod);
+            }
+        }
     }
     Ok((claims, pods))
 }
@@ -81,8 +80,9 @@ async fn make_way_for_reset(cluster: &Cluster, found: &Found) -> anyhow::Result<
     let patch =
         Patch::Merge(json!({"metadata": {"annotations": {ANNOTATION_DRAINED_AT: Timestamp::now().to_string()}}}));
     cluster.all::<GpuNode>().patch(&found.node, &PatchParams::default(), &patch).await.map_err(said)?;
-    let has_let_go = |status: &GpuNodeStatus| status.check(CHECK_PAUSED).is_some() || status.driver.version.is_empty();
-    Ok(if plugin_reports(cluster, &found.node, has_let_go).await? {
+    let has_closed_gpu =
+        |status: &GpuNodeStatus| status.check(CHECK_PAUSED).is_some() || status.driver.version.is_empty();
+    Ok(if plugin_reports(cluster, &found.node, has_closed_gpu).await? {
         format!("it can be reset for {} s; drain it again for more time", PAUSE_AFTER_DRAIN.as_secs())
     } else {
         format!("the plugin has not closed it; to reset it, cordon and drain the node {}", found.node)
@@ -93,7 +93,8 @@ async fn make_way_for_reset(cluster: &Cluster, found: &Found) -> anyhow::Result<
 async fn end_loan(cluster: &Cluster, found: &Found, claims: &[Holding], timeout: Duration) -> anyhow::Result<()> {
     let loans = Loans::of_node(cluster, &found.node).await?.unwrap_or_default();
     let owners = loans.participants().filter(|pod| pod.gpu == found.gpu.name && pod.is_away());
-    suspend::restore(cluster, owners, if timeout.is_zero() { RESTORE_LIMIT } else { timeout.min(RESTORE_LIMIT) }).await;
+    let limit = if timeout.is_zero() { RESTORE_LIMIT } else { timeout.min(RESTORE_LIMIT) };
+    suspend::restore(cluster, owners, limit).await;
     for guest in claims.iter().filter(|holding| holding.is_lent) {
         for pod in &guest.pods {
             suspend::remove_guest(cluster, &guest.namespace, pod).await?;
@@ -102,16 +103,35 @@ async fn end_loan(cluster: &Cluster, found: &Found, claims: &[Holding], timeout:
     Ok(())
 }
 
+/// Prints each line once, however often the drain comes back to it.
+#[derive(Default)]
+struct Progress {
+    printed: BTreeSet<String>,
+}
+
+impl Progress {
+    fn say(&mut self, line: String) -> anyhow::Result<()> {
+        let is_new = self.printed.insert(line.clone());
+        if is_new { print(&format!("{}\n", plain(&line))) } else { Ok(()) }
+    }
+}
+
+/// As `namespace/name`, of the first pod or else of the claim.
+fn user_of(holding: &Holding) -> String {
+    format!("{}/{}", holding.namespace, holding.pods.first().unwrap_or(&holding.claim))
+}
+
 pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Arguments) -> anyhow::Result<Passed> {
-    let (found, start, mut said) = (set(cluster, target, true).await?, Instant::now(), BTreeSet::new());
-    let mut say = |line: String| if said.insert(line.clone()) { print(&format!("{}\n", plain(&line))) } else { Ok(()) };
+    let found = set(cluster, target, true).await?;
+    let start = Instant::now();
+    let mut progress = Progress::default();
     let mut has_ended_loan = false;
     loop {
         let (claims, mut pods) = users(cluster, &found).await?;
         if claims.is_empty() {
-            say(format!("{} drained", found.title))?;
+            progress.say(format!("{} drained", found.title))?;
             if !target.dry_run {
-                say(make_way_for_reset(cluster, &found).await?)?;
+                progress.say(make_way_for_reset(cluster, &found).await?)?;
             }
             return Ok(true);
         }
@@ -119,29 +139,32 @@ pub async fn run(cluster: &Cluster, Arguments { target, force, timeout }: &Argum
         let bare = bare_pods(&claims, &pods);
         if !force && !bare.is_empty() {
             let state = if target.dry_run { "would not be drained" } else { "is not drained and stays cordoned" };
-            say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
-            return say(format!("{} {state}", found.title)).map(|()| false);
+            progress
+                .say(format!("nothing would make these pods again: {}; pass --force to evict them", bare.join(", ")))?;
+            progress.say(format!("{} {state}", found.title))?;
+            return Ok(false);
         }
-        if !target.dry_run && !has_ended_loan {
+        if target.dry_run {
+            for name in pods.keys() {
+                progress.say(format!("evicting pod {name} (dry run)"))?;
+            }
+            return Ok(true);
+        }
+        if !has_ended_loan {
             has_ended_loan = true;
             end_loan(cluster, &found, &claims, *timeout).await?;
             continue;
         }
         for (name, pod) in &pods {
-            match if target.dry_run { None } else { try_to_evict(cluster, pod).await? } {
-                Some(why) => say(format!("waiting for pod {name}: {why}")),
-                None => say(format!("evicting pod {name}{}", if target.dry_run { " (dry run)" } else { "" })),
-            }?;
-        }
-        if target.dry_run {
-            return Ok(true);
+            match try_to_evict(cluster, pod).await? {
+                Some(why) => progress.say(format!("waiting for pod {name}: {why}"))?,
+                None => progress.say(format!("evicting pod {name}"))?,
+            }
         }
         if !timeout.is_zero() && start.elapsed() >= *timeout {
-            let left = Vec::from_iter(
-                claims.iter().map(|it| format!("{}/{}", it.namespace, it.pods.first().unwrap_or(&it.claim))),
-            );
-            return say(format!("{} is not drained and stays cordoned; still on it: {}", found.title, left.join(", ")))
-                .map(|()| false);
+            let left = Vec::from_iter(claims.iter().map(user_of)).join(", ");
+            progress.say(format!("{} is not drained and stays cordoned; still on it: {left}", found.title))?;
+            return Ok(false);
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -23,13 +23,13 @@ use crate::Passed;
 use crate::cluster::Cluster;
 use crate::loans::Loans;
 use crate::output::{Output, count, plain, table};
-use crate::world::{Purpose, Sight, World, has_pod_affinity};
+use crate::world::{Access, Purpose, World, has_pod_affinity};
 
 const MOST_NODES: usize = 20;
 /// Where the count stops, unless `--at-least` asks for more.
 const MOST_COPIES: usize = 100_000;
 /// The same for a pod each copy of which must be judged against all the earlier ones.
-const MOST_ENTANGLED_COPIES: usize = 2_000;
+const MOST_INTERDEPENDENT_COPIES: usize = 2_000;
 
 #[derive(Args)]
 #[command(
@@ -73,9 +73,9 @@ fn check_claims(candidate: &Candidate, world: &mut World) -> anyhow::Result<()> 
 
 fn most_copies(candidate: &Candidate, world: &World) -> usize {
     let has_spread = candidate.pod.spec.as_ref().is_some_and(|spec| spec.topology_spread_constraints.is_some());
-    let shares_more_than_nodes = [world.volumes, world.other_devices].contains(&Sight::Read);
+    let shares_more_than_nodes = [world.volumes, world.other_devices].contains(&Access::Read);
     if has_spread || has_pod_affinity(&candidate.pod) || shares_more_than_nodes {
-        MOST_ENTANGLED_COPIES
+        MOST_INTERDEPENDENT_COPIES
     } else {
         MOST_COPIES
     }
@@ -84,11 +84,11 @@ fn most_copies(candidate: &Candidate, world: &World) -> usize {
 /// Checks the request, and makes the world ready to judge it.
 pub fn prepare(candidate: &mut Candidate, world: &mut World) -> anyhow::Result<()> {
     check_claims(candidate, world)?;
-    if world.other_devices == Sight::Forbidden {
+    if world.other_devices == Access::Forbidden {
         candidate.drop_claims(|claim| world.is_foreign(claim));
     }
     volumes::prepare(&mut candidate.pod, &candidate.declared, world);
-    world.heed_reservations(None);
+    world.apply_reservations(None);
     Ok(())
 }
 
@@ -104,11 +104,13 @@ fn gang_note(candidate: &Candidate) -> Option<String> {
 fn loans_note(candidate: &Candidate, loans: &Loans) -> Option<String> {
     if candidate.pod.annotations().contains_key(ANNOTATION_OPPORTUNISTIC) {
         let lendable: usize = loans.0.values().map(|report| report.lendable.len()).sum();
-        (lendable > 0).then(|| format!("The count leaves out {} that idle owners can lend.", count(lendable, "GPU")))
-    } else {
-        let has_guests = loans.participants().any(|pod| pod.role == Role::Guest);
-        has_guests.then(|| "The count leaves out the room that guests on lent GPUs would give up to this pod.".into())
+        if lendable > 0 {
+            return Some(format!("The count leaves out {} that idle owners can lend.", count(lendable, "GPU")));
+        }
+    } else if loans.participants().any(|pod| pod.role == Role::Guest) {
+        return Some("The count leaves out the room that guests on lent GPUs would give up to this pod.".into());
     }
+    None
 }
 
 /// Places copies of the pod until one does not fit.
@@ -151,9 +153,14 @@ fn room(report: &Report, wide: bool) -> String {
     let shown = if wide { nodes.len() } else { nodes.len().min(MOST_NODES) };
     let more =
         if shown < nodes.len() { format!("and {}\n", count(nodes.len() - shown, "more node")) } else { String::new() };
-    format!("Room for {} more, on {}, of this request: {}.\n", report.fits, count(nodes.len(), "node"), report.request)
-        + &table(&["NODE", "FITS"], nodes[..shown].iter().map(|(node, fits)| vec![node.to_string(), fits.to_string()]))
-        + &more
+    let heading = format!(
+        "Room for {} more, on {}, of this request: {}.\n",
+        report.fits,
+        count(nodes.len(), "node"),
+        report.request
+    );
+    let rows = nodes[..shown].iter().map(|(node, fits)| vec![node.to_string(), fits.to_string()]);
+    heading + &table(&["NODE", "FITS"], rows) + &more
 }
 
 fn text(report: &Report, wide: bool) -> String {

@@ -58,11 +58,29 @@ struct Report {
     findings: Vec<Located>,
 }
 
-/// The fields of `given` that reading it as its type left out.
-fn dropped(path: &str, given: &Value, kept: &Value, findings: &mut Vec<Finding>) {
+impl Report {
+    fn count_of(&self, level: Level) -> usize {
+        self.findings.iter().filter(|located| located.finding.level == level).count()
+    }
+
+    fn text(&self) -> String {
+        let mut text = String::new();
+        for Located { file, line, object, finding } in &self.findings {
+            let message = plain(format!("{object} {finding}").trim_start());
+            text += &format!("{file}:{line}: {}: {message}\n", level(finding.level));
+        }
+        let objects = count(self.objects, "object");
+        let errors = count(self.count_of(Level::Error), "error");
+        let warnings = count(self.count_of(Level::Warning), "warning");
+        text + &format!("{objects} checked: {errors}, {warnings}\n")
+    }
+}
+
+/// Adds a finding for each field of `given` that was lost when it was read as its type and written back as `kept`.
+fn find_unknown_fields(path: &str, given: &Value, kept: &Value, findings: &mut Vec<Finding>) {
     for (key, value) in given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         match kept.get(key) {
-            Some(kept) => dropped(&format!("{path}.{key}"), value, kept, findings),
+            Some(kept) => find_unknown_fields(&format!("{path}.{key}"), value, kept, findings),
             None if key == "deviceClassName" => findings.push(Finding::error(
                 format!("{path}.{key}"),
                 "unknown field here; move it, and the rest of the request, under `exactly`",
@@ -73,17 +91,18 @@ fn dropped(path: &str, given: &Value, kept: &Value, findings: &mut Vec<Finding>)
             )),
         }
     }
-    for (at, (value, kept)) in
-        given.as_array().into_iter().flatten().zip(kept.as_array().into_iter().flatten()).enumerate()
-    {
-        dropped(&format!("{path}[{at}]"), value, kept, findings);
+    if let (Value::Array(given), Value::Array(kept)) = (given, kept) {
+        for (index, (value, kept)) in given.iter().zip(kept).enumerate() {
+            find_unknown_fields(&format!("{path}[{index}]"), value, kept, findings);
+        }
     }
 }
 
+/// The fields that type `T` cannot read, or does not have.
 fn form<T: DeserializeOwned + Serialize>(object: &Value) -> Vec<Finding> {
     let mut findings = Vec::new();
     match serde_path_to_error::deserialize::<_, T>(object) {
-        Ok(typed) => dropped("spec", &object["spec"], &serde_json::json!(typed)["spec"], &mut findings),
+        Ok(typed) => find_unknown_fields("spec", &object["spec"], &serde_json::json!(typed)["spec"], &mut findings),
         Err(error) => findings.push(Finding::error(error.path().to_string(), error.inner().to_string())),
     }
     findings
@@ -93,11 +112,12 @@ fn of_dra(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
     let Some(kind) = KINDS.into_iter().find(|kind| kind.eq_ignore_ascii_case(manifest.kind())) else {
         return Vec::new();
     };
-    let (mut object, version) =
-        (with_quantities_as_text(manifest.object.clone()), manifest.object["apiVersion"].as_str().unwrap_or_default());
-    let mut findings = Vec::from_iter(
-        (kind != manifest.kind()).then(|| Finding::error("kind", format!("the API server takes only {kind}"))),
-    );
+    let mut object = with_quantities_as_text(manifest.object.clone());
+    let version = manifest.object["apiVersion"].as_str().unwrap_or_default();
+    let mut findings = Vec::new();
+    if kind != manifest.kind() {
+        findings.push(Finding::error("kind", format!("the API server takes only {kind}")));
+    }
     match version {
         // It has the same fields.
         API_VERSION | "resource.k8s.io/v1beta2" => {}
@@ -110,7 +130,8 @@ fn of_dra(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
         _ if version.contains('/') && !version.to_lowercase().starts_with("resource") => return Vec::new(),
         _ => findings.push(Finding::error("apiVersion", format!("use {API_VERSION}"))),
     }
-    (object["apiVersion"], object["kind"]) = (API_VERSION.into(), kind.into());
+    object["apiVersion"] = API_VERSION.into();
+    object["kind"] = kind.into();
     let of_form = match kind {
         "ResourceClaim" => form::<ResourceClaim>(&object),
         "ResourceClaimTemplate" => form::<ResourceClaimTemplate>(&object),
@@ -139,12 +160,12 @@ fn of_budget(manifest: &Manifest) -> Vec<Finding> {
     findings
 }
 
-/// A slip such as `limit:` hides a request for a GPU. These are warnings, since a later Kubernetes may know the field.
+/// A typo such as `limit:` hides a request for a GPU. These are warnings, since a later Kubernetes may know the field.
 fn unknown_in_containers(path: &str, given: &Value, spec: &PodSpec) -> Vec<Finding> {
     let kept = serde_json::json!(spec);
     let mut findings = Vec::new();
     for list in ["initContainers", "containers"] {
-        dropped(&format!("{path}spec.{list}"), &given[list], &kept[list], &mut findings);
+        find_unknown_fields(&format!("{path}spec.{list}"), &given[list], &kept[list], &mut findings);
     }
     findings.into_iter().map(|finding| Finding::warning(finding.field, finding.problem)).collect()
 }
@@ -166,8 +187,16 @@ fn of_pod(path: &str, pod: &Value, is_custom: bool) -> Vec<Finding> {
     findings.extend(unknown_in_containers(path, &given, &spec));
     findings.extend(lint::old_names(&format!("{path}spec"), &spec));
     findings.extend(lint::other_stacks::findings(path, pod));
-    let (entries, mut used) = (spec.resource_claims.as_deref().unwrap_or_default(), Vec::new());
-    for (field, container) in containers_at(&format!("{path}spec"), &spec) {
+    findings.extend(of_claim_names(path, &spec));
+    findings
+}
+
+/// Finds containers that name a claim which the pod lacks, and claims that no container names.
+fn of_claim_names(path: &str, spec: &PodSpec) -> Vec<Finding> {
+    let entries = spec.resource_claims.as_deref().unwrap_or_default();
+    let mut findings = Vec::new();
+    let mut used = Vec::new();
+    for (field, container) in containers_at(&format!("{path}spec"), spec) {
         for claim in container.resources.iter().flat_map(|resources| resources.claims.iter().flatten()) {
             used.push(&claim.name);
             if entries.iter().all(|entry| entry.name != claim.name) {
@@ -177,9 +206,9 @@ fn of_pod(path: &str, pod: &Value, is_custom: bool) -> Vec<Finding> {
         }
     }
     let unused = entries.iter().enumerate().filter(|(_, entry)| !used.contains(&&entry.name));
-    findings.extend(unused.map(|(at, _)| {
+    findings.extend(unused.map(|(index, _)| {
         Finding::warning(
-            format!("{path}spec.resourceClaims[{at}]"),
+            format!("{path}spec.resourceClaims[{index}]"),
             "no container gets this claim's devices; name it in resources.claims",
         )
     }));
@@ -207,19 +236,19 @@ fn of_object(manifest: &Manifest, catalog: &mut Catalog) -> Vec<Finding> {
 
 /// Classes in any of the files serve the claims of all of them.
 fn check(files: &[(String, String)]) -> Report {
-    let (mut report, mut catalog, mut all) = (Report::default(), standard_catalog(), Vec::new());
-    for (file, parsed) in
-        files.iter().flat_map(|(file, text)| manifests::parse(text).into_iter().map(move |it| (file, it)))
-    {
-        if let Some(class) = parsed
-            .as_ref()
-            .ok()
-            .filter(|it| it.kind() == "DeviceClass")
-            .and_then(|it| serde_json::from_value(it.object.clone()).ok())
-        {
-            catalog.set_class(&class);
+    let mut report = Report::default();
+    let mut catalog = standard_catalog();
+    let mut all = Vec::new();
+    for (file, text) in files {
+        for parsed in manifests::parse(text) {
+            if let Ok(manifest) = &parsed
+                && manifest.kind() == "DeviceClass"
+                && let Ok(class) = serde_json::from_value(manifest.object.clone())
+            {
+                catalog.set_class(&class);
+            }
+            all.push((file, parsed));
         }
-        all.push((file, parsed));
     }
     let filled = HashSet::<&String>::from_iter(all.iter().map(|(file, _)| *file));
     for (file, _) in files.iter().filter(|(file, _)| !filled.contains(file)) {
@@ -229,22 +258,22 @@ fn check(files: &[(String, String)]) -> Report {
         report.findings.push(Located { file: file.clone(), line: 1, object: String::new(), finding });
     }
     for (file, parsed) in all {
-        let (line, object, findings) = match parsed {
-            Err((line, why)) => (line, String::new(), vec![Finding::error("not YAML", why)]),
-            Ok(it) if it.kind().is_empty() => {
-                (it.line, String::new(), vec![Finding::error("kind", "missing, so this is no Kubernetes object")])
-            }
-            Ok(it) => {
-                report.objects += 1;
-                (it.line, format!("{:.60}/{:.253}", it.kind(), it.name()), of_object(&it, &mut catalog))
-            }
+        let mut add = |line: usize, object: &str, finding: Finding| {
+            report.findings.push(Located { file: file.clone(), line, object: object.into(), finding });
         };
-        report.findings.extend(findings.into_iter().map(|finding| Located {
-            file: file.clone(),
-            line,
-            object: object.clone(),
-            finding,
-        }));
+        match parsed {
+            Err(error) => add(error.line, "", Finding::error("not YAML", error.message)),
+            Ok(manifest) if manifest.kind().is_empty() => {
+                add(manifest.line, "", Finding::error("kind", "missing, so this is no Kubernetes object"));
+            }
+            Ok(manifest) => {
+                report.objects += 1;
+                let object = format!("{:.60}/{:.253}", manifest.kind(), manifest.name());
+                for finding in of_object(&manifest, &mut catalog) {
+                    add(manifest.line, &object, finding);
+                }
+            }
+        }
     }
     report
 }
@@ -257,27 +286,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<Passed> {
         }
     }
     let report = check(&files);
-    let [errors, warnings] = [Level::Error, Level::Warning]
-        .map(|level| report.findings.iter().filter(|it| it.finding.level == level).count());
-    arguments.output.format.show(&report, |_| {
-        let line = |it: &Located| {
-            format!(
-                "{}:{}: {}: {}\n",
-                it.file,
-                it.line,
-                level(it.finding.level),
-                plain(format!("{} {}", it.object, it.finding).trim_start())
-            )
-        };
-        let sum = format!(
-            "{} checked: {}, {}\n",
-            count(report.objects, "object"),
-            count(errors, "error"),
-            count(warnings, "warning")
-        );
-        report.findings.iter().map(line).chain([sum]).collect()
-    })?;
-    Ok(errors == 0 && !(arguments.strict && warnings > 0))
+    arguments.output.format.show(&report, |_wide| report.text())?;
+    let fails_on_warnings = arguments.strict && report.count_of(Level::Warning) > 0;
+    Ok(report.count_of(Level::Error) == 0 && !fails_on_warnings)
 }
 
 #[cfg(test)]
@@ -328,10 +339,10 @@ mod tests {
         assert!(matches!(&beside[..], [one] if one.file == "-" && one.finding.level == Level::Warning));
         let after_end = findings(&format!("{0}...\n{0}", pod_with("")));
         assert!(matches!(&after_end[..], [one] if one.contains("---")), "{after_end:?}");
-        let slip = findings(&pod_with("initContainers: [{name: a, resources: {limit: {nvidia.com/gpu: 1}}}]"));
+        let typo = findings(&pod_with("initContainers: [{name: a, resources: {limit: {nvidia.com/gpu: 1}}}]"));
         assert!(
-            matches!(&slip[..], [one] if one.starts_with("Warning spec.initContainers[0].resources.limit:")),
-            "{slip:?}"
+            matches!(&typo[..], [one] if one.starts_with("Warning spec.initContainers[0].resources.limit:")),
+            "{typo:?}"
         );
     }
 

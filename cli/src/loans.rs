@@ -8,8 +8,9 @@ use tessera_api::lending::{Participant, Report, Role, Standing};
 use tessera_api::names::{LABEL_HEARTBEAT, object_name};
 
 use crate::cluster::{Cluster, code, list_if_allowed, said};
+use crate::heartbeats;
+use crate::holdings::Holding;
 use crate::output::{age, plain};
-use crate::snapshot::{Holding, silent_node};
 
 /// By node. A node that has nothing to report is left out.
 #[derive(Default)]
@@ -20,9 +21,11 @@ fn report_in(heartbeat: &Lease) -> Option<(String, Report)> {
     let unreadable =
         |error: &serde_json::Error| eprintln!("warning: the loans of node {} cannot be read: {error}", plain(&node));
     let mut report = Report::of(heartbeat).inspect_err(unreadable).ok()?;
-    if silent_node(heartbeat).is_some() {
+    if heartbeats::expired_node(heartbeat).is_some() {
         report.lendable.clear();
-        report.pods.iter_mut().for_each(|pod| pod.standing = Standing::Unknown);
+        for pod in &mut report.pods {
+            pod.standing = Standing::Unknown;
+        }
     }
     (report != Report::default()).then_some((node, report))
 }
@@ -53,11 +56,12 @@ impl Loans {
         self.0.get(node).is_some_and(|report| report.is_switched_off)
     }
 
+    /// The owner or guest that has this device, if it takes part in lending.
     pub fn of(&self, holding: &Holding) -> Option<&Participant> {
-        let is_its = |pod: &&Participant| {
+        let is_same_claim = |pod: &&Participant| {
             pod.namespace == holding.namespace && pod.claim == holding.claim && pod.gpu == holding.device.gpu
         };
-        self.0.get(&holding.node)?.pods.iter().find(is_its)
+        self.0.get(&holding.node)?.pods.iter().find(is_same_claim)
     }
 }
 

@@ -10,6 +10,8 @@ mod drain;
 mod evict;
 mod files;
 mod fit;
+mod heartbeats;
+mod holdings;
 mod lint;
 mod loans;
 mod manifests;

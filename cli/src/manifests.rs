@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
@@ -17,6 +18,12 @@ pub struct Manifest {
     pub object: Value,
     /// Whether a map in its document has a key twice, so that the first value was lost.
     pub repeats_a_key: bool,
+}
+
+/// Why a document could not be parsed, and the line of the file at which that showed.
+pub struct SyntaxError {
+    pub line: usize,
+    pub message: String,
 }
 
 impl Manifest {
@@ -35,20 +42,21 @@ impl Manifest {
 
     /// The pods and pod templates in it, at any depth, each with the path of its parent and a dot.
     pub fn pods(&self) -> Vec<(String, &Value)> {
-        let (mut found, mut pending) = (Vec::new(), vec![(String::new(), &self.object)]);
+        let mut found = Vec::new();
+        let mut pending = vec![(String::new(), &self.object)];
         while let Some((path, value)) = pending.pop() {
             match value {
                 _ if value["spec"]["containers"].is_array() => found.push((path, value)),
                 Value::Object(members) => {
-                    pending.extend(members.iter().rev().map(|(key, it)| (format!("{path}{key}."), it)))
+                    for (key, member) in members.iter().rev() {
+                        pending.push((format!("{path}{key}."), member));
+                    }
                 }
-                Value::Array(items) => pending.extend(
-                    items
-                        .iter()
-                        .enumerate()
-                        .rev()
-                        .map(|(at, it)| (format!("{}[{at}].", path.trim_end_matches('.')), it)),
-                ),
+                Value::Array(items) => {
+                    for (index, item) in items.iter().enumerate().rev() {
+                        pending.push((format!("{}[{index}].", path.trim_end_matches('.')), item));
+                    }
+                }
                 _ => {}
             }
         }
@@ -72,7 +80,7 @@ pub fn with_quantities_as_text(mut value: Value) -> Value {
                 pending.extend(members.iter_mut().map(|(key, member)| {
                     let holds_amounts =
                         ["limits", "requests", "overhead", "sizeLimit", "divisor"].contains(&key.as_str());
-                    (is_amount && member.is_number() || holds_amounts, member)
+                    (holds_amounts || (is_amount && member.is_number()), member)
                 }));
             }
             Value::Array(items) => {
@@ -83,6 +91,11 @@ pub fn with_quantities_as_text(mut value: Value) -> Value {
         }
     }
     value
+}
+
+/// Reads a part of a manifest. The error names the field.
+pub fn typed<T: DeserializeOwned>(value: Value) -> anyhow::Result<T> {
+    Ok(serde_path_to_error::deserialize(with_quantities_as_text(value))?)
 }
 
 /// Reads YAML 1.1, as kubectl does. The parser limits nesting to 64 levels, and what aliases may expand to.
@@ -170,23 +183,24 @@ fn explain(error: &serde_saphyr::Error) -> String {
 }
 
 /// Each document by itself, so that one that does not parse hides no other.
-pub fn parse(text: &str) -> Vec<Result<Manifest, (usize, String)>> {
+pub fn parse(text: &str) -> Vec<Result<Manifest, SyntaxError>> {
     if let Some(manifests) = json_stream(text) {
         return manifests.into_iter().map(Ok).collect();
     }
     let mut manifests = Vec::new();
     for (first, document) in documents(text) {
-        let line = first
-            + document.lines().take_while(|row| row.trim().is_empty() || row.trim_start().starts_with('#')).count();
+        let is_blank = |row: &&str| row.trim().is_empty() || row.trim_start().starts_with('#');
+        let line = first + document.lines().take_while(is_blank).count();
         let strict = yaml(&document, DuplicateKeyPolicy::Error);
         let repeats_a_key = strict
             .as_ref()
             .is_err_and(|error| matches!(error.without_snippet(), serde_saphyr::Error::DuplicateMappingKey { .. }));
-        match if repeats_a_key { yaml(&document, DuplicateKeyPolicy::LastWins) } else { strict } {
+        let parsed = if repeats_a_key { yaml(&document, DuplicateKeyPolicy::LastWins) } else { strict };
+        match parsed {
             Ok(document) => manifests.extend(objects(line, document, repeats_a_key).into_iter().map(Ok)),
             Err(error) => {
                 let line = error.location().map_or(line, |place| first + (place.line() as usize).saturating_sub(1));
-                manifests.push(Err((line, explain(&error))));
+                manifests.push(Err(SyntaxError { line, message: explain(&error) }));
             }
         }
     }
@@ -202,7 +216,7 @@ pub fn text_of(path: &Path) -> anyhow::Result<String> {
 pub fn read(path: &Path) -> anyhow::Result<Vec<Manifest>> {
     parse(&text_of(path)?)
         .into_iter()
-        .map(|it| it.map_err(|(line, why)| anyhow!("{}:{line}: {why}", path.display())))
+        .map(|parsed| parsed.map_err(|SyntaxError { line, message }| anyhow!("{}:{line}: {message}", path.display())))
         .collect()
 }
 
@@ -249,14 +263,17 @@ mod tests {
     #[test]
     fn a_broken_document_is_named_by_its_line_and_hides_no_other() {
         let parsed = parse("# about\nkind: A\n---\nkind: B\na: [\n--- # next\n\n---\n{\"items\": [{\"kind\": \"C\"}]}");
-        let found =
-            Vec::from_iter(parsed.iter().map(|it| it.as_ref().map(|it| (it.line, it.kind())).map_err(|it| it.0 >= 5)));
+        let found = Vec::from_iter(parsed.iter().map(|document| match document {
+            Ok(manifest) => Ok((manifest.line, manifest.kind())),
+            Err(error) => Err(error.line >= 5),
+        }));
         assert_eq!(found, [Ok((2, "A")), Err(true), Ok((9, "C"))]);
     }
 
     #[test]
     fn deep_nesting_and_alias_bombs_are_refused() {
-        let bomb: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
+        let bomb: String =
+            (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}, *a{0}]\n", level - 1)).collect();
         for text in
             ["[".repeat(100_000), format!("{}{}", "[".repeat(70), "]".repeat(70)), format!("a0: &a0 [x]\n{bomb}")]
         {
@@ -268,8 +285,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
         #[test]
         fn every_line_number_is_within_the_text(text in "(---|items|spec|containers|: |- |\n|  |\\[|\\]|&a|\\*a|#|1){0,30}") {
-            for it in parse(&text) {
-                prop_assert!(it.map_or_else(|(line, _)| line, |it| it.line) <= text.lines().count() + 2);
+            for parsed in parse(&text) {
+                let line = parsed.map_or_else(|error| error.line, |manifest| manifest.line);
+                prop_assert!(line <= text.lines().count() + 2);
             }
         }
     }

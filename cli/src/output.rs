@@ -66,21 +66,35 @@ pub fn level(level: Level) -> String {
 
 /// Text from elsewhere, without the characters that a terminal would act on.
 pub fn plain(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', " ")
+    text.replace(|character: char| character.is_control() && character != '\n', " ")
 }
 
-/// Rows under a header, in columns as wide as they need to be.
+/// How many characters of a cell show, which leaves out its colour codes.
+fn visible_width(cell: &str) -> usize {
+    anstream::adapter::strip_str(cell).map(|part| part.chars().count()).sum()
+}
+
+/// Rows under a header, in columns as wide as they need to be. Cells beyond the header's last are left out.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let rows = Vec::from_iter(std::iter::once(header.iter().map(|it| paint(BOLD, it)).collect()).chain(rows));
-    let width = |cell: &String| anstream::adapter::strip_str(cell).map(|part| part.chars().count()).sum::<usize>();
-    let widths = Vec::from_iter(
-        (0..header.len()).map(|at| rows.iter().filter_map(|row| row.get(at)).map(width).max().unwrap_or(0)),
-    );
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).map(|(cell, room)| format!("{cell}{:1$}", "", room + 2 - width(cell)));
-        format!("{}\n", String::from_iter(cells).trim_end())
-    };
-    rows.iter().map(line).collect()
+    let mut all_rows = vec![Vec::from_iter(header.iter().map(|title| paint(BOLD, title)))];
+    all_rows.extend(rows);
+    let mut widths = vec![0; header.len()];
+    for row in &all_rows {
+        for (cell, width) in row.iter().zip(&mut widths) {
+            *width = visible_width(cell).max(*width);
+        }
+    }
+    let mut text = String::new();
+    for row in &all_rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(&widths) {
+            line += cell;
+            line += &" ".repeat(width + 2 - visible_width(cell));
+        }
+        text += line.trim_end();
+        text += "\n";
+    }
+    text
 }
 
 /// Such as `3 pods` or `1 pod`.
@@ -90,6 +104,7 @@ pub fn count(number: usize, noun: &str) -> String {
 
 /// A number of GPUs, to two places at most.
 pub fn gpus(number: f64) -> String {
+    // Adding zero turns -0 into 0.
     format!("{}", (number * 100.0).round() / 100.0 + 0.0)
 }
 
@@ -111,6 +126,6 @@ pub fn age(seconds: u64) -> String {
 /// Reads a time such as `90s`, `1h30m` or `0`, for a flag.
 pub fn duration(text: &str) -> Result<std::time::Duration, String> {
     let text = if text.parse::<u32>().is_ok() { format!("{text}s") } else { text.into() };
-    let parsed = text.parse::<k8s_openapi::jiff::SignedDuration>().ok().and_then(|it| it.try_into().ok());
+    let parsed = text.parse::<k8s_openapi::jiff::SignedDuration>().ok().and_then(|signed| signed.try_into().ok());
     parsed.ok_or_else(|| "use a time such as 90s, 10m or 2h".into())
 }

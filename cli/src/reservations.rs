@@ -1,4 +1,4 @@
-//! The controller's records of GPUs that it saves for waiting pods.
+//! The controller's records of GPUs that it reserves for waiting pods.
 
 use std::collections::BTreeMap;
 

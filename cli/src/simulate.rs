@@ -5,11 +5,12 @@ mod replay;
 mod table;
 mod trace;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 
+use self::replay::PlacedPod;
 use crate::output::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize)]
@@ -64,6 +65,16 @@ fn load(text: &str) -> Result<f64, String> {
     load.ok_or_else(|| "use a factor above 0 and up to 10, such as 1.3, or a percentage such as 130%".into())
 }
 
+fn write_placements(path: &Path, placements: &[PlacedPod]) -> anyhow::Result<()> {
+    let mut file = csv::Writer::from_path(path)?;
+    file.write_record(["pod", "node", "gpus"])?;
+    for placed in placements {
+        let gpus = Vec::from_iter(placed.gpus.iter().map(usize::to_string)).join("|");
+        file.write_record([&placed.name, &placed.node, &gpus])?;
+    }
+    Ok(file.flush()?)
+}
+
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let nodes = table::read(&arguments.nodes).and_then(|table| trace::nodes(&table));
     let nodes = nodes.with_context(|| arguments.nodes.display().to_string())?;
@@ -74,18 +85,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let (report, placements) = replay::replay(&nodes, &pods, arguments.policy, arguments.load, arguments.seed)?;
     if let Some(path) = &arguments.placements {
-        let write = || {
-            let mut file = csv::Writer::from_path(path)?;
-            file.write_record(["pod", "node", "gpus"])?;
-            placements.iter().try_for_each(|row| file.write_record(row))?;
-            anyhow::Ok(file.flush()?)
-        };
-        write().with_context(|| format!("writing {}", path.display()))?;
+        write_placements(path, &placements).with_context(|| format!("writing {}", path.display()))?;
     }
-    match arguments.output {
+    let format = match arguments.output {
         Output::Text => Format::Text,
         Output::Json => Format::Json,
         Output::Yaml => Format::Yaml,
-    }
-    .show(&report, |_| report.to_string())
+    };
+    format.show(&report, |_wide| report.to_string())
 }

@@ -21,9 +21,10 @@ use self::budgets::BudgetView;
 use self::layout::Column;
 use self::lending::LendingView;
 use crate::cluster::Cluster;
+use crate::holdings::Holding;
 use crate::loans::Loans;
 use crate::output::Output;
-use crate::snapshot::{Holding, Snapshot, size};
+use crate::snapshot::{Snapshot, size};
 
 #[derive(Args)]
 #[command(
@@ -70,7 +71,8 @@ struct GpuView {
     state: &'static str,
     /// The pod that it is reserved for, as `NAMESPACE/POD`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    saved_for: Option<String>,
+    #[serde(rename = "savedFor")]
+    reserved_for: Option<String>,
     fault: Option<String>,
     capacity: Capacity,
     allocations: Vec<Piece>,
@@ -99,8 +101,9 @@ struct NodeView {
 
 impl GpuView {
     fn concerns(&self, namespace: &str) -> bool {
-        let saved_in = self.saved_for.as_deref().and_then(|pod| pod.split_once('/')).map(|(namespace, _)| namespace);
-        saved_in == Some(namespace) || self.allocations.iter().any(|piece| piece.namespace == namespace)
+        let reserved_in =
+            self.reserved_for.as_deref().and_then(|pod| pod.split_once('/')).map(|(namespace, _)| namespace);
+        reserved_in == Some(namespace) || self.allocations.iter().any(|piece| piece.namespace == namespace)
     }
 }
 
@@ -123,39 +126,50 @@ fn gpu_view(
     reservations: &[ReservationRecord],
     loans: &Loans,
 ) -> GpuView {
-    let (gpu, capacity) = (&status.gpus[index], node.capacity_of(index));
-    let mut here = Vec::from_iter(holdings.iter().filter(|it| it.device.gpu == gpu.name));
-    here.sort_by_key(|it| (it.is_lent, &it.namespace, &it.pods, &it.claim, it.device.part));
+    let gpu = &status.gpus[index];
+    let capacity = node.capacity_of(index);
+    let mut here = Vec::from_iter(holdings.iter().filter(|holding| holding.device.gpu == gpu.name));
+    here.sort_by_key(|holding| {
+        (holding.is_lent, &holding.namespace, &holding.pods, &holding.claim, holding.device.part)
+    });
     let owners = here.iter().filter(|holding| !holding.is_lent);
     let owned: f64 = owners.map(|holding| node.size_of(index, holding.device.part)).sum();
-    let piece = |it: &Holding| Piece {
-        device: it.device_name(),
-        r#type: it.device.part.kind(),
-        size: size(gpu, it.device.part),
-        gpus: if it.is_lent { (1.0 - owned).max(0.0) } else { node.size_of(index, it.device.part) },
-        namespace: it.namespace.clone(),
-        claim: it.claim.clone(),
-        pods: it.pods.clone(),
-        lent: it.is_lent,
-        lending: loans.of(it).cloned(),
+    let piece = |holding: &Holding| Piece {
+        device: holding.device_name(),
+        r#type: holding.device.part.kind(),
+        size: size(gpu, holding.device.part),
+        gpus: if holding.is_lent { (1.0 - owned).max(0.0) } else { node.size_of(index, holding.device.part) },
+        namespace: holding.namespace.clone(),
+        claim: holding.claim.clone(),
+        pods: holding.pods.clone(),
+        lent: holding.is_lent,
+        lending: loans.of(holding).cloned(),
     };
     let reservation = reservations.iter().find(|record| record.node == node.name && record.gpus.contains(&gpu.name));
-    let states = [
-        (gpu.fault().is_some(), "unhealthy"),
-        (gpu.unhealthy.as_deref() == Some(OCCUPIED), "occupied"),
-        (gpu.unhealthy.is_some(), "cordoned"),
-        (node.is_tainted(index), "tainted"),
-        (node.offline.is_some(), "offline"),
-        (gpu.is_excluded(), "excluded"),
-        (reservation.is_some() || node.saved & 1 << index != 0, "saved"),
-    ];
+    let state = if gpu.fault().is_some() {
+        "unhealthy"
+    } else if gpu.unhealthy.as_deref() == Some(OCCUPIED) {
+        "occupied"
+    } else if gpu.unhealthy.is_some() {
+        "cordoned"
+    } else if node.is_tainted(index) {
+        "tainted"
+    } else if node.offline.is_some() {
+        "offline"
+    } else if gpu.is_excluded() {
+        "excluded"
+    } else if reservation.is_some() || node.saved & (1 << index) != 0 {
+        "saved"
+    } else {
+        "ok"
+    };
     GpuView {
         index,
         name: gpu.name.clone(),
         uuid: gpu.uuid.clone(),
         model: gpu.product_name.clone(),
-        state: states.iter().find(|(holds, _)| *holds).map_or("ok", |(_, state)| state),
-        saved_for: reservation.map(crate::reservations::pod_of),
+        state,
+        reserved_for: reservation.map(crate::reservations::pod_of),
         fault: gpu.fault().map(String::from),
         capacity,
         columns: layout::columns(gpu, &Vec::from_iter(here.iter().map(|holding| holding.device.part))),
@@ -179,14 +193,13 @@ fn report(snapshot: &Snapshot, only: &[String], namespace: Option<&str>) -> Repo
         }
         report.capacity += capacity;
         if namespace.is_none() || !gpus.is_empty() {
-            let (driver_version, cuda_version) = (status.driver.version.clone(), status.driver.cuda_version.clone());
             let noted =
                 status.checks.iter().filter(|check| [CHECK_UNCLAIMED, CHECK_UNDESCRIBED].contains(&&*check.name));
             report.nodes.push(NodeView {
                 notes: noted.map(|check| check.message.clone()).collect(),
                 name: name.clone(),
-                driver_version,
-                cuda_version,
+                driver_version: status.driver.version.clone(),
+                cuda_version: status.driver.cuda_version.clone(),
                 offline: node.offline.clone(),
                 capacity,
                 gpus,

@@ -16,15 +16,15 @@ use tessera_api::names::{ANNOTATION_COMMAND, EVENT_REFUSED, EVENT_RESTORED, EVEN
 use crate::Passed;
 use crate::cluster::{Cluster, checked, code, list, said};
 use crate::evict::evict;
+use crate::holdings::{self, Holding};
 use crate::loans::Loans;
 use crate::output::{count, duration, plain, print};
-use crate::snapshot::{self, Holding};
 
 const POLL: Duration = Duration::from_millis(300);
 const LIST_CLAIMS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
-pub struct Patience {
+pub struct Wait {
     /// Stop waiting after this long; 0 never does
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "3m")]
     timeout: Duration,
@@ -36,7 +36,7 @@ pub struct Suspend {
     #[arg(value_name = "POD")]
     pod: String,
     #[command(flatten)]
-    patience: Patience,
+    wait: Wait,
 }
 
 #[derive(Args)]
@@ -48,7 +48,7 @@ pub struct Resume {
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    patience: Patience,
+    wait: Wait,
 }
 
 /// The pod's events that could answer the command.
@@ -60,8 +60,8 @@ async fn answers(cluster: &Cluster, pod: &Pod, command: Command) -> anyhow::Resu
     list(&cluster.within(&pod.namespace().unwrap_or_default()), about, is_answer).await
 }
 
-/// Says how it went.
-async fn give(cluster: &Cluster, pod: &Pod, command: Command, timeout: Duration) -> anyhow::Result<Passed> {
+/// Annotates the pod with the command, waits for the plugin's answer, and prints it.
+async fn send_command(cluster: &Cluster, pod: &Pod, command: Command, timeout: Duration) -> anyhow::Result<Passed> {
     let namespace = pod.namespace().unwrap_or_default();
     let title = format!("pod {namespace}/{}", pod.name_any());
     let earlier = BTreeSet::from_iter(answers(cluster, pod, command).await?.iter().map(Event::resource_version));
@@ -73,16 +73,17 @@ async fn give(cluster: &Cluster, pod: &Pod, command: Command, timeout: Duration)
         tokio::time::sleep(POLL).await;
         let all = answers(cluster, pod, command).await?;
         let Some(answer) = all.iter().find(|event| !earlier.contains(&event.resource_version())) else { continue };
-        let is_done = answer.reason.as_deref() != Some(EVENT_REFUSED);
-        let outcome = match command {
-            _ if !is_done => format!(": {}", plain(answer.message.as_deref().unwrap_or_default())),
-            Command::Suspend => " suspended".into(),
-            _ => " resumed".into(),
-        };
-        return print(&format!("{title}{outcome}\n")).map(|()| is_done);
+        if answer.reason.as_deref() == Some(EVENT_REFUSED) {
+            print(&format!("{title}: {}\n", plain(answer.message.as_deref().unwrap_or_default())))?;
+            return Ok(false);
+        }
+        let outcome = if command == Command::Suspend { "suspended" } else { "resumed" };
+        print(&format!("{title} {outcome}\n"))?;
+        return Ok(true);
     }
     let advice = "see `kubectl gpu why`, and whether the Helm value lending.enabled is set";
-    print(&format!("{title}: its node has not answered yet, and the command stands; {advice}\n")).map(|()| false)
+    print(&format!("{title}: its node has not answered yet, and the command stands; {advice}\n"))?;
+    Ok(false)
 }
 
 async fn command_pod(cluster: &Cluster, name: &str, command: Command, timeout: Duration) -> anyhow::Result<Passed> {
@@ -91,32 +92,34 @@ async fn command_pod(cluster: &Cluster, name: &str, command: Command, timeout: D
     let pod = cluster.scoped::<Pod>().get_opt(name).await.map_err(said)?;
     let pod =
         pod.with_context(|| format!("there is no pod {name} in {}; check the name, or pass -n", cluster.scope()))?;
-    let holdings = snapshot::holdings(&cluster.scoped()).await?;
+    let holdings = holdings::read(&cluster.scoped()).await?;
     let has_gpu = holdings.iter().any(|holding| !holding.admin && holding.pods.iter().any(|user| user == name));
     let is_running = pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"));
     ensure!(has_gpu && is_running, "pod {name} is not running on a GPU; see `kubectl gpu why {name}`");
-    give(cluster, &pod, command, timeout).await
+    send_command(cluster, &pod, command, timeout).await
+}
+
+/// Passes too if the pod has gone.
+async fn restore_one(cluster: &Cluster, owner: &Participant, timeout: Duration) -> anyhow::Result<Passed> {
+    let pods = cluster.within::<Pod>(checked("a plugin's report", &owner.namespace)?);
+    match pods.get_opt(checked("a plugin's report", &owner.pod)?).await.map_err(said)? {
+        Some(pod) => send_command(cluster, &pod, Command::Resume, timeout).await,
+        None => Ok(true),
+    }
 }
 
 /// Tells these owners to resume, all at once.
 pub async fn restore<'a>(cluster: &Cluster, pods: impl Iterator<Item = &'a Participant>, timeout: Duration) -> Passed {
-    let restore_one = async |owner: &Participant| {
-        let pods = cluster.within::<Pod>(checked("a plugin's report", &owner.namespace)?);
-        match pods.get_opt(checked("a plugin's report", &owner.pod)?).await.map_err(said)? {
-            Some(pod) => give(cluster, &pod, Command::Resume, timeout).await,
-            None => Ok(true),
+    let restore_or_warn = async |owner: &Participant| match restore_one(cluster, owner, timeout).await {
+        Ok(passed) => passed,
+        Err(error) => {
+            let warning = format!("pod {}/{} is not resumed: {error:#}", owner.namespace, owner.pod);
+            eprintln!("warning: {}", plain(&warning));
+            false
         }
     };
-    let tell_failure = async |owner: &Participant| {
-        restore_one(owner).await.unwrap_or_else(|error| {
-            eprintln!(
-                "warning: {}",
-                plain(&format!("pod {}/{} is not resumed: {error:#}", owner.namespace, owner.pod))
-            );
-            false
-        })
-    };
-    !futures::future::join_all(pods.map(tell_failure)).await.contains(&false)
+    let outcomes = futures::future::join_all(pods.map(restore_or_warn)).await;
+    outcomes.into_iter().all(|passed| passed)
 }
 
 /// A guest has agreed to go at any time, so no disruption budget keeps it.
@@ -127,11 +130,11 @@ pub async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> any
         Err(error) if code(&error) == Some(429) => {
             let this_one =
                 DeleteParams::default().preconditions(Preconditions { uid: Some(uid), resource_version: None });
-            pods.delete(name, &this_one).await.map(drop)
+            pods.delete(name, &this_one).await.map_err(said)?;
         }
-        other => other,
+        Err(error) => return Err(said(error)),
+        Ok(()) => {}
     }
-    .map_err(said)?;
     print(&format!("evicting guest {namespace}/{name}\n"))
 }
 
@@ -141,7 +144,7 @@ async fn wait_until_gone(cluster: &Cluster, guests: &[Holding], timeout: Duratio
     let mut left = Vec::from_iter(guests);
     while !left.is_empty() && (timeout.is_zero() || start.elapsed() < timeout) {
         tokio::time::sleep(LIST_CLAIMS_EVERY).await;
-        let holdings = snapshot::holdings(&cluster.all()).await?;
+        let holdings = holdings::read(&cluster.all()).await?;
         let lent = holdings.iter().filter(|holding| holding.is_lent);
         let lent = BTreeSet::from_iter(lent.map(|holding| (&holding.namespace, &holding.claim)));
         left.retain(|guest| lent.contains(&(&guest.namespace, &guest.claim)));
@@ -162,13 +165,13 @@ async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<P
     let loans = loans.context("you may not list Tessera's Leases; the ClusterRole tessera-viewer has the right")?;
     let idle = loans.participants().filter(|pod| pod.is_away() || pod.standing == Standing::Lendable);
     let mut passed = restore(cluster, idle, timeout).await;
-    for (node, _) in
-        loans.0.iter().filter(|(_, report)| report.pods.iter().any(|pod| pod.standing == Standing::Unknown))
-    {
-        eprintln!("warning: the plugin of node {} does not report; see `kubectl gpu doctor`", plain(node));
-        passed = false;
+    for (node, report) in &loans.0 {
+        if report.pods.iter().any(|pod| pod.standing == Standing::Unknown) {
+            eprintln!("warning: the plugin of node {} does not report; see `kubectl gpu doctor`", plain(node));
+            passed = false;
+        }
     }
-    let mut guests = snapshot::holdings(&cluster.all()).await?;
+    let mut guests = holdings::read(&cluster.all()).await?;
     guests.retain(|holding| holding.is_lent);
     for (namespace, name) in guests.iter().flat_map(|guest| guest.pods.iter().map(|pod| (&guest.namespace, pod))) {
         if let Err(error) = remove_guest(cluster, namespace, name).await {
@@ -176,7 +179,9 @@ async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<P
             passed = false;
         }
     }
-    passed = passed && wait_until_gone(cluster, &guests, timeout).await?;
+    if passed {
+        passed = wait_until_gone(cluster, &guests, timeout).await?;
+    }
     let owners = loans.participants().filter(|pod| pod.is_away()).count();
     let outcome = if passed { "Every loan has ended" } else { "Not every loan has ended" };
     print(&format!(
@@ -187,13 +192,13 @@ async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<P
     Ok(passed)
 }
 
-pub async fn suspend(cluster: &Cluster, Suspend { pod, patience }: &Suspend) -> anyhow::Result<Passed> {
-    command_pod(cluster, pod, Command::Suspend, patience.timeout).await
+pub async fn suspend(cluster: &Cluster, Suspend { pod, wait }: &Suspend) -> anyhow::Result<Passed> {
+    command_pod(cluster, pod, Command::Suspend, wait.timeout).await
 }
 
-pub async fn resume(cluster: &Cluster, Resume { pod, patience, .. }: &Resume) -> anyhow::Result<Passed> {
+pub async fn resume(cluster: &Cluster, Resume { pod, wait, .. }: &Resume) -> anyhow::Result<Passed> {
     match pod {
-        Some(pod) => command_pod(cluster, pod, Command::Resume, patience.timeout).await,
-        None => end_all_loans(cluster, patience.timeout).await,
+        Some(pod) => command_pod(cluster, pod, Command::Resume, wait.timeout).await,
+        None => end_all_loans(cluster, wait.timeout).await,
     }
 }

@@ -10,23 +10,23 @@ mod workload;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use k8s_openapi::api::core::v1::{Event, Namespace, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Event, Namespace, Pod, PodResourceClaim, PodSpec};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::ResourceExt;
-use kube::api::{ListParams, PartialObjectMeta};
+use kube::api::ListParams;
 use serde_json::json;
 use tessera_allocator::lint::misspelt_names;
 use tessera_api::names::LABEL_TRANSLATE;
 use tessera_api::pods::is_gated;
 use tessera_scheduler::{Key, Version};
 
-use self::answer::{Answer, Facts, State, asks_in_vain, old_names};
+use self::answer::{Answer, Facts, State, asks_for_unserved_resource, old_names};
 use self::target::{Target, Workload};
 use self::verdict::Verdict;
 use crate::cluster::{Cluster, code, list, said};
 use crate::loans::Loans;
 use crate::output::{BOLD, Format, Output, count, paint, plain};
-use crate::world::{Purpose, Sight, World};
+use crate::world::{Access, Purpose, World};
 
 const MOST_PODS: usize = 50;
 /// How many of a group of alike pods are named.
@@ -41,7 +41,8 @@ pub struct Arguments {
     output: Output,
 }
 
-async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
+/// Oldest first.
+async fn events_of(cluster: &Cluster, pod: &Pod) -> anyhow::Result<Vec<Event>> {
     let namespace = pod.namespace().unwrap_or_default();
     let about = ListParams::default().fields(&format!("involvedObject.uid={}", pod.uid().unwrap_or_default()));
     let mut events: Vec<Event> = list(&cluster.within(&namespace), about, Some).await?;
@@ -50,36 +51,51 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
         let last_seen = event.last_timestamp.as_ref().map(|time| time.0);
         (last_seen.or(event.event_time.as_ref().map(|time| time.0)), Version::of(&event.metadata).number)
     });
-    let (mut claims, mut idle_templates) = (Vec::new(), Vec::new());
+    Ok(events)
+}
+
+/// The claim behind one of the pod's entries, if it exists. One that the user may not read is returned empty.
+async fn claim_of(cluster: &Cluster, pod: &Pod, entry: &PodResourceClaim) -> anyhow::Result<Option<ResourceClaim>> {
+    let mut statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
+    let generated =
+        statuses.find(|status| status.name == entry.name).and_then(|status| status.resource_claim_name.as_ref());
+    let Some(name) = entry.resource_claim_name.as_ref().or(generated) else { return Ok(None) };
+    match cluster.within::<ResourceClaim>(&pod.namespace().unwrap_or_default()).get_opt(name).await {
+        Ok(claim) => Ok(claim),
+        // Without the right to read claims, the events must do.
+        Err(error) if code(&error) == Some(403) => Ok(Some(ResourceClaim::default())),
+        Err(error) => Err(said(error)),
+    }
+}
+
+/// False too if the namespace cannot be read.
+async fn asks_for_translation(cluster: &Cluster, namespace: &str) -> bool {
+    let Ok(namespace) = cluster.all::<Namespace>().get_metadata(namespace).await else { return false };
+    namespace.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true")
+}
+
+async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
+    let namespace = pod.namespace().unwrap_or_default();
+    let events = events_of(cluster, &pod).await?;
+    let mut claims = Vec::new();
+    let mut unused_templates = Vec::new();
     for entry in pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten()) {
-        let mut statuses = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
-        let name = entry
-            .resource_claim_name
-            .clone()
-            .or_else(|| statuses.find(|it| it.name == entry.name)?.resource_claim_name.clone());
-        let claim = match name {
-            Some(name) => match cluster.within::<ResourceClaim>(&namespace).get_opt(&name).await {
-                Ok(claim) => claim,
-                // Without the right to read claims, the events must do.
-                Err(error) if code(&error) == Some(403) => Some(ResourceClaim::default()),
-                Err(error) => return Err(said(error)),
-            },
-            None => None,
-        };
-        if let Some(name) = entry.resource_claim_template_name.as_ref().filter(|_| claim.is_none()) {
-            let template = cluster.within::<ResourceClaimTemplate>(&namespace).get_metadata(name).await;
-            idle_templates.extend(template.is_ok().then(|| name.clone()));
+        let claim = claim_of(cluster, &pod, entry).await?;
+        if claim.is_none()
+            && let Some(name) = &entry.resource_claim_template_name
+            && cluster.within::<ResourceClaimTemplate>(&namespace).get_metadata(name).await.is_ok()
+        {
+            unused_templates.push(name.clone());
         }
         claims.push((entry.clone(), claim));
     }
-    let has_label = |it: PartialObjectMeta<Namespace>| it.labels().get(LABEL_TRANSLATE).is_some_and(|it| it == "true");
-    let translates = pod.spec.as_ref().is_some_and(|spec| !old_names(spec).is_empty())
-        && cluster.all().get_metadata(&namespace).await.is_ok_and(has_label);
+    let has_old_names = pod.spec.as_ref().is_some_and(|spec| !old_names(spec).is_empty());
+    let translates = has_old_names && asks_for_translation(cluster, &namespace).await;
     let loans = match pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) {
         Some(node) => Loans::of_node(cluster, node).await?,
         None => None,
     };
-    Ok(Facts { pod, claims, events, idle_templates, translates, loans })
+    Ok(Facts { pod, claims, events, unused_templates, translates, loans })
 }
 
 /// The cluster as the controller sees it. That takes the rights of `fit`.
@@ -87,7 +103,7 @@ async fn world_of(cluster: &Cluster, unexplained: &[&Facts]) -> anyhow::Result<W
     let pods = Vec::from_iter(unexplained.iter().map(|facts| &facts.pod));
     let claims = Vec::from_iter(unexplained.iter().flat_map(|facts| facts.unallocated()));
     let world = World::read(cluster, &pods, &claims, Purpose::Placing).await?;
-    ensure!(world.volumes != Sight::Forbidden && world.other_devices != Sight::Forbidden, world.notes.join(" "));
+    ensure!(world.volumes != Access::Forbidden && world.other_devices != Access::Forbidden, world.notes.join(" "));
     for note in &world.notes {
         eprintln!("warning: {note}");
     }
@@ -131,29 +147,33 @@ fn oldest(mut pods: Vec<Pod>) -> Vec<Pod> {
 
 fn text(answer: &Answer, wide: bool) -> String {
     let mut text = paint(BOLD, format!("{}/{} {}", answer.namespace, answer.pod, plain(&answer.headline))) + "\n";
-    text.extend(
-        answer
-            .explanation
-            .iter()
-            .flat_map(|it| it.split_inclusive(if it.starts_with("kube-scheduler") { "\n" } else { ". " }))
-            .map(|it| format!("  {}\n", plain(it.trim_end()))),
-    );
-    text.extend(answer.scheduler.iter().filter(|_| wide).map(|it| format!("  kube-scheduler says: {}\n", plain(it))));
-    text.extend(answer.next.iter().map(|next| format!("{} {}\n", paint(BOLD, "Next:"), plain(next))));
+    for paragraph in &answer.explanation {
+        // Each of Tessera's sentences gets a line. kube-scheduler's message keeps its own lines.
+        let separator = if paragraph.starts_with("kube-scheduler") { "\n" } else { ". " };
+        for line in paragraph.split_inclusive(separator) {
+            text += &format!("  {}\n", plain(line.trim_end()));
+        }
+    }
+    if wide && let Some(message) = &answer.scheduler {
+        text += &format!("  kube-scheduler says: {}\n", plain(message));
+    }
+    if let Some(next) = &answer.next {
+        text += &format!("{} {}\n", paint(BOLD, "Next:"), plain(next));
+    }
     text
 }
 
-/// One answer for each group of alike pods.
-fn text_of_groups(explained: &[(Facts, Answer)], wide: bool) -> Vec<String> {
-    let mut groups: Vec<(String, &Answer, Vec<&str>)> = Vec::new();
-    for (facts, answer) in explained {
-        let gist = facts.gist(answer);
-        match groups.iter_mut().find(|(other, ..)| *other == gist) {
-            Some((.., others)) => others.push(&answer.pod),
-            None => groups.push((gist, answer, Vec::new())),
-        }
-    }
-    let describe = |(_, first, others): &(String, &Answer, Vec<&str>)| {
+/// Pods whose answers differ only in their own names.
+struct Group<'a> {
+    gist: String,
+    first: &'a Answer,
+    /// The names of the other pods.
+    others: Vec<&'a str>,
+}
+
+impl Group<'_> {
+    fn text(&self, wide: bool) -> String {
+        let Group { first, others, .. } = self;
         let mut text = text(first, wide);
         if !others.is_empty() {
             let named = if wide { others.len() } else { others.len().min(MOST_NAMES) };
@@ -165,8 +185,20 @@ fn text_of_groups(explained: &[(Facts, Answer)], wide: bool) -> Vec<String> {
             );
         }
         text
-    };
-    groups.iter().map(describe).collect()
+    }
+}
+
+/// One answer for each group of alike pods.
+fn text_of_groups(explained: &[(Facts, Answer)], wide: bool) -> Vec<String> {
+    let mut groups: Vec<Group> = Vec::new();
+    for (facts, answer) in explained {
+        let gist = facts.gist(answer);
+        match groups.iter_mut().find(|group| group.gist == gist) {
+            Some(group) => group.others.push(&answer.pod),
+            None => groups.push(Group { gist, first: answer, others: Vec::new() }),
+        }
+    }
+    groups.iter().map(|group| group.text(wide)).collect()
 }
 
 async fn of_workload(cluster: &Cluster, workload: &Workload, format: Format) -> anyhow::Result<()> {
@@ -207,13 +239,17 @@ pub async fn run(cluster: &Cluster, Arguments { target, output }: &Arguments) ->
             pods
         }
         None => {
-            let asking = |pod: Pod| (pod.spec.as_ref().is_some_and(wants_gpus) || asks_in_vain(&pod)).then_some(pod);
+            let asking = |pod: Pod| {
+                (pod.spec.as_ref().is_some_and(wants_gpus) || asks_for_unserved_resource(&pod)).then_some(pod)
+            };
             list(&cluster.scoped(), ListParams::default().fields("status.phase=Pending"), asking).await?
         }
     };
     let answers = Vec::from_iter(explain(cluster, oldest(pods)).await?.into_iter().map(|(_, answer)| answer));
-    output.format.show(&json!({"items": answers}), |wide| match answers.is_empty() {
-        true => format!("No pod waits for a GPU in {}.\n", cluster.scope()),
-        false => Vec::from_iter(answers.iter().map(|answer| text(answer, wide))).join("\n"),
+    output.format.show(&json!({"items": answers}), |wide| {
+        if answers.is_empty() {
+            return format!("No pod waits for a GPU in {}.\n", cluster.scope());
+        }
+        Vec::from_iter(answers.iter().map(|answer| text(answer, wide))).join("\n")
     })
 }

@@ -5,7 +5,7 @@
 
 mod storage;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::fmt::Debug;
 use std::time::Instant;
 
@@ -24,11 +24,11 @@ use tessera_scheduler::{Examination, GangKeys, Key, Moves, Observed, Reservation
 
 pub use self::storage::Storage;
 use crate::cluster::{Cluster, list, list_if_allowed};
-use crate::{budgets, reservations, snapshot, taint_rules};
+use crate::{budgets, heartbeats, holdings, reservations, taint_rules};
 
 /// Whether some kinds of object have been read.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sight {
+pub enum Access {
     NotNeeded,
     Forbidden,
     Read,
@@ -45,10 +45,10 @@ pub enum Purpose {
 pub struct World {
     pub scheduler: Scheduler,
     pub classes: Catalog,
-    pub volumes: Sight,
+    pub volumes: Access,
     pub storage: Storage,
     /// Other drivers' ResourceSlices.
-    pub other_devices: Sight,
+    pub other_devices: Access,
     /// What could not be read, and is therefore not judged.
     pub notes: Vec<String>,
     reservations: Vec<ReservationRecord>,
@@ -94,22 +94,22 @@ fn classes_of(claim: &ResourceClaim) -> Vec<String> {
 }
 
 impl Reader<'_> {
-    /// Returns nothing to keep, as a listing wants it.
+    /// Shows an object to the scheduler. It returns `None`, so that a listing that calls it keeps nothing.
     fn observe(&self, object: &impl Observed) -> Option<()> {
         self.scheduler.borrow_mut().observe(object, Instant::now());
         None
     }
 
     /// Notes that `what` is not judged, for want of the right to list `kinds`.
-    fn forbidden(&self, kinds: &str, what: &str) -> Sight {
+    fn forbidden(&self, kinds: &str, what: &str) -> Access {
         self.notes.borrow_mut().push(format!(
             "Not judged: {what}, since you may not list {kinds}. The ClusterRole tessera-viewer has that right."
         ));
-        Sight::Forbidden
+        Access::Forbidden
     }
 
     /// Reads a kind without which `what` cannot be judged. `look` sees each object first.
-    async fn optional<K>(&self, params: ListParams, what: &str, mut look: impl FnMut(&K)) -> anyhow::Result<Sight>
+    async fn optional<K>(&self, params: ListParams, what: &str, mut look: impl FnMut(&K)) -> anyhow::Result<Access>
     where
         K: Resource<DynamicType = ()> + Observed + Clone + Debug + DeserializeOwned,
     {
@@ -118,7 +118,7 @@ impl Reader<'_> {
             self.observe(&object)
         };
         Ok(match list_if_allowed(&self.cluster.all(), params, take).await? {
-            Some(_) => Sight::Read,
+            Some(_) => Access::Read,
             None => self.forbidden(&K::plural(&()), what),
         })
     }
@@ -127,16 +127,18 @@ impl Reader<'_> {
     where
         K: Resource<DynamicType = ()> + Observed + Clone + Debug + DeserializeOwned,
     {
-        list(&self.cluster.all(), ListParams::default(), |object: K| self.observe(&object)).await.map(drop)
+        list(&self.cluster.all(), ListParams::default(), |object: K| self.observe(&object)).await?;
+        Ok(())
     }
 
     /// A holder claim uses no GPU. It is known by its label, since the user may not have named Tessera's namespace.
     async fn claims(&self) -> anyhow::Result<()> {
         let take = |claim: ResourceClaim| {
-            let is_holder = snapshot::held(&claim).iter().any(|holding| holding.is_holder);
+            let is_holder = holdings::of_claim(&claim).iter().any(|holding| holding.is_holder);
             if is_holder { None } else { self.observe(&claim) }
         };
-        list(&self.cluster.all(), ListParams::default(), take).await.map(drop)
+        list(&self.cluster.all(), ListParams::default(), take).await?;
+        Ok(())
     }
 
     async fn gpus(&self) -> anyhow::Result<()> {
@@ -144,7 +146,8 @@ impl Reader<'_> {
             observe_gpus(&mut self.scheduler.borrow_mut(), &node);
             None::<()>
         };
-        list(&self.cluster.all(), ListParams::default(), take).await.map(drop)
+        list(&self.cluster.all(), ListParams::default(), take).await?;
+        Ok(())
     }
 
     /// Returns whether there are any.
@@ -168,26 +171,27 @@ impl Reader<'_> {
 
     /// The labels of namespaces count only for budgets, and if some pod has an affinity for or against other pods.
     async fn pods_and_namespaces(&self, asking: &[&Pod]) -> anyhow::Result<()> {
-        let has_affinity = Cell::new(asking.iter().any(|pod| has_pod_affinity(pod)));
+        let mut has_affinity = asking.iter().any(|pod| has_pod_affinity(pod));
         let take = |pod: Pod| {
-            has_affinity.set(has_affinity.get() || has_pod_affinity(&pod));
+            has_affinity |= has_pod_affinity(&pod);
             self.observe(&pod)
         };
         let alive = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
         list(&self.cluster.all(), alive, take).await?;
-        if self.budgets().await? {
+        let has_budgets = self.budgets().await?;
+        if has_budgets {
             self.optional::<Namespace>(ListParams::default(), "the limits of teams", |_| ()).await?;
-        } else if has_affinity.get() {
+        } else if has_affinity {
             self.optional::<Namespace>(ListParams::default(), "the namespaceSelector of pod affinity", |_| ()).await?;
         }
         Ok(())
     }
 
-    /// The scheduler tells a silent plugin by watching its Lease, and here there is no time for that. So it is shown the
-    /// stale heartbeats, as those of plugins that have stopped.
+    /// The scheduler notices an expired heartbeat by watching its Lease, and here there is no time for that. So it is
+    /// shown only the expired ones, with no renewal time, as a plugin that has stopped leaves them.
     async fn leases(&self) -> anyhow::Result<Vec<ReservationRecord>> {
         let take = |mut heartbeat: Lease| {
-            snapshot::silent_node(&heartbeat)?;
+            heartbeats::expired_node(&heartbeat)?;
             heartbeat.spec.as_mut()?.renew_time = None;
             self.observe(&heartbeat)
         };
@@ -216,10 +220,10 @@ impl Reader<'_> {
         Ok(())
     }
 
-    async fn other_devices(&self, classes: &Catalog, claims: &[&ResourceClaim]) -> anyhow::Result<Sight> {
+    async fn other_devices(&self, classes: &Catalog, claims: &[&ResourceClaim]) -> anyhow::Result<Access> {
         let has_foreign = claims.iter().flat_map(|claim| classes_of(claim)).any(|class| classes.is_foreign(&class));
         if !has_foreign && self.purpose == Purpose::Placing {
-            return Ok(Sight::NotNeeded);
+            return Ok(Access::NotNeeded);
         }
         let foreign = ListParams::default().fields(&format!("spec.driver!={DRIVER}"));
         self.optional::<ResourceSlice>(foreign, "claims on other drivers", |_| ()).await
@@ -266,7 +270,7 @@ impl World {
     }
 
     /// Has the scheduler keep off the GPUs that are reserved for any pod but this one.
-    pub fn heed_reservations(&mut self, pod: Option<&Key>) {
+    pub fn apply_reservations(&mut self, pod: Option<&Key>) {
         for record in reservations::kept_from(&self.reservations, pod) {
             self.scheduler.heed(&record);
         }
@@ -274,7 +278,7 @@ impl World {
 
     /// What the controller would decide for a pod of the cluster.
     pub fn examine(&mut self, pod: &Key) -> Examination {
-        self.heed_reservations(Some(pod));
+        self.apply_reservations(Some(pod));
         self.scheduler.examine(pod)
     }
 
@@ -301,9 +305,9 @@ impl World {
         World {
             classes: scheduler.admission().classes(),
             scheduler,
-            volumes: Sight::Read,
+            volumes: Access::Read,
             storage: Storage::default(),
-            other_devices: Sight::Read,
+            other_devices: Access::Read,
             notes: Vec::new(),
             reservations,
         }

@@ -18,7 +18,7 @@ use crate::evict::evict;
 use crate::output::{plain, print};
 
 /// The controller reads new reservations once a second.
-const TIME_TO_BE_HEEDED: Duration = Duration::from_secs(3);
+const CONTROLLER_DELAY: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_secs(1);
 
 async fn evict_for(cluster: &Cluster, planned: &Move, dry_run: bool) -> anyhow::Result<()> {
@@ -30,8 +30,8 @@ async fn evict_for(cluster: &Cluster, planned: &Move, dry_run: bool) -> anyhow::
 /// The UIDs of the pods that the owner has on nodes.
 async fn bound_pods(cluster: &Cluster, namespace: &str, owner: &str) -> anyhow::Result<Vec<String>> {
     let bound = ListParams::default().fields("spec.nodeName!=,status.phase!=Failed");
-    let is_owners = |pod: Pod| if controller_of(&pod.metadata)?.uid == owner { pod.metadata.uid } else { None };
-    list(&cluster.within(namespace), bound, is_owners).await
+    let uid_if_owned = |pod: Pod| if controller_of(&pod.metadata)?.uid == owner { pod.metadata.uid } else { None };
+    list(&cluster.within(namespace), bound, uid_if_owned).await
 }
 
 /// A move that has begun: its pod's owner, and how many pods that had on nodes.
@@ -43,8 +43,8 @@ struct Underway<'a> {
 
 impl Underway<'_> {
     async fn is_done(&self, cluster: &Cluster) -> anyhow::Result<bool> {
-        let now = bound_pods(cluster, &self.planned.namespace, &self.owner).await?;
-        Ok(now.len() >= self.pods && now.iter().all(|uid| **uid != *self.planned.version.uid))
+        let bound = bound_pods(cluster, &self.planned.namespace, &self.owner).await?;
+        Ok(bound.len() >= self.pods && bound.iter().all(|uid| **uid != *self.planned.version.uid))
     }
 }
 
@@ -55,7 +55,7 @@ async fn evict_and_wait<'a>(
     timeout: Duration,
     say: &impl Fn(String) -> anyhow::Result<()>,
 ) -> anyhow::Result<Vec<&'a Move>> {
-    tokio::time::sleep(TIME_TO_BE_HEEDED).await;
+    tokio::time::sleep(CONTROLLER_DELAY).await;
     let mut underway = Vec::new();
     for planned in moves {
         let pod = cluster.within::<Pod>(&planned.namespace).get_metadata_opt(&planned.pod).await.map_err(said)?;
@@ -102,7 +102,7 @@ pub async fn make_moves(
         evict_for(cluster, planned, true).await.context("nothing was moved")?;
     }
     let name = object_name(node, &format!("defrag-{}", Timestamp::now().as_millisecond()));
-    let seconds = (timeout + 2 * TIME_TO_BE_HEEDED).as_secs();
+    let seconds = (timeout + 2 * CONTROLLER_DELAY).as_secs();
     let record = ReservationRecord::by_hand(name, node.into(), report.gpus.iter().cloned().collect(), seconds);
     let leases = cluster.within::<Lease>(&cluster.own_namespace);
     let created = leases.create(&PostParams::default(), &record.lease()).await.map_err(said);
@@ -110,17 +110,16 @@ pub async fn make_moves(
         .with_context(|| format!("nothing was moved: reserving the GPUs takes a Lease in {}", cluster.own_namespace))?;
 
     let unfinished = evict_and_wait(cluster, &report.moves, timeout, &say).await;
-    match leases.delete(&record.name, &DeleteParams::default()).await {
-        Err(error) if code(&error) != Some(404) => {
-            eprintln!("warning: {:#}; run `kubectl gpu release {node}`", said(error))
-        }
-        _ => {}
+    let deleted = leases.delete(&record.name, &DeleteParams::default()).await;
+    if let Err(error) = deleted
+        && code(&error) != Some(404)
+    {
+        eprintln!("warning: {:#}; run `kubectl gpu release {node}`", said(error));
     }
-    match unfinished?.last() {
-        None => say(format!("{node} now has room for {}", report.request)).map(|()| true),
-        Some(Move { namespace, pod, .. }) => {
-            say(format!("pod {namespace}/{pod} has not been replaced in time; see `kubectl gpu why -n {namespace}`"))
-                .map(|()| false)
-        }
+    if let Some(Move { namespace, pod, .. }) = unfinished?.last() {
+        say(format!("pod {namespace}/{pod} has not been replaced in time; see `kubectl gpu why -n {namespace}`"))?;
+        return Ok(false);
     }
+    say(format!("{node} now has room for {}", report.request))?;
+    Ok(true)
 }

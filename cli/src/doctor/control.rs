@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::PodSpec;
+use tessera_allocator::Catalog;
 use tessera_api::gpunode::Check;
 use tessera_api::names::{CLASSES, CONTROLLER, PLUGIN};
 
@@ -17,43 +18,44 @@ const GATES: [&str; 5] = [
     "ResourceHealthStatus",
 ];
 
+async fn api_server_metrics(cluster: &Cluster) -> Option<String> {
+    let request = http::Request::get("/metrics").body(Vec::new()).ok()?;
+    cluster.client.request_text(request).await.ok()
+}
+
 async fn features(cluster: &Cluster) -> Check {
-    let metrics =
-        async { cluster.client.request_text(http::Request::get("/metrics").body(Vec::new()).ok()?).await.ok() };
-    let Some(metrics) = metrics.await else {
+    let Some(metrics) = api_server_metrics(cluster).await else {
         return Check::ok("features", "not known, since you may not read /metrics; Tessera needs no gate");
     };
-    let lines = Vec::from_iter(
+    let enabled = Vec::from_iter(
         metrics.lines().filter(|line| line.starts_with("kubernetes_feature_enabled") && line.ends_with(" 1")),
     );
-    let on =
-        Vec::from_iter(GATES.into_iter().filter(|gate| lines.iter().any(|line| line.contains(&format!("\"{gate}\"")))));
-    Check::ok(
-        "features",
-        if on.is_empty() {
-            "no optional DRA gate is on, and none is needed".into()
-        } else {
-            format!("on: {}", on.join(", "))
-        },
-    )
+    let is_on = |gate: &&str| enabled.iter().any(|line| line.contains(&format!("\"{gate}\"")));
+    let on = Vec::from_iter(GATES.into_iter().filter(is_on));
+    if on.is_empty() {
+        Check::ok("features", "no optional DRA gate is on, and none is needed")
+    } else {
+        Check::ok("features", format!("on: {}", on.join(", ")))
+    }
 }
 
 fn controller(deployment: Option<Deployment>, namespace: &str) -> Check {
-    let wanted = deployment.as_ref().and_then(|it| it.spec.replicas).unwrap_or(0);
-    let ready = deployment.and_then(|it| it.status?.ready_replicas).unwrap_or(0);
-    let (message, look) = (
-        format!("{ready} of {wanted} replicas are ready"),
-        format!("see `kubectl -n {namespace} describe pods -l app.kubernetes.io/name={CONTROLLER}`"),
-    );
-    match ready {
-        _ if wanted == 0 => Check::warning(
+    let wanted = deployment.as_ref().and_then(|deployment| deployment.spec.replicas).unwrap_or(0);
+    let ready = deployment.and_then(|deployment| deployment.status?.ready_replicas).unwrap_or(0);
+    let message = format!("{ready} of {wanted} replicas are ready");
+    let fix = format!("see `kubectl -n {namespace} describe pods -l app.kubernetes.io/name={CONTROLLER}`");
+    if wanted == 0 {
+        Check::warning(
             "controller",
             "it is off, so there are no shares and no explanations",
             "set the Helm value controller.replicas to 2",
-        ),
-        0 => Check::error("controller", message, look),
-        _ if ready < wanted => Check::warning("controller", message, look),
-        _ => Check::ok("controller", message),
+        )
+    } else if ready == 0 {
+        Check::error("controller", message, fix)
+    } else if ready < wanted {
+        Check::warning("controller", message, fix)
+    } else {
+        Check::ok("controller", message)
     }
 }
 
@@ -85,6 +87,19 @@ fn plugin(set: &DaemonSet, namespace: &str) -> Check {
     }
 }
 
+fn classes(catalog: &Catalog) -> Check {
+    let is_missing = |name: &&str| catalog.class_names().all(|existing| existing != *name);
+    let missing = Vec::from_iter(CLASSES.iter().map(|(name, _)| *name).filter(is_missing));
+    if missing.is_empty() {
+        return Check::ok("classes", format!("all {} DeviceClasses exist", CLASSES.len()));
+    }
+    Check::warning(
+        "classes",
+        format!("missing: {}", missing.join(", ")),
+        "run `helm upgrade` with your values, which makes them again",
+    )
+}
+
 /// The specs of Tessera's pods.
 pub struct Installed {
     pub plugin: PodSpec,
@@ -93,7 +108,8 @@ pub struct Installed {
 }
 
 pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<Installed>)> {
-    let (version, namespace) = (cluster.client.apiserver_version().await.map_err(said)?, &cluster.own_namespace);
+    let version = cluster.client.apiserver_version().await.map_err(said)?;
+    let namespace = &cluster.own_namespace;
     if cluster.client.list_api_group_resources("resource.k8s.io/v1").await.is_err() {
         return Ok((
             vec![Check::error(
@@ -116,18 +132,9 @@ pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<Inst
     let deployment = cluster.within::<Deployment>(namespace).get_opt(CONTROLLER).await.map_err(said)?;
     checks.push(controller(deployment.clone(), namespace));
     checks.push(plugin(&set, namespace));
-    let catalog = snapshot::catalog(cluster).await?;
-    let missing = Vec::from_iter(
-        CLASSES.iter().map(|(name, _)| *name).filter(|name| catalog.class_names().all(|it| it != *name)),
-    );
-    checks.push(match missing.is_empty() {
-        true => Check::ok("classes", format!("all {} DeviceClasses exist", CLASSES.len())),
-        false => Check::warning(
-            "classes",
-            format!("missing: {}", missing.join(", ")),
-            "run `helm upgrade` with your values, which makes them again",
-        ),
-    });
-    let controller = deployment.filter(|it| it.spec.replicas != Some(0)).and_then(|it| it.spec.template.spec);
+    checks.push(classes(&snapshot::catalog(cluster).await?));
+    let controller = deployment
+        .filter(|deployment| deployment.spec.replicas != Some(0))
+        .and_then(|deployment| deployment.spec.template.spec);
     Ok((checks, set.spec.template.spec.map(|plugin| Installed { plugin, controller })))
 }

@@ -40,8 +40,11 @@ pub fn pod(name: &str, image: &str) -> Value {
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
+/// Creates the pod's claim, and waits for the pod to end.
 async fn watch(cluster: &Cluster, namespace: &str, pod: &Pod) -> anyhow::Result<Check> {
-    let (pods, name, start) = (cluster.within::<Pod>(namespace), pod.name_any(), Instant::now());
+    let pods = cluster.within::<Pod>(namespace);
+    let name = pod.name_any();
+    let start = Instant::now();
     let claim =
         json!({"metadata": {"name": name, "ownerReferences": [pod.owner_ref(&())]}, "spec": {"devices": whole(1)}});
     cluster
@@ -51,14 +54,14 @@ async fn watch(cluster: &Cluster, namespace: &str, pod: &Pod) -> anyhow::Result<
         .map_err(said)?;
     loop {
         let Pod { spec, status, .. } = pods.get(&name).await.map_err(said)?;
-        let (bound, status) = (spec.is_some_and(|spec| spec.node_name.is_some()), status.unwrap_or_default());
-        let state = status.container_statuses.into_iter().flatten().find_map(|it| it.state).unwrap_or_default();
+        let bound = spec.is_some_and(|spec| spec.node_name.is_some());
+        let status = status.unwrap_or_default();
+        let state =
+            status.container_statuses.into_iter().flatten().find_map(|container| container.state).unwrap_or_default();
         let exit_code = state.terminated.as_ref().map(|end| end.exit_code);
-        let why = state
-            .terminated
-            .and_then(|it| it.message)
-            .or(state.waiting.and_then(|it| it.message.or(it.reason)))
-            .unwrap_or_default();
+        let why_ended = state.terminated.and_then(|terminated| terminated.message);
+        let why_waiting = state.waiting.and_then(|waiting| waiting.message.or(waiting.reason));
+        let why = why_ended.or(why_waiting).unwrap_or_default();
         match status.phase.as_deref() {
             Some("Succeeded") => {
                 return Ok(Check::ok(SMOKE, "a pod got a GPU through CDI, and CUDA made a context on it"));
@@ -69,9 +72,9 @@ async fn watch(cluster: &Cluster, namespace: &str, pod: &Pod) -> anyhow::Result<
             }
             Some("Failed") => {
                 let log = pods.logs(&name, &LogParams::default()).await.unwrap_or_default();
-                let said = format!("{why} {log}");
+                let output = format!("{why} {log}");
                 let (problem, fix) =
-                    said.trim().rsplit_once("; ").unwrap_or((said.trim(), "see the namespace's events"));
+                    output.trim().rsplit_once("; ").unwrap_or((output.trim(), "see the namespace's events"));
                 return Ok(Check::error(SMOKE, format!("CUDA failed in a pod: {problem:.300}"), format!("{fix:.200}")));
             }
             _ if !bound && start.elapsed() > PLACE_LIMIT => {
@@ -88,20 +91,17 @@ async fn watch(cluster: &Cluster, namespace: &str, pod: &Pod) -> anyhow::Result<
 /// Tessera's own image serves, since the node has it already.
 async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize) -> anyhow::Result<Check> {
     let name = format!("tessera-smoke-{}-{number}", std::process::id());
-    let mut it = pod(&name, plugin.containers.first().and_then(|it| it.image.as_deref()).unwrap_or_default());
-    require(&mut it["spec"], "matchFields", only_node(node));
-    it["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
-    // The kubelet may ask for them even though it has the image, and they exist only beside the plugin.
+    let image = plugin.containers.first().and_then(|container| container.image.as_deref()).unwrap_or_default();
+    let mut manifest = pod(&name, image);
+    require(&mut manifest["spec"], "matchFields", only_node(node));
+    manifest["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+    // The kubelet may ask for the pull secrets even though it has the image, and they exist only beside the plugin.
     let pull_secrets = plugin.image_pull_secrets.as_deref().unwrap_or_default();
     let namespace = if pull_secrets.is_empty() { &cluster.namespace } else { &cluster.own_namespace };
-    it["spec"]["imagePullSecrets"] = json!(pull_secrets);
+    manifest["spec"]["imagePullSecrets"] = json!(pull_secrets);
     let pods = cluster.within::<Pod>(namespace);
-    let outcome = watch(
-        cluster,
-        namespace,
-        &pods.create(&PostParams::default(), &serde_json::from_value(it)?).await.map_err(said)?,
-    )
-    .await;
+    let created = pods.create(&PostParams::default(), &serde_json::from_value(manifest)?).await.map_err(said)?;
+    let outcome = watch(cluster, namespace, &created).await;
     match pods.delete(&name, &DeleteParams::default()).await {
         Err(error) if code(&error) != Some(404) => Err(said(error)),
         _ => outcome,
@@ -109,9 +109,9 @@ async fn smoke_on(cluster: &Cluster, plugin: &PodSpec, node: &str, number: usize
 }
 
 pub async fn check(cluster: &Cluster, plugin: &PodSpec, nodes: BTreeSet<String>) -> Vec<(String, Check)> {
-    let one = |(number, node): (usize, String)| async move {
+    let check_node = |(number, node): (usize, String)| async move {
         let check = smoke_on(cluster, plugin, &node, number).await.unwrap_or_else(|error| not_tried(SMOKE, &error));
         (node, check)
     };
-    futures::stream::iter(nodes.into_iter().enumerate()).map(one).buffered(AT_ONCE).collect().await
+    futures::stream::iter(nodes.into_iter().enumerate()).map(check_node).buffered(AT_ONCE).collect().await
 }

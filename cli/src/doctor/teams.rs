@@ -60,8 +60,8 @@ fn of_quotas(quotas: &[ResourceQuota], limited: &[String]) -> Option<Check> {
 }
 
 fn of_budget(budget: &GpuBudget) -> impl Iterator<Item = Check> {
-    let amiss = budget.status.iter().flat_map(|status| &status.conditions).filter(|condition| condition.is_amiss());
-    amiss.map(|condition| {
+    let problems = budget.status.iter().flat_map(|status| &status.conditions).filter(|condition| condition.is_amiss());
+    problems.map(|condition| {
         let name = budget.name_any();
         Check::warning(
             "budget",
@@ -74,14 +74,15 @@ fn of_budget(budget: &GpuBudget) -> impl Iterator<Item = Check> {
 /// Findings only if something is wrong, and none about what the user may not list.
 pub async fn check(cluster: &Cluster) -> anyhow::Result<Vec<Check>> {
     let Some(budgets) = budgets::read(cluster).await? else { return Ok(Vec::new()) };
-    let is_limited = |namespace: Namespace| {
+    let name_if_limited = |namespace: Namespace| {
         let mut with_limit = budgets.iter().filter(|budget| budget.spec.limit.is_some());
         with_limit.any(|budget| budgets::selects(budget, namespace.labels())).then(|| namespace.name_any())
     };
     let mut checks = Vec::from_iter(budgets.iter().flat_map(of_budget));
     let quotas = list_if_allowed::<ResourceQuota, _>(&cluster.all(), ListParams::default(), Some).await?;
-    if let (Some(quotas), Some(mut limited)) =
-        (quotas, list_if_allowed(&cluster.all(), ListParams::default(), is_limited).await?)
+    let limited = list_if_allowed(&cluster.all(), ListParams::default(), name_if_limited).await?;
+    if let Some(quotas) = quotas
+        && let Some(mut limited) = limited
     {
         limited.push(cluster.own_namespace.clone());
         checks.extend(of_quotas(&quotas, &limited));

@@ -16,7 +16,8 @@ use crate::cluster::{Cluster, said};
 
 /// One of the schedulers whose pods the controller gates.
 fn served_scheduler(controller: &PodSpec) -> Option<&str> {
-    let mut words = controller.containers.iter().flat_map(|it| it.command.iter().chain(&it.args).flatten());
+    let mut words =
+        controller.containers.iter().flat_map(|container| container.command.iter().chain(&container.args).flatten());
     words.find_map(|word| word.strip_prefix("--schedulers=")?.split(',').next())
 }
 
@@ -30,6 +31,11 @@ fn advice(controller: &PodSpec) -> String {
         advice += ", which must have a client certificate from authentication.webhookClientCA";
     }
     advice
+}
+
+fn is_denied_by_tessera(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    status.message.contains("tessera.dev") && status.message.contains("denied")
 }
 
 async fn try_webhooks(cluster: &Cluster, controller: &PodSpec) -> anyhow::Result<Check> {
@@ -51,23 +57,17 @@ async fn try_webhooks(cluster: &Cluster, controller: &PodSpec) -> anyhow::Result
     let gated = admitted.spec.as_ref().is_some_and(is_gated);
     let bad =
         json!({"metadata": {"name": "tessera-doctor"}, "spec": {"devices": share(json!({"memory": "none"}), &[])}});
-    let refused = match cluster.within::<ResourceClaim>(namespace).create(&dry_run, &serde_json::from_value(bad)?).await
-    {
-        Err(kube::Error::Api(status))
-            if status.message.contains("tessera.dev") && status.message.contains("denied") =>
-        {
-            true
-        }
-        other => other.map(|_| false).map_err(said)?,
+    let created = cluster.within::<ResourceClaim>(namespace).create(&dry_run, &serde_json::from_value(bad)?).await;
+    let refused = match created {
+        Ok(_) => false,
+        Err(error) if is_denied_by_tessera(&error) => true,
+        Err(error) => return Err(said(error)),
     };
-    Ok(match gated && refused {
-        true => Check::ok("webhooks", "a trial pod was gated, and a bad claim refused"),
-        false => Check::error(
-            "webhooks",
-            "the API server does not reach them, so pods are neither packed nor translated",
-            advice(controller),
-        ),
-    })
+    if gated && refused {
+        return Ok(Check::ok("webhooks", "a trial pod was gated, and a bad claim refused"));
+    }
+    let message = "the API server does not reach them, so pods are neither packed nor translated";
+    Ok(Check::error("webhooks", message, advice(controller)))
 }
 
 pub async fn check(cluster: &Cluster, controller: &PodSpec) -> Check {

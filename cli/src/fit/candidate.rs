@@ -1,10 +1,11 @@
 //! The pod that `fit` copies, as it would be once its owner had made it and admission had seen it.
 
+use std::collections::BTreeSet;
+
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaim, PodSpec};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::ResourceExt;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tessera_allocator::lint::{Admission, admit};
 use tessera_allocator::requests::of_template;
@@ -13,7 +14,7 @@ use tessera_api::{legacy, pods};
 
 use super::volumes::Declared;
 use crate::cluster::{Cluster, checked, said};
-use crate::manifests::{Manifest, with_quantities_as_text};
+use crate::manifests::{Manifest, typed};
 
 const CLAIM: &str = "ResourceClaim";
 const TEMPLATE: &str = "ResourceClaimTemplate";
@@ -70,11 +71,6 @@ fn title(manifest: &Manifest) -> String {
 
 fn namespace_of<'a>(manifest: &'a Manifest, default: &'a str) -> anyhow::Result<&'a str> {
     checked("metadata.namespace", manifest.object["metadata"]["namespace"].as_str().unwrap_or(default))
-}
-
-/// Reads a part of a manifest. The error names the field.
-pub fn typed<T: DeserializeOwned>(value: Value) -> anyhow::Result<T> {
-    Ok(serde_path_to_error::deserialize(with_quantities_as_text(value))?)
 }
 
 /// The API server takes a limit for a missing request, and on the host's network a container's port for the host's.
@@ -176,9 +172,12 @@ impl Candidate {
         if owner.pods().len() > 1 {
             candidate.notes.push(format!("{} has several pod templates, and only the first is counted.", title(owner)));
         }
-        // Two entries that name one claim get one set of devices.
-        let mut named = std::collections::BTreeSet::new();
-        candidate.entries().retain(|entry| entry.resource_claim_name.clone().is_none_or(|name| named.insert(name)));
+        // Two entries that name one claim get one set of devices, so only the first is kept.
+        let mut named = BTreeSet::new();
+        candidate.entries().retain(|entry| match &entry.resource_claim_name {
+            Some(name) => named.insert(name.clone()),
+            None => true,
+        });
         for (entry, source) in candidate.missing_claims()? {
             if let Some(claim) = source.find(manifests) {
                 candidate.add_claim(&entry, &claim)?;

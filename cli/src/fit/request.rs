@@ -65,50 +65,96 @@ fn quantity(text: &str) -> Result<String, String> {
     text.parse::<Quantity>().map(|_| text.into()).map_err(|_| "use a quantity such as 2, 500m or 16Gi".into())
 }
 
+/// CEL that matches the product names that contain any of the parts of `--model`. It is empty if there is no part.
+fn model_expression(model: &str) -> String {
+    let product = format!("device.attributes['{DRIVER}'].productName.lowerAscii().replace(' ', '-')");
+    let mut conditions = Vec::new();
+    // An empty part would match every model. The flag takes more than `Models` does, such as a dot.
+    for part in model.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+        let quoted = json!(Vec::from_iter(part.split_whitespace()).join("-").to_lowercase());
+        conditions.push(format!("{product}.contains({quoted})"));
+    }
+    conditions.join(" || ")
+}
+
+/// What the size argument and the flags ask for.
+enum Wanted {
+    Share { memory: String },
+    Slice { profile: String },
+    Vgpu { type_name: String },
+    Whole { number: u32 },
+    Passthrough,
+}
+
+impl Wanted {
+    /// Whatever is no other kind of size is taken for a share's memory, and checked as that.
+    fn of_size(size: &str) -> Wanted {
+        let lower = size.to_lowercase();
+        if let Ok(number) = lower.parse() {
+            return Wanted::Whole { number };
+        }
+        match lower.as_str() {
+            "gpu" | "whole" => Wanted::Whole { number: 1 },
+            "vfio" => Wanted::Passthrough,
+            profile if profile.contains("g.") => Wanted::Slice { profile: profile.into() },
+            _ => Wanted::Share { memory: size.into() },
+        }
+    }
+}
+
 impl Request {
+    /// The parser lets only one of these arguments through.
+    fn wanted(&self) -> Wanted {
+        if let Some(size) = &self.size {
+            Wanted::of_size(size.trim())
+        } else if let Some(memory) = &self.memory {
+            Wanted::Share { memory: memory.clone() }
+        } else if let Some(profile) = &self.mig {
+            Wanted::Slice { profile: profile.to_lowercase() }
+        } else if let Some(type_name) = &self.vgpu {
+            Wanted::Vgpu { type_name: type_name.clone() }
+        } else {
+            Wanted::Whole { number: self.gpus.unwrap_or(1) }
+        }
+    }
+
+    /// The request in words, and as the `devices` of a claim.
     fn devices(&self) -> anyhow::Result<(String, Value)> {
-        let size = self.size.as_ref().map(|it| it.trim().to_owned());
-        let lower = size.as_deref().unwrap_or("1").to_lowercase();
-        let profile = self.mig.clone().or(Some(lower.clone()).filter(|it| it.contains("g.")));
-        let number = self.gpus.or(lower.parse().ok()).or(["gpu", "whole"].contains(&&*lower).then_some(1));
-        let memory = self.memory.clone().or(size.filter(|_| profile.is_none() && number.is_none() && lower != "vfio"));
+        let wanted = self.wanted();
         ensure!(
-            self.compute.is_none() || memory.is_some(),
+            self.compute.is_none() || matches!(wanted, Wanted::Share { .. }),
             "--compute goes with a share; give its memory too, such as 10Gi"
         );
-        Ok(match (memory, profile, &self.vgpu, number) {
-            (Some(memory), ..) => {
+        Ok(match wanted {
+            Wanted::Share { memory } => {
                 let fields = json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuShare", "memory": memory, "compute": self.compute});
                 if tessera_api::config::parse("", &fields).is_err() {
                     bail!(
                         "{memory:.40} is not a size; use a number of GPUs, a MIG profile such as 1g.10gb, or a share such as 10Gi or 25%"
                     );
                 }
-                let compute = self.compute.map_or(String::new(), |it| format!(" and {it}% compute"));
+                let compute = self.compute.map_or(String::new(), |percent| format!(" and {percent}% compute"));
                 (format!("a share of {memory}{compute}"), share(fields, &[]))
             }
-            (_, Some(profile), ..) => (format!("a {} slice", profile.to_lowercase()), slice(&profile.to_lowercase())),
-            (_, _, Some(name), _) => {
-                (format!("a {name} vGPU"), request(CLASS_VGPU, 1, &[&one_of("profile", &[name.to_uppercase()])]))
+            Wanted::Slice { profile } => (format!("a {profile} slice"), slice(&profile)),
+            Wanted::Vgpu { type_name } => {
+                let selector = one_of("profile", &[type_name.to_uppercase()]);
+                (format!("a {type_name} vGPU"), request(CLASS_VGPU, 1, &[&selector]))
             }
-            (.., Some(number)) => {
+            Wanted::Whole { number } => {
                 ensure!((1..=32).contains(&number), "{number} GPUs cannot be in one claim; use 1 to 32");
                 (count(number as usize, "whole GPU"), whole(number))
             }
-            _ => ("a GPU for passthrough".into(), request(CLASS_VFIO, 1, &[])),
+            Wanted::Passthrough => ("a GPU for passthrough".into(), request(CLASS_VFIO, 1, &[])),
         })
     }
 
     fn of_flags(&self, namespace: &str) -> anyhow::Result<Candidate> {
         let (name, mut devices) = self.devices()?;
-        if let (Some(model), Some(selectors)) =
-            (&self.model, devices["requests"][0]["exactly"]["selectors"].as_array_mut())
+        if let Some(model) = &self.model
+            && let Some(selectors) = devices["requests"][0]["exactly"]["selectors"].as_array_mut()
         {
-            let name = format!("device.attributes['{DRIVER}'].productName.lowerAscii().replace(' ', '-')");
-            // An empty part would match every model. The flag takes more than `Models` does, such as a dot.
-            let parts = model.split(',').map(str::trim).filter(|part| !part.is_empty());
-            let parts = parts.map(|part| json!(Vec::from_iter(part.split_whitespace()).join("-").to_lowercase()));
-            let expression = Vec::from_iter(parts.map(|part| format!("{name}.contains({part})"))).join(" || ");
+            let expression = model_expression(model);
             if !expression.is_empty() {
                 selectors.push(json!({"cel": {"expression": expression}}));
             } else if model.contains(',') {
@@ -116,9 +162,11 @@ impl Request {
                 bail!("--model names no model; give one or more, such as h100 or a100,h100");
             }
         }
-        let labels = self.selector.iter().map(|it| label(it)).collect::<anyhow::Result<Value>>()?;
+        let labels = self.selector.iter().map(|text| label(text)).collect::<anyhow::Result<Value>>()?;
         let requests = Value::from_iter(
-            [("cpu", &self.cpu), ("memory", &self.ram)].into_iter().filter_map(|(name, it)| Some((name, it.clone()?))),
+            [("cpu", &self.cpu), ("memory", &self.ram)]
+                .into_iter()
+                .filter_map(|(name, amount)| Some((name, amount.clone()?))),
         );
         let spec =
             json!({"containers": [{"name": "main", "resources": {"requests": requests}}], "nodeSelector": labels});

@@ -4,7 +4,7 @@ use tessera_allocator::requests::request;
 use tessera_api::fixtures::h100_node;
 
 use super::*;
-use crate::manifests::Manifest;
+use crate::manifests::{Manifest, typed};
 use crate::reservations::tests::record;
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -129,7 +129,7 @@ fn a_volume_that_cannot_be_judged_gets_a_note() {
     assert!(text(&unplaced, false).contains("Note: Not judged: volume data."));
 
     let mut blind = world();
-    blind.volumes = Sight::Forbidden;
+    blind.volumes = Access::Forbidden;
     blind.notes.push("Not judged: the pod's volumes.".into());
     let unseen = report(blind, &[with_claimed_volume()]);
     assert_eq!((unseen.fits, unseen.notes.len()), (6, 1));
@@ -139,14 +139,13 @@ fn a_volume_that_cannot_be_judged_gets_a_note() {
 fn world_with_nics() -> World {
     let mut world = world();
     let selectors = json!([{"cel": {"expression": "device.driver == 'nic.example.com'"}}]);
-    let class: DeviceClass =
-        candidate::typed(json!({"metadata": {"name": "nic"}, "spec": {"selectors": selectors}})).unwrap();
+    let class: DeviceClass = typed(json!({"metadata": {"name": "nic"}, "spec": {"selectors": selectors}})).unwrap();
     world.scheduler.observe(&class, Instant::now());
     world.classes.set_class(&class);
     for node in ["node-0", "node-1"] {
         let pool = json!({"name": node, "generation": 1, "resourceSliceCount": 1});
         let spec = json!({"driver": "nic.example.com", "nodeName": node, "pool": pool, "devices": [{"name": "nic"}]});
-        let slice: ResourceSlice = candidate::typed(json!({"metadata": {"name": node}, "spec": spec})).unwrap();
+        let slice: ResourceSlice = typed(json!({"metadata": {"name": node}, "spec": spec})).unwrap();
         world.scheduler.observe(&slice, Instant::now());
     }
     world
@@ -166,7 +165,7 @@ fn each_copy_takes_devices_of_the_other_driver() {
     assert_eq!((seen.fits, seen.obstacle), (2, Obstacle::OtherDevices));
 
     let mut blind = world_with_nics();
-    blind.other_devices = Sight::Forbidden;
+    blind.other_devices = Access::Forbidden;
     assert_eq!(report(blind, &objects).fits, 6);
 }
 

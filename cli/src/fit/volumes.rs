@@ -9,9 +9,8 @@ use kube::ResourceExt;
 use kube::core::ObjectMeta;
 use tessera_scheduler::Key;
 
-use super::candidate::typed;
-use crate::manifests::Manifest;
-use crate::world::{Sight, Storage, World};
+use crate::manifests::{Manifest, typed};
+use crate::world::{Access, Storage, World};
 
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
 const BETA_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
@@ -58,13 +57,17 @@ impl Declared {
     }
 }
 
-/// Gives a new claim the default class, as admission does. Returns whether its volume is chosen with its pod's node.
-fn binds_late(metadata: Option<&ObjectMeta>, spec: &mut PersistentVolumeClaimSpec, storage: &Storage) -> bool {
+/// Gives a new claim the class that it is annotated with, or the default one if it names none, as admission does.
+fn set_class(metadata: Option<&ObjectMeta>, spec: &mut PersistentVolumeClaimSpec, storage: &Storage) {
     let is_default =
         |class: &&StorageClass| class.annotations().get(DEFAULT_CLASS).is_some_and(|value| value == "true");
     let default = storage.classes.values().filter(is_default).max_by_key(|class| class.creation_timestamp());
     let annotated = metadata.and_then(|metadata| metadata.annotations.as_ref()?.get(BETA_CLASS).cloned());
     spec.storage_class_name = annotated.or(spec.storage_class_name.take()).or(default.map(ResourceExt::name_any));
+}
+
+/// Whether the claim's volume is chosen together with its pod's node.
+fn binds_late(spec: &PersistentVolumeClaimSpec, storage: &Storage) -> bool {
     let class = spec.storage_class_name.as_ref().and_then(|name| storage.classes.get(name));
     spec.volume_name.is_none()
         && class.is_some_and(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"))
@@ -73,7 +76,8 @@ fn binds_late(metadata: Option<&ObjectMeta>, spec: &mut PersistentVolumeClaimSpe
 /// Makes one of the pod's volumes ready to be judged. Returns whether it can be.
 fn prepare_one(volume: &mut Volume, namespace: &str, declared: &Declared, world: &mut World) -> bool {
     if let Some(template) = volume.ephemeral.as_mut().and_then(|source| source.volume_claim_template.as_mut()) {
-        return binds_late(template.metadata.as_ref(), &mut template.spec, &world.storage);
+        set_class(template.metadata.as_ref(), &mut template.spec, &world.storage);
+        return binds_late(&template.spec, &world.storage);
     }
     let Some(source) = &volume.persistent_volume_claim else { return true };
     let key = Key::new(namespace, &source.claim_name);
@@ -87,8 +91,11 @@ fn prepare_one(volume: &mut Volume, namespace: &str, declared: &Declared, world:
     let spec = claim.spec.get_or_insert_default();
     if spec.volume_name.is_some() {
         claim.annotations_mut().insert(BIND_COMPLETED.into(), "yes".into());
-    } else if !binds_late(Some(&claim.metadata), spec, &world.storage) {
-        return false;
+    } else {
+        set_class(Some(&claim.metadata), spec, &world.storage);
+        if !binds_late(spec, &world.storage) {
+            return false;
+        }
     }
     world.scheduler.observe(&claim, Instant::now());
     true
@@ -98,17 +105,21 @@ fn prepare_one(volume: &mut Volume, namespace: &str, declared: &Declared, world:
 pub fn prepare(pod: &mut Pod, declared: &Declared, world: &mut World) {
     let namespace = pod.namespace().unwrap_or_default();
     let Some(volumes) = pod.spec.as_mut().and_then(|spec| spec.volumes.as_mut()) else { return };
-    if world.volumes == Sight::Forbidden {
+    if world.volumes == Access::Forbidden {
         volumes.retain(|volume| volume.persistent_volume_claim.is_none() && volume.ephemeral.is_none());
         return;
     }
     declared.create_volumes_and_classes(world);
-    let unjudged = Vec::from_iter(volumes.extract_if(.., |volume| !prepare_one(volume, &namespace, declared, world)));
-    world.notes.extend(unjudged.iter().map(|volume| {
-        format!(
-            "Not judged: volume {}. Its claim does not exist yet and has no StorageClass that waits for the pod, so \
-             whether and where it gets a volume is not known.",
-            volume.name
-        )
-    }));
+    for mut volume in std::mem::take(volumes) {
+        let can_be_judged = prepare_one(&mut volume, &namespace, declared, world);
+        if can_be_judged {
+            volumes.push(volume);
+        } else {
+            world.notes.push(format!(
+                "Not judged: volume {}. Its claim does not exist yet and has no StorageClass that waits for the pod, so \
+                 whether and where it gets a volume is not known.",
+                volume.name
+            ));
+        }
+    }
 }

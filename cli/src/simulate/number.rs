@@ -13,8 +13,15 @@ fn is_grouped(text: &str, mark: char) -> bool {
         && groups.all(|group| group.len() == 3)
 }
 
-/// The mark between thousands in the digits before an exponent. It is `None` for `1.000`, which could mean two things.
-fn thousands_mark(digits: &str, is_comma_separated: bool) -> Option<Option<char>> {
+/// How a number sets its thousands apart.
+enum Grouping {
+    Ungrouped,
+    By(char),
+    /// Such as `1.000`, which could mean one or a thousand.
+    Ambiguous,
+}
+
+fn grouping(digits: &str, is_comma_separated: bool) -> Grouping {
     for (mark, other) in [(',', '.'), ('.', ',')] {
         let (whole, has_fraction) = digits.split_once(other).map_or((digits, false), |(whole, _)| (whole, true));
         if !is_grouped(whole, mark) {
@@ -22,16 +29,21 @@ fn thousands_mark(digits: &str, is_comma_separated: bool) -> Option<Option<char>
         }
         // Where commas separate the cells, a point starts the fraction.
         let is_certain = has_fraction || whole.matches(mark).count() > 1 || (is_comma_separated && mark == ',');
-        return is_certain.then_some(Some(mark));
+        return if is_certain { Grouping::By(mark) } else { Grouping::Ambiguous };
     }
     let whole = digits.split(['.', ',']).next().unwrap_or_default();
-    Some(SPACERS.into_iter().find(|spacer| is_grouped(&whole.replace(*spacer, "_"), '_')))
+    let spacer = SPACERS.into_iter().find(|spacer| is_grouped(&whole.replace(*spacer, "_"), '_'));
+    spacer.map_or(Grouping::Ungrouped, Grouping::By)
 }
 
 /// `None` unless it is a whole number from 0 to `most`, which is below 2^53.
 pub fn whole(text: &str, is_comma_separated: bool, most: u64) -> Option<u64> {
-    let mark = if text.contains(['e', 'E']) { None } else { thousands_mark(text, is_comma_separated)? };
-    let plain: String = text.chars().filter(|character| Some(*character) != mark).collect();
+    let grouping = if text.contains(['e', 'E']) { Grouping::Ungrouped } else { grouping(text, is_comma_separated) };
+    let plain = match grouping {
+        Grouping::Ungrouped => text.to_owned(),
+        Grouping::By(mark) => text.replace(mark, ""),
+        Grouping::Ambiguous => return None,
+    };
     let number: f64 = plain.replace(',', ".").parse().ok()?;
     (number.fract() == 0.0 && (0.0..=most as f64).contains(&number)).then_some(number as u64)
 }

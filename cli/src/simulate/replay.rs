@@ -43,8 +43,18 @@ impl fmt::Display for Report {
         writeln!(f, "Fleet:      {nodes} nodes, {gpus} GPUs")?;
         writeln!(f, "Requested:  {requested_gpus:.2} GPUs by {pods} pods")?;
         writeln!(f, "Allocated:  {allocated_gpus:.2} GPUs ({allocated_percent:.2}%) to {placed_pods} pods")?;
-        self.unplaced.iter().try_for_each(|(kind, count)| writeln!(f, "Unplaced:   {count} pods with {kind}"))
+        for (kind, count) in &self.unplaced {
+            writeln!(f, "Unplaced:   {count} pods with {kind}")?;
+        }
+        Ok(())
     }
+}
+
+pub struct PlacedPod {
+    pub name: String,
+    pub node: String,
+    /// The positions of its GPUs on the node, in order.
+    pub gpus: Vec<usize>,
 }
 
 fn status(node: &Node) -> GpuNodeStatus {
@@ -63,16 +73,16 @@ fn status(node: &Node) -> GpuNodeStatus {
     GpuNodeStatus { gpus: (0..node.gpus).map(gpu).collect(), ..Default::default() }
 }
 
-fn demand(pod: &Pod, catalog: &mut Catalog) -> anyhow::Result<PodRequest> {
-    let selector = Some(requests::one_of("productName", &pod.models)).filter(|_| !pod.models.is_empty());
+fn request_of(pod: &Pod, catalog: &mut Catalog) -> anyhow::Result<PodRequest> {
+    let selector = if pod.models.is_empty() { None } else { Some(requests::one_of("productName", &pod.models)) };
     let selectors = Vec::from_iter(selector.as_deref());
     let devices = match (pod.gpus, pod.milli) {
         (0, _) => None,
         (count, MILLI) => Some(requests::request(CLASS_GPU, count, &selectors)),
         (_, milli) => Some(requests::share(json!({"memory": format!("{milli}Mi")}), &selectors)),
     };
-    let need = devices.map(|devices| catalog.need(&devices.to_string(), None)).transpose()?;
-    Ok(PodRequest { needs: Vec::from_iter(need), resources: pod.resources, ..Default::default() })
+    let claim = devices.map(|devices| catalog.need(&devices.to_string(), None)).transpose()?;
+    Ok(PodRequest { needs: Vec::from_iter(claim), resources: pod.resources, ..Default::default() })
 }
 
 /// The pods in random order, cut or filled with random draws to `target` thousandths. Each comes with the number of
@@ -81,7 +91,9 @@ fn inflate<'a>(pods: &'a [Pod], target: u64, rng: &mut StdRng) -> anyhow::Result
     ensure!(pods.iter().any(|pod| pod.gpus > 0), "--load needs a pod that asks for a GPU");
     let mut order: Vec<usize> = (0..pods.len()).collect();
     order.shuffle(rng);
-    let (mut total, mut drawn, mut workload) = (0, vec![0; pods.len()], Vec::new());
+    let mut total = 0;
+    let mut drawn = vec![0; pods.len()];
+    let mut workload = Vec::new();
     for index in order.into_iter().chain(std::iter::repeat_with(|| rng.random_range(0..pods.len()))) {
         total += pods[index].total_milli();
         if total > target {
@@ -94,14 +106,14 @@ fn inflate<'a>(pods: &'a [Pod], target: u64, rng: &mut StdRng) -> anyhow::Result
     Ok(workload)
 }
 
-/// Returns the report, and `pod, node, gpus` for each placed pod.
+/// Returns the report, and where each placed pod went.
 pub fn replay(
     nodes: &[Node],
     pods: &[Pod],
     policy: Policy,
     load: Option<f64>,
     seed: u64,
-) -> anyhow::Result<(Report, Vec<[String; 3]>)> {
+) -> anyhow::Result<(Report, Vec<PlacedPod>)> {
     let gpus: u64 = nodes.iter().map(|node| u64::from(node.gpus)).sum();
     let mut rng = StdRng::seed_from_u64(seed);
     let mut order: Vec<&Node> = nodes.iter().collect();
@@ -113,11 +125,11 @@ pub fn replay(
     if load.is_some() && policy != Policy::FirstFit {
         order.shuffle(&mut rng);
     }
-    let shape = |it: &Pod| Shape {
-        cpu_millis: it.resources.cpu_millis,
-        gpus: it.gpus,
-        milli: it.milli,
-        models: it.models.clone(),
+    let shape = |pod: &Pod| Shape {
+        cpu_millis: pod.resources.cpu_millis,
+        gpus: pod.gpus,
+        milli: pod.milli,
+        models: pod.models.clone(),
         pods: 1,
     };
     let mut allocator = Allocator::new(match policy {
@@ -129,14 +141,16 @@ pub fn replay(
     });
     for node in order {
         allocator.fleet.set_gpus(&node.name, &status(node));
-        allocator.fleet.update(&node.name, |it| it.facts.allocatable = node.resources);
+        allocator.fleet.update(&node.name, |added| added.facts.allocatable = node.resources);
     }
 
     let mut catalog = requests::standard_catalog();
-    let (mut placements, mut unplaced, mut allocated) = (Vec::new(), BTreeMap::new(), 0);
+    let mut placements = Vec::new();
+    let mut unplaced = BTreeMap::new();
+    let mut allocated = 0;
     for &(pod, repeat) in &workload {
-        let demand = demand(pod, &mut catalog)?;
-        let Some(placement) = allocator.place(&demand, &[]) else {
+        let request = request_of(pod, &mut catalog)?;
+        let Some(placement) = allocator.place(&request, &[]) else {
             let kind = match (pod.gpus, pod.milli) {
                 (0, _) => "no GPU",
                 (1, MILLI) => "one GPU",
@@ -146,12 +160,12 @@ pub fn replay(
             *unplaced.entry(kind).or_default() += 1;
             continue;
         };
-        allocator.commit(&placement, &demand);
+        allocator.commit(&placement, &request);
         allocated += pod.total_milli();
         let mut indexes: Vec<usize> = placement.picks.iter().map(|pick| pick.gpu).collect();
         indexes.sort();
         let name = if repeat == 0 { pod.name.clone() } else { format!("{}-copy-{repeat}", pod.name) };
-        placements.push([name, placement.node, indexes.iter().map(usize::to_string).collect::<Vec<_>>().join("|")]);
+        placements.push(PlacedPod { name, node: placement.node, gpus: indexes });
     }
     let in_gpus = |milli: u64| milli as f64 / f64::from(MILLI);
     let report = Report {

@@ -20,7 +20,10 @@ pub struct Table {
 
 /// A column, and its name for messages.
 #[derive(Clone, Copy)]
-pub struct Column(usize, &'static str);
+pub struct Column {
+    index: usize,
+    name: &'static str,
+}
 
 pub struct Row<'a> {
     line: usize,
@@ -28,8 +31,12 @@ pub struct Row<'a> {
     is_comma_separated: bool,
 }
 
-fn normal(name: &str) -> String {
+fn normalized(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+fn occurrences(text: &str, wanted: u8) -> usize {
+    text.bytes().filter(|&byte| byte == wanted).count()
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Table> {
@@ -39,22 +46,24 @@ pub fn read(path: &Path) -> anyhow::Result<Table> {
 pub fn parse(text: &str) -> anyhow::Result<Table> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let found =
-        text.split_inclusive('\n').take(HEADER_WITHIN).enumerate().find(|(_, line)| normal(line).contains(MARK));
+        text.split_inclusive('\n').take(HEADER_WITHIN).enumerate().find(|(_, line)| normalized(line).contains(MARK));
     let (skipped, line) = found.with_context(|| format!("line 1: no header with a column {MARK}; add one"))?;
-    let delimiter = [b'\t', b';', b','].into_iter().max_by_key(|&it| line.bytes().filter(|&b| b == it).count());
+    let delimiter =
+        [b'\t', b';', b','].into_iter().max_by_key(|&delimiter| occurrences(line, delimiter)).unwrap_or(b',');
     let body = &text[text.split_inclusive('\n').take(skipped).map(str::len).sum()..];
     let mut builder = csv::ReaderBuilder::new();
-    let mut reader =
-        builder.delimiter(delimiter.unwrap_or(b',')).flexible(true).trim(csv::Trim::All).from_reader(body.as_bytes());
-    let header: Vec<String> = reader.headers()?.iter().map(normal).collect();
+    let mut reader = builder.delimiter(delimiter).flexible(true).trim(csv::Trim::All).from_reader(body.as_bytes());
+    let header: Vec<String> = reader.headers()?.iter().map(normalized).collect();
     let mut rows = Vec::new();
     for record in reader.records() {
         let record = record?;
         // A record's position is that of the blank lines before it.
-        let (line, byte) = record.position().map_or((0, 0), |it| (it.line() as usize, it.byte() as usize));
-        let line = skipped + line + body.as_bytes()[byte..].iter().take_while(|&&b| b == b'\n').count();
+        let (line, offset) =
+            record.position().map_or((0, 0), |position| (position.line() as usize, position.byte() as usize));
+        let blank_lines = body.as_bytes()[offset..].iter().take_while(|&&byte| byte == b'\n').count();
+        let line = skipped + line + blank_lines;
         // A cell may have several lines, but none that is a whole row.
-        let is_row = |text: &str| text.bytes().filter(|&byte| Some(byte) == delimiter).count() + 1 >= header.len();
+        let is_row = |text: &str| occurrences(text, delimiter) + 1 >= header.len();
         if let Some(index) = record.iter().position(|cell| cell.lines().skip(1).any(is_row)) {
             bail!("line {line}, column {}: the quote takes in the next rows; close it", index + 1);
         }
@@ -68,15 +77,17 @@ pub fn parse(text: &str) -> anyhow::Result<Table> {
             rows.push((line, record));
         }
     }
-    Ok(Table { header, rows, is_comma_separated: delimiter == Some(b',') })
+    Ok(Table { header, rows, is_comma_separated: delimiter == b',' })
 }
 
 impl Table {
     /// The column with one of these names, if there is one.
     pub fn optional(&self, names: &[&'static str]) -> anyhow::Result<Option<Column>> {
-        let Some(name) = names.iter().find(|name| self.header.iter().any(|it| it == *name)) else { return Ok(None) };
+        let Some(name) = names.iter().find(|name| self.header.iter().any(|title| title == *name)) else {
+            return Ok(None);
+        };
         let mut found =
-            self.header.iter().enumerate().filter(|(_, it)| it == name).map(|(index, _)| Column(index, name));
+            self.header.iter().enumerate().filter(|(_, title)| title == name).map(|(index, _)| Column { index, name });
         let first = found.next();
         ensure!(found.next().is_none(), "the header has two columns {name}; remove one");
         Ok(first)
@@ -93,12 +104,12 @@ impl Table {
 
 impl Row<'_> {
     pub fn text(&self, column: Column) -> &str {
-        self.cells.get(column.0).unwrap_or_default()
+        self.cells.get(column.index).unwrap_or_default()
     }
 
     pub fn error(&self, column: Column, fix: &str) -> anyhow::Error {
         let value: String = self.text(column).chars().take(40).collect();
-        anyhow!("line {}, column {} ({}): {value:?} {fix}", self.line, column.0 + 1, column.1)
+        anyhow!("line {}, column {} ({}): {value:?} {fix}", self.line, column.index + 1, column.name)
     }
 
     /// A whole number up to `most`.

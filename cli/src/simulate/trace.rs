@@ -57,30 +57,35 @@ fn name(row: &Row, column: Column) -> anyhow::Result<String> {
 }
 
 pub fn nodes(table: &Table) -> anyhow::Result<Vec<Node>> {
-    let (sn, gpu) = (table.column(&["sn", "name", "node"])?, table.column(&["gpu", "gpus"])?);
-    let (cpu, memory, model) =
-        (table.column(&["cpu_milli"])?, table.column(&["memory_mib"])?, table.optional(&["model"])?);
+    let name_column = table.column(&["sn", "name", "node"])?;
+    let gpu = table.column(&["gpu", "gpus"])?;
+    let cpu = table.column(&["cpu_milli"])?;
+    let memory = table.column(&["memory_mib"])?;
+    let model = table.optional(&["model"])?;
     let mut names = HashSet::new();
-    let node = |row: Row| {
-        let name = name(&row, sn)?;
-        ensure!(names.insert(name.clone()), row.error(sn, "is the name of an earlier node too; rename one"));
-        Ok(Node {
+    let mut nodes = Vec::new();
+    for row in table.rows() {
+        let name = name(&row, name_column)?;
+        let is_new = names.insert(name.clone());
+        ensure!(is_new, row.error(name_column, "is the name of an earlier node too; rename one"));
+        nodes.push(Node {
             name,
             resources: resources(&row, cpu, memory, i64::MAX)?,
             gpus: row.number(gpu, MAX_GPUS as u64)? as u32,
             model: model.map(|model| row.text(model).to_uppercase()).unwrap_or_default(),
-        })
-    };
-    let nodes: Vec<Node> = table.rows().map(node).collect::<anyhow::Result<_>>()?;
+        });
+    }
     ensure!(nodes.iter().any(|node| node.gpus > 0), "no node has a GPU; add one");
     Ok(nodes)
 }
 
 pub fn pods(table: &Table) -> anyhow::Result<Vec<Pod>> {
-    let (pod, count, share) =
-        (table.column(&["name", "pod"])?, table.column(&["num_gpu"])?, table.column(&["gpu_milli"])?);
-    let (cpu, memory, spec) =
-        (table.column(&["cpu_milli"])?, table.column(&["memory_mib"])?, table.optional(&["gpu_spec"])?);
+    let name_column = table.column(&["name", "pod"])?;
+    let count = table.column(&["num_gpu"])?;
+    let share = table.column(&["gpu_milli"])?;
+    let cpu = table.column(&["cpu_milli"])?;
+    let memory = table.column(&["memory_mib"])?;
+    let spec = table.optional(&["gpu_spec"])?;
     let pod = |row: Row| {
         let gpus = row.number(count, 1024)? as u32;
         let milli = if gpus == 0 && row.text(share).is_empty() { 0 } else { row.number(share, 1000)? as u32 };
@@ -95,11 +100,14 @@ pub fn pods(table: &Table) -> anyhow::Result<Vec<Pod>> {
         let listed = spec.map(|spec| row.text(spec).to_uppercase()).unwrap_or_default();
         // pandas writes an empty cell as nan.
         let mut models: Vec<String> =
-            listed.split('|').map(str::trim).filter(|it| !["", "NAN"].contains(it)).map(String::from).collect();
+            listed.split('|').map(str::trim).filter(|model| !["", "NAN"].contains(model)).map(String::from).collect();
         models.sort();
         models.dedup();
-        ensure!(listed.len() <= 1024, row.error(spec.unwrap_or(pod), "is longer than 1024 bytes; list fewer models"));
-        Ok(Pod { name: name(&row, pod)?, resources: resources(&row, cpu, memory, 1)?, gpus, milli, models })
+        ensure!(
+            listed.len() <= 1024,
+            row.error(spec.unwrap_or(name_column), "is longer than 1024 bytes; list fewer models")
+        );
+        Ok(Pod { name: name(&row, name_column)?, resources: resources(&row, cpu, memory, 1)?, gpus, milli, models })
     };
     table.rows().map(pod).collect()
 }
@@ -107,13 +115,14 @@ pub fn pods(table: &Table) -> anyhow::Result<Vec<Pod>> {
 /// The warning for pods that stay unplaced however empty the nodes are, because none has a model that they accept.
 pub fn unknown_models(nodes: &[Node], pods: &[Pod]) -> Option<String> {
     let known = HashSet::<&String>::from_iter(nodes.iter().map(|node| &node.model));
-    let mut choosy = pods.iter().filter(|pod| pod.gpus > 0 && !pod.models.is_empty());
-    let is_lost = |pod: &&Pod| pod.models.iter().all(|model| !known.contains(model));
-    let first = choosy.find(is_lost)?;
+    let mut unplaceable = pods
+        .iter()
+        .filter(|pod| pod.gpus > 0 && !pod.models.is_empty() && pod.models.iter().all(|model| !known.contains(model)));
+    let first = unplaceable.next()?;
     Some(format!(
         "no node has a model in the gpu_spec of {}, such as {} of pod {}; check the nodes' column model, and join a pod's \
          models with |",
-        count(1 + choosy.filter(is_lost).count(), "pod"),
+        count(1 + unplaceable.count(), "pod"),
         quoted(&first.models.join("|")),
         quoted(&first.name)
     ))

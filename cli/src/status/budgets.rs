@@ -29,16 +29,15 @@ impl BudgetView {
                 .conditions
                 .iter()
                 .filter(|condition| condition.is_amiss())
-                .map(|amiss| amiss.message.clone())
+                .map(|condition| condition.message.clone())
                 .collect(),
             None => vec!["No controller has counted it yet.".into()],
         };
         let status = budget.status.unwrap_or_default();
-        let (guaranteed, limit) = (budget.spec.guaranteed, budget.spec.limit);
         BudgetView {
             name,
-            guaranteed,
-            limit,
+            guaranteed: budget.spec.guaranteed,
+            limit: budget.spec.limit,
             used: status.used,
             borrowed: status.borrowed,
             waiting: status.waiting,

@@ -36,7 +36,9 @@ pub fn columns(gpu: &Gpu, parts: &[Part]) -> Option<Vec<Column>> {
     }
     let mut columns = vec![Column::Free; gpu.mig.as_ref()?.compute_slices() as usize];
     let mut fill = |start: u32, length: u32, with: Column| {
-        columns.iter_mut().skip(start as usize).take(length as usize).for_each(|column| *column = with);
+        for column in columns.iter_mut().skip(start as usize).take(length as usize) {
+            *column = with;
+        }
     };
     for &part in parts {
         let (Part::Slice { start, .. } | Part::Static { start, .. }) = part else { return None };

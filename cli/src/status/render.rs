@@ -20,11 +20,15 @@ fn letter(position: usize) -> char {
     ('a'..='z').chain('A'..='Z').nth(position % 52).unwrap_or('a')
 }
 
+fn piece_style(position: usize) -> Style {
+    PIECES[position % PIECES.len()]
+}
+
 /// A bar with each slice at its place, so that the holes between slices show.
 fn bar_of_slices(columns: &[Column], capacity: Capacity) -> String {
     let draw = |(position, column): (usize, &Column)| {
         let (symbol, style) = match *column {
-            Column::Piece(piece) => (letter(piece), PIECES[piece % PIECES.len()]),
+            Column::Piece(piece) => (letter(piece), piece_style(piece)),
             _ if capacity.unavailable > 0.0 => ('!', RED),
             Column::Free if capacity.fragmented > 0.0 => ('.', GREEN),
             Column::Free | Column::Stranded => ('~', YELLOW),
@@ -35,18 +39,38 @@ fn bar_of_slices(columns: &[Column], capacity: Capacity) -> String {
     format!("[{}]", String::from_iter(columns.iter().enumerate().map(draw)))
 }
 
+/// A run of one symbol in a GPU's bar.
+struct Stretch {
+    symbol: char,
+    style: Style,
+    /// How much of the GPU it stands for.
+    size: f64,
+    least_cells: usize,
+}
+
 /// Each stretch ends where the sum so far does, so rounding never adds up. A piece gets a cell if there is one left.
 fn bar(gpu: &GpuView) -> String {
     if let Some(columns) = &gpu.columns {
         return bar_of_slices(columns, gpu.capacity);
     }
     let Capacity { free, fragmented, stranded, unavailable, .. } = gpu.capacity;
-    let pieces = gpu.allocations.iter().enumerate().map(|(at, it)| (letter(at), PIECES[at % PIECES.len()], it.gpus, 1));
-    let rest = [('.', GREEN, free + fragmented, 0), ('~', YELLOW, stranded, 0), ('!', RED, unavailable, 0)];
-    let (mut text, mut sum, mut drawn) = (String::new(), 0.0, 0);
-    for (symbol, style, size, least) in pieces.chain(rest) {
+    let pieces = gpu.allocations.iter().enumerate().map(|(position, piece)| Stretch {
+        symbol: letter(position),
+        style: piece_style(position),
+        size: piece.gpus,
+        least_cells: 1,
+    });
+    let rest = [
+        Stretch { symbol: '.', style: GREEN, size: free + fragmented, least_cells: 0 },
+        Stretch { symbol: '~', style: YELLOW, size: stranded, least_cells: 0 },
+        Stretch { symbol: '!', style: RED, size: unavailable, least_cells: 0 },
+    ];
+    let mut text = String::new();
+    let mut sum = 0.0;
+    let mut drawn = 0;
+    for Stretch { symbol, style, size, least_cells } in pieces.chain(rest) {
         sum += size;
-        let end = ((sum * BAR as f64).round() as usize).max(drawn + least).min(BAR);
+        let end = ((sum * BAR as f64).round() as usize).max(drawn + least_cells).min(BAR);
         text += &paint(style, symbol.to_string().repeat(end - drawn));
         drawn = end;
     }
@@ -56,18 +80,19 @@ fn bar(gpu: &GpuView) -> String {
 fn owner(piece: &Piece) -> String {
     match &piece.pods[..] {
         [] => format!("{}/{} (claim, no pod yet)", piece.namespace, piece.claim),
-        [pods @ .., _, _, _, _] => format!("{}/{} and {} more", piece.namespace, piece.pods[0], pods.len() + 3),
+        [first, others @ ..] if others.len() >= 3 => format!("{}/{first} and {} more", piece.namespace, others.len()),
         pods => format!("{}/{}", piece.namespace, pods.join(",")),
     }
 }
 
 /// Such as ` (suspended)`.
 fn loan(piece: &Piece) -> String {
-    match (piece.lent, piece.lending.as_ref().map(|pod| pod.standing)) {
-        (false, None | Some(Standing::Running)) => String::new(),
-        (true, None | Some(Standing::Running)) => " (guest)".into(),
-        (false, Some(standing)) => format!(" ({standing})"),
-        (true, Some(standing)) => format!(" (guest, {standing})"),
+    let standing = piece.lending.as_ref().map(|pod| pod.standing).filter(|standing| *standing != Standing::Running);
+    match standing {
+        Some(standing) if piece.lent => format!(" (guest, {standing})"),
+        Some(standing) => format!(" ({standing})"),
+        None if piece.lent => " (guest)".into(),
+        None => String::new(),
     }
 }
 
@@ -82,11 +107,11 @@ fn models(node: &NodeView) -> String {
             }
         }
     };
-    plain(&Vec::from_iter(node.gpus.chunk_by(|a, b| a.model == b.model).map(describe)).join(", "))
+    plain(&Vec::from_iter(node.gpus.chunk_by(|left, right| left.model == right.model).map(describe)).join(", "))
 }
 
 fn state_of(gpu: &GpuView) -> String {
-    match (&gpu.saved_for, gpu.state) {
+    match (&gpu.reserved_for, gpu.state) {
         (Some(pod), "saved") => format!("saved for {}", plain(pod)),
         (Some(pod), state) => format!("{state}, saved for {}", plain(pod)),
         (None, state) => state.into(),
@@ -97,75 +122,108 @@ fn percent(part: f64) -> String {
     format!("{:.0}%", part * 100.0)
 }
 
+/// The cells PIECE, OWNER and DEVICE of each of a GPU's rows. There is at least one row.
+fn piece_cells(gpu: &GpuView, wide: bool) -> Vec<[String; 3]> {
+    if gpu.allocations.is_empty() {
+        return vec![[String::new(), String::new(), gpu.name.clone()]];
+    }
+    let shown = if wide { usize::MAX } else { MOST_OWNERS };
+    let mut rows = Vec::new();
+    for (position, piece) in gpu.allocations.iter().enumerate().take(shown) {
+        let label = format!("{} {}", paint(piece_style(position), letter(position)), piece.size);
+        rows.push([label, owner(piece) + &loan(piece), piece.device.clone()]);
+    }
+    if gpu.allocations.len() > shown {
+        rows.push([String::new(), format!("and {} more", gpu.allocations.len() - shown), String::new()]);
+    }
+    rows
+}
+
+/// One row for each piece. Only the first has the cells about the GPU as a whole.
+fn gpu_rows(gpu: &GpuView, wide: bool) -> Vec<Vec<String>> {
+    let Capacity { free, fragmented, stranded, .. } = gpu.capacity;
+    let style = if gpu.state == "ok" {
+        GREEN
+    } else if gpu.fault.is_some() {
+        RED
+    } else {
+        YELLOW
+    };
+    let mut of_gpu = vec![
+        gpu.index.to_string(),
+        bar(gpu),
+        paint(style, state_of(gpu)),
+        percent(free + fragmented),
+        percent(stranded),
+    ];
+    let mut rows = Vec::new();
+    for of_piece in piece_cells(gpu, wide) {
+        rows.push([of_gpu.as_slice(), &of_piece].concat());
+        of_gpu.fill(String::new());
+    }
+    rows
+}
+
 fn in_detail(node: &NodeView, wide: bool) -> String {
     let mut text = paint(BOLD, &node.name);
     if !node.driver_version.is_empty() {
         let models = if node.gpus.is_empty() { "no GPU".into() } else { models(node) };
         text += &format!(": {models}, driver {}, CUDA {}", plain(&node.driver_version), plain(&node.cuda_version));
     }
-    text += &node
-        .offline
-        .as_ref()
-        .map_or("\n".into(), |why| format!("\n{}\n", paint(RED, format!("The node {}", plain(why)))));
-    let (mut rows, mut faults) = (Vec::new(), String::new());
-    for gpu in &node.gpus {
-        let Capacity { free, fragmented, stranded, .. } = gpu.capacity;
-        let state = paint(
-            if gpu.state == "ok" {
-                GREEN
-            } else if gpu.fault.is_some() {
-                RED
-            } else {
-                YELLOW
-            },
-            state_of(gpu),
-        );
-        let mut first =
-            Some(vec![gpu.index.to_string(), bar(gpu), state, percent(free + fragmented), percent(stranded)]);
-        let mut row =
-            |cells: [String; 3]| rows.push([first.take().unwrap_or(vec![String::new(); 5]), cells.into()].concat());
-        let shown = if wide { usize::MAX } else { MOST_OWNERS };
-        for (at, piece) in gpu.allocations.iter().enumerate().take(shown) {
-            row([
-                format!("{} {}", paint(PIECES[at % PIECES.len()], letter(at)), piece.size),
-                owner(piece) + &loan(piece),
-                piece.device.clone(),
-            ]);
-        }
-        match gpu.allocations.len() {
-            0 => row([String::new(), String::new(), gpu.name.clone()]),
-            all if all > shown => row([String::new(), format!("and {} more", all - shown), String::new()]),
-            _ => {}
-        }
-        faults.extend(gpu.fault.iter().map(|why| format!("GPU {} is unhealthy: {}\n", gpu.index, plain(why))));
+    text += "\n";
+    if let Some(why) = &node.offline {
+        text += &format!("{}\n", paint(RED, format!("The node {}", plain(why))));
     }
-    let header = ["GPU", "USE", "STATE", "FREE", "STRANDED", "PIECE", "OWNER", "DEVICE"];
-    let gpus = if rows.is_empty() { String::new() } else { table(&header[..if wide { 8 } else { 7 }], rows) };
-    let notes = String::from_iter(node.notes.iter().map(|note| format!("Note: {}\n", plain(note))));
-    text + &gpus + &faults + &notes + "\n"
+    if !node.gpus.is_empty() {
+        let mut header = vec!["GPU", "USE", "STATE", "FREE", "STRANDED", "PIECE", "OWNER"];
+        if wide {
+            header.push("DEVICE");
+        }
+        text += &table(&header, node.gpus.iter().flat_map(|gpu| gpu_rows(gpu, wide)));
+    }
+    for gpu in &node.gpus {
+        if let Some(why) = &gpu.fault {
+            text += &format!("GPU {} is unhealthy: {}\n", gpu.index, plain(why));
+        }
+    }
+    for note in &node.notes {
+        text += &format!("Note: {}\n", plain(note));
+    }
+    text + "\n"
 }
 
 fn needs_attention(node: &NodeView) -> bool {
-    let is_held_back = |gpu: &GpuView| gpu.capacity.unavailable > 0.0 || gpu.fault.is_some() || gpu.saved_for.is_some();
+    let is_held_back =
+        |gpu: &GpuView| gpu.capacity.unavailable > 0.0 || gpu.fault.is_some() || gpu.reserved_for.is_some();
     node.offline.is_some() || !node.notes.is_empty() || node.gpus.iter().any(is_held_back)
+}
+
+/// A GPU in one character.
+fn symbol(gpu: &GpuView) -> String {
+    let Capacity { free, fragmented, stranded, unavailable, .. } = gpu.capacity;
+    if unavailable > 0.0 || gpu.fault.is_some() {
+        paint(RED, '!')
+    } else if free > 0.0 {
+        paint(GREEN, '.')
+    } else if fragmented > 0.0 {
+        paint(PIECES[0], '+')
+    } else if stranded > 0.05 {
+        paint(YELLOW, '~')
+    } else {
+        "#".into()
+    }
 }
 
 fn in_brief(all: &[NodeView]) -> String {
     let mut nodes = Vec::from_iter(all);
     if all.len() > MOST_NODES {
-        let rank = |it: &NodeView| {
-            (needs_attention(it), (it.capacity.stranded * 100.0) as u32, (it.capacity.free * 100.0) as u32)
+        let rank = |node: &NodeView| {
+            (needs_attention(node), (node.capacity.stranded * 100.0) as u32, (node.capacity.free * 100.0) as u32)
         };
-        nodes.sort_by_key(|it| std::cmp::Reverse(rank(it)));
+        nodes.sort_by_key(|node| std::cmp::Reverse(rank(node)));
         nodes.truncate(MOST_NODES);
     }
-    let symbol = |gpu: &GpuView| match gpu.capacity {
-        it if it.unavailable > 0.0 || gpu.fault.is_some() => paint(RED, '!'),
-        it if it.free > 0.0 => paint(GREEN, '.'),
-        it if it.fragmented > 0.0 => paint(PIECES[0], '+'),
-        it if it.stranded > 0.05 => paint(YELLOW, '~'),
-        _ => "#".into(),
-    };
+
     let row = |node: &&NodeView| {
         let state = match node.gpus.iter().find(|gpu| gpu.state != "ok") {
             Some(gpu) => state_of(gpu),
@@ -191,21 +249,22 @@ fn in_brief(all: &[NodeView]) -> String {
         + "# full  + partly free  . free  ~ stranded  ! unavailable. For one node's owners: kubectl gpu status NODE\n\n"
 }
 
+fn capacity_row(name: &str, capacity: &Capacity) -> Vec<String> {
+    let mut row = vec![plain(name), gpus(capacity.total)];
+    row.extend(capacity.parts().map(|(_, part)| gpus(part)));
+    row
+}
+
 pub fn report(report: &Report, wide: bool, named: bool) -> String {
-    let nodes =
-        if wide || named || (report.capacity.total as usize <= MOST_GPUS_IN_DETAIL && report.nodes.len() <= MOST_NODES)
-        {
-            report.nodes.iter().map(|node| in_detail(node, wide)).collect()
-        } else {
-            in_brief(&report.nodes)
-        };
-    let row = |name: &str, it: &Capacity| {
-        [plain(name), gpus(it.total)].into_iter().chain(it.parts().map(|(_, part)| gpus(part))).collect()
+    let is_small = report.capacity.total as usize <= MOST_GPUS_IN_DETAIL && report.nodes.len() <= MOST_NODES;
+    let nodes = if wide || named || is_small {
+        report.nodes.iter().map(|node| in_detail(node, wide)).collect()
+    } else {
+        in_brief(&report.nodes)
     };
-    let rows = report
-        .models
-        .iter()
-        .map(|(model, it)| row(model, it))
-        .chain((report.models.len() > 1).then(|| row("All", &report.capacity)));
+    let mut rows = Vec::from_iter(report.models.iter().map(|(model, capacity)| capacity_row(model, capacity)));
+    if report.models.len() > 1 {
+        rows.push(capacity_row("All", &report.capacity));
+    }
     nodes + &table(&["MODEL", "GPUS", "ALLOCATED", "FREE", "FRAGMENTED", "STRANDED", "UNAVAILABLE"], rows)
 }

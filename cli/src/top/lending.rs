@@ -37,9 +37,9 @@ pub fn text(rows: &[Row], with_namespaces: bool) -> String {
     }
     let line = |(words, mut pods): (String, Vec<String>)| {
         pods.dedup();
-        let more = pods.split_off(pods.len().min(MOST_NAMES)).len();
-        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
-        format!("  {}{more}: {words}.\n", pods.join(", "))
+        let shown = pods.len().min(MOST_NAMES);
+        let more = if shown < pods.len() { format!(" and {} more", pods.len() - shown) } else { String::new() };
+        format!("  {}{more}: {words}.\n", pods[..shown].join(", "))
     };
     groups.into_iter().map(line).collect()
 }

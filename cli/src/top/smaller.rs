@@ -1,6 +1,7 @@
 //! The smaller slice and share that would have covered a pod's peak.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::Serialize;
 use tessera_api::activity::Activity;
@@ -24,32 +25,47 @@ pub struct Smaller {
 
 impl fmt::Display for Smaller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ways =
-            self.share.iter().map(|it| format!("share {it}")).chain(self.slice.iter().map(|it| format!("slice {it}")));
-        f.write_str(&Vec::from_iter(ways).join(" or "))
+        let share = self.share.iter().map(|memory| format!("share {memory}"));
+        let slice = self.slice.iter().map(|profile| format!("slice {profile}"));
+        f.write_str(&Vec::from_iter(share.chain(slice)).join(" or "))
     }
 }
 
-/// A share can use all of the GPU's compute, so only its memory must cover the peak. A slice's compute must too.
-pub fn than(gpu: &Gpu, it: &Activity) -> Option<Smaller> {
-    let (needed, has) = (with_headroom(it.peak_memory_mib), gpu.memory_of(it.device.part).min(gpu.usable_mib));
+/// A share can use all of the GPU's compute, so only its memory must cover the peak.
+fn smaller_share(gpu: &Gpu, activity: &Activity, useful_mib: &Range<u32>) -> Option<String> {
     let offers_shares = gpu.offers_shares(Strategy::Mps)
         || gpu.offers_shares(Strategy::TimeSlicing)
-        || gpu.profile_of(it.device.part).is_some();
-    let share = Some(needed.div_ceil(1024).max(1) * 1024).filter(|&mib| mib < has && offers_shares);
-    let slice = gpu.mig.as_ref().filter(|_| gpu.uses.contains(&Use::Mig)).and_then(|mig| {
-        let now = gpu.profile_of(it.device.part).map_or(mig.compute_slices(), |it| it.compute_slices);
-        let compute = (now * it.peak_utilization.unwrap_or(100)).div_ceil(100);
-        let covering = mig
-            .profiles
-            .iter()
-            .filter(|it| it.compute_slices >= compute && (needed..has).contains(&it.capacity.memory_mib));
-        covering
-            .filter(|it| it.compute_slices < mig.compute_slices())
-            .min_by_key(|it| (it.memory_slices, it.compute_slices, it.capacity.ofa_engines))
+        || gpu.profile_of(activity.device.part).is_some();
+    let mib = useful_mib.start.div_ceil(1024).max(1) * 1024;
+    if offers_shares && mib < useful_mib.end { Some(memory(mib)) } else { None }
+}
+
+/// A slice must cover the peak of compute too.
+fn smaller_slice(gpu: &Gpu, activity: &Activity, useful_mib: &Range<u32>) -> Option<String> {
+    if !gpu.uses.contains(&Use::Mig) {
+        return None;
+    }
+    let mig = gpu.mig.as_ref()?;
+    let held_compute =
+        gpu.profile_of(activity.device.part).map_or(mig.compute_slices(), |profile| profile.compute_slices);
+    let needed_compute = (held_compute * activity.peak_utilization.unwrap_or(100)).div_ceil(100);
+    let useful_compute = needed_compute..mig.compute_slices();
+    let covering = mig.profiles.iter().filter(|profile| {
+        useful_compute.contains(&profile.compute_slices) && useful_mib.contains(&profile.capacity.memory_mib)
     });
-    (share.is_some() || slice.is_some())
-        .then(|| Smaller { share: share.map(memory), slice: slice.map(|it| it.name.clone()) })
+    let smallest =
+        covering.min_by_key(|profile| (profile.memory_slices, profile.compute_slices, profile.capacity.ofa_engines))?;
+    Some(smallest.name.clone())
+}
+
+/// What would have covered the pod's peak with less memory than it has.
+pub fn than(gpu: &Gpu, activity: &Activity) -> Option<Smaller> {
+    let needed_mib = with_headroom(activity.peak_memory_mib);
+    let held_mib = gpu.memory_of(activity.device.part).min(gpu.usable_mib);
+    let useful_mib = needed_mib..held_mib;
+    let share = smaller_share(gpu, activity, &useful_mib);
+    let slice = smaller_slice(gpu, activity, &useful_mib);
+    if share.is_none() && slice.is_none() { None } else { Some(Smaller { share, slice }) }
 }
 
 #[cfg(test)]
@@ -61,9 +77,9 @@ mod tests {
 
     fn advice(part: &str, peak_mib: u32, peak_use: u32) -> String {
         let gpu = &h100_node("n", 1).gpus[0];
-        let it = json!({"namespace": "", "pod": "", "claim": "", "device": format!("{}{part}", gpu.name), "memoryMiB": 0,
+        let activity = json!({"namespace": "", "pod": "", "claim": "", "device": format!("{}{part}", gpu.name), "memoryMiB": 0,
             "peakMemoryMiB": peak_mib, "peakUtilization": peak_use, "watchedSeconds": 1});
-        than(gpu, &serde_json::from_value(it).unwrap()).map(|it| it.to_string()).unwrap_or_default()
+        than(gpu, &serde_json::from_value(activity).unwrap()).map(|smaller| smaller.to_string()).unwrap_or_default()
     }
 
     #[test]

@@ -6,39 +6,39 @@ use tessera_allocator::Reason;
 use tessera_api::names::{ANNOTATION_NEXT_STEP, ANNOTATION_OBSTACLE};
 use tessera_scheduler::{Examination, Obstacle};
 
-pub struct Hindrance {
-    /// The obstacle. A newer controller may use a word that this program does not know.
-    pub word: String,
+pub struct WaitReason {
+    /// A newer controller may name an obstacle that this program does not know.
+    pub obstacle_name: String,
     pub message: String,
     /// What to do, where that is not what the obstacle usually calls for.
     advice: Option<String>,
 }
 
 pub enum Verdict {
-    Waits(Hindrance),
+    Waits(WaitReason),
     /// On this node.
     Fits(String),
     NotOurs,
 }
 
-impl Hindrance {
-    pub fn of_event(event: &Event) -> Option<Hindrance> {
-        Some(Hindrance {
-            word: event.annotations().get(ANNOTATION_OBSTACLE)?.clone(),
+impl WaitReason {
+    pub fn of_event(event: &Event) -> Option<WaitReason> {
+        Some(WaitReason {
+            obstacle_name: event.annotations().get(ANNOTATION_OBSTACLE)?.clone(),
             message: event.message.clone()?,
             advice: event.annotations().get(ANNOTATION_NEXT_STEP).cloned(),
         })
     }
 
-    /// `None` for an unknown word.
+    /// `None` for an unknown name.
     pub fn obstacle(&self) -> Option<Obstacle> {
-        serde_json::from_value(self.word.as_str().into()).ok()
+        serde_json::from_value(self.obstacle_name.as_str().into()).ok()
     }
 
     pub fn headline(&self) -> String {
         match self.obstacle() {
-            Some(Obstacle::Gpus(_)) => format!("is waiting for GPUs ({}).", self.word),
-            _ => format!("is waiting ({}).", self.word),
+            Some(Obstacle::Gpus(_)) => format!("is waiting for GPUs ({}).", self.obstacle_name),
+            _ => format!("is waiting ({}).", self.obstacle_name),
         }
     }
 
@@ -61,7 +61,7 @@ impl Verdict {
     /// claims that it waited for then are other drivers'.
     pub fn of(examination: Examination, all_foreign: bool) -> Option<Verdict> {
         let waits = |obstacle: Obstacle, message, advice| {
-            Some(Verdict::Waits(Hindrance { word: obstacle.to_string(), message, advice }))
+            Some(Verdict::Waits(WaitReason { obstacle_name: obstacle.to_string(), message, advice }))
         };
         match examination {
             Examination::Waits(explanation, _) => {

@@ -85,14 +85,23 @@ async fn owned(cluster: &Cluster, Kind { api_version, kind }: &Kind) -> anyhow::
 fn member(pod: Pod) -> Option<(Vec<Reference>, Option<Pod>)> {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     let waits = phase.is_none_or(|phase| phase == "Pending") && pod.metadata.deletion_timestamp.is_none();
-    Some((Reference::owners_of(&pod.metadata), waits.then_some(pod)))
+    let owners = Reference::owners_of(&pod.metadata);
+    Some((owners, if waits { Some(pod) } else { None }))
 }
 
-/// What failed to create a pod, when it last did, and the message.
-fn failure(event: Event) -> Option<(Reference, Timestamp, String)> {
-    let object = event.involved_object;
-    let when = event.last_timestamp.map(|time| time.0).or(event.event_time.map(|time| time.0))?;
-    Some((Reference::new(&object.api_version?, &object.kind?, &object.name?), when, event.message?))
+/// A `FailedCreate` event.
+struct Failure {
+    /// What failed to create a pod.
+    object: Reference,
+    last_seen: Timestamp,
+    message: String,
+}
+
+fn failure(event: Event) -> Option<Failure> {
+    let involved = event.involved_object;
+    let last_seen = event.last_timestamp.map(|time| time.0).or(event.event_time.map(|time| time.0))?;
+    let object = Reference::new(&involved.api_version?, &involved.kind?, &involved.name?);
+    Some(Failure { object, last_seen, message: event.message? })
 }
 
 pub async fn members(cluster: &Cluster, workload: &Workload) -> anyhow::Result<Members> {
@@ -104,7 +113,7 @@ pub async fn members(cluster: &Cluster, workload: &Workload) -> anyhow::Result<M
         list(&events, ListParams::default().fields("reason=FailedCreate"), failure),
     )?;
     let of_pods = pods.iter().flat_map(|(owners, _)| owners);
-    let starts = Vec::from_iter(of_pods.chain(failures.iter().map(|(object, ..)| object)).cloned());
+    let starts = Vec::from_iter(of_pods.chain(failures.iter().map(|failure| &failure.object)).cloned());
     let mut owners = Owners::default();
     while let Some(kind) = owners.next_kind(&starts, workload) {
         let owned = owned(cluster, &kind).await?;
@@ -118,11 +127,11 @@ pub async fn members(cluster: &Cluster, workload: &Workload) -> anyhow::Result<M
             None => members.others += 1,
         }
     }
-    failures.retain(|(object, ..)| owners.lead_to(std::slice::from_ref(object), workload));
-    members.failure = failures
-        .into_iter()
-        .max_by_key(|(_, when, _)| *when)
-        .map(|(_, when, message)| (message, (Timestamp::now().as_second() - when.as_second()).max(0).unsigned_abs()));
+    failures.retain(|failure| owners.lead_to(std::slice::from_ref(&failure.object), workload));
+    if let Some(latest) = failures.into_iter().max_by_key(|failure| failure.last_seen) {
+        let seconds_ago = (Timestamp::now().as_second() - latest.last_seen.as_second()).max(0).unsigned_abs();
+        members.failure = Some((latest.message, seconds_ago));
+    }
     let unlisted = match &owners.unlisted()[..] {
         [] => String::new(),
         kinds => format!(", as far as can be seen without the right to list {}", kinds.join(" and ")),

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use tessera_scheduler::Key;
 
-use super::{Purpose, Reader, Sight};
+use super::{Access, Purpose, Reader};
 
 /// What exists in the cluster, for judging the claims that a manifest would create.
 #[derive(Default)]
@@ -31,21 +31,22 @@ fn needs_storage(volume: &Volume) -> bool {
 /// A driver that reports its capacity has room nowhere if the reports are missing, so it is shown only after them.
 async fn capacities(reader: &Reader<'_>) -> anyhow::Result<()> {
     let what = "the room for new volumes";
-    if reader.optional::<CSIStorageCapacity>(ListParams::default(), what, |_| ()).await? == Sight::Read {
+    let access = reader.optional::<CSIStorageCapacity>(ListParams::default(), what, |_| ()).await?;
+    if access == Access::Read {
         reader.optional::<CSIDriver>(ListParams::default(), what, |_| ()).await?;
     }
     Ok(())
 }
 
-pub(super) async fn read(reader: &Reader<'_>, pods: &[&Pod]) -> anyhow::Result<(Sight, Storage)> {
+pub(super) async fn read(reader: &Reader<'_>, pods: &[&Pod]) -> anyhow::Result<(Access, Storage)> {
     let mut storage = Storage::default();
     let mut volumes = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| spec.volumes.iter().flatten());
     if reader.purpose == Purpose::Placing && !volumes.any(needs_storage) {
-        return Ok((Sight::NotNeeded, storage));
+        return Ok((Access::NotNeeded, storage));
     }
     let all = ListParams::default;
     let what = "the pod's volumes";
-    let sights = tokio::try_join!(
+    let accesses = tokio::try_join!(
         reader.optional(all(), what, |claim: &PersistentVolumeClaim| {
             if pods.iter().any(|pod| pod.metadata.namespace == claim.metadata.namespace) {
                 storage.claims.insert(Key::of(&claim.metadata));
@@ -58,13 +59,13 @@ pub(super) async fn read(reader: &Reader<'_>, pods: &[&Pod]) -> anyhow::Result<(
             storage.classes.insert(class.name_any(), class.clone());
         }),
     )?;
-    if sights != (Sight::Read, Sight::Read, Sight::Read) {
-        return Ok((Sight::Forbidden, storage));
+    if accesses != (Access::Read, Access::Read, Access::Read) {
+        return Ok((Access::Forbidden, storage));
     }
     tokio::try_join!(
         capacities(reader),
         reader.optional::<CSINode>(all(), "how many volumes a node can attach", |_| ()),
         reader.optional::<VolumeAttachment>(all(), "volumes that are attached with no pod", |_| ()),
     )?;
-    Ok((Sight::Read, storage))
+    Ok((Access::Read, storage))
 }

@@ -16,7 +16,7 @@ fn facts(name: &str, reason: &str, message: &str, annotations: Value) -> Facts {
         pod: serde_json::from_value(pod).unwrap(),
         claims: vec![(serde_json::from_value(entry).unwrap(), serde_json::from_value(claim).unwrap())],
         events: vec![serde_json::from_value(event).unwrap()],
-        idle_templates: Vec::new(),
+        unused_templates: Vec::new(),
         translates: false,
     }
 }

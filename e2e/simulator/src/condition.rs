@@ -1,23 +1,11 @@
 //! Lasting ways in which a node differs from the usual one. Unlike a fault, a condition outlasts a reboot.
 
-use std::collections::BTreeSet;
-
 use anyhow::ensure;
-use clap::{Subcommand, ValueEnum};
-use serde::{Deserialize, Serialize};
+use clap::Subcommand;
 
-use crate::state::State;
-use crate::{Model, fault, nvml};
-
-/// How far the GPUs on an NVSwitch have got in registering with Fabric Manager.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
-#[non_exhaustive]
-pub enum Fabric {
-    #[default]
-    Up,
-    InProgress,
-    Failed,
-}
+use crate::machine::Machine;
+use crate::state::{Fabric, State};
+use crate::{Model, nvml};
 
 /// GPUs are named by index.
 #[derive(Clone, Debug, PartialEq, Eq, Subcommand)]
@@ -39,18 +27,14 @@ pub enum Condition {
     CountCalls,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Conditions {
-    pub fabric: Fabric,
-    pub drm_modeset: bool,
-    pub unsupported: BTreeSet<String>,
-    pub no_multiuser_mps: bool,
-    pub mps_stays_faulted: bool,
-    pub counts_calls: bool,
+impl Machine {
+    pub fn impose(&self, condition: &Condition) -> anyhow::Result<()> {
+        self.update(|state| condition.apply(state))?
+    }
 }
 
 impl Condition {
-    pub(crate) fn apply(&self, state: &mut State) -> anyhow::Result<()> {
+    fn apply(&self, state: &mut State) -> anyhow::Result<()> {
         let conditions = &mut state.conditions;
         match self {
             Self::Fabric { state } => conditions.fabric = *state,
@@ -60,7 +44,7 @@ impl Condition {
                 conditions.unsupported.insert(nvml::family(call).to_owned());
             }
             Self::Blackwell { gpu } => {
-                let found = fault::find(state, *gpu)?;
+                let found = state.gpu_mut(*gpu)?;
                 ensure!(found.model == Model::H100 && found.instances.is_empty(), "GPU {gpu} is no empty H100");
                 found.is_blackwell = true;
                 found.slot.nvlink = None;

@@ -102,14 +102,18 @@ fn install_libraries(folder: &Path, version: &str, nvml: &Path) -> anyhow::Resul
     std::thread::scope(|scope| {
         let jobs = LIBRARIES.map(|library| scope.spawn(move || install(library, version)));
         install(DECOY, "1.2.3")?;
-        jobs.into_iter().try_for_each(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        for job in jobs {
+            job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        anyhow::Ok(())
     })?;
     fs::remove_file(&object).with_context(|| format!("remove {}", object.display()))
 }
 
 /// The one library has both interfaces, so a copy of it with another soname is `libcuda.so.1`.
 pub(crate) fn copy_as_cuda(library: &Path, to: &Path) -> anyhow::Result<()> {
-    let (old, new) = (b"\0libnvidia-ml.so.1\0", b"\0libcuda.so.1\0");
+    let old = b"\0libnvidia-ml.so.1\0";
+    let new = b"\0libcuda.so.1\0";
     let mut bytes = fs::read(library).with_context(|| format!("read {}", library.display()))?;
     // The dynamic strings come before any other data.
     let start = bytes.windows(old.len()).position(|window| window == old).context("the library has no soname")?;
@@ -140,21 +144,25 @@ fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
 }
 
 pub(crate) fn write(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
-    path.parent().map_or(Ok(()), make_folder)?;
+    make_parent(path)?;
     fs::write(path, content).with_context(|| format!("write {}", path.display()))?;
     set_mode(path, 0o644)
 }
 
 pub(crate) fn link(path: &Path, target: impl AsRef<Path>) -> anyhow::Result<()> {
-    path.parent().map_or(Ok(()), make_folder)?;
+    make_parent(path)?;
     symlink(target, path).with_context(|| format!("make the link {}", path.display()))
+}
+
+fn make_parent(path: &Path) -> anyhow::Result<()> {
+    path.parent().map_or(Ok(()), make_folder)
 }
 
 pub(crate) fn make_folder(path: &Path) -> anyhow::Result<()> {
     if path.is_dir() || path.as_os_str().is_empty() {
         return Ok(());
     }
-    path.parent().map_or(Ok(()), make_folder)?;
+    make_parent(path)?;
     fs::create_dir_all(path).with_context(|| format!("create {}", path.display()))?;
     set_mode(path, 0o755)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 
-use crate::cuda::Failure;
+use crate::cuda_error::Failure;
 use crate::{Machine, nodes};
 
 /// The UUIDs of the devices that this process may open and `CUDA_VISIBLE_DEVICES` selects. There is at least one.
@@ -23,7 +23,8 @@ pub fn find_device<'a>(devices: &'a [String], name: &str) -> Option<&'a String> 
 
 /// Reads a size such as `3Gi`, `4096M` or `512MB`. As in MPS, all units are powers of 1024.
 pub fn parse_size(text: &str) -> anyhow::Result<u64> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let end_of_digits = text.find(|character: char| !character.is_ascii_digit()).unwrap_or(text.len());
+    let (digits, unit) = text.split_at(end_of_digits);
     let unit = unit.to_ascii_uppercase();
     let unit = unit.trim_end_matches('B').trim_end_matches('I');
     let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == unit);

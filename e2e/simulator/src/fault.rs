@@ -5,8 +5,9 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Subcommand};
 use nvml_wrapper_sys::bindings::{nvmlEventTypeDoubleBitEccError, nvmlEventTypeXidCriticalError};
 
+use crate::machine::Machine;
 use crate::state::{Event, GpuState, State};
-use crate::{mig, nvml, vgpu};
+use crate::{mig, nvml, pci, vgpu, vgpu_types};
 
 const XIDS_THAT_NEED_A_RESET: [u64; 15] = [48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 155, 156, 158];
 
@@ -58,6 +59,12 @@ pub enum Fault {
     ClearVgpus { gpu: usize },
 }
 
+impl Machine {
+    pub fn apply(&self, fault: &Fault) -> anyhow::Result<()> {
+        self.update(|state| fault.apply(state))?
+    }
+}
+
 impl Fault {
     /// After an error the state is as it was.
     pub(crate) fn apply(&self, state: &mut State) -> anyhow::Result<()> {
@@ -66,25 +73,29 @@ impl Fault {
             |gpu, kind: u32, data| Event { sequence, gpu, kind: kind.into(), data, instance: None, compute: None };
         match *self {
             Self::Xid { gpu, code } => {
-                find(state, gpu)?.needs_reset |= XIDS_THAT_NEED_A_RESET.contains(&code);
+                state.gpu_mut(gpu)?.needs_reset |= XIDS_THAT_NEED_A_RESET.contains(&code);
                 state.raise(event(gpu, nvmlEventTypeXidCriticalError, code));
             }
             Self::InstanceXid { gpu, instance, code } => {
-                let found = find(state, gpu)?.instances.iter().find(|candidate| candidate.id == instance);
+                let found = state.gpu_mut(gpu)?.instances.iter().find(|candidate| candidate.id == instance);
                 let found = found.with_context(|| format!("GPU {gpu} has no GPU instance with id {instance}"))?;
-                let (instance, compute) = (Some(instance), found.compute.first().map(|compute| compute.id));
-                state.raise(Event { instance, compute, ..event(gpu, nvmlEventTypeXidCriticalError, code) });
+                let compute = found.compute.first().map(|compute| compute.id);
+                state.raise(Event {
+                    instance: Some(instance),
+                    compute,
+                    ..event(gpu, nvmlEventTypeXidCriticalError, code)
+                });
             }
             Self::Ecc { gpu } => {
-                let found = find(state, gpu)?;
+                let found = state.gpu_mut(gpu)?;
                 found.ecc_errors += 1;
                 found.remap_pending = true;
                 state.raise(event(gpu, nvmlEventTypeDoubleBitEccError, 0));
             }
-            Self::Lose { gpu } => find(state, gpu)?.lost = true,
-            Self::Recover { gpu } => find(state, gpu)?.recover(),
-            Self::Hang { gpu } => find(state, gpu)?.hung = true,
-            Self::Busy { gpu } => find(state, gpu)?.busy = true,
+            Self::Lose { gpu } => state.gpu_mut(gpu)?.lost = true,
+            Self::Recover { gpu } => state.gpu_mut(gpu)?.recover(),
+            Self::Hang { gpu } => state.gpu_mut(gpu)?.hung = true,
+            Self::Busy { gpu } => state.gpu_mut(gpu)?.busy = true,
             Self::Fail { ref call, times } => {
                 ensure!(nvml::can_fail(call), "{call} is not an NVML function that the simulator can make fail");
                 state.failures.insert(nvml::family(call).to_owned(), times);
@@ -92,36 +103,31 @@ impl Fault {
             Self::Latency { millis } => state.latency_millis = millis,
             Self::MpsFails { on } => state.mps_fails = on,
             Self::Mig { gpu, on } => {
-                let found = find(state, gpu)?;
+                let found = state.gpu_mut(gpu)?;
                 ensure!(found.sheet().has_mig(), "GPU {gpu} ({}) has no MIG", found.model);
                 found.reset_into(on);
                 found.compute_mode = 0;
             }
-            Self::Instance { gpu, ref profile, start } => make_instance(find(state, gpu)?, profile, start)
+            Self::Instance { gpu, ref profile, start } => make_instance(state.gpu_mut(gpu)?, profile, start)
                 .with_context(|| format!("make {profile} at {start} on GPU {gpu}"))?,
-            Self::ClearInstances { gpu } => find(state, gpu)?.instances.clear(),
+            Self::ClearInstances { gpu } => state.gpu_mut(gpu)?.instances.clear(),
             Self::Persistence { gpu, on } => {
-                let found = find(state, gpu)?;
+                let found = state.gpu_mut(gpu)?;
                 ensure!(found.is_on_nvidia(), "GPU {gpu} is not bound to nvidia");
                 found.set_persistence(on);
             }
             Self::Vgpu { gpu, ref name } => {
-                make_vgpu(find(state, gpu)?, name).with_context(|| format!("make {name} on GPU {gpu}"))?
+                make_vgpu(state.gpu_mut(gpu)?, name).with_context(|| format!("make {name} on GPU {gpu}"))?
             }
-            Self::ClearVgpus { gpu } => find(state, gpu)?.vgpus.clear(),
+            Self::ClearVgpus { gpu } => state.gpu_mut(gpu)?.vgpus.clear(),
         }
-        state.vfio.follow(&state.gpus);
+        pci::update_vfio(state);
         Ok(())
     }
 }
 
-pub(crate) fn find(state: &mut State, gpu: usize) -> anyhow::Result<&mut GpuState> {
-    let count = state.gpus.len();
-    state.gpus.get_mut(gpu).with_context(|| format!("there is no GPU {gpu}: the node has {count}, counted from 0"))
-}
-
 fn make_vgpu(gpu: &mut GpuState, name: &str) -> anyhow::Result<()> {
-    let names: Vec<_> = vgpu::supported(gpu).map(vgpu::Type::short_name).collect();
+    let names: Vec<_> = vgpu::supported(gpu).map(vgpu_types::Type::short_name).collect();
     ensure!(!names.is_empty(), "it offers no vGPUs");
     let kind = vgpu::named(gpu, name).with_context(|| format!("the types are {}", names.join(", ")))?;
     vgpu::create_anywhere(gpu, kind).ok().context("it is full, has vGPUs of another size, or is not bound to nvidia")
@@ -134,8 +140,12 @@ fn make_instance(gpu: &mut GpuState, name: &str, start: u32) -> anyhow::Result<(
         let names: Vec<_> = sheet.profiles().map(|profile| profile.short_name()).collect();
         format!("the profiles are {}", names.join(", "))
     })?;
-    let at = profile.placements.iter().find(|at| at.start == start).context("the profile cannot start there")?;
-    let serial = mig::create_instance(gpu, profile, *at)?.serial;
+    let placement = profile
+        .placements
+        .iter()
+        .find(|placement| placement.start == start)
+        .context("the profile cannot start there")?;
+    let serial = mig::create_instance(gpu, profile, *placement)?.serial;
     mig::create_compute(gpu, serial, profile.slice_count)?;
     Ok(())
 }

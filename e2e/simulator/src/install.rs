@@ -9,11 +9,11 @@ use anyhow::{Context, ensure};
 
 use crate::driver_files::{self, link, make_folder, set_mode, write};
 use crate::machine::Machine;
-use crate::nodes::{self, Majors};
-use crate::processes;
+use crate::majors::Majors;
 use crate::spec::Spec;
 use crate::state::State;
 use crate::sysfs::{self, Node};
+use crate::{nodes, processes};
 
 /// Replaces the contents of `kernel` and `root` with a new machine. This needs root, and `cc`.
 ///
@@ -55,7 +55,7 @@ fn boot(kernel: &Path, root: &Path, state: &mut State) -> anyhow::Result<()> {
     state.majors = majors;
     for dev in [kernel.join("dev"), root.join("dev")] {
         empty(&dev)?;
-        majors.make_nodes(&dev, state)?;
+        nodes::make_nodes(&dev, state)?;
     }
     ensure!(
         nodes::may_open(kernel, "nvidiactl"),
@@ -63,7 +63,7 @@ fn boot(kernel: &Path, root: &Path, state: &mut State) -> anyhow::Result<()> {
         kernel.display()
     );
     make_folder(&kernel.join("dev/nvidia-caps"))?;
-    majors.make_capability_nodes(&kernel.join("dev"), state)?;
+    nodes::make_capability_nodes(&kernel.join("dev"), state)?;
 
     write(&root.join("proc/devices"), majors.proc_devices())?;
     write(&root.join("proc/driver/nvidia-caps/mig-minors"), nodes::mig_minors())?;

@@ -14,10 +14,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::condition::Condition;
 use crate::error::{Error, Result};
-use crate::fault::Fault;
-use crate::processes;
 use crate::state::{GpuState, State};
 
 const STATE: &str = "state.json";
@@ -71,14 +68,6 @@ impl Machine {
         self.snapshot().map(Arc::unwrap_or_clone)
     }
 
-    pub fn apply(&self, fault: &Fault) -> anyhow::Result<()> {
-        self.update(|state| fault.apply(state))?
-    }
-
-    pub fn impose(&self, condition: &Condition) -> anyhow::Result<()> {
-        self.update(|state| condition.apply(state))?
-    }
-
     /// What every call of the driver does first. `name` is that of an NVML function with no version, or `compute-policy`.
     pub fn begin_call(&self, name: &str) -> Result<()> {
         let conditions = &self.snapshot()?.conditions;
@@ -87,21 +76,6 @@ impl Machine {
             log.and_then(|mut log| log.write_all(format!("{name}\n").as_bytes())).context("count a call")?;
         }
         if conditions.unsupported.contains(name) { Err(Error::NotSupported) } else { Ok(()) }
-    }
-
-    /// Resets a GPU, unless a process or an NVML session has it open.
-    pub fn reset(&self, index: usize) -> Result<()> {
-        let no_sessions = self.try_to_lock(&open_lock(index))?.ok_or(Error::InUse)?;
-        self.update(|state| {
-            let gpu = state.gpus.get_mut(index).ok_or(Error::InvalidArgument)?;
-            if gpu.busy || processes::list(&self.kernel)?.iter().any(|process| process.context.is_on(gpu, None)) {
-                return Err(Error::InUse);
-            }
-            gpu.recover();
-            gpu.forget_settings();
-            drop(no_sessions);
-            Ok(())
-        })?
     }
 
     /// Joins the GPUs that are on an NVSwitch to an NVLink clique that spans nodes.
@@ -183,7 +157,8 @@ impl Machine {
     }
 
     fn store(&self, state: &State) -> anyhow::Result<()> {
-        let (draft, path) = (self.kernel.join("state.draft"), self.kernel.join(STATE));
+        let draft = self.kernel.join("state.draft");
+        let path = self.kernel.join(STATE);
         // A killed writer may have left a draft that belongs to another user.
         let _ = fs::remove_file(&draft);
         let store = || -> io::Result<()> {
@@ -201,6 +176,11 @@ impl Machine {
     /// Marks a GPU as open until the result is dropped.
     pub(crate) fn hold_gpu(&self, index: usize) -> anyhow::Result<Lock> {
         self.wait_for(&open_lock(index), File::lock_shared)
+    }
+
+    /// Keeps NVML sessions from opening a GPU until the result is dropped, or gives none if one has it open.
+    pub(crate) fn exclude_sessions_from(&self, index: usize) -> anyhow::Result<Option<Lock>> {
+        self.try_to_lock(&open_lock(index))
     }
 
     /// Keeps NVML sessions from starting until the result is dropped, or gives none if one is open.
@@ -264,7 +244,11 @@ mod tests {
         std::thread::scope(|scope| {
             for _ in 0..4 {
                 let writer = Machine::open(kernel.path());
-                scope.spawn(move || (0..10).for_each(|_| writer.update(|state| state.changes += 1).unwrap()));
+                scope.spawn(move || {
+                    for _ in 0..10 {
+                        writer.update(|state| state.changes += 1).unwrap();
+                    }
+                });
             }
         });
         assert_eq!(reader.read().unwrap().changes, 40);

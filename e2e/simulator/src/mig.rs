@@ -43,13 +43,19 @@ fn contend_for_engines(first: &str, second: &str) -> bool {
     starves(first, second) || starves(second, first)
 }
 
-pub(crate) fn create_instance<'a>(gpu: &'a mut GpuState, profile: &Profile, at: Placement) -> Result<&'a Instance> {
+pub(crate) fn create_instance<'a>(
+    gpu: &'a mut GpuState,
+    profile: &Profile,
+    placement: Placement,
+) -> Result<&'a Instance> {
     require_enabled(gpu)?;
-    if !profile.placements.contains(&at) {
+    if !profile.placements.contains(&placement) {
         return Err(Error::InvalidArgument);
     }
     let others = &gpu.instances;
-    let overlaps = others.iter().any(|other| other.start < at.start + at.size && at.start < other.start + other.size);
+    let overlaps = others
+        .iter()
+        .any(|other| other.start < placement.start + placement.size && placement.start < other.start + other.size);
     let slices = profile.slice_count + others.iter().map(|other| other.compute_slices).sum::<u32>();
     let alike = others.iter().filter(|other| other.profile == profile.short_name()).count() as u32;
     let lacks_engines = others.iter().any(|other| contend_for_engines(&other.profile, profile.short_name()));
@@ -59,20 +65,20 @@ pub(crate) fn create_instance<'a>(gpu: &'a mut GpuState, profile: &Profile, at: 
 
     // Smaller instances have higher ids, as on real cards. An id never equals the start, so that a caller that
     // confuses the two fails.
-    let lowest = match at.size {
+    let lowest = match placement.size {
         1 => 7,
         2 => 3,
         _ => 1,
     };
-    let id = (lowest..).find(|id| *id != at.start && others.iter().all(|other| other.id != *id));
+    let id = (lowest..).find(|id| *id != placement.start && others.iter().all(|other| other.id != *id));
     let id = id.ok_or(Error::InsufficientResources)?;
     let position = others.partition_point(|other| other.id < id);
     gpu.serial += 1;
     let instance = Instance {
         id,
         profile: profile.short_name().to_owned(),
-        start: at.start,
-        size: at.size,
+        start: placement.start,
+        size: placement.size,
         compute_slices: profile.slice_count,
         memory_mib: profile.memory_mib,
         compute: Vec::new(),
@@ -193,10 +199,10 @@ mod tests {
     fn ids_are_distinct_have_capability_nodes_and_differ_from_starts() {
         for profile in gpu("h100").sheet().profiles() {
             let mut gpu = h100_with_mig();
-            for at in profile.placements.iter().rev().take(profile.instance_count as usize) {
-                create_instance(&mut gpu, profile, *at).unwrap();
+            for placement in profile.placements.iter().rev().take(profile.instance_count as usize) {
+                create_instance(&mut gpu, profile, *placement).unwrap();
             }
-            assert!(gpu.instances.is_sorted_by(|a, b| a.id < b.id));
+            assert!(gpu.instances.is_sorted_by(|left, right| left.id < right.id));
             assert!(gpu.instances.iter().all(|made| made.id != made.start && made.id < crate::nodes::INSTANCE_IDS));
         }
     }

@@ -12,10 +12,10 @@ use std::thread::sleep;
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::cuda::Failure;
+use crate::cuda_error::Failure;
 pub use crate::environment::{devices, find_device, parse_percentage};
 use crate::machine::{Machine, POLL, create_readable};
-use crate::processes::{self, FOLDER, Role};
+use crate::processes::{self, Role, fault_file};
 
 /// The simulator's own command, `attach UUID UID`, with which a client joins. The reply is an [`Attachment`] in JSON.
 pub const ATTACH: &str = "attach";
@@ -81,10 +81,6 @@ pub(crate) fn attach(device: &str) -> anyhow::Result<Option<Grant>> {
     Ok(None)
 }
 
-fn fault_file(kernel: &Path, server: &str) -> PathBuf {
-    processes::hidden(&kernel.join(FOLDER).join(server), "fault")
-}
-
 /// Spoils the contexts of all of the server's clients, as one client's illegal access does.
 pub(crate) fn harm_clients(kernel: &Path, server: &str) -> anyhow::Result<()> {
     let role = Role::MpsClient(server.to_owned());
@@ -93,10 +89,6 @@ pub(crate) fn harm_clients(kernel: &Path, server: &str) -> anyhow::Result<()> {
     // That of an earlier fault may be another user's.
     let _ = fs::remove_file(fault_file(kernel, server));
     Ok(create_readable(&fault_file(kernel, server))?.write_all(names.as_bytes())?)
-}
-
-pub(crate) fn is_harmed(kernel: &Path, server: &str, client: &str) -> bool {
-    fs::read_to_string(fault_file(kernel, server)).is_ok_and(|names| names.lines().any(|name| name == client))
 }
 
 /// Whether the server with this registration name refuses new clients.

@@ -9,70 +9,36 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
-use serde::{Deserialize, Serialize};
 
 use crate::state::{ComputeInstance, GpuState, Instance, State};
-
-const LOCAL_MAJORS: [u32; 12] = [120, 121, 122, 123, 124, 125, 126, 127, 60, 61, 62, 63];
 
 /// The real driver numbers capabilities for this many GPUs, GPU instances on each, and compute instances in those.
 const GPU_MINORS: u32 = 32;
 pub(crate) const INSTANCE_IDS: u32 = 15;
 const COMPUTE_IDS: u32 = 8;
 
-/// The character majors of one boot.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Majors {
-    gpu: u32,
-    uvm: u32,
-    caps: u32,
-    imex: u32,
-    pub vfio_group: u32,
-    pub vfio_device: u32,
-    /// Stands for major 10, where a node would reach the host's own VFIO.
-    pub misc: u32,
+/// Makes the nodes that a host has in `/dev`.
+pub(crate) fn make_nodes(dev: &Path, state: &State) -> anyhow::Result<()> {
+    let majors = state.majors;
+    make_node(&dev.join("nvidiactl"), majors.gpu, 255)?;
+    make_node(&dev.join("nvidia-uvm"), majors.uvm, 0)?;
+    make_node(&dev.join("nvidia-uvm-tools"), majors.uvm, 1)?;
+    for gpu in &state.gpus {
+        make_node(&dev.join(gpu_node(gpu)), majors.gpu, gpu.minor)?;
+    }
+    Ok(())
 }
 
-impl Majors {
-    /// Picks majors that the host's `/proc/devices` does not list, and different ones for successive boots.
-    pub fn choose(host_devices: &str, boots: usize) -> anyhow::Result<Self> {
-        let characters = host_devices.lines().take_while(|line| !line.starts_with("Block"));
-        let taken: Vec<u32> = characters.filter_map(|line| line.split_whitespace().next()?.parse().ok()).collect();
-        let free: Vec<u32> = LOCAL_MAJORS.into_iter().filter(|major| !taken.contains(major)).collect();
-        ensure!(free.len() >= 7, "this host's drivers use too many of the character majors 60-63 and 120-127");
-        let [gpu, uvm, caps, imex, vfio_group, vfio_device, misc] =
-            std::array::from_fn(|offset| free[(boots * 4 + offset) % free.len()]);
-        Ok(Self { gpu, uvm, caps, imex, vfio_group, vfio_device, misc })
-    }
-
-    /// The text of `/proc/devices`.
-    pub fn proc_devices(self) -> String {
-        let Self { gpu, uvm, caps, imex, .. } = self;
-        format!(
-            "Character devices:\n  1 mem\n 10 misc\n{gpu:3} nvidia\n{gpu:3} nvidiactl\n{uvm:3} nvidia-uvm\n\
-             {caps:3} nvidia-caps\n{imex:3} nvidia-caps-imex-channels\n\nBlock devices:\n  7 loop\n259 blkext\n"
-        )
-    }
-
-    /// Makes the nodes that a host has in `/dev`.
-    pub fn make_nodes(self, dev: &Path, state: &State) -> anyhow::Result<()> {
-        make_node(&dev.join("nvidiactl"), self.gpu, 255)?;
-        make_node(&dev.join("nvidia-uvm"), self.uvm, 0)?;
-        make_node(&dev.join("nvidia-uvm-tools"), self.uvm, 1)?;
-        state.gpus.iter().try_for_each(|gpu| make_node(&dev.join(gpu_node(gpu)), self.gpu, gpu.minor))
-    }
-
-    /// Makes the nodes of every instance that could come to exist, so that creating one needs no `mknod`.
-    pub fn make_capability_nodes(self, dev: &Path, state: &State) -> anyhow::Result<()> {
-        for gpu in state.gpus.iter().filter(|gpu| gpu.sheet().has_mig()) {
-            for minor in capability(gpu.minor, 0, None)..capability(gpu.minor + 1, 0, None) {
-                make_node(&dev.join(capability_node(minor)), self.caps, minor)?;
-            }
+/// Makes the nodes of every instance that could come to exist, so that creating one needs no `mknod`.
+pub(crate) fn make_capability_nodes(dev: &Path, state: &State) -> anyhow::Result<()> {
+    for gpu in state.gpus.iter().filter(|gpu| gpu.sheet().has_mig()) {
+        for minor in capability(gpu.minor, 0, None)..capability(gpu.minor + 1, 0, None) {
+            make_node(&dev.join(capability_node(minor)), state.majors.caps, minor)?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 fn make_node(path: &Path, major: u32, minor: u32) -> anyhow::Result<()> {
@@ -152,13 +118,5 @@ mod tests {
         let lines: Vec<_> = text.lines().collect();
         assert_eq!(lines.len(), 4322);
         assert_eq!(lines[10..13], ["gpu0/gi0/ci7/access 11", "gpu0/gi1/access 12", "gpu0/gi1/ci0/access 13"]);
-    }
-
-    #[test]
-    fn majors_avoid_the_hosts_drivers_and_change_with_each_boot() {
-        let host = "Character devices:\n120 lab\n\nBlock devices:\n121 disk\n";
-        let [first, second] = [0, 1].map(|boots| Majors::choose(host, boots).unwrap());
-        assert_eq!([first.gpu, first.uvm, first.caps, first.imex, first.misc], [121, 122, 123, 124, 127]);
-        assert_eq!([second.gpu, second.uvm, second.caps, second.imex, second.misc], [125, 126, 127, 60, 63]);
     }
 }

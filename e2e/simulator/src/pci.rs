@@ -1,38 +1,17 @@
 //! The PCI functions around a GPU, and the kernel's rules for binding drivers to them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use rustix::io::{Errno, Result};
-use serde::{Deserialize, Serialize};
 
-use crate::state::GpuState;
+use crate::pci_function::{AUDIO_DRIVER, BRIDGE_DRIVER, Function, NVIDIA, VFIO};
+use crate::state::{GpuState, State};
 use crate::topology::Address;
 use crate::vgpu;
 
-pub(crate) const NVIDIA: &str = "nvidia";
-pub(crate) const VFIO: &str = "vfio-pci";
-pub(crate) const DRIVERS: [&str; 4] = [NVIDIA, VFIO, Part::Audio.own_driver(), Part::Bridge.own_driver()];
-
 /// Virtual functions are numbered on from this function of the GPU's device.
 const FIRST_VIRTUAL: u32 = 4;
-
-/// The binding of a PCI function other than the GPU's own.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Function {
-    pub driver: Option<String>,
-    pub driver_override: Option<String>,
-}
-
-impl Function {
-    /// As a boot leaves it.
-    pub(crate) fn new(part: Part) -> Self {
-        Self { driver: Some(part.own_driver().to_owned()), driver_override: None }
-    }
-
-    pub(crate) fn is_on_nvidia(&self) -> bool {
-        self.driver.as_deref() == Some(NVIDIA)
-    }
-}
 
 /// One of the PCI functions that belong to a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,17 +24,23 @@ pub(crate) enum Part {
 
 impl Part {
     pub fn all(gpu: &GpuState) -> impl Iterator<Item = Self> {
-        let fixed =
-            [Some(Self::Gpu), gpu.audio.as_ref().map(|_| Self::Audio), gpu.bridge.as_ref().map(|_| Self::Bridge)];
-        fixed.into_iter().flatten().chain((0..gpu.functions.len() as u32).map(Self::Virtual))
+        let mut parts = vec![Self::Gpu];
+        if gpu.audio.is_some() {
+            parts.push(Self::Audio);
+        }
+        if gpu.bridge.is_some() {
+            parts.push(Self::Bridge);
+        }
+        parts.extend((0..gpu.functions.len() as u32).map(Self::Virtual));
+        parts.into_iter()
     }
 
     /// The driver that lists its ids. `vfio-pci` lists none.
     const fn own_driver(self) -> &'static str {
         match self {
             Self::Gpu | Self::Virtual(_) => NVIDIA,
-            Self::Audio => "snd_hda_intel",
-            Self::Bridge => "pcieport",
+            Self::Audio => AUDIO_DRIVER,
+            Self::Bridge => BRIDGE_DRIVER,
         }
     }
 
@@ -82,7 +67,8 @@ impl Part {
 
     /// Its folder, relative to `/sys`.
     pub fn path(self, gpu: &GpuState) -> PathBuf {
-        let (own, address) = (gpu.slot.sysfs_path(), self.address(gpu));
+        let own = gpu.slot.sysfs_path();
+        let address = self.address(gpu);
         let above = own.ancestors().find(|folder| folder.ends_with(&address));
         above.map_or_else(|| own.with_file_name(&address), PathBuf::from)
     }
@@ -109,7 +95,10 @@ impl Part {
         let mut binding = self.binding(gpu);
         edit(&mut binding);
         match self {
-            Self::Gpu => (gpu.driver, gpu.driver_override) = (binding.driver, binding.driver_override),
+            Self::Gpu => {
+                gpu.driver = binding.driver;
+                gpu.driver_override = binding.driver_override;
+            }
             Self::Audio => gpu.audio = Some(binding),
             Self::Bridge => gpu.bridge = Some(binding),
             Self::Virtual(index) => gpu.functions[index as usize] = binding,
@@ -155,7 +144,8 @@ pub(crate) fn unbind(gpu: &mut GpuState, part: Part, driver: &str, held: bool) -
                 return Err(Errno::BUSY);
             }
             gpu.forget_settings();
-            (gpu.remap_pending, gpu.needs_reset) = (false, false);
+            gpu.remap_pending = false;
+            gpu.needs_reset = false;
         }
         (NVIDIA, Part::Virtual(index)) if vgpu::on_function(gpu, index).is_some() => return Err(Errno::BUSY),
         _ => {}
@@ -166,8 +156,8 @@ pub(crate) fn unbind(gpu: &mut GpuState, part: Part, driver: &str, held: bool) -
 
 /// What a write to `sriov_numvfs` does.
 pub(crate) fn set_functions(gpu: &mut GpuState, count: u32) -> Result<()> {
-    let (now, total) = (gpu.functions.len() as u32, vgpu::total_functions(gpu));
-    if count > total {
+    let now = gpu.functions.len() as u32;
+    if count > gpu.total_functions() {
         Err(Errno::RANGE)
     } else if count == now {
         Ok(())
@@ -181,10 +171,23 @@ pub(crate) fn set_functions(gpu: &mut GpuState, count: u32) -> Result<()> {
     }
 }
 
+/// Tells VFIO which devices it has now: functions that are bound to it or carry a vendor-specific vGPU, and mdevs.
+pub(crate) fn update_vfio(state: &mut State) {
+    let mut functions = BTreeMap::new();
+    let mut mdevs = BTreeSet::new();
+    for (index, gpu) in state.gpus.iter().enumerate() {
+        let bound = Part::all(gpu).filter(|part| part.binding(gpu).driver.as_deref() == Some(VFIO));
+        let active = gpu.vgpus.iter().filter(|vgpu| vgpu.uuid.is_none()).filter_map(|vgpu| vgpu.function);
+        functions.extend(bound.chain(active.map(Part::Virtual)).map(|part| (part.address(gpu), part.group(index))));
+        mdevs.extend(gpu.vgpus.iter().filter_map(|vgpu| vgpu.uuid.clone()));
+    }
+    state.vfio.renumber(functions, mdevs);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Spec, State, Virtualization};
+    use crate::{Spec, Virtualization};
 
     fn idle(model: &str, virtualization: Virtualization) -> GpuState {
         let mut gpu = State::new(&Spec { virtualization, ..Spec::parse("n", model).unwrap() }).gpus.remove(0);

@@ -21,9 +21,9 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 use serde::{Deserialize, Serialize};
 
+use crate::cuda_error::Failure;
 use crate::machine::{Machine, create_readable};
 use crate::state::{GpuState, Instance, State};
-use crate::{cuda, mps};
 
 pub(crate) const FOLDER: &str = "processes";
 
@@ -85,7 +85,7 @@ pub fn list(kernel: &Path) -> anyhow::Result<Vec<Process>> {
     let entries = fs::read_dir(&folder).with_context(|| format!("list {}", folder.display()))?;
     let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let mut live: Vec<_> = names.filter(|name| !name.starts_with('.')).filter_map(|name| find(kernel, &name)).collect();
-    live.sort_by(|a, b| a.name.cmp(&b.name));
+    live.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(live)
 }
 
@@ -98,7 +98,7 @@ pub fn find(kernel: &Path, name: &str) -> Option<Process> {
     }
     let lock = File::open(hidden(&path, "lock")).ok()?;
     let Some(holder) = fcntl_getlk(&lock, &Flock::from(FlockType::WriteLock)).ok()? else {
-        let _ = (fs::remove_file(&path), fs::remove_file(hidden(&path, "lock")));
+        remove_files(&path);
         return None;
     };
     Some(Process { name: name.to_owned(), pid: holder.pid.map(|pid| pid.as_raw_pid().cast_unsigned()), context })
@@ -107,6 +107,21 @@ pub fn find(kernel: &Path, name: &str) -> Option<Process> {
 /// A hidden file beside a registration's.
 pub(crate) fn hidden(registration: &Path, kind: &str) -> PathBuf {
     registration.with_file_name(format!(".{}.{kind}", registration.file_name().unwrap_or_default().display()))
+}
+
+/// Either file may be gone already, if the context was revoked or another process has found it dead.
+fn remove_files(registration: &Path) {
+    let _ = fs::remove_file(registration);
+    let _ = fs::remove_file(hidden(registration, "lock"));
+}
+
+/// The file that lists the clients which a fault of this MPS server has harmed.
+pub(crate) fn fault_file(kernel: &Path, server: &str) -> PathBuf {
+    hidden(&kernel.join(FOLDER).join(server), "fault")
+}
+
+fn is_harmed(kernel: &Path, server: &str, client: &str) -> bool {
+    fs::read_to_string(fault_file(kernel, server)).is_ok_and(|names| names.lines().any(|name| name == client))
 }
 
 /// What the names of this process's registrations end with. Its start tells it from an earlier one with its PID.
@@ -157,11 +172,11 @@ impl Registration {
     pub(crate) fn change(&mut self, machine: &Machine, memory: u64, utilization: u32) -> anyhow::Result<()> {
         let context = Context { memory, utilization, ..self.context.clone() };
         machine.update(|state| {
-            ensure!(self.path.exists(), cuda::Failure::ContextDestroyed);
+            ensure!(self.path.exists(), Failure::ContextDestroyed);
             let mut others = list(machine.kernel())?;
             others.retain(|other| other.name != self.name);
             if memory > self.context.memory {
-                ensure!(memory <= room(state, &others, &context.devices[0]), cuda::Failure::OutOfMemory);
+                ensure!(memory <= room(state, &others, &context.devices[0]), Failure::OutOfMemory);
             }
             Self::store(&self.path, &context)
         })??;
@@ -178,14 +193,14 @@ impl Registration {
         let state = machine.snapshot()?;
         for uuid in &self.context.devices {
             let answers = locate(&state, uuid).is_some_and(|(gpu, _)| !gpu.lost);
-            ensure!(answers, cuda::Failure::LaunchFailed);
+            ensure!(answers, Failure::LaunchFailed);
         }
         if let Role::MpsClient(server) = &self.context.role {
-            ensure!(self.path.exists(), cuda::Failure::MpsClientTerminated);
-            ensure!(find(machine.kernel(), server).is_some(), cuda::Failure::MpsServerGone);
-            ensure!(!mps::is_harmed(machine.kernel(), server, &self.name), cuda::Failure::IllegalAddress);
+            ensure!(self.path.exists(), Failure::MpsClientTerminated);
+            ensure!(find(machine.kernel(), server).is_some(), Failure::MpsServerGone);
+            ensure!(!is_harmed(machine.kernel(), server, &self.name), Failure::IllegalAddress);
         }
-        ensure!(self.path.exists(), cuda::Failure::ContextDestroyed);
+        ensure!(self.path.exists(), Failure::ContextDestroyed);
         Ok(())
     }
 
@@ -208,8 +223,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // It may have been revoked.
-        let _ = (fs::remove_file(&self.path), fs::remove_file(hidden(&self.path, "lock")));
+        remove_files(&self.path);
     }
 }
 
@@ -224,7 +238,8 @@ pub(crate) fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, 
     let mut bound = state.gpus.iter().filter(|gpu| gpu.is_on_nvidia());
     bound.find_map(|gpu| match gpu.mig_devices().find(|(_, compute)| compute.uuid == uuid) {
         Some((instance, _)) => Some((gpu, Some(instance))),
-        None => (gpu.uuid == uuid && !gpu.mig_enabled).then_some((gpu, None)),
+        None if gpu.uuid == uuid && !gpu.mig_enabled => Some((gpu, None)),
+        None => None,
     })
 }
 
@@ -232,13 +247,13 @@ pub(crate) fn locate<'a>(state: &'a State, uuid: &str) -> Option<(&'a GpuState, 
 fn admit(state: &State, running: &[Process], new: &Context) -> anyhow::Result<()> {
     for uuid in &new.devices {
         let Some((gpu, _)) = locate(state, uuid).filter(|(gpu, _)| !gpu.lost) else {
-            bail!(cuda::Failure::NoDevice);
+            bail!(Failure::NoDevice);
         };
         // MPS clients work within their server's context, so they are not a second process to the GPU.
         let second = !matches!(new.role, Role::MpsClient(_)) && running.iter().any(|other| other.context.uses(uuid));
         let refused = gpu.compute_mode == PROHIBITED || (gpu.compute_mode == EXCLUSIVE_PROCESS && second);
-        ensure!(!refused, cuda::Failure::Busy);
-        ensure!(new.memory <= room(state, running, uuid), cuda::Failure::OutOfMemory);
+        ensure!(!refused, Failure::Busy);
+        ensure!(new.memory <= room(state, running, uuid), Failure::OutOfMemory);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
-use crate::vgpu;
+use crate::vgpu_types;
 
 const MAX_GPUS: usize = 16;
 
@@ -68,7 +68,10 @@ impl Spec {
         );
         if self.virtualization == Virtualization::Guest {
             for model in gpus {
-                ensure!(vgpu::Type::all(*model).next().is_some(), "the {model} has no vGPU types, so no guest has one");
+                ensure!(
+                    vgpu_types::Type::all(*model).next().is_some(),
+                    "the {model} has no vGPU types, so no guest has one"
+                );
             }
         }
         Ok(())

@@ -1,17 +1,17 @@
 //! Everything about the simulated hardware that can change, as plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Context;
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::condition::Conditions;
+use crate::majors::Majors;
 use crate::model::{Memory, Model, Sheet};
-use crate::nodes::Majors;
-use crate::pci::{Function, NVIDIA, Part};
+use crate::pci_function::{AUDIO_DRIVER, BRIDGE_DRIVER, Function, NVIDIA};
 use crate::spec::{Spec, Virtualization};
 use crate::topology::Slot;
-use crate::vfio;
-use crate::vgpu::{self, Vgpu};
+use crate::{vfio, vgpu_types};
 
 /// Older events are dropped, as from a driver's ring buffer.
 const EVENTS_KEPT: usize = 256;
@@ -117,6 +117,38 @@ pub struct ComputeInstance {
     pub(crate) serial: u32,
 }
 
+/// A vGPU on a host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vgpu {
+    /// Such as `T4-4Q`, without the `GRID ` or `NVIDIA ` that the driver puts first.
+    pub type_name: String,
+    /// The mediated device's name. A vGPU of the vendor-specific framework has none.
+    pub uuid: Option<String>,
+    /// The index of its virtual function, unless it sits on the physical one.
+    pub function: Option<u32>,
+}
+
+/// How far the GPUs on an NVSwitch have got in registering with Fabric Manager.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[non_exhaustive]
+pub enum Fabric {
+    #[default]
+    Up,
+    InProgress,
+    Failed,
+}
+
+/// Which of the [`Condition`](crate::Condition)s of the whole node are in force.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Conditions {
+    pub fabric: Fabric,
+    pub drm_modeset: bool,
+    pub unsupported: BTreeSet<String>,
+    pub no_multiuser_mps: bool,
+    pub mps_stays_faulted: bool,
+    pub counts_calls: bool,
+}
+
 /// Something that NVML reports to event sets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Event {
@@ -147,6 +179,13 @@ impl State {
     /// Whether a [`Condition`](crate::Condition) is in force.
     pub fn has_conditions(&self) -> bool {
         self.conditions != Conditions::default() || self.gpus.iter().any(|gpu| gpu.is_blackwell)
+    }
+
+    pub(crate) fn gpu_mut(&mut self, index: usize) -> anyhow::Result<&mut GpuState> {
+        let count = self.gpus.len();
+        self.gpus
+            .get_mut(index)
+            .with_context(|| format!("there is no GPU {index}: the node has {count}, counted from 0"))
     }
 
     /// The sequence number that the next event gets.
@@ -217,12 +256,18 @@ impl GpuState {
         self.recover();
         self.forget_settings();
         self.set_persistence(self.sheet().persistence_mode != 0);
-        (self.driver, self.driver_override) = (Some(NVIDIA.to_owned()), None);
-        // The A10G has company in its IOMMU group for the sake of coverage. This is not a fact about that card.
-        let company = self.model == Model::A10g && self.virtualization != Virtualization::Guest;
-        [self.audio, self.bridge] = [Part::Audio, Part::Bridge].map(|part| company.then(|| Function::new(part)));
+        self.driver = Some(NVIDIA.to_owned());
+        self.driver_override = None;
+        // The A10G shares its IOMMU group with other functions for the sake of coverage. This is not a fact about that card.
+        if self.model == Model::A10g && self.virtualization != Virtualization::Guest {
+            self.audio = Some(Function::bound_to(AUDIO_DRIVER));
+            self.bridge = Some(Function::bound_to(BRIDGE_DRIVER));
+        } else {
+            self.audio = None;
+            self.bridge = None;
+        }
         self.vgpus.clear();
-        self.enable_functions(vgpu::total_functions(self));
+        self.enable_functions(self.total_functions());
     }
 
     /// Drops what lasts only while the driver has the GPU.
@@ -233,11 +278,27 @@ impl GpuState {
     }
 
     pub(crate) fn set_persistence(&mut self, on: bool) {
-        (self.persistence, self.persistence_mode) = (on, on.into());
+        self.persistence = on;
+        self.persistence_mode = on.into();
+    }
+
+    /// Its model, if the driver is a vGPU host's.
+    pub(crate) fn hosted_model(&self) -> Option<Model> {
+        (self.virtualization == Virtualization::Host).then_some(self.model)
+    }
+
+    /// The vGPU type that it is, if the node is a guest.
+    pub(crate) fn guest_type(&self) -> Option<vgpu_types::Type> {
+        if self.virtualization == Virtualization::Guest { vgpu_types::Type::of_guest(self.model) } else { None }
+    }
+
+    /// How many virtual functions the driver can enable.
+    pub(crate) fn total_functions(&self) -> u32 {
+        self.hosted_model().map_or(0, vgpu_types::total_functions)
     }
 
     pub(crate) fn enable_functions(&mut self, count: u32) {
-        self.functions = (0..count).map(|index| Function::new(Part::Virtual(index))).collect();
+        self.functions = vec![Function::bound_to(NVIDIA); count as usize];
     }
 
     pub(crate) fn is_on_nvidia(&self) -> bool {
@@ -245,13 +306,17 @@ impl GpuState {
     }
 
     pub(crate) fn recover(&mut self) {
-        (self.lost, self.hung, self.busy) = (false, false, false);
-        (self.remap_pending, self.needs_reset) = (false, false);
+        self.lost = false;
+        self.hung = false;
+        self.busy = false;
+        self.remap_pending = false;
+        self.needs_reset = false;
     }
 
     /// Puts a MIG mode into effect, with no instances. The compute mode stays as it is.
     pub(crate) fn reset_into(&mut self, mig: bool) {
-        (self.mig_enabled, self.mig_pending) = (mig, mig);
+        self.mig_enabled = mig;
+        self.mig_pending = mig;
         self.instances.clear();
     }
 
@@ -262,7 +327,7 @@ impl GpuState {
     /// The memory of one instance, or of the whole GPU.
     pub(crate) fn memory(&self, instance: Option<&Instance>) -> Memory {
         let card = self.sheet().memory_info;
-        let whole = vgpu::guest_type(self).map_or(card, |kind| Memory { total: kind.bytes(), ..card });
+        let whole = self.guest_type().map_or(card, |kind| Memory { total: kind.bytes(), ..card });
         instance.map_or(whole, |part| Memory { total: part.memory_mib << 20, reserved: 0 })
     }
 }
@@ -279,8 +344,6 @@ pub(crate) fn uuid(prefix: &str, seed: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     fn state(node: &str, gpus: &str) -> State {

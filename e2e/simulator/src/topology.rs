@@ -60,7 +60,8 @@ impl Slot {
         if spec.gpus.len() == 1 {
             return Self { root_bus: 0, bridges: Vec::new(), address: at(0, 6), numa_node: 0, nvlink: None };
         }
-        let (pair, port) = (index as u32 / 2, index as u32 % 2);
+        let pair = index as u32 / 2;
+        let port = index as u32 % 2;
         let root_bus = 0x17 + 0x20 * pair;
         Self {
             root_bus,

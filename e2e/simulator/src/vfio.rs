@@ -6,9 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::pci::{Part, VFIO};
-use crate::state::GpuState;
-
 /// A mediated device's IOMMU group is this plus its minor.
 const FIRST_MDEV_GROUP: u32 = 1000;
 
@@ -22,14 +19,9 @@ pub(crate) struct Numbers {
 
 impl Numbers {
     /// Numbers the devices that have come, and forgets those that have gone.
-    pub fn follow(&mut self, gpus: &[GpuState]) {
-        let (mut functions, mut mdevs) = (BTreeMap::new(), BTreeSet::new());
-        for (index, gpu) in gpus.iter().enumerate() {
-            let bound = Part::all(gpu).filter(|part| part.binding(gpu).driver.as_deref() == Some(VFIO));
-            let active = gpu.vgpus.iter().filter(|vgpu| vgpu.uuid.is_none()).filter_map(|vgpu| vgpu.function);
-            functions.extend(bound.chain(active.map(Part::Virtual)).map(|part| (part.address(gpu), part.group(index))));
-            mdevs.extend(gpu.vgpus.iter().filter_map(|vgpu| vgpu.uuid.clone()));
-        }
+    ///
+    /// `functions` are IOMMU groups by PCI address, and `mdevs` are UUIDs.
+    pub fn renumber(&mut self, functions: BTreeMap<String, u32>, mdevs: BTreeSet<String>) {
         number(&mut self.devices, functions.keys().chain(&mdevs).cloned().collect());
         let groups = functions.into_values().chain(mdevs.iter().filter_map(|uuid| self.mdev_group(uuid))).collect();
         number(&mut self.groups, groups);

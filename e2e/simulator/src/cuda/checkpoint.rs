@@ -15,8 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::driver::{self, Driver};
-use super::{Failure, failure};
 use crate::Machine;
+use crate::cuda_error::{self, Failure};
 use crate::nvml::pointers::{In, Out};
 use crate::processes::{self, Role};
 
@@ -70,7 +70,7 @@ fn held(driver: &mut Driver) -> Result<u64> {
     Ok((0..driver.devices.len()).map(|device| driver.held(device)).sum())
 }
 
-fn spend(seconds_per_gib: f64) -> Result<()> {
+fn sleep_for_transfer(seconds_per_gib: f64) -> Result<()> {
     let gib = driver::with(held)? as f64 / f64::from(1 << 30);
     sleep(Duration::from_secs_f64(FIXED_SECONDS + seconds_per_gib * gib));
     Ok(())
@@ -104,21 +104,29 @@ fn lock(limit: Duration) -> Result<()> {
 fn checkpoint() -> Result<()> {
     ensure!(!driver::with(|driver| Ok(driver.has_managed_memory))?, Failure::NotSupported);
     *phase() = Phase::Checkpointed;
-    spend(OUT_SECONDS_PER_GIB)?;
-    driver::with(|driver| (0..driver.devices.len()).try_for_each(|device| driver.hold(device, 0)))
+    sleep_for_transfer(OUT_SECONDS_PER_GIB)?;
+    driver::with(|driver| {
+        for device in 0..driver.devices.len() {
+            driver.hold(device, 0)?;
+        }
+        Ok(())
+    })
 }
 
 /// The memory is taken after a moment, so that another process has time to take it first.
 fn restore() -> Result<()> {
     sleep(Duration::from_secs_f64(FIXED_SECONDS / 2.0));
     let taken = driver::with(|driver| {
-        (0..driver.devices.len()).try_for_each(|device| driver.hold(device, driver.held(device)))
+        for device in 0..driver.devices.len() {
+            driver.hold(device, driver.held(device))?;
+        }
+        Ok(())
     });
     if taken.is_err() {
         *phase() = Phase::Failed;
         return taken;
     }
-    spend(IN_SECONDS_PER_GIB)?;
+    sleep_for_transfer(IN_SECONDS_PER_GIB)?;
     *phase() = Phase::Locked;
     Ok(())
 }
@@ -154,7 +162,7 @@ fn write_words(stream: &mut UnixStream, words: [u32; 2]) -> std::io::Result<()> 
 fn answer(mut stream: UnixStream) -> std::io::Result<()> {
     let [call, millis] = read_words(&mut stream)?;
     let outcome = CALLS.get(call as usize).context(Failure::InvalidValue);
-    let status = failure::code(outcome.and_then(|call| perform(*call, Duration::from_millis(millis.into()))));
+    let status = cuda_error::code(outcome.and_then(|call| perform(*call, Duration::from_millis(millis.into()))));
     write_words(&mut stream, [status, *phase() as u32])
 }
 
@@ -167,7 +175,11 @@ pub fn listen(kernel: &Path) -> Result<()> {
     }
     let listener = UnixListener::bind(&path).with_context(|| format!("listen on {}", path.display()))?;
     // A caller that only looks for another process, or has died, is no concern of this one.
-    std::thread::spawn(move || listener.incoming().flatten().map(answer).for_each(drop));
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let _ = answer(stream);
+        }
+    });
     Ok(())
 }
 
@@ -193,31 +205,36 @@ fn ask(pid: i32, call: Call, limit_millis: u32) -> Result<u32> {
     let mut stream = streams.find(|stream| peer_of(stream) == Some(pid)).context(missing)?;
     let answer = write_words(&mut stream, [call as u32, limit_millis]).and_then(|()| read_words(&mut stream));
     let [status, state] = answer.context(Failure::OperatingSystem)?;
-    ensure!(status == 0, failure::Relayed(status));
+    ensure!(status == 0, cuda_error::Relayed(status));
     Ok(state)
+}
+
+/// The same for a call that gives only its `CUresult`.
+fn command(pid: i32, call: Call, limit_millis: u32) -> u32 {
+    cuda_error::code(ask(pid, call, limit_millis).map(|_state| ()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessGetState(pid: i32, state: Out<u32>) -> u32 {
-    failure::code(ask(pid, Call::GetState, 0).and_then(|found| Ok(state.put(found)?)))
+    cuda_error::code(ask(pid, Call::GetState, 0).and_then(|found| Ok(state.put(found)?)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessLock(pid: i32, limit_millis: In<u32>) -> u32 {
-    failure::code(ask(pid, Call::Lock, limit_millis.get().unwrap_or(0)).map(drop))
+    command(pid, Call::Lock, limit_millis.get().unwrap_or(0))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessCheckpoint(pid: i32, _options: usize) -> u32 {
-    failure::code(ask(pid, Call::Checkpoint, 0).map(drop))
+    command(pid, Call::Checkpoint, 0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessRestore(pid: i32, _options: usize) -> u32 {
-    failure::code(ask(pid, Call::Restore, 0).map(drop))
+    command(pid, Call::Restore, 0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCheckpointProcessUnlock(pid: i32, _options: usize) -> u32 {
-    failure::code(ask(pid, Call::Unlock, 0).map(drop))
+    command(pid, Call::Unlock, 0)
 }

@@ -17,6 +17,10 @@ use crate::state::Event;
 
 const MODULE_BYTES: u64 = 24 << 20;
 const XID_PAGE_FAULT: u64 = 31;
+/// Values of `CUdevice_attribute`.
+const MULTIPROCESSOR_COUNT: u32 = 16;
+const MAX_THREADS_PER_MULTIPROCESSOR: u32 = 39;
+/// A kernel's handle is its position here plus one.
 const KERNELS: [&str; 3] = ["stray", "busy", "endless"];
 
 fn create(driver: &mut Driver, device: usize, kind: Kind) -> Result<Handle> {
@@ -31,9 +35,10 @@ fn primary(driver: &Driver, ordinal: i32) -> Result<Option<Handle>> {
     Ok(driver.find(driver.device(ordinal)?, |kind| matches!(kind, Kind::PrimaryContext { .. })))
 }
 
-fn stray(driver: &mut Driver, device: usize) -> Result<()> {
+/// Does what an illegal access does: spoils the context, and those of the same MPS server, and raises an XID.
+fn illegal_access(driver: &mut Driver, device: usize) -> Result<()> {
     let presence = driver.presences.get_mut(&device).context(Failure::InvalidContext)?;
-    presence.has_strayed = true;
+    presence.has_faulted = true;
     if let Role::MpsClient(server) = &presence.registration.context().role {
         mps::harm_clients(driver.machine.kernel(), server)?;
     }
@@ -54,8 +59,9 @@ fn stray(driver: &mut Driver, device: usize) -> Result<()> {
 }
 
 fn wait(driver: &mut Driver) -> Result<()> {
-    let presence = driver.presences.get(&driver.current()?.1).context(Failure::InvalidContext)?;
-    ensure!(!presence.has_strayed, Failure::IllegalAddress);
+    let (_, device) = driver.current()?;
+    let presence = driver.presences.get(&device).context(Failure::InvalidContext)?;
+    ensure!(!presence.has_faulted, Failure::IllegalAddress);
     presence.registration.step(&driver.machine)?;
     pools::release_beyond_thresholds(driver)
 }
@@ -71,7 +77,8 @@ export!(driver;
     }
 
     fn cuDeviceTotalMem_v2(out: Out<u64>, ordinal: i32) {
-        Ok(out.put(driver.describe(driver.device(ordinal)?)?.1)?)
+        let (_, memory) = driver.describe(driver.device(ordinal)?)?;
+        Ok(out.put(memory)?)
     }
 
     fn cuDeviceGetAttribute(out: Out<u32>, attribute: u32, ordinal: i32) {
@@ -84,8 +91,8 @@ export!(driver;
             _ => (128, 1536),
         };
         match attribute {
-            16 => Ok(out.put(sheet.num_gpu_cores / cores)?),
-            39 => Ok(out.put(threads)?),
+            MULTIPROCESSOR_COUNT => Ok(out.put(sheet.num_gpu_cores / cores)?),
+            MAX_THREADS_PER_MULTIPROCESSOR => Ok(out.put(threads)?),
             _ => bail!(Failure::InvalidValue),
         }
     }
@@ -111,7 +118,10 @@ export!(driver;
     }
 
     fn cuDevicePrimaryCtxReset_v2(ordinal: i32) {
-        primary(driver, ordinal)?.map_or(Ok(()), |context| driver.destroy(context))
+        match primary(driver, ordinal)? {
+            Some(context) => driver.destroy(context),
+            None => Ok(()),
+        }
     }
 
     fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, is_active: Out<i32>) {
@@ -140,7 +150,8 @@ export!(driver;
     }
 
     fn cuCtxGetDevice(out: Out<i32>) {
-        Ok(out.put(driver.current()?.1 as i32)?)
+        let (_, device) = driver.current()?;
+        Ok(out.put(device as i32)?)
     }
 
     fn cuStreamCreate(out: Out<Handle>, _flags: u32) {
@@ -149,8 +160,11 @@ export!(driver;
     }
 
     fn cuStreamGetCtx(stream: Handle, out: Out<Handle>) {
-        let own = driver.objects.get(&stream).and_then(|stream| stream.context);
-        Ok(out.put(own.map_or_else(|| driver.current().map(|(context, _)| context), Ok)?)?)
+        let context = match driver.objects.get(&stream).and_then(|stream| stream.context) {
+            Some(context) => context,
+            None => driver.current()?.0,
+        };
+        Ok(out.put(context)?)
     }
 
     fn cuCtxSynchronize() {
@@ -186,7 +200,7 @@ export!(driver;
     fn cuLaunchKernel(kernel: usize, grid_width: u32) {
         let (_, device) = driver.current()?;
         match KERNELS.get(kernel.wrapping_sub(1)) {
-            Some(&"stray") => stray(driver, device),
+            Some(&"stray") => illegal_access(driver, device),
             Some(&"endless") => {
                 driver.has_endless_kernel = true;
                 Ok(())

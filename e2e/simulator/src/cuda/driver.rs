@@ -2,17 +2,13 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::checkpoint;
-use super::failure::{self, Failure};
-use crate::condition::Fabric;
+use crate::cuda_error::Failure;
 use crate::model::Sheet;
 use crate::processes::{self, Context, Registration, Role};
-use crate::topology::Peer;
 use crate::{Machine, environment, mps};
 
 /// The driver hands out memory in blocks of this size.
@@ -75,14 +71,15 @@ pub struct Object {
     pub bytes: u64,
 }
 
-/// The process's presence on a device.
+/// The process's registration on one device, which lasts while it holds memory there.
 pub struct Presence {
     pub registration: Registration,
     /// What MPS allows it.
     pub limit: Option<u64>,
     /// The percentage of threads, under MPS.
     pub threads: Option<f64>,
-    pub has_strayed: bool,
+    /// Whether one of its kernels has made an illegal access.
+    pub has_faulted: bool,
 }
 
 pub struct Driver {
@@ -106,20 +103,9 @@ thread_local! {
 }
 
 static DRIVER: Mutex<Option<Driver>> = Mutex::new(None);
-/// The process that called `cuInit`.
-static OWNER: AtomicU32 = AtomicU32::new(0);
 
-pub fn start() -> Result<()> {
-    ensure!([0, std::process::id()].contains(&OWNER.load(Ordering::SeqCst)), Failure::NotInitialized);
-    let machine = Machine::from_env();
-    let devices = environment::devices(&machine)?;
-    let state = machine.snapshot()?;
-    let is_on_switch =
-        |uuid: &String| processes::locate(&state, uuid).is_some_and(|(gpu, _)| gpu.slot.nvlink == Some(Peer::Switch));
-    ensure!(state.conditions.fabric == Fabric::Up || !devices.iter().any(is_on_switch), Failure::SystemNotReady);
-    if OWNER.swap(std::process::id(), Ordering::SeqCst) == 0 {
-        checkpoint::listen(machine.kernel())?;
-    }
+/// Makes the process's driver, unless it has one.
+pub fn initialize(machine: Machine, devices: Vec<String>) {
     DRIVER.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(Driver {
         machine,
         devices,
@@ -132,20 +118,10 @@ pub fn start() -> Result<()> {
         has_managed_memory: false,
         next: 0x7f00_0000_0000,
     });
-    Ok(())
 }
 
 pub fn with<T>(work: impl FnOnce(&mut Driver) -> Result<T>) -> Result<T> {
     DRIVER.lock().unwrap_or_else(PoisonError::into_inner).as_mut().context(Failure::NotInitialized).and_then(work)
-}
-
-/// Makes the program's call of the function with this name.
-pub fn enter(name: &str, call: impl FnOnce(&mut Driver) -> Result<()>) -> u32 {
-    if OWNER.load(Ordering::SeqCst) != std::process::id() {
-        return Failure::NotInitialized as u32;
-    }
-    let _running = checkpoint::wait_until_running(name);
-    failure::code(with(call))
 }
 
 pub fn in_blocks(bytes: u64) -> Result<u64> {
@@ -188,20 +164,22 @@ impl Driver {
     }
 
     /// As CUDA does, it joins the MPS server if a control daemon answers, and otherwise runs without MPS and its limits.
-    fn arrive(&self, device: usize) -> Result<Presence> {
+    fn register(&self, device: usize) -> Result<Presence> {
         let variable = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.to_owned());
         let uuid = &self.devices[device];
-        let (role, limit, threads) = match mps::attach(uuid)? {
-            Some(grant) => {
-                let own_limit = variable("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "");
-                let limit = environment::memory_limit(&own_limit, &self.devices)?.into_iter().chain(grant.memory).min();
-                let threads = environment::parse_percentage(&variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100"))?;
-                (Role::MpsClient(grant.server), limit, Some(threads.min(grant.threads)))
-            }
-            None => (Role::Direct, None, None),
-        };
+        let mut role = Role::Direct;
+        let mut limit = None;
+        let mut threads = None;
+        if let Some(grant) = mps::attach(uuid)? {
+            let own_limit =
+                environment::memory_limit(&variable("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", ""), &self.devices)?;
+            let own_threads = environment::parse_percentage(&variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100"))?;
+            role = Role::MpsClient(grant.server);
+            limit = own_limit.into_iter().chain(grant.memory).min();
+            threads = Some(own_threads.min(grant.threads));
+        }
         let context = Context { devices: vec![uuid.clone()], memory: 0, utilization: 0, role };
-        Ok(Presence { registration: Registration::new(&self.machine, context)?, limit, threads, has_strayed: false })
+        Ok(Presence { registration: Registration::new(&self.machine, context)?, limit, threads, has_faulted: false })
     }
 
     /// Makes the process hold so much on the device, if it may.
@@ -210,7 +188,10 @@ impl Driver {
             self.presences.remove(&device);
             return Ok(());
         }
-        let mut presence = self.presences.remove(&device).map_or_else(|| self.arrive(device), Ok)?;
+        let mut presence = match self.presences.remove(&device) {
+            Some(presence) => presence,
+            None => self.register(device)?,
+        };
         let Context { memory: before, utilization, .. } = *presence.registration.context();
         let outcome = if bytes > before && presence.limit.is_some_and(|limit| bytes > limit) {
             Err(Failure::OutOfMemory.into())

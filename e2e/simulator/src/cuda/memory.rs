@@ -10,6 +10,9 @@ use crate::processes;
 /// A small allocation gets this much of a block.
 const PIECE: u64 = BLOCK / 8;
 
+/// The extents of an array's tile, in elements.
+const TILE: [u64; 3] = [64, 128, 1];
+
 /// How a `CUmemAllocationProp` and a `CUmemPoolProps` start.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -83,10 +86,11 @@ pub fn free(driver: &mut Driver, address: Handle) -> Result<()> {
 /// An array is padded to whole tiles.
 fn make_array(driver: &mut Driver, extents: &[u64], channels: u32, levels: u32) -> Result<Handle> {
     let on_level = |level: u32| {
-        let padded = |(axis, extent): (usize, &u64)| (extent >> level).max(1).next_multiple_of([64, 128, 1][axis]);
+        let padded = |(axis, extent): (usize, &u64)| (extent >> level).max(1).next_multiple_of(TILE[axis]);
         extents.iter().enumerate().map(padded).fold(4 * u64::from(channels), u64::saturating_mul)
     };
-    make_plain(driver, in_blocks((0..levels.min(32)).map(on_level).fold(0, u64::saturating_add))?, 0)
+    let bytes = (0..levels.min(32)).map(on_level).fold(0, u64::saturating_add);
+    make_plain(driver, in_blocks(bytes)?, 0)
 }
 
 fn release(driver: &mut Driver, memory: Handle) -> Result<()> {
@@ -105,7 +109,8 @@ export!(driver;
         let on_device = processes::room(&*driver.machine.snapshot()?, &running, &driver.devices[device]);
         let limit = driver.presences.get(&device).and_then(|presence| presence.limit).unwrap_or(u64::MAX);
         free.put(on_device.min(limit.saturating_sub(driver.held(device))))?;
-        Ok(total.put(driver.describe(device)?.1)?)
+        let (_, memory) = driver.describe(device)?;
+        Ok(total.put(memory)?)
     }
 
     fn cuMemAlloc_v2(out: Out<Handle>, bytes: u64) {

@@ -18,7 +18,7 @@ macro_rules! export {
         $(
             #[unsafe(no_mangle)]
             extern "C" fn $name($($argument: $type),*) -> u32 {
-                super::driver::enter(stringify!($name), |#[allow(unused_variables)] $driver| $body)
+                super::entry::enter(stringify!($name), |#[allow(unused_variables)] $driver| $body)
             }
         )*
     };
@@ -27,14 +27,14 @@ macro_rules! export {
 mod checkpoint;
 mod contexts;
 mod driver;
-mod failure;
+mod entry;
 mod graphs;
 mod memory;
 mod pools;
 
 use std::ffi::c_char;
 
-pub(crate) use self::failure::Failure;
+use crate::cuda_error::{self, Failure};
 use crate::nvml::pointers::{In, Out};
 
 /// `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`.
@@ -50,7 +50,7 @@ fn lookup(name: &str) -> Option<usize> {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> u32 {
-    failure::code(driver::start())
+    cuda_error::code(entry::start())
 }
 
 /// Gives the latest version of a function, which is asked for by its plain name.
@@ -68,5 +68,5 @@ extern "C" fn cuGetProcAddress_v2(
         let found = suffixes.iter().find_map(|suffix| lookup(&format!("{name}{suffix}")));
         Ok(out.put(found.ok_or(Failure::NotFound)?)?)
     };
-    failure::code(find())
+    cuda_error::code(find())
 }

@@ -114,7 +114,7 @@ export!(
         let target = compute.open(Kind::ComputeInstance)?;
         target.change(|gpu| {
             let running = processes::list(target.machine.kernel())?;
-            mig::destroy_compute(gpu, target.serial, |uuid| running.iter().any(|one| one.context.uses(uuid)))
+            mig::destroy_compute(gpu, target.serial, |uuid| running.iter().any(|process| process.context.uses(uuid)))
         })
     }
 );

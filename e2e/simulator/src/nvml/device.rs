@@ -11,7 +11,7 @@ use nvml_wrapper_sys::bindings::{
 use super::handle::Handle;
 use super::pointers::{InOut, Out, Versioned};
 use crate::error::Error;
-use crate::{mig, vgpu};
+use crate::mig;
 
 const CELSIUS: u32 = 35;
 
@@ -19,8 +19,14 @@ export!(
     fn nvmlDeviceGetName(device: Handle, out: Out<u8>, capacity: u32) {
         let target = device.device()?;
         let part = target.mig_device()?.map(|(instance, compute)| mig::device_name(instance, compute.slices));
-        let name = vgpu::guest_type(target.gpu()).map_or_else(|| target.sheet().name.clone(), vgpu::Type::name);
-        out.put_text(capacity, &part.map_or_else(|| name.clone(), |part| format!("{name} MIG {part}")))
+        let name = match target.gpu().guest_type() {
+            Some(kind) => kind.name(),
+            None => target.sheet().name.clone(),
+        };
+        match part {
+            Some(part) => out.put_text(capacity, &format!("{name} MIG {part}")),
+            None => out.put_text(capacity, &name),
+        }
     }
 
     fn nvmlDeviceGetUUID(device: Handle, out: Out<u8>, capacity: u32) {
@@ -88,12 +94,14 @@ export!(
     }
 
     fn nvmlDeviceGetFieldValues(device: Handle, count: i32, fields: InOut<nvmlFieldValue_t>) {
-        let (target, mut field) = (device.gpu()?, fields.get()?);
+        let target = device.gpu()?;
+        let mut field = fields.get()?;
         if count != 1 || field.fieldId != NVML_FI_DEV_GET_GPU_RECOVERY_ACTION {
             return Err(Error::NotSupported);
         }
+        field.nvmlReturn = 0;
         // 0 is no action and 1 a reset.
-        (field.nvmlReturn, field.value) = (0, nvmlValue_t { uiVal: target.gpu().needs_reset.into() });
+        field.value = nvmlValue_t { uiVal: target.gpu().needs_reset.into() };
         fields.put(field)
     }
 
@@ -108,7 +116,7 @@ export!(
         let idle = target.sheet().remapped_rows.get()?;
         correctable.put(idle[0])?;
         uncorrectable.put(idle[1] + target.gpu().ecc_errors)?;
-        pending.put(idle[2] | u32::from(target.gpu().remap_pending))?;
+        pending.put(if target.gpu().remap_pending { 1 } else { idle[2] })?;
         failed.put(idle[3])
     }
 
@@ -134,7 +142,10 @@ export!(
 
     fn nvmlDeviceSetPersistenceMode(device: Handle, mode: u32) {
         device.gpu()?.change(|gpu| {
-            gpu.set_persistence(Some(mode).filter(|mode| *mode <= 1).ok_or(Error::InvalidArgument)? == 1);
+            if mode > 1 {
+                return Err(Error::InvalidArgument);
+            }
+            gpu.set_persistence(mode == 1);
             Ok(())
         })
     }

@@ -2,13 +2,12 @@
 //!
 //! A set receives each matching event that is raised after the GPU was registered with it, once and in order.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nvml_wrapper_sys::bindings::nvmlEventData_t;
 
+use super::event_sets::{Subscription, sets};
 use super::handle::{Handle, NO_INSTANCE};
 use super::pointers::Out;
 use super::session::machine;
@@ -16,34 +15,14 @@ use crate::error::{Error, Result};
 use crate::machine::POLL;
 use crate::state::Event;
 
-struct Subscription {
-    gpu: usize,
-    kinds: u64,
-    /// The first sequence number that has not been delivered.
-    next: u64,
-}
-
-/// The sets by handle.
-fn sets() -> MutexGuard<'static, BTreeMap<usize, Vec<Subscription>>> {
-    static SETS: Mutex<BTreeMap<usize, Vec<Subscription>>> = Mutex::new(BTreeMap::new());
-    SETS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Whether one of this process's sets holds the GPU open.
-pub(super) fn is_watched(gpu: usize) -> bool {
-    sets().values().flatten().any(|subscription| subscription.gpu == gpu)
-}
-
-pub(super) fn free_all() {
-    sets().clear();
-}
-
 fn take_next(set: usize) -> Result<Option<Event>> {
     let state = machine()?.snapshot()?;
     let mut sets = sets();
     let set = sets.get_mut(&set).ok_or(Error::InvalidArgument)?;
     let wanted = |event: &&Event| {
-        set.iter().any(|one| one.gpu == event.gpu && one.kinds & event.kind != 0 && one.next <= event.sequence)
+        set.iter().any(|subscription| {
+            subscription.gpu == event.gpu && subscription.kinds & event.kind != 0 && subscription.next <= event.sequence
+        })
     };
     let Some(event) = state.events.iter().find(wanted) else { return Ok(None) };
     for subscription in set {
@@ -81,7 +60,8 @@ export!(
             if let Some(event) = take_next(set)? {
                 break event;
             }
-            std::thread::sleep(deadline.checked_duration_since(Instant::now()).ok_or(Error::Timeout)?.min(POLL));
+            let time_left = deadline.checked_duration_since(Instant::now()).ok_or(Error::Timeout)?;
+            std::thread::sleep(time_left.min(POLL));
         };
         out.put(nvmlEventData_t {
             device: Handle::of_gpu(event.gpu).pointer(),
@@ -93,6 +73,7 @@ export!(
     }
 
     fn nvmlEventSetFree(set: usize) {
-        sets().remove(&set).map(drop).ok_or(Error::InvalidArgument)
+        sets().remove(&set).ok_or(Error::InvalidArgument)?;
+        Ok(())
     }
 );

@@ -40,7 +40,8 @@ fn is_supported(target: &Target) -> bool {
 
 export!(
     fn nvmlGpmQueryDeviceSupport(device: Handle, support: InOut<nvmlGpmSupport_t>) {
-        let (target, version) = (device.device()?, support.get()?.version);
+        let target = device.device()?;
+        let version = support.get()?.version;
         if version != NVML_GPM_SUPPORT_VERSION {
             return Err(Error::ArgumentVersionMismatch);
         }
@@ -56,7 +57,8 @@ export!(
     }
 
     fn nvmlGpmSampleFree(sample: usize) {
-        samples().remove(&sample).map(drop).ok_or(Error::InvalidArgument)
+        samples().remove(&sample).ok_or(Error::InvalidArgument)?;
+        Ok(())
     }
 
     fn nvmlGpmMigSampleGet(device: Handle, id: u32, sample: usize) {
@@ -78,15 +80,19 @@ export!(
         if answer.version != NVML_GPM_METRICS_GET_VERSION {
             return Err(Error::ArgumentVersionMismatch);
         }
-        let (first, second) = (taken(answer.sample1.addr())?, taken(answer.sample2.addr())?);
+        let first = taken(answer.sample1.addr())?;
+        let second = taken(answer.sample2.addr())?;
         if first.source != second.source {
             return Err(Error::InvalidArgument);
         }
         for metric in answer.metrics.get_mut(..answer.numMetrics as usize).ok_or(Error::InvalidArgument)? {
-            (metric.nvmlReturn, metric.value) = match metric.metricId {
-                GRAPHICS_UTIL | SM_UTIL => (0, second.percent.into()),
-                _ => (Error::NotSupported as u32, 0.0),
-            };
+            if matches!(metric.metricId, GRAPHICS_UTIL | SM_UTIL) {
+                metric.nvmlReturn = 0;
+                metric.value = second.percent.into();
+            } else {
+                metric.nvmlReturn = Error::NotSupported as u32;
+                metric.value = 0.0;
+            }
         }
         query.put(answer)
     }

@@ -7,7 +7,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlGpuInstanceInfo_t, nvmlGpuInstancePlacement_t, nvmlGpuInstanceProfileInfo_t, nvmlGpuInstanceProfileInfo_v2_t,
 };
 
-use super::events;
+use super::event_sets;
 use super::handle::{Handle, Kind};
 use super::pointers::{In, Out, Versioned, chars};
 use crate::error::{self, Error};
@@ -31,7 +31,8 @@ export!(
         }
         let status = target.change(|gpu| {
             let running = processes::list(target.machine.kernel())?;
-            let held = events::is_watched(target.index) || running.iter().any(|one| one.context.is_on(gpu, None));
+            let held =
+                event_sets::is_watched(target.index) || running.iter().any(|process| process.context.is_on(gpu, None));
             mig::set_mode(gpu, mode == 1, held)
         })?;
         activation.put(error::code(status))
@@ -85,7 +86,9 @@ export!(
         count: Out<u32>,
     ) {
         let placements = device.sheet()?.profile_with_id(profile_id)?.placements.iter();
-        let all: Vec<_> = placements.map(|at| nvmlGpuInstancePlacement_t { start: at.start, size: at.size }).collect();
+        let all: Vec<_> = placements
+            .map(|placement| nvmlGpuInstancePlacement_t { start: placement.start, size: placement.size })
+            .collect();
         count.put(all.len() as u32)?;
         if out.is_null() { Ok(()) } else { out.put_all(&all) }
     }

@@ -65,9 +65,8 @@ impl Handle {
 
     /// Looks up a GPU for a call that a vGPU guest lacks.
     pub fn physical(self) -> Result<Target> {
-        Some(self.gpu()?)
-            .filter(|target| target.gpu().virtualization != Virtualization::Guest)
-            .ok_or(Error::NotSupported)
+        let target = self.gpu()?;
+        if target.gpu().virtualization == Virtualization::Guest { Err(Error::NotSupported) } else { Ok(target) }
     }
 
     /// Looks up either a GPU or a MIG device.
@@ -108,7 +107,7 @@ impl Target {
 
     /// The instances behind a MIG device, and none for a whole GPU.
     pub fn mig_device(&self) -> Result<Option<(&Instance, &ComputeInstance)>> {
-        (self.serial != 0).then(|| self.compute()).transpose()
+        if self.serial == 0 { Ok(None) } else { self.compute().map(Some) }
     }
 
     /// A handle for something else on the same GPU.

@@ -11,11 +11,10 @@ use nvml_wrapper_sys::bindings::{
 
 use super::handle::{Handle, Target};
 use super::pointers::{Out, chars};
-use crate::condition::Fabric;
 use crate::error::{Error, Result};
 use crate::model::PciIds;
-use crate::state::GpuState;
-use crate::topology::{Address, NVSWITCH, Peer};
+use crate::state::{Fabric, GpuState};
+use crate::topology::{Address, NVSWITCH, Peer, Slot};
 
 /// That of the one fabric which spans simulated nodes.
 const FABRIC_UUID: u128 = 0x7e55e7a0_0000_4000_8000_00000000000f;
@@ -39,12 +38,27 @@ fn gpu_pci_info(gpu: &GpuState) -> nvmlPciInfo_t {
     pci_info(gpu.slot.address, gpu.sheet().pci_info)
 }
 
+fn common_ancestor(first: &Slot, second: &Slot) -> u32 {
+    if first.address == second.address {
+        SAME_BOARD
+    } else if first.root_bus == second.root_bus {
+        SAME_SWITCH
+    } else if first.numa_node == second.numa_node {
+        SAME_NUMA_NODE
+    } else {
+        SAME_SYSTEM
+    }
+}
+
 fn peer(target: &Target, link: u32) -> Result<Peer> {
     if link >= NVML_NVLINK_MAX_LINKS {
         return Err(Error::InvalidArgument);
     }
     let gpu = target.gpu();
-    gpu.slot.nvlink.filter(|_| link < gpu.model.nvlinks()).ok_or(Error::NotSupported)
+    if link >= gpu.model.nvlinks() {
+        return Err(Error::NotSupported);
+    }
+    gpu.slot.nvlink.ok_or(Error::NotSupported)
 }
 
 export!(
@@ -65,13 +79,9 @@ export!(
     }
 
     fn nvmlDeviceGetTopologyCommonAncestor(first: Handle, second: Handle, out: Out<u32>) {
-        let (first, second) = (first.gpu()?, second.gpu()?);
-        out.put(match (&first.gpu().slot, &second.gpu().slot) {
-            (a, b) if a.address == b.address => SAME_BOARD,
-            (a, b) if a.root_bus == b.root_bus => SAME_SWITCH,
-            (a, b) if a.numa_node == b.numa_node => SAME_NUMA_NODE,
-            _ => SAME_SYSTEM,
-        })
+        let first = first.gpu()?;
+        let second = second.gpu()?;
+        out.put(common_ancestor(&first.gpu().slot, &second.gpu().slot))
     }
 
     fn nvmlDeviceGetGpuFabricInfo(device: Handle, out: Out<nvmlGpuFabricInfo_t>) {
@@ -89,7 +99,7 @@ export!(
             Fabric::Failed => (NVML_GPU_FABRIC_STATE_COMPLETED, Error::Unknown as u32),
         };
         out.put(nvmlGpuFabricInfo_t {
-            clusterUuid: clique.map_or(0, |_| FABRIC_UUID).to_be_bytes(),
+            clusterUuid: if clique.is_some() { FABRIC_UUID.to_be_bytes() } else { [0; 16] },
             status,
             cliqueId: clique.unwrap_or(0),
             state: state as u8,

@@ -41,11 +41,15 @@ export!(
     }
 
     fn nvmlDeviceGetGpuInstanceId(device: Handle, out: Out<u32>) {
-        out.put(mig_only(device)?.compute()?.0.id)
+        let target = mig_only(device)?;
+        let (instance, _) = target.compute()?;
+        out.put(instance.id)
     }
 
     fn nvmlDeviceGetComputeInstanceId(device: Handle, out: Out<u32>) {
-        out.put(mig_only(device)?.compute()?.1.id)
+        let target = mig_only(device)?;
+        let (_, compute) = target.compute()?;
+        out.put(compute.id)
     }
 
     fn nvmlDeviceGetAttributes_v2(device: Handle, out: Out<nvmlDeviceAttributes_t>) {

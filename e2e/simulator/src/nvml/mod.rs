@@ -21,6 +21,7 @@ macro_rules! export {
 
 mod compute_instances;
 mod device;
+mod event_sets;
 mod events;
 mod gpm;
 mod gpu_instances;

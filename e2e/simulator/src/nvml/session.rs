@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{events, family};
+use super::{event_sets, family};
 use crate::error::{self, Error, Result};
 use crate::machine::{Lock, Machine};
 use crate::nodes::visible_gpus;
@@ -63,7 +63,9 @@ fn init(flags: u32) -> Result<()> {
     let attached = Vec::from_iter(state.gpus.iter().map(|gpu| gpu.is_on_nvidia() && flags & NO_ATTACH == 0));
     let opened = visible_gpus(machine.kernel(), &state).into_iter().filter(|index| attached[*index]);
     let gpus = opened.map(|index| machine.hold_gpu(index)).collect::<anyhow::Result<_>>()?;
-    session().get_or_insert(Session { users: 0, machine, attached, _open_gpus: gpus, _open: open }).users += 1;
+    let mut session = session();
+    let current = session.get_or_insert(Session { users: 0, machine, attached, _open_gpus: gpus, _open: open });
+    current.users += 1;
     Ok(())
 }
 
@@ -73,7 +75,7 @@ fn shutdown() -> Result<()> {
     current.users -= 1;
     if current.users == 0 {
         *session = None;
-        events::free_all();
+        event_sets::free_all();
     }
     Ok(())
 }

@@ -56,7 +56,8 @@ export!(
     }
 
     fn nvmlDeviceGetHandleByUUID(uuid: In<c_char>, out: Out<Handle>) {
-        let (uuid, machine) = (uuid.text()?, machine()?);
+        let uuid = uuid.text()?;
+        let machine = machine()?;
         look_up(&out, |index, gpu| {
             if gpu.uuid == uuid {
                 return Some(Handle::of_gpu(index));

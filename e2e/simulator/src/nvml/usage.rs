@@ -25,18 +25,38 @@ fn memory(device: Handle) -> Result<nvmlMemory_v2_t> {
     Ok(nvmlMemory_v2_t { version: 0, total: size.total, reserved: size.reserved, free, used })
 }
 
+/// A whole GPU or a MIG device, with the ids that NVML reports for a process on it.
+struct Place<'a> {
+    uuid: &'a str,
+    instance: u32,
+    compute: u32,
+}
+
 fn running(device: Handle, wanted: impl Fn(&Role) -> bool) -> Result<Vec<nvmlProcessInfo_t>> {
     let target = device.device()?;
-    let (gpu, only) = (target.gpu(), target.mig_device()?);
-    let mut places: Vec<_> = gpu.mig_devices().map(|(outer, inner)| (&inner.uuid, outer.id, inner.id)).collect();
-    places.push((&gpu.uuid, NO_INSTANCE, NO_INSTANCE));
-    places.retain(|(uuid, ..)| only.is_none_or(|(_, compute)| compute.uuid == **uuid));
+    let gpu = target.gpu();
+    let mut places = Vec::new();
+    for (instance, compute) in gpu.mig_devices() {
+        places.push(Place { uuid: &compute.uuid, instance: instance.id, compute: compute.id });
+    }
+    places.push(Place { uuid: &gpu.uuid, instance: NO_INSTANCE, compute: NO_INSTANCE });
+    if let Some((_, only)) = target.mig_device()? {
+        places.retain(|place| place.uuid == only.uuid);
+    }
 
     let mut found = Vec::new();
     for Process { pid, context, .. } in processes::list(target.machine.kernel())? {
-        let Some(pid) = pid.filter(|_| wanted(&context.role)) else { continue };
-        for &(_, gpuInstanceId, computeInstanceId) in places.iter().filter(|(uuid, ..)| context.uses(uuid)) {
-            found.push(nvmlProcessInfo_t { pid, usedGpuMemory: context.memory, gpuInstanceId, computeInstanceId });
+        if let Some(pid) = pid
+            && wanted(&context.role)
+        {
+            for place in places.iter().filter(|place| context.uses(place.uuid)) {
+                found.push(nvmlProcessInfo_t {
+                    pid,
+                    usedGpuMemory: context.memory,
+                    gpuInstanceId: place.instance,
+                    computeInstanceId: place.compute,
+                });
+            }
         }
     }
     Ok(found)
@@ -44,26 +64,33 @@ fn running(device: Handle, wanted: impl Fn(&Role) -> bool) -> Result<Vec<nvmlPro
 
 /// Looks up a device for a query of utilisation, which MIG mode rules out.
 fn undivided(device: Handle) -> Result<Target> {
-    Some(device.device()?).filter(|target| !target.gpu().mig_enabled).ok_or(Error::NotSupported)
+    let target = device.device()?;
+    if target.gpu().mig_enabled { Err(Error::NotSupported) } else { Ok(target) }
 }
 
 /// The latest sample of each process at work, unless that is no newer than `seen`, in microseconds since 1970.
 fn samples(target: &Target, seen: u64) -> Result<Vec<nvmlProcessUtilizationSample_t>> {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
     let timeStamp = now - now % SAMPLE_MICROS;
-    let sample = |Process { pid, context, .. }| {
+    let mut samples = Vec::new();
+    for Process { pid, context, .. } in processes::list(target.machine.kernel())? {
         let smUtil = context.utilization;
-        let sample = nvmlProcessUtilizationSample_t {
-            pid: pid?,
-            timeStamp,
-            smUtil,
-            memUtil: smUtil / 2,
-            encUtil: 0,
-            decUtil: 0,
-        };
-        (timeStamp > seen && smUtil > 0 && context.is_on(target.gpu(), None)).then_some(sample)
-    };
-    Ok(processes::list(target.machine.kernel())?.into_iter().filter_map(sample).collect())
+        if let Some(pid) = pid
+            && timeStamp > seen
+            && smUtil > 0
+            && context.is_on(target.gpu(), None)
+        {
+            samples.push(nvmlProcessUtilizationSample_t {
+                pid,
+                timeStamp,
+                smUtil,
+                memUtil: smUtil / 2,
+                encUtil: 0,
+                decUtil: 0,
+            });
+        }
+    }
+    Ok(samples)
 }
 
 export!(

@@ -9,7 +9,8 @@ use super::handle::Handle;
 use super::pointers::{InOut, Out};
 use crate::error::{Error, Result};
 use crate::spec::Virtualization;
-use crate::vgpu::{self, Type};
+use crate::vgpu;
+use crate::vgpu_types::Type;
 
 fn with_id(id: u32) -> Result<Type> {
     Type::with_id(id).ok_or(Error::InvalidArgument)

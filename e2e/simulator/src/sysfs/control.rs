@@ -4,28 +4,12 @@ use std::path::Path;
 
 use rustix::io::{Errno, Result};
 
+use super::action::{Action, Control};
 use super::{Node, describe};
 use crate::machine::Machine;
 use crate::pci::{self, Part};
 use crate::state::{GpuState, State};
 use crate::{processes, vgpu};
-
-/// What writing to an attribute does.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Control(pub(super) Action);
-
-/// GPUs are named by index.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Action {
-    Bind(&'static str),
-    Unbind(&'static str),
-    Probe,
-    Override(usize, Part),
-    Functions(usize),
-    Create { gpu: usize, parent: Option<u32>, id: u32 },
-    Remove(usize, String),
-    CurrentType(usize, u32),
-}
 
 impl Machine {
     /// Writes to the attribute at `path`, which is relative to `/sys` and has no links in it.
@@ -38,7 +22,7 @@ impl Machine {
             let running = processes::list(self.kernel())?;
             let held_by_drm = state.conditions.drm_modeset && state.driver_release() < vec![580, 105];
             let held = |gpu: &GpuState| {
-                held_by_drm || no_sessions.is_none() || running.iter().any(|one| one.context.is_on(gpu, None))
+                held_by_drm || no_sessions.is_none() || running.iter().any(|process| process.context.is_on(gpu, None))
             };
             state.changes += 1;
             Ok(write(state, path, text, held))
@@ -50,19 +34,25 @@ fn write(state: &mut State, path: &Path, text: &str, held: impl Fn(&GpuState) ->
     let tree = describe(state);
     let Some(Node::File { control: Some(Control(action)), .. }) = tree.get(path) else { return Err(Errno::NODEV) };
     act(&mut state.gpus, action, text.strip_suffix('\n').unwrap_or(text), held)?;
-    state.vfio.follow(&state.gpus);
+    pci::update_vfio(state);
     Ok(())
 }
 
 fn act(gpus: &mut [GpuState], action: &Action, text: &str, held: impl Fn(&GpuState) -> bool) -> Result<()> {
     let number = || text.parse::<u32>().map_err(|_| Errno::INVAL);
     match *action {
-        Action::Bind(driver) => find(gpus, text).and_then(|(gpu, part)| pci::bind(gpu, part, driver))?,
+        Action::Bind(driver) => {
+            let (gpu, part) = find(gpus, text)?;
+            pci::bind(gpu, part, driver)?;
+        }
         Action::Unbind(driver) => {
             let (gpu, part) = find(gpus, text)?;
             pci::unbind(gpu, part, driver, held(gpu))?;
         }
-        Action::Probe => find(gpus, text).map(|(gpu, part)| pci::probe(gpu, part))?,
+        Action::Probe => {
+            let (gpu, part) = find(gpus, text)?;
+            pci::probe(gpu, part);
+        }
         Action::Override(gpu, part) => {
             let name = text.split(['\n', '\0']).next().filter(|name| !name.is_empty());
             part.edit(&mut gpus[gpu], |binding| binding.driver_override = name.map(String::from));
@@ -101,7 +91,7 @@ fn find<'a>(gpus: &'a mut [GpuState], address: &str) -> Result<(&'a mut GpuState
 fn parse_uuid(text: &str) -> Result<String> {
     let shaped = text.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
     let valid = shaped && text.chars().all(|digit| digit == '-' || digit.is_ascii_hexdigit());
-    valid.then(|| text.to_ascii_lowercase()).ok_or(Errno::INVAL)
+    if valid { Ok(text.to_ascii_lowercase()) } else { Err(Errno::INVAL) }
 }
 
 #[cfg(test)]
@@ -122,8 +112,8 @@ mod tests {
     #[test]
     fn an_mdev_needs_a_new_uuid_and_goes_with_its_numbers() {
         let mut state = host("t4");
-        let (create, remove) =
-            ("0000:00:06.0/mdev_supported_types/nvidia-232/create", format!("0000:00:06.0/{UUID}/remove"));
+        let create = "0000:00:06.0/mdev_supported_types/nvidia-232/create";
+        let remove = format!("0000:00:06.0/{UUID}/remove");
         assert_eq!(put(&mut state, create, "4q"), Err(Errno::INVAL));
         put(&mut state, create, &UUID.to_uppercase()).unwrap();
         assert_eq!(put(&mut state, create, &format!("{UUID}\n")), Err(Errno::EXIST));

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::control::{Action, Control};
-use super::{Tree, vgpus};
-use crate::pci::{DRIVERS, Part};
+use super::action::{Action, Control};
+use super::{Tree, iommu, vgpus};
+use crate::pci::Part;
+use crate::pci_function::DRIVERS;
 use crate::spec::Virtualization;
 use crate::state::{GpuState, State};
 
@@ -29,7 +30,7 @@ pub fn describe(state: &State) -> Tree {
         for part in Part::all(gpu) {
             identity(&mut tree, gpu, part);
             binding(&mut tree, gpu, index, part);
-            membership(&mut tree, state, &part.path(gpu), &part.address(gpu), part.group(index));
+            iommu::join_group(&mut tree, state, &part.path(gpu), &part.address(gpu), part.group(index));
         }
         virtual_functions(&mut tree, gpu, index);
         vgpus::describe(&mut tree, state, index);
@@ -50,7 +51,8 @@ fn driver_folder(driver: &str) -> PathBuf {
 }
 
 fn identity(tree: &mut Tree, gpu: &GpuState, part: Part) {
-    let (path, [vendor, device, class]) = (part.path(gpu), part.ids(gpu));
+    let path = part.path(gpu);
+    let [vendor, device, class] = part.ids(gpu);
     tree.show(path.join("numa_node"), gpu.slot.numa_node);
     tree.show(path.join("vendor"), format!("{vendor:#06x}"));
     tree.show(path.join("device"), format!("{device:#06x}"));
@@ -59,7 +61,8 @@ fn identity(tree: &mut Tree, gpu: &GpuState, part: Part) {
 }
 
 fn binding(tree: &mut Tree, gpu: &GpuState, index: usize, part: Part) {
-    let (path, binding) = (part.path(gpu), part.binding(gpu));
+    let path = part.path(gpu);
+    let binding = part.binding(gpu);
     let forced = binding.driver_override.as_deref().unwrap_or("(null)");
     tree.setting(path.join("driver_override"), forced, Control(Action::Override(index, part)));
     if let Some(driver) = binding.driver.as_deref().map(driver_folder) {
@@ -68,20 +71,9 @@ fn binding(tree: &mut Tree, gpu: &GpuState, index: usize, part: Part) {
     }
 }
 
-/// Puts the device at `path` in its IOMMU group, and gives it its VFIO device if it has one.
-pub(super) fn membership(tree: &mut Tree, state: &State, path: &Path, name: &str, group: u32) {
-    let group = PathBuf::from(format!("kernel/iommu_groups/{group}"));
-    tree.link(group.join("devices").join(name), path);
-    tree.link(path.join("iommu_group"), group);
-    if let Some(minor) = state.vfio.devices.get(name) {
-        let device = path.join(format!("vfio-dev/vfio{minor}"));
-        tree.show(device.join("dev"), format!("{}:{minor}", state.majors.vfio_device));
-        tree.link(format!("class/vfio-dev/vfio{minor}"), device);
-    }
-}
-
 fn virtual_functions(tree: &mut Tree, gpu: &GpuState, index: usize) {
-    let (path, count) = (Part::Gpu.path(gpu), gpu.functions.len() as u32);
+    let path = Part::Gpu.path(gpu);
+    let count = gpu.functions.len() as u32;
     if gpu.virtualization != Virtualization::Guest {
         tree.setting(path.join("sriov_numvfs"), count, Control(Action::Functions(index)));
     }

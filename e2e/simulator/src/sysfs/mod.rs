@@ -2,12 +2,14 @@
 //!
 //! The driver root has a copy of the part that never changes. `gpusim sysfs` serves all of it.
 
+mod action;
 mod control;
 mod devices;
+mod iommu;
 mod tree;
 mod vgpus;
 
-pub use control::Control;
+pub use action::Control;
 pub use devices::describe;
 pub(crate) use devices::describe_fixed;
 pub use tree::{Node, Tree};

@@ -43,23 +43,28 @@ impl Tree {
         }
     }
 
+    /// Adds an attribute that can only be read.
     pub(super) fn show(&mut self, path: impl AsRef<Path>, value: impl Display) {
         self.insert(path.as_ref(), Node::File { text: Some(format!("{value}\n")), control: None });
     }
 
+    /// Adds an attribute that can only be written.
     pub(super) fn store(&mut self, path: impl AsRef<Path>, control: Control) {
         self.insert(path.as_ref(), Node::File { text: None, control: Some(control) });
     }
 
+    /// Adds an attribute that can be read and written.
     pub(super) fn setting(&mut self, path: impl AsRef<Path>, value: impl Display, control: Control) {
         self.insert(path.as_ref(), Node::File { text: Some(format!("{value}\n")), control: Some(control) });
     }
 
     /// As in sysfs, the link always ends in its target's name, even when that is a folder above it.
     pub(super) fn link(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) {
-        let (path, target) = (path.as_ref(), target.as_ref());
-        let [from, to] = [path, target].map(|path| path.parent().unwrap_or(path));
-        let shared = from.iter().zip(to).take_while(|(a, b)| a == b).count();
+        let path = path.as_ref();
+        let target = target.as_ref();
+        let from = path.parent().unwrap_or(path);
+        let to = target.parent().unwrap_or(target);
+        let shared = from.iter().zip(to).take_while(|(left, right)| left == right).count();
         let up = from.iter().skip(shared).map(|_| "..".as_ref());
         self.insert(path, Node::Link(up.chain(target.iter().skip(shared)).collect()));
     }

@@ -2,12 +2,12 @@
 
 use std::fmt::Write;
 
-use super::Tree;
-use super::control::{Action, Control};
-use super::devices::membership;
+use super::action::{Action, Control};
+use super::{Tree, iommu};
 use crate::pci::Part;
 use crate::state::{GpuState, State};
-use crate::vgpu::{self, Framework};
+use crate::vgpu;
+use crate::vgpu_types::Framework;
 
 pub(super) fn describe(tree: &mut Tree, state: &State, index: usize) {
     let gpu = &state.gpus[index];
@@ -32,7 +32,8 @@ fn vendor_files(tree: &mut Tree, gpu: &GpuState, index: usize, function: u32) {
 }
 
 fn mdev_parent(tree: &mut Tree, state: &State, index: usize, parent: Option<u32>) {
-    let (gpu, part) = (&state.gpus[index], parent.map_or(Part::Gpu, Part::Virtual));
+    let gpu = &state.gpus[index];
+    let part = parent.map_or(Part::Gpu, Part::Virtual);
     let path = part.path(gpu);
     tree.link(format!("class/mdev_bus/{}", part.address(gpu)), &path);
     tree.folder("bus/mdev/devices");
@@ -53,7 +54,7 @@ fn mdev_parent(tree: &mut Tree, state: &State, index: usize, parent: Option<u32>
             tree.link(folder.join("devices").join(uuid), &device);
             tree.link(format!("bus/mdev/devices/{uuid}"), &device);
             if let Some(group) = state.vfio.mdev_group(uuid) {
-                membership(tree, state, &device, uuid, group);
+                iommu::join_group(tree, state, &device, uuid, group);
             }
         }
     }

@@ -68,9 +68,10 @@ impl Function {
     pub fn call(self, arguments: &[u64]) -> Result<(), Failure> {
         let mut all = [0; MOST_ARGUMENTS];
         all[..arguments.len()].copy_from_slice(arguments);
-        let [a, b, c, d, e, f, g, h, i, j, k] = all;
         // SAFETY: on x86-64 and AArch64 each such argument has a register or a word to itself, and spare ones are unread.
-        match unsafe { (self.0)(a, b, c, d, e, f, g, h, i, j, k) } {
+        match unsafe {
+            (self.0)(all[0], all[1], all[2], all[3], all[4], all[5], all[6], all[7], all[8], all[9], all[10])
+        } {
             0 => Ok(()),
             code => Err(Failure(code)),
         }

@@ -68,14 +68,16 @@ fn start_polling(cuda: Arc<Cuda>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn answer_demands(cuda: &Cuda, file: &Path, held: impl Fn() -> anyhow::Result<u64>) -> anyhow::Result<()> {
+fn work_on_demand(cuda: &Cuda, file: &Path) -> anyhow::Result<()> {
     for round in 1.. {
         while !file.exists() {
             sleep(STEP / 5);
         }
         std::fs::remove_file(file)?;
         cuda.call("cuCtxSynchronize", &[])?;
-        println!("round {round} with {} MiB", held()? >> 20);
+        let mut held = 0u64;
+        cuda.call("gpusimDescribeContext", &[at(&mut [0u8; 128]), 128, at(&mut held)])?;
+        println!("round {round} with {} MiB", held >> 20);
     }
     Ok(())
 }
@@ -106,10 +108,7 @@ pub fn run() -> anyhow::Result<()> {
         start_polling(cuda.clone())?;
     }
     if let Some(file) = on_demand {
-        return answer_demands(&cuda, &file, || {
-            let mut held = 0u64;
-            cuda.call("gpusimDescribeContext", &[at(&mut [0u8; 128]), 128, at(&mut held)]).map(|()| held)
-        });
+        return work_on_demand(&cuda, &file);
     }
     let start = Instant::now();
     let mut failed = false;

@@ -32,7 +32,7 @@ pub fn run(kernel: &Path, mountpoint: &Path) -> anyhow::Result<()> {
         let _ = signals.wait();
         let outcome = unmounter.unmount().inspect_err(|error| eprintln!("unmount: {error}"));
         // A copy of the mount in another namespace would keep the session running.
-        std::process::exit(outcome.is_err().into());
+        std::process::exit(if outcome.is_ok() { 0 } else { 1 });
     });
     session.run().context("serve sysfs")
 }

@@ -84,7 +84,11 @@ impl Daemon {
         loop {
             let request = requests.recv_timeout(POLL);
             self.check_fault()?;
-            self.server.take_if(|server| processes::find(self.machine.kernel(), &server.process.name).is_none());
+            if let Some(server) = &self.server
+                && processes::find(self.machine.kernel(), &server.process.name).is_none()
+            {
+                self.server = None;
+            }
             let Ok((line, mut stream)) = request else { continue };
             let words: Vec<&str> = line.split_whitespace().collect();
             if words.first() == Some(&"quit") {
@@ -128,7 +132,8 @@ impl Daemon {
             ["terminate_client", server, client] => {
                 let server = self.find_server(server)?;
                 ensure!(!mps::has_fault(&self.machine, &server.process.name)?, "807");
-                let (clients, pid) = (self.clients(server)?, client.parse()?);
+                let clients = self.clients(server)?;
+                let pid = client.parse()?;
                 let client = clients.iter().find(|client| client.pid == Some(pid));
                 client.with_context(|| format!("Client {pid} not found"))?.revoke(self.machine.kernel())?;
                 vec!["0".to_owned()]
@@ -155,15 +160,17 @@ impl Daemon {
         {
             return Ok(Attachment::NotReady);
         }
-        Ok(self.server_for(uid)?.map_or(Attachment::Wait, |Server { process, limits, .. }| {
-            let memory = limits.memory.get(device).copied();
-            Attachment::Granted(Grant::new(process.name.clone(), limits.threads, memory))
-        }))
+        let Some(Server { process, limits, .. }) = self.server_for(uid)? else { return Ok(Attachment::Wait) };
+        let memory = limits.memory.get(device).copied();
+        Ok(Attachment::Granted(Grant::new(process.name.clone(), limits.threads, memory)))
     }
 
     /// A running server for this user, or none while another user's has clients.
     fn server_for(&mut self, uid: u32) -> anyhow::Result<Option<&Server>> {
-        if let Some(other) = self.server.as_ref().filter(|server| !self.multiuser && server.uid != uid) {
+        if !self.multiuser
+            && let Some(other) = &self.server
+            && other.uid != uid
+        {
             if !self.clients(other)?.is_empty() {
                 return Ok(None);
             }
@@ -182,6 +189,6 @@ impl Daemon {
 
     fn clients(&self, server: &Server) -> anyhow::Result<Vec<Process>> {
         let role = Role::MpsClient(server.process.name.clone());
-        Ok(processes::list(self.machine.kernel())?.into_iter().filter(|one| one.context.role == role).collect())
+        Ok(processes::list(self.machine.kernel())?.into_iter().filter(|process| process.context.role == role).collect())
     }
 }

@@ -92,9 +92,9 @@ fn print_placements(index: u32, gpu: &Device) -> anyhow::Result<()> {
     let mut profiles: Vec<&Profile> = state.gpus[position(&state, gpu)?].sheet().profiles().collect();
     profiles.sort_by_key(|profile| (profile.slice_count, profile.memory_mib, profile.id));
     for Profile { id, placements, .. } in profiles {
-        let starts: Vec<String> = placements.iter().map(|at| at.start.to_string()).collect();
+        let starts: Vec<String> = placements.iter().map(|placement| placement.start.to_string()).collect();
         let plural = if starts.len() == 1 { ' ' } else { 's' };
-        let size = placements.first().map_or(0, |at| at.size);
+        let size = placements.first().map_or(0, |placement| placement.size);
         println!("GPU {index:>2} Profile ID {id:>2} Placement{plural}: {{{}}}:{size}", starts.join(","));
     }
     Ok(())
@@ -104,7 +104,10 @@ fn print_placements(index: u32, gpu: &Device) -> anyhow::Result<()> {
 fn set_time_slice(nvml: &Nvml, name: &str, value: &str) -> anyhow::Result<()> {
     let value = value.parse().ok().filter(|value| *value < TIME_SLICES.len());
     let value: usize = value.context("The time slice must be 0 (default), 1 (short), 2 (medium) or 3 (long)")?;
-    let gpu = name.parse().map_or_else(|_| nvml.device_by_uuid(name), |index| nvml.device_by_index(index));
+    let gpu = match name.parse() {
+        Ok(index) => nvml.device_by_index(index),
+        Err(_) => nvml.device_by_uuid(name),
+    };
     let gpu = gpu.with_context(|| format!("Unable to determine the device handle for {name}"))?;
     let machine = Machine::from_env();
     if let Err(error) = machine.begin_call("compute-policy") {

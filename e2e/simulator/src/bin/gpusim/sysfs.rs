@@ -35,10 +35,24 @@ struct View {
     opened: u64,
 }
 
+/// One entry of a folder.
+struct Entry {
+    inode: INodeNo,
+    kind: FileType,
+    name: PathBuf,
+}
+
 impl Sysfs {
     pub fn new(machine: Machine) -> Self {
-        let (state, tree, paths, inodes, texts) = Default::default();
-        let mut view = View { machine, state, tree, paths, inodes, texts, opened: 0 };
+        let mut view = View {
+            machine,
+            state: Arc::default(),
+            tree: Tree::default(),
+            paths: Vec::new(),
+            inodes: HashMap::new(),
+            texts: HashMap::new(),
+            opened: 0,
+        };
         view.inode(Path::new(""));
         Self(Mutex::new(view))
     }
@@ -63,7 +77,8 @@ impl View {
     fn node(&mut self, path: &Path) -> Result<Node> {
         let state = self.machine.snapshot().map_err(failure)?;
         if !Arc::ptr_eq(&state, &self.state) {
-            (self.tree, self.state) = (describe(&state), state);
+            self.tree = describe(&state);
+            self.state = state;
         }
         self.tree.get(path).cloned().ok_or(Errno::ENOENT)
     }
@@ -118,14 +133,17 @@ impl View {
         Ok(self.texts[&file].as_bytes().get(offset..).unwrap_or_default())
     }
 
-    fn list(&mut self, inode: INodeNo) -> Result<Vec<(INodeNo, FileType, PathBuf)>> {
+    fn list(&mut self, inode: INodeNo) -> Result<Vec<Entry>> {
         let folder = self.path(inode);
         self.node(&folder)?;
         let children: Vec<_> = self.tree.children(&folder).map(|(path, node)| (path.clone(), kind(node))).collect();
         let above = self.inode(folder.parent().unwrap_or(&folder));
-        let mut entries = vec![(inode, FileType::Directory, ".".into()), (above, FileType::Directory, "..".into())];
+        let mut entries = vec![
+            Entry { inode, kind: FileType::Directory, name: ".".into() },
+            Entry { inode: above, kind: FileType::Directory, name: "..".into() },
+        ];
         for (path, kind) in children {
-            entries.push((self.inode(&path), kind, path.file_name().unwrap_or_default().into()));
+            entries.push(Entry { inode: self.inode(&path), kind, name: path.file_name().unwrap_or_default().into() });
         }
         Ok(entries)
     }
@@ -271,8 +289,9 @@ impl Filesystem for Sysfs {
             Ok(entries) => entries,
             Err(error) => return reply.error(error),
         };
-        for (next, (inode, kind, name)) in (1..).zip(entries).skip(offset as usize) {
-            if reply.add(inode, next, kind, name) {
+        for (next, Entry { inode, kind, name }) in (1..).zip(entries).skip(offset as usize) {
+            let is_full = reply.add(inode, next, kind, name);
+            if is_full {
                 break;
             }
         }

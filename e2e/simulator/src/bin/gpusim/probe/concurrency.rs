@@ -21,22 +21,26 @@ fn fork(work: impl FnOnce() -> bool) -> Result<libc::pid_t> {
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error().into()),
         // SAFETY: as above.
-        0 => unsafe { libc::_exit(i32::from(!work())) },
+        0 => unsafe { libc::_exit(if work() { 0 } else { 1 }) },
         child => Ok(child),
     }
 }
 
 pub fn leave_child() -> Result<()> {
     // SAFETY: it has no precondition.
-    fork(|| unsafe { libc::pause() } == 0).map(drop)
+    fork(|| unsafe { libc::pause() } == 0)?;
+    Ok(())
 }
 
 /// The driver refuses a child of a process that uses CUDA. It must do so at once, whatever other threads were doing.
-fn fork_and_allocate(allocate: Function) -> Result<()> {
-    let child = fork(|| allocate.call(&[at(&mut 0u64), 4 << 20]).is_err())?;
-    let mut status = 0;
-    // SAFETY: the pointer is to a value that outlives the call.
-    ensure!(unsafe { libc::waitpid(child, &mut status, 0) } == child && status == 0, "a child ended with {status}");
+fn fork_and_allocate(allocate: Function, times: usize) -> Result<()> {
+    for _ in 0..times {
+        let child = fork(|| allocate.call(&[at(&mut 0u64), 4 << 20]).is_err())?;
+        let mut status = 0;
+        // SAFETY: the pointer is to a value that outlives the call.
+        let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+        ensure!(ended == child && status == 0, "a child ended with {status}");
+    }
     Ok(())
 }
 
@@ -67,9 +71,12 @@ pub fn churn(cuda: &Cuda, forks: usize) -> Result<()> {
     let allocate = cuda.function("cuMemAlloc_v2")?;
     std::thread::scope(|scope| {
         let threads = THREADS.map(|functions| scope.spawn(move || compete(functions)));
-        let forked = (0..forks).try_for_each(|_| fork_and_allocate(allocate));
+        let forked = fork_and_allocate(allocate, forks);
         is_forking.store(false, Ordering::SeqCst);
-        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?).and(forked)
+        for thread in threads {
+            thread.join().map_err(|_| anyhow!("a thread panicked"))??;
+        }
+        forked
     })?;
     println!("after {} threads and {forks} forks, {} MiB of {before} are free", THREADS.len(), memory(cuda)?.0);
     Ok(())

@@ -11,27 +11,47 @@ const BATCH: Duration = Duration::from_millis(10);
 
 type Work<'a> = Box<dyn Fn() -> Result<(), Failure> + 'a>;
 
+/// The seconds that one call took through each library.
+struct Pair {
+    ours: f64,
+    bare: f64,
+}
+
+impl Pair {
+    fn ratio(&self) -> f64 {
+        self.ours / self.bare
+    }
+}
+
 /// Runs batches of both in turns, so that what disturbs one disturbs the other, and prints the median ratio.
-fn race<'a>(name: &str, libraries: [&'a Cuda; 2], prepare: impl Fn(&'a Cuda) -> Result<Work<'a>>) -> Result<()> {
-    let works = [prepare(libraries[0])?, prepare(libraries[1])?];
-    let time = |side: usize, calls: u32| {
+fn race<'a>(name: &str, [ours, bare]: [&'a Cuda; 2], prepare: impl Fn(&'a Cuda) -> Result<Work<'a>>) -> Result<()> {
+    let our_work = prepare(ours)?;
+    let bare_work = prepare(bare)?;
+    let time = |work: &Work<'a>, calls: u32| {
         let start = Instant::now();
-        (0..calls).try_for_each(|_| works[side]())?;
-        libraries[1].call("cuCtxSynchronize", &[])?;
+        for _ in 0..calls {
+            work()?;
+        }
+        bare.call("cuCtxSynchronize", &[])?;
         anyhow::Ok(start.elapsed().as_secs_f64() / f64::from(calls))
     };
-    time(0, 20)?;
-    let calls = (BATCH.as_secs_f64() / time(1, 20)?).ceil() as u32;
+    time(&our_work, 20)?;
+    let calls = (BATCH.as_secs_f64() / time(&bare_work, 20)?).ceil() as u32;
     let mut pairs = Vec::new();
-    for first in (0..2).cycle().take(PAIRS) {
-        let mut seconds = [0.0; 2];
-        seconds[first] = time(first, calls)?;
-        seconds[1 - first] = time(1 - first, calls)?;
-        pairs.push((seconds[0] / seconds[1], seconds[1]));
+    for round in 0..PAIRS {
+        if round.is_multiple_of(2) {
+            let ours = time(&our_work, calls)?;
+            let bare = time(&bare_work, calls)?;
+            pairs.push(Pair { ours, bare });
+        } else {
+            let bare = time(&bare_work, calls)?;
+            let ours = time(&our_work, calls)?;
+            pairs.push(Pair { ours, bare });
+        }
     }
-    pairs.sort_by(|one, other| one.0.total_cmp(&other.0));
-    let (ratio, bare) = pairs[PAIRS / 2];
-    println!("time of {name}: {ratio:.3} times the bare {:.2} µs", bare * 1e6);
+    pairs.sort_by(|left, right| left.ratio().total_cmp(&right.ratio()));
+    let median = &pairs[PAIRS / 2];
+    println!("time of {name}: {:.3} times the bare {:.2} µs", median.ratio(), median.bare * 1e6);
     Ok(())
 }
 

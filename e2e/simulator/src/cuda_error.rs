@@ -40,7 +40,7 @@ impl std::error::Error for Failure {}
 
 /// The `CUresult` that another process has answered with.
 #[derive(Debug)]
-pub(super) struct Relayed(pub u32);
+pub(crate) struct Relayed(pub u32);
 
 impl fmt::Display for Relayed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -49,7 +49,7 @@ impl fmt::Display for Relayed {
 }
 
 /// The `CUresult` of an outcome. The cause of a failure in the simulator itself goes to standard error.
-pub(super) fn code(outcome: anyhow::Result<()>) -> u32 {
+pub(crate) fn code(outcome: anyhow::Result<()>) -> u32 {
     let Err(error) = outcome else { return 0 };
     if let Some(Relayed(status)) = error.downcast_ref() {
         return *status;

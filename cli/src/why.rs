@@ -68,10 +68,20 @@ async fn claim_of(cluster: &Cluster, pod: &Pod, entry: &PodResourceClaim) -> any
     }
 }
 
-/// False too if the namespace cannot be read.
-async fn asks_for_translation(cluster: &Cluster, namespace: &str) -> bool {
-    let Ok(namespace) = cluster.all::<Namespace>().get_metadata(namespace).await else { return false };
-    namespace.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true")
+/// `None` if there is no such object, or the user may not read it.
+fn if_visible<T>(answer: kube::Result<T>) -> anyhow::Result<Option<T>> {
+    match answer {
+        Ok(object) => Ok(Some(object)),
+        Err(error) if matches!(code(&error), Some(403 | 404)) => Ok(None),
+        Err(error) => Err(said(error)),
+    }
+}
+
+async fn asks_for_translation(cluster: &Cluster, namespace: &str) -> anyhow::Result<bool> {
+    let Some(namespace) = if_visible(cluster.all::<Namespace>().get_metadata(namespace).await)? else {
+        return Ok(false);
+    };
+    Ok(namespace.labels().get(LABEL_TRANSLATE).is_some_and(|value| value == "true"))
 }
 
 async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
@@ -83,14 +93,14 @@ async fn facts(cluster: &Cluster, pod: Pod) -> anyhow::Result<Facts> {
         let claim = claim_of(cluster, &pod, entry).await?;
         if claim.is_none()
             && let Some(name) = &entry.resource_claim_template_name
-            && cluster.within::<ResourceClaimTemplate>(&namespace).get_metadata(name).await.is_ok()
+            && if_visible(cluster.within::<ResourceClaimTemplate>(&namespace).get_metadata(name).await)?.is_some()
         {
             unused_templates.push(name.clone());
         }
         claims.push((entry.clone(), claim));
     }
     let has_old_names = pod.spec.as_ref().is_some_and(|spec| !old_names(spec).is_empty());
-    let translates = has_old_names && asks_for_translation(cluster, &namespace).await;
+    let translates = has_old_names && asks_for_translation(cluster, &namespace).await?;
     let loans = match pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) {
         Some(node) => Loans::of_node(cluster, node).await?,
         None => None,

@@ -165,8 +165,15 @@ async fn store(controller: &Controller, loaded: &[Issued], now: i64) -> anyhow::
     let exists = existing.is_some();
     let mut secret = existing.unwrap_or_default();
     let data = secret.data.get_or_insert_default();
-    let stored: Vec<Issued> =
-        data.get(SECRET_KEY).and_then(|bytes| serde_json::from_slice(&bytes.0).ok()).unwrap_or_default();
+    let stored: Vec<Issued> = match data.get(SECRET_KEY).map(|bytes| serde_json::from_slice(&bytes.0)) {
+        Some(Ok(stored)) => stored,
+        Some(Err(error)) => {
+            // The error's own text could quote a key.
+            tracing::warn!("the Secret {SECRET} is damaged at byte {}, and gets new certificates", error.column());
+            Vec::new()
+        }
+        None => Vec::new(),
+    };
     let kept = if exists { &stored } else { loaded };
     let issued = renewed(kept.to_vec(), &service_name(&controller.settings.release.namespace), now)?;
     if issued == stored {

@@ -67,7 +67,8 @@ impl Scheduler {
         let statuses = self.leader.iter().flat_map(|leader| budgets::statuses(&self.cluster, leader));
         let reports = statuses.filter_map(|(name, budget, status)| {
             let team = budget.team.as_ref().ok()?;
-            let (guaranteed, limit) = (in_gpus(team.guaranteed), team.limit.map(in_gpus));
+            let guaranteed = in_gpus(team.guaranteed);
+            let limit = team.limit.map(in_gpus);
             Some(BudgetReport { name: name.clone(), guaranteed, limit, status })
         });
         reports.collect()

@@ -6,7 +6,7 @@ use tessera_allocator::Catalog;
 use tessera_api::gpunode::Check;
 use tessera_api::names::{CLASSES, CONTROLLER, PLUGIN};
 
-use crate::cluster::{Cluster, said};
+use crate::cluster::{Cluster, code, said};
 use crate::snapshot;
 
 /// The feature gates that change what Tessera does. It needs none.
@@ -18,14 +18,18 @@ const GATES: [&str; 5] = [
     "ResourceHealthStatus",
 ];
 
-async fn api_server_metrics(cluster: &Cluster) -> Option<String> {
-    let request = http::Request::get("/metrics").body(Vec::new()).ok()?;
-    cluster.client.request_text(request).await.ok()
+async fn api_server_metrics(cluster: &Cluster) -> anyhow::Result<String> {
+    let request = http::Request::get("/metrics").body(Vec::new())?;
+    match cluster.client.request_text(request).await {
+        Err(error) if code(&error) == Some(403) => anyhow::bail!("you may not read /metrics"),
+        answer => answer.map_err(said),
+    }
 }
 
 async fn features(cluster: &Cluster) -> Check {
-    let Some(metrics) = api_server_metrics(cluster).await else {
-        return Check::ok("features", "not known, since you may not read /metrics; Tessera needs no gate");
+    let metrics = match api_server_metrics(cluster).await {
+        Ok(metrics) => metrics,
+        Err(error) => return Check::ok("features", format!("not known, since {error}; Tessera needs no gate")),
     };
     let enabled = Vec::from_iter(
         metrics.lines().filter(|line| line.starts_with("kubernetes_feature_enabled") && line.ends_with(" 1")),
@@ -110,7 +114,10 @@ pub struct Installed {
 pub async fn check(cluster: &Cluster) -> anyhow::Result<(Vec<Check>, Option<Installed>)> {
     let version = cluster.client.apiserver_version().await.map_err(said)?;
     let namespace = &cluster.own_namespace;
-    if cluster.client.list_api_group_resources("resource.k8s.io/v1").await.is_err() {
+    if let Err(error) = cluster.client.list_api_group_resources("resource.k8s.io/v1").await {
+        if code(&error) != Some(404) {
+            return Err(said(error));
+        }
         return Ok((
             vec![Check::error(
                 "version",

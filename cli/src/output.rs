@@ -1,6 +1,8 @@
 //! Formats, tables and colour. Colour is written always, and taken out where the output is no terminal.
 
+use std::collections::BTreeSet;
 use std::io::{ErrorKind, Write};
+use std::sync::{Mutex, PoisonError};
 
 use anstyle::{AnsiColor, Style};
 use clap::{Args, ValueEnum};
@@ -49,6 +51,15 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
+    }
+}
+
+/// Prints a warning, but only once, however often `--watch` comes across it.
+pub fn warn(text: &str) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = PRINTED.lock().unwrap_or_else(PoisonError::into_inner).insert(text.into());
+    if is_new {
+        eprintln!("warning: {}", plain(text));
     }
 }
 

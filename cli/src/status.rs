@@ -23,7 +23,7 @@ use self::lending::LendingView;
 use crate::cluster::Cluster;
 use crate::holdings::Holding;
 use crate::loans::Loans;
-use crate::output::Output;
+use crate::output::{Output, print};
 use crate::snapshot::{Snapshot, size};
 
 #[derive(Args)]
@@ -217,7 +217,7 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
     if arguments.watch {
         watch::run(arguments.output.format, async || read(cluster, arguments).await).await
     } else {
-        crate::output::print(&read(cluster, arguments).await?)
+        print(&read(cluster, arguments).await?)
     }
 }
 

@@ -30,7 +30,7 @@ use self::queries::{Matcher, Queries};
 use self::report::{Question, Report};
 use self::window::{Moment, Window};
 use crate::cluster::{Connection, list};
-use crate::output::{self, plain, print};
+use crate::output::{self, print, warn};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
@@ -90,7 +90,7 @@ fn show(report: &Report, format: Format) -> anyhow::Result<()> {
         Format::Html => print(&page::html(report)),
         Format::Csv => {
             for warning in table::warnings(report) {
-                eprintln!("warning: {}", plain(&warning));
+                warn(&warning);
             }
             print(&table::csv(report)?)
         }

@@ -39,10 +39,10 @@ fn add_decoy(root: &Path) -> Result<()> {
     Command::new(ldconfig).arg("-r").arg(root).arg("/opt/own").output_of().map(drop)
 }
 
-pub fn import_image(c: &Cluster) -> Result<()> {
+pub fn import_image(cluster: &Cluster) -> Result<()> {
     let archive = tempfile::NamedTempFile::new()?;
-    images::write_workload(&c.machine, &[IMAGE], archive.path(), add_decoy)?;
-    Local::find(&c.machine)?.import(archive.path())
+    images::write_workload(&cluster.machine, &[IMAGE], archive.path(), add_decoy)?;
+    Local::find(&cluster.machine)?.import(archive.path())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,9 +68,9 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Runs a pod of the image for each case, and returns the logs of those that get the node's library.
-pub fn check(c: &Cluster, devices: &Value, cases: &[Case]) -> Result<Vec<String>> {
+pub fn check(cluster: &Cluster, devices: &Value, cases: &[Case]) -> Result<Vec<String>> {
     for (name, security, path, _) in cases {
-        c.submit_with(name, devices, |pod| {
+        cluster.submit_with(name, devices, |pod| {
             set_script(pod, "cuda-probe info; /sbin/ldconfig -p; echo done");
             let container = &mut pod["spec"]["containers"][0];
             container["image"] = IMAGE.into();
@@ -82,7 +82,7 @@ pub fn check(c: &Cluster, devices: &Value, cases: &[Case]) -> Result<Vec<String>
     }
     let mut logs = Vec::new();
     for (name, _, _, library) in cases {
-        let log = c.logged(name, "done")?;
+        let log = cluster.logged(name, "done")?;
         ensure!(log.contains("/opt/own/libown.so.1"), "{name} lost a library of its own: {log}");
         let expected = if *library == Library::Nodes { "nvml:" } else { MISMATCH };
         ensure!(log.contains(expected), "{name} did not get {library:?} library: {log}");
@@ -90,5 +90,5 @@ pub fn check(c: &Cluster, devices: &Value, cases: &[Case]) -> Result<Vec<String>
             logs.push(log);
         }
     }
-    c.clear().map(|()| logs)
+    cluster.clear().map(|()| logs)
 }

@@ -26,7 +26,7 @@ const IMAGE: &str = "localhost/host-python:dev";
 const TOOLKIT: &str = "/usr/local/cuda";
 
 struct Check<'a> {
-    c: &'a Cluster,
+    cluster: &'a Cluster,
     /// Python's program and the folder of its environment.
     python: [String; 2],
     /// Selects the first GPU's shares.
@@ -42,7 +42,7 @@ impl Check<'_> {
     /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`,
     /// `$FRAMEWORKS` runs `frameworks.py`, and `$TRAIN` runs `lending.py`.
     fn confine(&self, pod: &mut Value, script: &str) {
-        let ([python, prefix], workload) = (&self.python, self.c.machine.repo.join("e2e/gpu"));
+        let ([python, prefix], workload) = (&self.python, self.cluster.machine.repo.join("e2e/gpu"));
         let mut volumes =
             vec![json!({"name": "tmp", "emptyDir": {}}), json!({"name": "work", "hostPath": {"path": workload}})];
         let mut mounts = vec![
@@ -75,12 +75,12 @@ impl Check<'_> {
     }
 
     fn start(&self, name: &str, devices: &Value, script: &str) -> Result<()> {
-        self.c.submit_with(name, devices, |pod| self.confine(pod, script))
+        self.cluster.submit_with(name, devices, |pod| self.confine(pod, script))
     }
 
     /// The log of a pod that ended well.
     fn output(&self, name: &str) -> Result<String> {
-        let log = self.c.logged(name, "ended with")?;
+        let log = self.cluster.logged(name, "ended with")?;
         ensure!(log.contains("ended with 0"), "{name}: {log}");
         Ok(log)
     }
@@ -93,7 +93,7 @@ impl Check<'_> {
         self.start("with", &request(CLASS_GPU, 1, &[]), "nvidia-smi -L && $WORK frameworks")?;
         let mut without = pod("without", json!([]));
         self.confine(&mut without, "! ls /dev/nvidia* && ! command -v nvidia-smi && ! $WORK fill 2");
-        self.c.api.create(&collection("pods", "without"), &without)?;
+        self.cluster.api.create(&collection("pods", "without"), &without)?;
         ensure!(self.output("without")?.contains("libcuda.so.1: cannot open"));
         let log = self.output("with")?;
         ensure!(
@@ -108,14 +108,15 @@ impl Check<'_> {
         names.into_iter().try_for_each(|name| self.start(name, &four, "$WORK fill 12288"))?;
         let got = names
             .into_iter()
-            .map(|name| number_after(&self.c.logged(name, "got")?, "got"))
+            .map(|name| number_after(&self.cluster.logged(name, "got")?, "got"))
             .collect::<Result<Vec<_>>>()?;
         ensure!(got.iter().all(|mib| (3072.0..=4096.0).contains(mib)), "the pods got {got:?} MiB");
         self.start("greedy", &four, "$WORK overrun 8192")?;
-        let log = self.c.logged("greedy", "ended with 137")?;
+        let log = self.cluster.logged("greedy", "ended with 137")?;
         // It may be stopped before its first report.
-        let (event, held) = (self.c.told("greedy", &["GpuMemoryExceeded"])?, number_after(&log, "for").unwrap_or(0.0));
-        names.into_iter().try_for_each(|name| self.c.exec(name, "", "touch /tmp/stop").map(drop))?;
+        let (event, held) =
+            (self.cluster.told("greedy", &["GpuMemoryExceeded"])?, number_after(&log, "for").unwrap_or(0.0));
+        names.into_iter().try_for_each(|name| self.cluster.exec(name, "", "touch /tmp/stop").map(drop))?;
         names.into_iter().try_for_each(|name| self.output(name).map(drop))?;
         ensure!(held < 2.0, "the overrun lasted {held} s");
         Ok(format!(
@@ -139,7 +140,7 @@ impl Check<'_> {
                 .into_iter()
                 .try_for_each(|name| self.start(name, &devices, &format!("$WORK small-kernels {start}")))?;
             let total = names.into_iter().map(|name| number_after(&self.output(name)?, "ran")).sum::<Result<f64>>()?;
-            self.c.clear().map(|()| total)
+            self.cluster.clear().map(|()| total)
         };
         let (sliced, mps) = (total("TimeSlicing")?, total("MPS")?);
         let figures =
@@ -151,14 +152,14 @@ impl Check<'_> {
     /// Waits until `top` shows that each pod is busy or not, and holds about this much. Returns its table.
     fn top_shows(&self, pods: &[(&str, bool, u64)]) -> Result<String> {
         for &(name, _, mib) in pods {
-            self.c.logged(name, &format!("got {mib}"))?;
+            self.cluster.logged(name, &format!("got {mib}"))?;
         }
         // What a pod did while it started must have passed.
         std::thread::sleep(Duration::from_secs(7));
         let table = eventually("top", || {
             let (rows, table) = (
-                self.c.kubectl(&["gpu", "top", "-o", "json"])?.parse::<Value>()?,
-                self.c.kubectl(&["gpu", "top", "-o", "wide"])?,
+                self.cluster.kubectl(&["gpu", "top", "-o", "json"])?.parse::<Value>()?,
+                self.cluster.kubectl(&["gpu", "top", "-o", "wide"])?,
             );
             for &(name, busy, mib) in pods {
                 let seen = &items(&rows["items"]).iter().find(|row| row["pod"] == name).context("a pod is missing")?["activity"];
@@ -167,7 +168,7 @@ impl Check<'_> {
             }
             Ok(table)
         })?;
-        self.c.clear().map(|()| table)
+        self.cluster.clear().map(|()| table)
     }
 
     fn top(&self) -> Result<String> {
@@ -182,11 +183,14 @@ impl Check<'_> {
             self.start(name, &whole(1), script)?;
             tables += &self.top_shows(&[(name, busy, 4096)])?;
         }
-        Ok(format!("it tells busy pods from idle ones\n{tables}{}", self.c.kubectl(&["gpu", "doctor", "--smoke"])?))
+        Ok(format!(
+            "it tells busy pods from idle ones\n{tables}{}",
+            self.cluster.kubectl(&["gpu", "doctor", "--smoke"])?
+        ))
     }
 
     fn geometry(&self) -> Result<String> {
-        let gpu = self.c.gpu_node(self.c.node())?["gpus"][0].take();
+        let gpu = self.cluster.gpu_node(self.cluster.node())?["gpus"][0].take();
         if gpu["mig"].is_null() {
             let listed = Command::new("nvidia-smi")
                 .args(["mig", "-lgipp", "-i", text(&gpu["uuid"])])
@@ -218,18 +222,18 @@ impl Check<'_> {
     }
 
     fn prepare_time(&self) -> Result<String> {
-        let (prepare, floor, memory) = bench::prepare_times(self.c)?;
+        let (prepare, floor, memory) = bench::prepare_times(self.cluster)?;
         let figures = format!("median prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
         Ok(format!("{figures}; the plugin's peak memory is {memory:.0} MiB"))
     }
 }
 
-fn import_image(c: &Cluster) -> Result<()> {
-    let work = tempfile::tempdir_in(&c.machine.state)?;
+fn import_image(cluster: &Cluster) -> Result<()> {
+    let work = tempfile::tempdir_in(&cluster.machine.state)?;
     let archive = work.path().join("image.tar");
-    Command::new(c.machine.repo.join("e2e/gpu/host-layer.sh")).arg(work.path().join("layer.tar")).output_of()?;
+    Command::new(cluster.machine.repo.join("e2e/gpu/host-layer.sh")).arg(work.path().join("layer.tar")).output_of()?;
     images::pack(work.path(), &[IMAGE], json!({"Env": ["PATH=/usr/bin:/usr/sbin"]}), &archive)?;
-    Local::find(&c.machine)?.import(&archive)
+    Local::find(&cluster.machine)?.import(&archive)
 }
 
 pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
@@ -257,9 +261,9 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         ("decoy", |check| check.decoy()),
         ("mps-fault", |check| check.mps_fault()),
     ];
-    cluster::with(machine, &Options::of(&["--gpus=real"]), |c| {
-        import_image(c)?;
-        let status = eventually("the GPU", || c.gpu_node(c.node()))?;
+    cluster::with(machine, &Options::of(&["--gpus=real"]), |cluster| {
+        import_image(cluster)?;
+        let status = eventually("the GPU", || cluster.gpu_node(cluster.node()))?;
         println!(
             "{}, driver {}: {}",
             text(&status["gpus"][0]["productName"]),
@@ -267,7 +271,7 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
             text(&status["summary"])
         );
         let check = Check {
-            c,
+            cluster,
             python: [python.into(), prefix.into()],
             first_gpu: one_of("parentUUID", &[text(&status["gpus"][0]["uuid"])]),
         };
@@ -275,17 +279,17 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         for (name, step) in
             steps.iter().filter(|(name, _)| only.is_empty() || only.iter().any(|word| name.contains(word)))
         {
-            c.clear()?;
+            cluster.clear()?;
             match step(&check) {
                 Ok(figures) => println!("ok      {name}: {figures}"),
                 Err(error) => {
                     println!("FAILED  {name}: {error:#}");
-                    cluster::keep_logs(&c.machine);
+                    cluster::keep_logs(&cluster.machine);
                     failed += 1;
                 }
             }
         }
-        c.clear().and_then(|()| agreement::settle(c))?;
+        cluster.clear().and_then(|()| agreement::settle(cluster))?;
         holds!(failed == 0, "{failed} checks failed")
     })
 }

@@ -69,20 +69,20 @@ struct Report {
     findings: Findings,
 }
 
-fn inject(c: &Cluster, local: &Local, fault: Fault) -> Result<()> {
+fn inject(cluster: &Cluster, local: &Local, fault: Fault) -> Result<()> {
     // After several outages, Kubernetes' own components back off for minutes before they replace a killed pod.
     within(STUCK_AFTER, "a fault to be injected", || match fault {
-        Fault::LeaderKill => c.kill_leader(),
-        Fault::PluginKill => c.kill(
+        Fault::LeaderKill => cluster.kill_leader(),
+        Fault::PluginKill => cluster.kill(
             PROGRAMS[1],
-            text(&c.own_pods("tessera-kubelet-plugin")?.pop().unwrap_or_default()["metadata"]["name"]),
+            text(&cluster.own_pods("tessera-kubelet-plugin")?.pop().unwrap_or_default()["metadata"]["name"]),
         ),
         Fault::ApiServerOutage => local.without("kube-apiserver", || {
             std::thread::sleep(Duration::from_secs(2));
             Ok(())
         }),
     })?;
-    eventually("the API server", || c.api.get_text("/readyz").map(drop))
+    eventually("the API server", || cluster.api.get_text("/readyz").map(drop))
 }
 
 fn memory(local: &Local) -> Result<[f64; 2]> {
@@ -112,14 +112,18 @@ struct Life {
 }
 
 /// Deletes the pods that have ended or are doomed, and fails if one is stuck or has lost its state.
-fn reap(c: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, report: &mut Report) -> Result<()> {
+fn reap(cluster: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, report: &mut Report) -> Result<()> {
     for pod in pods {
         let name = name_of(pod);
         let life = lives.entry(name.clone()).or_insert(Life { since: Instant::now(), is_doomed: false });
-        ensure!(life.since.elapsed() < STUCK_AFTER, "{name} is stuck: {}\n{:#?}", pod["status"], c.events(&name));
+        ensure!(life.since.elapsed() < STUCK_AFTER, "{name} is stuck: {}\n{:#?}", pod["status"], cluster.events(&name));
         let labels = &pod["metadata"]["labels"];
         let is_owner = !labels[OWNER].is_null() && pod["metadata"]["deletionTimestamp"].is_null();
-        ensure!(!is_owner || pod["status"]["phase"] != "Failed", "{name} has lost its state: {:#?}", c.events(&name));
+        ensure!(
+            !is_owner || pod["status"]["phase"] != "Failed",
+            "{name} has lost its state: {:#?}",
+            cluster.events(&name)
+        );
         // A member that has succeeded counts towards its gang only while its pod exists.
         let is_needed = !labels[LABEL_GANG].is_null()
             && pods
@@ -127,7 +131,7 @@ fn reap(c: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, report: 
                 .any(|other| other["metadata"]["labels"][LABEL_GANG] == labels[LABEL_GANG] && !has_ended(other));
         let is_forced = life.is_doomed && !has_ended(pod) && !items(&pod["status"]["containerStatuses"]).is_empty();
         if is_forced || has_ended(pod) && !is_needed {
-            match c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name))) {
+            match cluster.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name))) {
                 Ok(()) => report.forced_deletes += usize::from(is_forced),
                 Err(error) if is_not_found(&error) => {}
                 Err(error) => eprintln!("{name} will be deleted in the next round: {error:#}"),
@@ -147,23 +151,23 @@ fn deck(rounds: usize, random: &mut StdRng) -> Vec<Fault> {
     (0..rounds).flat_map(round).collect()
 }
 
-fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
-    let local = Local::find(&c.machine)?;
-    let witness = Witness::start(c, PROGRAM, LOAN_PROGRAM)?;
+fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
+    let local = Local::find(&cluster.machine)?;
+    let witness = Witness::start(cluster, PROGRAM, LOAN_PROGRAM)?;
     let mut report = Report::default();
     let mut random = StdRng::seed_from_u64(plan.seed * 2);
     let mut faults = deck(plan.rounds, &mut StdRng::seed_from_u64(plan.seed * 2 + 1));
     let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
-    let mut hooks = c.api.get(webhooks)?["webhooks"].take();
+    let mut hooks = cluster.api.get(webhooks)?["webhooks"].take();
     hooks[0]["objectSelector"] = json!({"matchExpressions": [{"key": UNGATED, "operator": "DoesNotExist"}]});
-    c.api.patch(webhooks, &json!({"webhooks": hooks}))?;
-    mix::prepare(c, plan.mix)?;
+    cluster.api.patch(webhooks, &json!({"webhooks": hooks}))?;
+    mix::prepare(cluster, plan.mix)?;
 
     let mut lives = HashMap::new();
     loop {
-        let pods = eventually("the pods", || c.api.list(PODS))?;
+        let pods = eventually("the pods", || cluster.api.list(PODS))?;
         lives.retain(|name, _| pods.iter().any(|pod| name_of(pod) == *name));
-        reap(c, &pods, &mut lives, &mut report)?;
+        reap(cluster, &pods, &mut lives, &mut report)?;
         let has_enough = report.claims >= plan.claims || (plan.rounds == 0 && witness.doubles_so_far() >= 3);
         if has_enough && pods.is_empty() && faults.is_empty() {
             break;
@@ -172,7 +176,10 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
             for pod in mix::next_pods(plan.mix, &format!("pod-{}", report.pods), &mut random) {
                 let name = name_of(&pod);
                 eventually("a pod to be created", || {
-                    c.api.create(&collection("pods", &name), &pod).or_else(|error| c.pod(&name).context(error))
+                    cluster
+                        .api
+                        .create(&collection("pods", &name), &pod)
+                        .or_else(|error| cluster.pod(&name).context(error))
                 })?;
                 let is_doomed =
                     plan.rounds > 0 && pod["metadata"]["labels"][LABEL_GANG].is_null() && random.random_bool(0.1);
@@ -187,7 +194,7 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
         if total - faults.len() < due
             && let Some(fault) = faults.pop()
         {
-            inject(c, &local, fault)?;
+            inject(cluster, &local, fault)?;
             *report.faults.entry(fault).or_default() += 1;
             if plan.rounds > 1 && faults.len().is_multiple_of(FAULTS.len()) {
                 println!("        {} of {total} faults, after {} claims", total - faults.len(), report.claims);
@@ -201,12 +208,12 @@ fn play(c: &Cluster, plan: &Plan) -> Result<Report> {
     report.memory.push(memory(&local)?);
     report.findings = witness.finish();
 
-    c.wait_until_serving()?;
+    cluster.wait_until_serving()?;
     eventually("every claim and holder to go by itself", || {
-        let left = c.api.list("/apis/resource.k8s.io/v1/resourceclaims")?;
+        let left = cluster.api.list("/apis/resource.k8s.io/v1/resourceclaims")?;
         holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
     })?;
-    agreement::settle(c).and_then(|()| agreement::check_whole(c))?;
+    agreement::settle(cluster).and_then(|()| agreement::check_whole(cluster))?;
     let used_twice = report.findings.in_two_containers();
     ensure!(used_twice.is_empty(), "these were in two containers at once: {used_twice:#?}");
     ensure!(
@@ -228,17 +235,17 @@ fn show(Report { pods, claims, forced_deletes, faults, findings, .. }: &Report) 
 }
 
 /// The run that is part of `./dev test`: one fault of each kind.
-pub fn short_run(c: &Cluster) -> Result<()> {
-    let report = play(c, &Plan { claims: 150, seed: 1, pods: 5, rounds: 1, mix: Mix::Plain { ungated: 0.2 } })?;
+pub fn short_run(cluster: &Cluster) -> Result<()> {
+    let report = play(cluster, &Plan { claims: 150, seed: 1, pods: 5, rounds: 1, mix: Mix::Plain { ungated: 0.2 } })?;
     show(&report);
     holds!(report.faults.len() == 3, "a kind of fault was not reached")
 }
 
 /// Returns whether each of the [`FEATURES`] was met.
-fn show_features(c: &Cluster) -> Result<bool> {
+fn show_features(cluster: &Cluster) -> Result<bool> {
     let mut has_all = true;
     for (what, reason, words) in FEATURES {
-        let events = c.api.list(&format!("/api/v1/events?fieldSelector=reason={reason}"))?;
+        let events = cluster.api.list(&format!("/api/v1/events?fieldSelector=reason={reason}"))?;
         let count = events.iter().filter(|event| text(&event["message"]).contains(words)).count();
         println!("        {count} {what}");
         has_all &= count > 0;
@@ -249,8 +256,8 @@ fn show_features(c: &Cluster) -> Result<bool> {
 /// Returns whether each double allocation is of a claim that was written while no leader could be reached.
 ///
 /// Only the plugin can stop those. Any other is a fault of the ledger.
-fn show_unchecked(c: &Cluster, findings: &Findings) -> Result<bool> {
-    let unchecked = audit::unchecked_claims(&c.machine)?;
+fn show_unchecked(cluster: &Cluster, findings: &Findings) -> Result<bool> {
+    let unchecked = audit::unchecked_claims(&cluster.machine)?;
     println!("        {} claims were allocated while no leader could be reached", unchecked.len());
     let mut explains_all = true;
     for claims in &findings.double_allocations {
@@ -265,17 +272,17 @@ pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result
     ensure!(rounds > 0, "--faults: use at least 1");
     let values = "--set=controller.preemption=On,controller.minimumRunSeconds=2,controller.saveAfterSeconds=10";
     let options = Options { audited: true, ..Options::of(&[&format!("--gpus=h100:{GPUS}"), values]) };
-    let (with, ledger_held, has_all_features, without) = cluster::with(machine, &options, |c| {
-        c.clear()?;
+    let (with, ledger_held, has_all_features, without) = cluster::with(machine, &options, |cluster| {
+        cluster.clear()?;
         println!("With the ledger's webhook:");
-        let with = play(c, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full }).inspect(show)?;
-        let ledger_held = show_unchecked(c, &with.findings)?;
-        let has_all_features = show_features(c)?;
-        c.clear()?;
+        let with = play(cluster, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full }).inspect(show)?;
+        let ledger_held = show_unchecked(cluster, &with.findings)?;
+        let has_all_features = show_features(cluster)?;
+        cluster.clear()?;
         println!("Without it, and with no faults, until the third double allocation:");
-        c.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;
+        cluster.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;
         let plan = Plan { claims: claims.min(1000), seed, pods: 24, rounds: 0, mix: Mix::Plain { ungated: 0.7 } };
-        Ok((with, ledger_held, has_all_features, play(c, &plan).inspect(show)?))
+        Ok((with, ledger_held, has_all_features, play(cluster, &plan).inspect(show)?))
     })?;
     let (before, after) = (with.memory[0], with.memory[with.memory.len() - 1]);
     println!("Resident MiB from {:.0}% of the run to its end:", MEMORY_AT[0] * 100.0);

@@ -24,18 +24,20 @@ fn millis(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 }
 
 /// The median milliseconds of a prepare and of its floor, taken in turns, and the plugin's peak memory in MiB.
-pub fn prepare_times(c: &Cluster) -> Result<(f64, f64, f64)> {
-    let names = direct::gpu_names(c)?;
-    let claims: Vec<Value> =
-        names.iter().map(|gpu| direct::allocate(c, gpu, c.node(), &requests::whole(1), gpu)).collect::<Result<_>>()?;
-    let (kubelet, runtime, local) = (Kubelet::connect(c)?, &c.api.runtime, Local::find(&c.machine)?);
-    let file = local.file(&c.plugin_dir()).join("floor.json");
+pub fn prepare_times(cluster: &Cluster) -> Result<(f64, f64, f64)> {
+    let names = direct::gpu_names(cluster)?;
+    let claims: Vec<Value> = names
+        .iter()
+        .map(|gpu| direct::allocate(cluster, gpu, cluster.node(), &requests::whole(1), gpu))
+        .collect::<Result<_>>()?;
+    let (kubelet, runtime, local) = (Kubelet::connect(cluster)?, &cluster.api.runtime, Local::find(&cluster.machine)?);
+    let file = local.file(&cluster.plugin_dir()).join("floor.json");
     let (mut prepares, mut floors) = (Vec::new(), Vec::new());
     // The runtime reloads the specs after each change, which must not fall into the next measurement.
     let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
     for (name, claim) in names.iter().zip(&claims).cycle().take(ROUNDS) {
         floors.push(millis(|| {
-            Ok(replace_durably(&file, &c.api.get_text(&path("resourceclaims", name))?.as_bytes()[..500])?)
+            Ok(replace_durably(&file, &cluster.api.get_text(&path("resourceclaims", name))?.as_bytes()[..500])?)
         })?);
         std::fs::remove_file(&file)?;
         pause();
@@ -61,20 +63,20 @@ pub fn whole(machine: &Machine) -> Result<()> {
 }
 
 pub fn slices(machine: &Machine) -> Result<()> {
-    let (one, eight) = cluster::with(machine, &Options::of(&[]), |c| {
-        let devices = direct::gpu_names(c)?
+    let (one, eight) = cluster::with(machine, &Options::of(&[]), |cluster| {
+        let devices = direct::gpu_names(cluster)?
             .into_iter()
             .flat_map(|gpu| (0..7).map(move |start| format!("{gpu}-mig-1g10gb-19-{start}")));
         let claims: Vec<Value> = devices
-            .map(|it| direct::allocate(c, &it, c.node(), &requests::slice("1g.10gb"), &it))
+            .map(|it| direct::allocate(cluster, &it, cluster.node(), &requests::slice("1g.10gb"), &it))
             .collect::<Result<_>>()?;
-        let (kubelet, runtime) = (Kubelet::connect(c)?, &c.api.runtime);
+        let (kubelet, runtime) = (Kubelet::connect(cluster)?, &cluster.api.runtime);
         let time = |claims: &[Value]| {
-            c.fault(Fault::Latency { millis: 100 })?;
+            cluster.fault(Fault::Latency { millis: 100 })?;
             let taken = millis(|| {
                 runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().prepare(claim)))).map(drop)
             })?;
-            c.fault(Fault::Latency { millis: 0 })?;
+            cluster.fault(Fault::Latency { millis: 0 })?;
             runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim)))).map(|_| taken)
         };
         let rounds =

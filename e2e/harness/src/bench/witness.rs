@@ -145,11 +145,11 @@ fn claims_of(local: &Local, pid: u32) -> Vec<String> {
 
 impl Witness {
     /// The programs are how the command line of an ordinary container starts, and that of an owner or a guest.
-    pub fn start(c: &Cluster, program: &'static str, loan_program: &'static str) -> anyhow::Result<Witness> {
-        let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&c.machine)?);
+    pub fn start(cluster: &Cluster, program: &'static str, loan_program: &'static str) -> anyhow::Result<Witness> {
+        let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&cluster.machine)?);
         let (of_claims, of_containers) = (findings.clone(), findings.clone());
         let of_pods = watcher::Config::default().fields(&format!("metadata.namespace!={NAMESPACE}"));
-        let mut events = watcher::watcher(Api::<ResourceClaim>::all(c.api.client.clone()), of_pods).boxed();
+        let mut events = watcher::watcher(Api::<ResourceClaim>::all(cluster.api.client.clone()), of_pods).boxed();
         let claims = async move {
             while let Some(event) = events.next().await {
                 match event {
@@ -181,7 +181,7 @@ impl Witness {
                 findings.together.insert(known.values().flatten().cloned().collect());
             }
         };
-        Ok(Witness { findings, tasks: [c.api.runtime.spawn(claims), c.api.runtime.spawn(containers)] })
+        Ok(Witness { findings, tasks: [cluster.api.runtime.spawn(claims), cluster.api.runtime.spawn(containers)] })
     }
 
     pub fn doubles_so_far(&self) -> usize {

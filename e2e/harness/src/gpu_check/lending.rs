@@ -43,28 +43,28 @@ fn output_of(process: Child) -> Result<String> {
 impl Check<'_> {
     fn start_on_host(&self, run: &str, mode: &str) -> Result<Child> {
         let mut python = Command::new(&self.python[0]);
-        python.arg("-u").arg(self.c.machine.repo.join("e2e/gpu/lending.py")).args(run.split(' ')).arg(mode);
+        python.arg("-u").arg(self.cluster.machine.repo.join("e2e/gpu/lending.py")).args(run.split(' ')).arg(mode);
         Ok(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
     }
 
     fn start_owner(&self, run: &str, idle_time: &str, baseline: &str) -> Result<()> {
-        self.c.allow_guests("other", true)?;
-        self.c.submit_with("owner", &whole(1), |pod| {
+        self.cluster.allow_guests("other", true)?;
+        self.cluster.submit_with("owner", &whole(1), |pod| {
             self.confine(pod, &format!("$TRAIN {run} on-demand"));
             pod["metadata"]["annotations"][ANNOTATION_SUSPEND_AFTER] = idle_time.into();
         })?;
-        check_round(&self.c.logged("owner", "round 1 ")?, baseline, 1).map(drop)
+        check_round(&self.cluster.logged("owner", "round 1 ")?, baseline, 1).map(drop)
     }
 
     /// Returns once the guest has finished its first round in the owner's place.
     fn lend_to(&self, name: &str, departure: &str, run: &str) -> Result<()> {
-        self.c.submit_with(name, &whole(1), |pod| {
+        self.cluster.submit_with(name, &whole(1), |pod| {
             self.confine(pod, &format!("$TRAIN {run} at-once"));
             agree_to_borrow(pod, departure);
         })?;
-        self.c.stands("owner", "suspended")?;
-        self.c.stands(name, "running")?;
-        self.c.logged(name, "round 1 ").map(drop)
+        self.cluster.stands("owner", "suspended")?;
+        self.cluster.stands(name, "running")?;
+        self.cluster.logged(name, "round 1 ").map(drop)
     }
 
     fn lend_to_a_large_guest(&self, name: &str) -> Result<()> {
@@ -72,11 +72,11 @@ impl Check<'_> {
     }
 
     fn returns(&self) -> Result<u64> {
-        self.c.loans()?["totals"]["returns"].as_u64().context("the plugin reports no totals")
+        self.cluster.loans()?["totals"]["returns"].as_u64().context("the plugin reports no totals")
     }
 
     fn gpu_gigabytes(&self) -> Result<u64> {
-        let status = self.c.gpu_node(self.c.node())?;
+        let status = self.cluster.gpu_node(self.cluster.node())?;
         ensure!(status["gpus"][1].is_null(), "a guest would take a free GPU; run this on a machine with one");
         Ok((status["gpus"][0]["memoryMiB"].as_u64().context("the GPU has no size")? << 20) / 1_000_000_000)
     }
@@ -91,7 +91,7 @@ impl Check<'_> {
         self.start_owner(OWNER, "1s", &baseline)?;
 
         let come_back = |round, guest_gb| -> Result<bool> {
-            let wait = check_round(&self.c.demand("owner", round)?, &baseline, round)?;
+            let wait = check_round(&self.cluster.demand("owner", round)?, &baseline, round)?;
             let fits = guest_gb + OWNER_AND_OVERHEAD_GB <= total_gb;
             let place = if fits { "beside" } else { "with no room beside" };
             println!(
@@ -102,13 +102,13 @@ impl Check<'_> {
         };
         self.lend_to("other/moved", "suspend", MOVED_GUEST)?;
         let mut is_quick = come_back(2, 8)?;
-        self.c.told("other/moved", &["GpuSuspended"])?;
+        self.cluster.told("other/moved", &["GpuSuspended"])?;
         check_round(&self.output("other/moved")?, &of_guest, 100)?;
         println!("        the guest was moved out while it trained, and went on to the baseline's result");
 
         self.lend_to_a_large_guest("other/large")?;
         is_quick &= come_back(3, LARGE_GUEST_GB)?;
-        self.c.told("other/large", &["GpuLoanEnded"])?;
+        self.cluster.told("other/large", &["GpuLoanEnded"])?;
         if LARGE_GUEST_GB + OWNER_AND_OVERHEAD_GB <= total_gb {
             self.lend_to("other/huge", "suspend", &format!("pytorch {} 1000000", total_gb - 10))?;
             come_back(4, total_gb - 10)?;
@@ -123,20 +123,21 @@ impl Check<'_> {
         self.start_owner(JAX, JAX_IDLE_TIME, &baseline)?;
         self.lend_to_a_large_guest("other/first")?;
         std::thread::sleep(TWO_OF_JAXS_POLLS);
-        let events = self.c.events("owner")?;
+        let events = self.cluster.events("owner")?;
         ensure!(!events.iter().any(|event| event.starts_with("GpuReturned")), "JAX came back with no work: {events:?}");
-        self.c.stands("owner", "suspended")?;
-        let wait = check_round(&self.c.demand("owner", 2)?, &baseline, 2)?;
+        self.cluster.stands("owner", "suspended")?;
+        let wait = check_round(&self.cluster.demand("owner", 2)?, &baseline, 2)?;
         println!("        a JAX owner came back after {wait:.2} s");
-        self.c.told("other/first", &["GpuLoanEnded"])?;
+        self.cluster.told("other/first", &["GpuLoanEnded"])?;
 
         self.lend_to_a_large_guest("other/second")?;
         let returns_before = self.returns()?;
-        let log = self.c.exec("owner", "", &format!("timeout 120 $TRAIN {JAX} at-once")).context("a new process")?;
+        let log =
+            self.cluster.exec("owner", "", &format!("timeout 120 $TRAIN {JAX} at-once")).context("a new process")?;
         check_round(&log, &baseline, 3).context("a new process")?;
-        self.c.told("other/second", &["GpuLoanEnded"])?;
+        self.cluster.told("other/second", &["GpuLoanEnded"])?;
         eventually("the new process to count as a return", || holds!(self.returns()? > returns_before))?;
-        check_round(&self.c.demand("owner", 3)?, &baseline, 3)?;
+        check_round(&self.cluster.demand("owner", 3)?, &baseline, 3)?;
         Ok("an owner of 20 GB came back by a call and by a new process, with the baseline's results bit for bit".into())
     }
 }

@@ -28,7 +28,7 @@ impl Check<'_> {
     }
 
     fn check_not_stopped(&self, name: &str) -> Result<()> {
-        let events = self.c.events(name)?;
+        let events = self.cluster.events(name)?;
         holds!(events.iter().all(|event| !event.contains("GpuMemoryExceeded")), "{name}: {events:?}")
     }
 
@@ -53,7 +53,7 @@ impl Check<'_> {
         let log = self.output("features")?;
         let features = ["Triton ok", "torch.compile ok", "CUDA graphs ok", "NCCL ok"];
         ensure!(features.iter().all(|words| log.contains(words)), "{log}");
-        self.c.clear()?;
+        self.cluster.clear()?;
         Ok(format!("{strategy}: {}, {beside} beside a process with {held}", figures.join(", ")))
     }
 
@@ -72,11 +72,11 @@ impl Check<'_> {
         strategy: &str,
         work: impl FnOnce(&dyn Fn(&str) -> Result<String>) -> Result<T>,
     ) -> Result<T> {
-        self.c.submit("probe", &self.viewed(strategy))?;
-        self.c.running("probe")?;
-        let result = work(&|steps| self.c.exec("probe", "", &format!("cuda-probe {steps}")))?;
+        self.cluster.submit("probe", &self.viewed(strategy))?;
+        self.cluster.running("probe")?;
+        let result = work(&|steps| self.cluster.exec("probe", "", &format!("cuda-probe {steps}")))?;
         self.check_not_stopped("probe")?;
-        self.c.clear().map(|()| result)
+        self.cluster.clear().map(|()| result)
     }
 
     pub fn view_ways(&self) -> Result<String> {
@@ -107,28 +107,28 @@ impl Check<'_> {
     }
 
     pub fn decoy(&self) -> Result<String> {
-        decoy::import_image(self.c)?;
-        let logs = decoy::check(self.c, &self.viewed("TimeSlicing"), &decoy::cases())?;
+        decoy::import_image(self.cluster)?;
+        let logs = decoy::check(self.cluster, &self.viewed("TimeSlicing"), &decoy::cases())?;
         logs.iter().try_for_each(|log| free_of(log, SIZE_MIB).map(drop))?;
         Ok(format!("an image with its own libcuda got the node's in the {} cases that can be helped", logs.len()))
     }
 
     pub fn mps_fault(&self) -> Result<String> {
-        let (c, devices) = (self.c, self.viewed("MPS"));
-        c.submit_running("idle", &devices, "cuda-probe info wait")?;
+        let (cluster, devices) = (self.cluster, self.viewed("MPS"));
+        cluster.submit_running("idle", &devices, "cuda-probe info wait")?;
         self.start("busy", &devices, "$WORK fill 1024")?;
-        c.submit("culprit", &devices)?;
-        c.logged("idle", "nvml:")?;
-        c.logged("busy", "got")?;
-        c.running("culprit")?;
+        cluster.submit("culprit", &devices)?;
+        cluster.logged("idle", "nvml:")?;
+        cluster.logged("busy", "got")?;
+        cluster.running("culprit")?;
 
-        let log = c.exec("culprit", "", "cuda-probe stray 2>&1; true")?;
+        let log = cluster.exec("culprit", "", "cuda-probe stray 2>&1; true")?;
         let start = Instant::now();
         ensure!(log.contains("illegal memory access"), "{log}");
         self.start("new", &devices, "touch /tmp/stop; $WORK fill 1024")?;
         self.output("new").context("the new share")?;
         let seconds = start.elapsed().as_secs_f64();
-        ["idle", "busy"].into_iter().try_for_each(|name| c.told(name, &["GpuMpsFault"]).map(drop))?;
+        ["idle", "busy"].into_iter().try_for_each(|name| cluster.told(name, &["GpuMpsFault"]).map(drop))?;
         ensure!(seconds <= MOST_SECONDS_AFTER_A_FAULT, "a new share took {seconds:.1} s");
         Ok(format!("an idle and a busy neighbour were told, and a new share had run its kernels after {seconds:.1} s"))
     }

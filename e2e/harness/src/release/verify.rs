@@ -17,30 +17,30 @@ use crate::machine::{Machine, Run};
 use crate::workloads::{collection, pod};
 
 /// The README's pod. Only the libraries that the image carries make it see a small GPU.
-fn run_a_share(c: &Cluster) -> Result<()> {
+fn run_a_share(cluster: &Cluster) -> Result<()> {
     let mut notebook = pod("notebook", Value::Null);
     notebook["metadata"]["annotations"][ANNOTATION_GPU] = "10Gi".into();
-    c.api.create(&collection("pods", "notebook"), &notebook)?;
-    c.running("notebook")?;
+    cluster.api.create(&collection("pods", "notebook"), &notebook)?;
+    cluster.running("notebook")?;
     let script = "nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits; gpu-load --memory 11Gi --seconds 0 2>&1 || true";
-    let seen = c.exec("notebook", "", script)?;
+    let seen = cluster.exec("notebook", "", script)?;
     holds!(seen.starts_with("10240\n") && seen.contains("out of memory"), "the share says: {seen}")
 }
 
 /// Installs with `program` and `words` into a new cluster, runs the examples, and asks `plugin` about them.
 fn try_out(machine: &Machine, files: &Files, plugin: &Path, program: &str, words: &[&OsStr]) -> Result<()> {
-    cluster::with(machine, &Options::of(&["--bare"]), |c| {
-        let local = Local::find(&c.machine)?;
+    cluster::with(machine, &Options::of(&["--bare"]), |cluster| {
+        let local = Local::find(&cluster.machine)?;
         local.mount_as_gpu_operator()?;
         local.import(&files.image().with_extension(""))?;
-        c.command(program).args(words).current_dir(&files.0).output_of()?;
-        c.wait_until_serving()?;
-        let pods = run_examples_in(c, &files.0.join("examples"))?;
-        let ask = |command| c.command(&plugin.to_string_lossy()).arg(command).output_of();
+        cluster.command(program).args(words).current_dir(&files.0).output_of()?;
+        cluster.wait_until_serving()?;
+        let pods = run_examples_in(cluster, &files.0.join("examples"))?;
+        let ask = |command| cluster.command(&plugin.to_string_lossy()).arg(command).output_of();
         let status = ask("status")?;
         ensure!(pods.iter().all(|pod| status.contains(pod)) && ask("doctor")?.contains("0 errors"), "{status}");
-        c.clear()?;
-        run_a_share(c)?;
+        cluster.clear()?;
+        run_a_share(cluster)?;
         println!(
             "ok      {program} installed it, {} pods of the examples ran, {} saw them, and a share had its view",
             pods.len(),

@@ -17,29 +17,29 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn why_takes_a_deployment_or_a_job(c: &Cluster) -> Result<()> {
-    c.template("huge", &share(json!({"memory": "100Gi"}), &[]))?;
-    c.deploy(&pod_of("serve", "huge"), 1)?;
-    c.start_job(&pod_of("train", "huge"))?;
+fn why_takes_a_deployment_or_a_job(cluster: &Cluster) -> Result<()> {
+    cluster.template("huge", &share(json!({"memory": "100Gi"}), &[]))?;
+    cluster.deploy(&pod_of("serve", "huge"), 1)?;
+    cluster.start_job(&pod_of("train", "huge"))?;
     for (kind, name, other) in [("deployment", "serve", "train"), ("job", "train", "serve")] {
-        let pods = c.pods_of(name, 1)?;
+        let pods = cluster.pods_of(name, 1)?;
         let words = [text(&pods[0]["metadata"]["name"]), "TooLarge", "Waiting will not help"];
-        let answer = c.says(&format!("gpu why {kind}/{name}"), &words)?;
+        let answer = cluster.says(&format!("gpu why {kind}/{name}"), &words)?;
         ensure!(!answer.contains(&format!("default/{other}-")), "it answers for {other} too: {answer}");
     }
-    c.says("gpu why deployment/nobody", &["nobody", "[exit 2]"]).map(drop)
+    cluster.says("gpu why deployment/nobody", &["nobody", "[exit 2]"]).map(drop)
 }
 
-fn why_knows_that_a_rollout_is_stuck(c: &Cluster) -> Result<()> {
-    c.template("both", &whole(2))?;
+fn why_knows_that_a_rollout_is_stuck(cluster: &Cluster) -> Result<()> {
+    cluster.template("both", &whole(2))?;
     let mut model = pod_of("model", "both");
-    model["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": c.node()});
-    c.deploy(&model, 1)?;
-    let old = c.pod_labelled("app=model", is_ready)?;
-    c.kubectl(&["rollout", "restart", "deployment/model"])?;
-    let new = c.pod_labelled("app=model", |pod| pod["metadata"]["name"] != old)?;
-    c.hindered_by(&new, "RolloutStuck")?;
-    c.says("gpu why deployment/model", &[&new, "Waiting will not help", "Recreate", "maxSurge"]).map(drop)
+    model["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
+    cluster.deploy(&model, 1)?;
+    let old = cluster.pod_labelled("app=model", is_ready)?;
+    cluster.kubectl(&["rollout", "restart", "deployment/model"])?;
+    let new = cluster.pod_labelled("app=model", |pod| pod["metadata"]["name"] != old)?;
+    cluster.hindered_by(&new, "RolloutStuck")?;
+    cluster.says("gpu why deployment/model", &[&new, "Waiting will not help", "Recreate", "maxSurge"]).map(drop)
 }
 
 /// A pod with one GPU, for hollow nodes.
@@ -52,32 +52,32 @@ fn candidate() -> Value {
 }
 
 /// Checks the answer to whether twelve copies of the pod fit, when `room` do.
-fn has_room_for(c: &Cluster, room: u32, pod: Value) -> Result<()> {
-    let answer = c.answer_for_pod("gpu fit --at-least 12", pod.clone())?;
+fn has_room_for(cluster: &Cluster, room: u32, pod: Value) -> Result<()> {
+    let answer = cluster.answer_for_pod("gpu fit --at-least 12", pod.clone())?;
     let headline = if room == 0 { "No room".into() } else { format!("Room for {room} more") };
     holds!(answer.starts_with(&headline) && answer.contains("[exit 1]") == (room < 12), "for {pod} it says: {answer}")
 }
 
-fn fit_counts_volumes_anti_affinity_and_spread(c: &Cluster) -> Result<()> {
-    hollow::with_heartbeats(c, || {
-        hollow::add_copies(c, 0..6)?;
-        volumes::bind_local(c, "data", "hollow-5")?;
-        has_room_for(c, 12, candidate())?;
+fn fit_counts_volumes_anti_affinity_and_spread(cluster: &Cluster) -> Result<()> {
+    hollow::with_heartbeats(cluster, || {
+        hollow::add_copies(cluster, 0..6)?;
+        volumes::bind_local(cluster, "data", "hollow-5")?;
+        has_room_for(cluster, 12, candidate())?;
 
         let mut with_volume = candidate();
         with_volume["spec"]["volumes"] = json!([volumes::of_claim("data")]);
-        has_room_for(c, 2, with_volume)?;
+        has_room_for(cluster, 2, with_volume)?;
 
         let own_kind = json!({"matchLabels": {"app": "one"}});
         let mut one_to_a_node = candidate();
         one_to_a_node["spec"]["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
             json!([{"topologyKey": "kubernetes.io/hostname", "labelSelector": own_kind}]);
-        has_room_for(c, 6, one_to_a_node)?;
+        has_room_for(cluster, 6, one_to_a_node)?;
 
         let mut spread_over_nothing = candidate();
         spread_over_nothing["spec"]["topologySpreadConstraints"] = json!([
             {"maxSkew": 1, "topologyKey": "absent", "whenUnsatisfiable": "DoNotSchedule", "labelSelector": own_kind},
         ]);
-        has_room_for(c, 0, spread_over_nothing)
+        has_room_for(cluster, 0, spread_over_nothing)
     })
 }

@@ -26,28 +26,28 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// A pod with a claim of its own name, so that nothing in the output is random.
-fn start(c: &Cluster, name: &str, devices: Value, script: &str) -> Result<()> {
+fn start(cluster: &Cluster, name: &str, devices: Value, script: &str) -> Result<()> {
     let own = name.rsplit('/').next();
-    c.api.create(
+    cluster.api.create(
         &collection("resourceclaims", name),
         &json!({"metadata": {"name": own}, "spec": {"devices": devices}}),
     )?;
     let mut it = pod(name, json!([{"name": "gpu", "resourceClaimName": own}]));
     set_script(&mut it, script);
-    c.api.create(&collection("pods", name), &it).map(drop)
+    cluster.api.create(&collection("pods", name), &it).map(drop)
 }
 
 /// Waits until `kubectl` says all of `words`.
-fn says(c: &Cluster, command: &str, words: &[&str]) -> Result<()> {
+fn says(cluster: &Cluster, command: &str, words: &[&str]) -> Result<()> {
     eventually(&format!("`{command}` to say {words:?}"), || {
-        let said = output(c, command)?;
+        let said = output(cluster, command)?;
         holds!(words.iter().all(|word| said.contains(word)), "it says: {said}")
     })
 }
 
 /// Fills three of four GPUs with busy and idle pods of each kind.
-pub fn populate(c: &Cluster) -> Result<()> {
-    let gpus = c.gpus()?.gpus;
+pub fn populate(cluster: &Cluster) -> Result<()> {
+    let gpus = cluster.gpus()?.gpus;
     let on = |attribute, index: usize| one_of(attribute, &[&gpus[index].uuid]);
     let slice = |profile| request(CLASS_MIG, 1, &[&one_of("profile", &[profile]), &on("parentUUID", 1)]);
     let load = |memory, percent| format!("gpu-load --memory {memory} --utilization {percent} &");
@@ -58,24 +58,31 @@ pub fn populate(c: &Cluster) -> Result<()> {
         ("chat", share(json!({"memory": "30Gi", "compute": 60}), &[&on("parentUUID", 2)]), load("28Gi", 45)),
         ("other/embed", share(json!({"memory": "20Gi", "compute": 40}), &[&on("parentUUID", 2)]), load("2Gi", 0)),
     ] {
-        start(c, name, devices, &script)?;
-        c.told(name, &["GpuAllocated"])?;
+        start(cluster, name, devices, &script)?;
+        cluster.told(name, &["GpuAllocated"])?;
     }
-    says(c, "gpu top -A", &["6Gi/", "90%", "3Gi/", "45%", "2Gi/"])
+    says(cluster, "gpu top -A", &["6Gi/", "90%", "3Gi/", "45%", "2Gi/"])
 }
 
-fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
-    c.install(&["controller.saveAfterSeconds=0"])?;
-    populate(c)?;
-    start(c, "train", whole(2), "")?;
-    start(c, "huge", share(json!({"memory": "100Gi"}), &[]), "")?;
-    c.api
+fn status_why_fit_and_top_answer(cluster: &Cluster) -> Result<()> {
+    cluster.install(&["controller.saveAfterSeconds=0"])?;
+    populate(cluster)?;
+    start(cluster, "train", whole(2), "")?;
+    start(cluster, "huge", share(json!({"memory": "100Gi"}), &[]), "")?;
+    cluster
+        .api
         .create(&collection("pods", "lost"), &pod("lost", json!([{"name": "gpu", "resourceClaimName": "missing"}])))?;
-    c.kubectl(&["apply", "-f", &c.machine.repo.join("deploy/examples/old-style.yaml").to_string_lossy()])?;
-    ["train", "huge", "old-style"].into_iter().try_for_each(|pod| c.told(pod, &["FailedScheduling"]).map(drop))?;
-    ["train", "huge"].into_iter().try_for_each(|pod| c.told(pod, &["GpuPending"]).map(drop))?;
+    cluster.kubectl(&[
+        "apply",
+        "-f",
+        &cluster.machine.repo.join("deploy/examples/old-style.yaml").to_string_lossy(),
+    ])?;
+    ["train", "huge", "old-style"]
+        .into_iter()
+        .try_for_each(|pod| cluster.told(pod, &["FailedScheduling"]).map(drop))?;
+    ["train", "huge"].into_iter().try_for_each(|pod| cluster.told(pod, &["GpuPending"]).map(drop))?;
 
-    let mut it = Transcript::new(c);
+    let mut it = Transcript::new(cluster);
     it.run(&["gpu status", "gpu status -n other -o wide", "gpu status -n other -o yaml", "gpu status node-9"])?
         .is("status")?;
     it.run(&["gpu top -A", "gpu top --idle -n other", "gpu top chat -o yaml", "gpu top --idle 1h"])?.is("top")?;
@@ -90,8 +97,8 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
         .is("fit")?;
 
     // This user may read pods and events of one namespace, and nothing else.
-    c.kubectl(&["create", "role", "tenant", "--verb=get,list", "--resource=pods,events"])?;
-    c.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", "--user=tenant"])?;
+    cluster.kubectl(&["create", "role", "tenant", "--verb=get,list", "--resource=pods,events"])?;
+    cluster.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", "--user=tenant"])?;
     it.run(&[
         "gpu why train",
         "gpu why huge --as tenant -o json",
@@ -101,22 +108,30 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
         "gpu why nobody",
     ])?
     .is("why")?;
-    ensure!(output(c, "gpu why train --as tenant")? == output(c, "gpu why train")?);
-    says(c, "gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
-    c.submit_running("crashing", &whole(1), "exit 1;")?;
-    says(c, "gpu why crashing", &["keeps ending", "logs --previous"])?;
+    ensure!(output(cluster, "gpu why train --as tenant")? == output(cluster, "gpu why train")?);
+    says(cluster, "gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
+    cluster.submit_running("crashing", &whole(1), "exit 1;")?;
+    says(cluster, "gpu why crashing", &["keeps ending", "logs --previous"])?;
     let mut slip = pod("slip", Value::Null);
     slip["spec"]["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpus": "1"}});
-    c.api.create(&collection("pods", "slip"), &slip)?;
-    says(c, "gpu why", &["did you mean nvidia.com/gpu?"])?;
-    says(c, "gpu fit 1g.5gb", &["profiles of NVIDIA H100", "1g.10gb, "])?;
-    says(c, "gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
-    c.kubectl(&["create", "clusterrolebinding", "tenant", "--clusterrole=tessera-viewer", "--user=tenant"])?;
-    c.kubectl(&["create", "rolebinding", "tenant", "-n", "tessera-system", "--role=tessera-top", "--user=tenant"])?;
+    cluster.api.create(&collection("pods", "slip"), &slip)?;
+    says(cluster, "gpu why", &["did you mean nvidia.com/gpu?"])?;
+    says(cluster, "gpu fit 1g.5gb", &["profiles of NVIDIA H100", "1g.10gb, "])?;
+    says(cluster, "gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
+    cluster.kubectl(&["create", "clusterrolebinding", "tenant", "--clusterrole=tessera-viewer", "--user=tenant"])?;
+    cluster.kubectl(&[
+        "create",
+        "rolebinding",
+        "tenant",
+        "-n",
+        "tessera-system",
+        "--role=tessera-top",
+        "--user=tenant",
+    ])?;
     ["status", "fit", "top -A", "doctor"].into_iter().try_for_each(|it| {
-        c.command("kubectl").arg("gpu").args(it.split(' ')).arg("--as=tenant").output_of().map(drop)
+        cluster.command("kubectl").arg("gpu").args(it.split(' ')).arg("--as=tenant").output_of().map(drop)
     })?;
-    c.kubectl(&["delete", "clusterrolebinding", "tenant"])?;
+    cluster.kubectl(&["delete", "clusterrolebinding", "tenant"])?;
 
     it.run(&[
         "gpu __complete -- d",
@@ -125,29 +140,29 @@ fn status_why_fit_and_top_answer(c: &Cluster) -> Result<()> {
         "gpu completion kubectl",
     ])?
     .is("completion")?;
-    let (kubeconfig, mut bare) = (c.machine.state.join("kubeconfig"), c.machine.command("kubectl-gpu"));
+    let (kubeconfig, mut bare) = (cluster.machine.state.join("kubeconfig"), cluster.machine.command("kubectl-gpu"));
     let status =
         bare.env_remove("KUBECONFIG").args(["status", "--context=dev", "--kubeconfig"]).arg(kubeconfig).output_of()?;
     ensure!(
         status.starts_with("node-1")
-            && c.command("kubectl-gpu").env("CLICOLOR_FORCE", "1").arg("status").output_of()?.contains('\x1b')
+            && cluster.command("kubectl-gpu").env("CLICOLOR_FORCE", "1").arg("status").output_of()?.contains('\x1b')
     );
     Ok(())
 }
 
-fn top_lists_each_pod_of_a_claim_on_its_own_device(c: &Cluster) -> Result<()> {
+fn top_lists_each_pod_of_a_claim_on_its_own_device(cluster: &Cluster) -> Result<()> {
     let names = ["left", "right"];
     let requests = names.map(|name| json!({"name": name, "exactly": {"deviceClassName": "mig.nvidia.com"}}));
     let claim = json!({"metadata": {"name": "common"}, "spec": {"devices": {"requests": requests}}});
-    c.api.create(&collection("resourceclaims", "common"), &claim)?;
+    cluster.api.create(&collection("resourceclaims", "common"), &claim)?;
     for name in names {
         let mut pod = pod(name, json!([{"name": "gpu", "resourceClaimName": "common"}]));
         set_script(&mut pod, "gpu-load --memory 3Gi &");
         pod["spec"]["containers"][0]["resources"]["claims"][0]["request"] = name.into();
-        c.api.create(&collection("pods", name), &pod)?;
+        cluster.api.create(&collection("pods", name), &pod)?;
     }
     eventually("one busy row for each pod", || {
-        let table: Value = c.kubectl(&["gpu", "top", "-o", "json"])?.parse()?;
+        let table: Value = cluster.kubectl(&["gpu", "top", "-o", "json"])?.parse()?;
         let rows = items(&table["items"]);
         ensure!(rows.iter().map(|row| &row["pod"]).eq(&names.map(Value::from)), "{table}");
         let is_busy = |row: &Value| row["activity"]["memoryMiB"] == 3072 && row["activity"]["idleSeconds"].is_null();
@@ -155,12 +170,12 @@ fn top_lists_each_pod_of_a_claim_on_its_own_device(c: &Cluster) -> Result<()> {
     })
 }
 
-fn draining_a_gpu_keeps_to_disruption_budgets(c: &Cluster) -> Result<()> {
-    let gpus = c.gpus()?.gpus;
+fn draining_a_gpu_keeps_to_disruption_budgets(cluster: &Cluster) -> Result<()> {
+    let gpus = cluster.gpus()?.gpus;
     let small = |selectors: &[&str]| share(json!({"memory": "1Gi"}), selectors);
-    start(c, "bare", small(&[&one_of("parentUUID", &[&gpus[0].uuid])]), "")?;
-    c.running("bare")?;
-    let mut it = Transcript::new(c);
+    start(cluster, "bare", small(&[&one_of("parentUUID", &[&gpus[0].uuid])]), "")?;
+    cluster.running("bare")?;
+    let mut it = Transcript::new(cluster);
     it.run(&[
         "gpu cordon node-1 1",
         "gpu cordon node-1/1",
@@ -168,38 +183,44 @@ fn draining_a_gpu_keeps_to_disruption_budgets(c: &Cluster) -> Result<()> {
         "gpu cordon node-1 3",
         "gpu cordon node-1 4",
     ])?;
-    c.template("small", &small(&[]))?;
+    cluster.template("small", &small(&[]))?;
     let template = json!({"metadata": {"labels": {"app": "web"}}, "spec": pod_of("web", "small")["spec"]});
     let deployment = json!({"metadata": {"name": "web"}, "spec": {"selector": {"matchLabels": {"app": "web"}}, "template": template}});
-    c.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
-    let web = c.pod_labelled("app=web", is_ready)?;
-    c.kubectl(&["create", "pdb", "web", "--selector=app=web", "--min-available=1"])?;
-    start(c, "kept-off", whole(1), "")?;
-    c.told("kept-off", &["GpuPending", "cordoned"])?;
-    c.end("kept-off")?;
+    cluster.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
+    let web = cluster.pod_labelled("app=web", is_ready)?;
+    cluster.kubectl(&["create", "pdb", "web", "--selector=app=web", "--min-available=1"])?;
+    start(cluster, "kept-off", whole(1), "")?;
+    cluster.told("kept-off", &["GpuPending", "cordoned"])?;
+    cluster.end("kept-off")?;
 
     it.run(&["gpu uncordon node-1 1", "gpu drain node-1 0", "gpu drain node-1 0 --force --dry-run"])?;
-    says(c, "gpu drain node-1 0 --force --timeout 1s", &["disruption budget", "still on it: default/web", "[exit 1]"])?;
-    c.gone("bare")?;
-    c.running(&web)?;
-    c.kubectl(&["delete", "pdb", "web"])?;
+    says(
+        cluster,
+        "gpu drain node-1 0 --force --timeout 1s",
+        &["disruption budget", "still on it: default/web", "[exit 1]"],
+    )?;
+    cluster.gone("bare")?;
+    cluster.running(&web)?;
+    cluster.kubectl(&["delete", "pdb", "web"])?;
     it.run(&["gpu drain node-1 0"])?;
-    ensure!(c.sees(&c.pod_labelled("app=web", is_ready)?)?[0].contains(&gpus[1].uuid));
+    ensure!(cluster.sees(&cluster.pod_labelled("app=web", is_ready)?)?[0].contains(&gpus[1].uuid));
     it.run(&["gpu status", "gpu uncordon node-1 0", "gpu uncordon node-1 2", "gpu uncordon node-1 3"])?.is("drain")
 }
 
-fn lint_and_admission_find_the_same_mistakes(c: &Cluster) -> Result<()> {
+fn lint_and_admission_find_the_same_mistakes(cluster: &Cluster) -> Result<()> {
     let file = "e2e/golden/mistakes.yaml";
-    let mut it = Transcript::new(c);
+    let mut it = Transcript::new(cluster);
     it.run(&["gpu lint --strict deploy/examples deploy/examples/virtual-machines", &format!("gpu lint {file}")])?;
     it.run(&[&format!("apply --dry-run=server -f {file}"), "gpu lint missing.yaml"])?.is("lint")?;
-    c.without_controller(|| holds!(!output(c, &format!("apply --dry-run=server -f {file}"))?.contains("denied")))
+    cluster.without_controller(|| {
+        holds!(!output(cluster, &format!("apply --dry-run=server -f {file}"))?.contains("denied"))
+    })
 }
 
-fn doctor_names_each_fault_and_its_fix(c: &Cluster) -> Result<()> {
+fn doctor_names_each_fault_and_its_fix(cluster: &Cluster) -> Result<()> {
     let (local, config, mut it) =
-        (Local::find(&c.machine)?, c.machine.state.join("containerd.toml"), Transcript::new(c));
-    says(c, "gpu doctor", &["0 errors, 0 warnings"])?;
+        (Local::find(&cluster.machine)?, cluster.machine.state.join("containerd.toml"), Transcript::new(cluster));
+    says(cluster, "gpu doctor", &["0 errors, 0 warnings"])?;
     it.run(&["gpu doctor --smoke"])?;
 
     let sound = fs::read_to_string(&config)?;
@@ -208,42 +229,45 @@ fn doctor_names_each_fault_and_its_fix(c: &Cluster) -> Result<()> {
     local.without("containerd", || {
         Ok(fs::write(&config, sound.replace("enable_cdi = true", "enable_cdi = false") + nvidia)?)
     })?;
-    c.fault(Fault::Xid { gpu: 2, code: 79 })?;
-    c.without_controller(|| {
-        says(c, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "it is off"])?;
+    cluster.fault(Fault::Xid { gpu: 2, code: 79 })?;
+    cluster.without_controller(|| {
+        says(cluster, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "it is off"])?;
         it.run(&["gpu doctor"])?.is("doctor")?;
-        ensure!(c.devices(c.node())?.is_empty() && text(&c.gpu_node(c.node())?["summary"]).contains("enable_cdi"));
-        c.fault(Fault::Recover { gpu: 2 })?;
+        ensure!(
+            cluster.devices(cluster.node())?.is_empty()
+                && text(&cluster.gpu_node(cluster.node())?["summary"]).contains("enable_cdi")
+        );
+        cluster.fault(Fault::Recover { gpu: 2 })?;
         local.without("containerd", || Ok(fs::write(&config, &sound)?))
     })?;
 
     let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
-    let sound = c.api.get(webhooks)?["webhooks"].take();
+    let sound = cluster.api.get(webhooks)?["webhooks"].take();
     let mut astray = sound.clone();
     astray[0]["clientConfig"]["service"]["path"] = "/nowhere".into();
-    c.api.patch(webhooks, &json!({"webhooks": astray}))?;
-    says(c, "gpu doctor", &["does not reach"])?;
-    c.api.patch(webhooks, &json!({"webhooks": sound}))?;
+    cluster.api.patch(webhooks, &json!({"webhooks": astray}))?;
+    says(cluster, "gpu doctor", &["does not reach"])?;
+    cluster.api.patch(webhooks, &json!({"webhooks": sound}))?;
 
     let policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
     let bindings = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
     let rule = json!({"apiGroups": ["resource.k8s.io"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["resourceslices"]});
     let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false", "message": "no slices"}]});
-    c.api.create(policies, &json!({"metadata": {"name": "deny"}, "spec": policy}))?;
-    c.api.create(
+    cluster.api.create(policies, &json!({"metadata": {"name": "deny"}, "spec": policy}))?;
+    cluster.api.create(
         bindings,
         &json!({"metadata": {"name": "deny"}, "spec": {"policyName": "deny", "validationActions": ["Deny"]}}),
     )?;
     eventually("the policy to take effect", || {
         let spec = json!({"driver": "other.example", "allNodes": true, "pool": {"name": "p", "resourceSliceCount": 1}});
         let slice = json!({"metadata": {"name": "trial"}, "spec": spec});
-        let made = c.api.create("/apis/resource.k8s.io/v1/resourceslices?dryRun=All", &slice);
+        let made = cluster.api.create("/apis/resource.k8s.io/v1/resourceslices?dryRun=All", &slice);
         holds!(made.is_err_and(|error| format!("{error:#}").contains("no slices")))
     })?;
-    for pod in c.own_pods("tessera-kubelet-plugin")? {
-        c.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}", text(&pod["metadata"]["name"])))?;
+    for pod in cluster.own_pods("tessera-kubelet-plugin")? {
+        cluster.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}", text(&pod["metadata"]["name"])))?;
     }
-    says(c, "gpu doctor", &["refused the ResourceSlices", "no slices"])?;
-    [bindings, policies].into_iter().try_for_each(|all| c.api.delete(&format!("{all}/deny")))?;
-    says(c, "gpu doctor", &["0 errors, 0 warnings"])
+    says(cluster, "gpu doctor", &["refused the ResourceSlices", "no slices"])?;
+    [bindings, policies].into_iter().try_for_each(|all| cluster.api.delete(&format!("{all}/deny")))?;
+    says(cluster, "gpu doctor", &["0 errors, 0 warnings"])
 }

@@ -37,8 +37,8 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn a_short_chaos_run_leaves_nothing_behind(c: &Cluster) -> Result<()> {
-    crate::bench::chaos::short_run(c)
+fn a_short_chaos_run_leaves_nothing_behind(cluster: &Cluster) -> Result<()> {
+    crate::bench::chaos::short_run(cluster)
 }
 
 /// The shipped plugin as a plain process of the node, which restarts in a moment.
@@ -101,8 +101,8 @@ impl<'a> Plugin<'a> {
     }
 }
 
-fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
-    let gpus = direct::gpu_names(c)?;
+fn the_plugin_is_killed_at_every_step(cluster: &Cluster) -> Result<()> {
+    let gpus = direct::gpu_names(cluster)?;
     let time_sliced = configured(whole(1), long_time_slice());
     let kinds = [
         ("whole", whole(1), gpus[0].clone()),
@@ -110,20 +110,25 @@ fn the_plugin_is_killed_at_every_step(c: &Cluster) -> Result<()> {
         ("slice", slice("2g.20gb"), format!("{}-mig-2g20gb-14-0", gpus[2])),
         ("share", share(json!({"memory": "1Gi"}), &[]), format!("{}-mps-1024-0", gpus[3])),
     ];
-    kill_at_every_step(c, &kinds, &STEPS, 4)
+    kill_at_every_step(cluster, &kinds, &STEPS, 4)
 }
 
 /// Each kind is a name, a claim's `spec.devices` and its device. Each call must be killed at `least` steps.
-pub fn kill_at_every_step(c: &Cluster, kinds: &[(&str, Value, String)], steps: &[&str], least: u32) -> Result<()> {
+pub fn kill_at_every_step(
+    cluster: &Cluster,
+    kinds: &[(&str, Value, String)],
+    steps: &[&str],
+    least: u32,
+) -> Result<()> {
     let claims: Vec<Value> = kinds
         .iter()
-        .map(|(name, devices, device)| direct::allocate(c, name, c.node(), devices, device))
+        .map(|(name, devices, device)| direct::allocate(cluster, name, cluster.node(), devices, device))
         .collect::<Result<_>>()?;
-    c.without_plugins(|| {
-        let mut plugin = Plugin::start(c)?;
+    cluster.without_plugins(|| {
+        let mut plugin = Plugin::start(cluster)?;
         for ((name, ..), claim) in kinds.iter().zip(&claims) {
-            let prepared = || check_claims(c, c.node(), std::slice::from_ref(claim));
-            let clean = || check_claims(c, c.node(), &[]).and_then(|()| check_whole(c));
+            let prepared = || check_claims(cluster, cluster.node(), std::slice::from_ref(claim));
+            let clean = || check_claims(cluster, cluster.node(), &[]).and_then(|()| check_whole(cluster));
             let mut kills = [0, 0];
             for (prepare, step) in
                 [true, false].into_iter().flat_map(|prepare| steps.iter().map(move |&step| (prepare, step)))

@@ -108,22 +108,22 @@ fn claim(rng: &mut StdRng) -> Value {
     json!({"requests": requests, "constraints": constraints})
 }
 
-fn tessera_and_kube_scheduler_agree(c: &Cluster) -> Result<()> {
-    let status: GpuNodeStatus = serde_json::from_value(c.gpu_node(c.node())?)?;
+fn tessera_and_kube_scheduler_agree(cluster: &Cluster) -> Result<()> {
+    let status: GpuNodeStatus = serde_json::from_value(cluster.gpu_node(cluster.node())?)?;
     let mut catalog = Catalog::default();
-    for class in c.api.list("/apis/resource.k8s.io/v1/deviceclasses")? {
+    for class in cluster.api.list("/apis/resource.k8s.io/v1/deviceclasses")? {
         catalog.set_class(&serde_json::from_value(class)?);
     }
     let mut rng = StdRng::seed_from_u64(SEED);
-    c.without_controller(|| {
+    cluster.without_controller(|| {
         let mut cases = Vec::new();
         for name in (0..CASES).map(|case| format!("case-{case}")) {
             let (devices, mut allocator) = (claim(&mut rng), Allocator::new(Policy::Tessera));
-            hollow::add(c, &name, &status)?;
+            hollow::add(cluster, &name, &status)?;
             allocator.fleet.set_gpus(&name, &status);
             if rng.random_bool(0.3) {
                 let gpu = rng.random_range(0..status.gpus.len());
-                direct::allocate(c, &name, &name, &whole(1), &status.gpus[gpu].name)?;
+                direct::allocate(cluster, &name, &name, &whole(1), &status.gpus[gpu].name)?;
                 allocator.fleet.update(&name, |node| node.take(gpu, Part::Whole));
             }
             let need = catalog.need(&devices.to_string(), None).with_context(|| devices.to_string())?;
@@ -131,7 +131,7 @@ fn tessera_and_kube_scheduler_agree(c: &Cluster) -> Result<()> {
             cases.push((name, devices, fits));
         }
         for (name, devices, _) in &cases {
-            c.submit_with(name, devices, |pod| {
+            cluster.submit_with(name, devices, |pod| {
                 (pod["spec"]["nodeSelector"], pod["spec"]["terminationGracePeriodSeconds"]) =
                     (json!({"kubernetes.io/hostname": name}), 0.into());
                 pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
@@ -140,7 +140,7 @@ fn tessera_and_kube_scheduler_agree(c: &Cluster) -> Result<()> {
         let mut disagreements = Vec::new();
         for (name, devices, fits) in &cases {
             let (bound, message) = eventually("kube-scheduler's verdict", || {
-                let pod = c.pod(name)?;
+                let pod = cluster.pod(name)?;
                 let verdict = items(&pod["status"]["conditions"])
                     .iter()
                     .find(|it| it["type"] == "PodScheduled")

@@ -42,34 +42,35 @@ fn setting(name: &str, default: usize) -> Result<usize> {
     }
 }
 
-fn play(c: &Cluster, plan: &Plan, tally: &mut Tally) -> Result<()> {
-    stage::build(c, plan)?;
-    let mut court = Court::open(c)?;
-    stage::wait_until_seen(c, &mut court, plan)?;
+fn play(cluster: &Cluster, plan: &Plan, tally: &mut Tally) -> Result<()> {
+    stage::build(cluster, plan)?;
+    let mut court = Court::open(cluster)?;
+    stage::wait_until_seen(cluster, &mut court, plan)?;
     for pod in &plan.offered {
         let verdicts = court.offer(pod)?;
         if !verdicts.is_bound() {
-            stage::withdraw(c, pod)?;
+            stage::withdraw(cluster, pod)?;
         }
         tally.record(plan.seed, pod, &verdicts);
     }
     Ok(())
 }
 
-fn generated_pods_fit_where_kube_scheduler_says(c: &Cluster) -> Result<()> {
+fn generated_pods_fit_where_kube_scheduler_says(cluster: &Cluster) -> Result<()> {
     let pods = setting("TESSERA_PODS", PODS)?;
     let first_seed = setting("TESSERA_SEED", SEED)? as u64;
     let mut tally = Tally::default();
-    stage::create_namespaces(c)?;
-    nics::with_class(c, || {
+    stage::create_namespaces(cluster)?;
+    nics::with_class(cluster, || {
         for (seed, offered) in (first_seed..).zip((0..pods).step_by(PODS_PER_CLUSTER)) {
             let plan = Plan::generate(seed, PODS_PER_CLUSTER.min(pods - offered));
-            hollow::with_heartbeats(c, || play(c, &plan, &mut tally)).with_context(|| format!("with seed {seed}"))?;
-            stage::clear(c)?;
+            hollow::with_heartbeats(cluster, || play(cluster, &plan, &mut tally))
+                .with_context(|| format!("with seed {seed}"))?;
+            stage::clear(cluster)?;
         }
         Ok(())
     })?;
-    stage::remove_namespaces(c)?;
+    stage::remove_namespaces(cluster)?;
     tally.print();
     tally.check()
 }

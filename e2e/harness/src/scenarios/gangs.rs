@@ -34,9 +34,9 @@ fn join(pod: &mut Value, gang: &str, size: usize) {
     pod["metadata"]["annotations"][ANNOTATION_GANG_SIZE] = size.to_string().into();
 }
 
-fn holds_nothing(c: &Cluster, name: &str) -> Result<()> {
-    ensure!(!items(&c.pod(name)?["spec"]["schedulingGates"]).is_empty(), "{name} has lost its gate");
-    let claim = eventually("a claim", || c.claim_of(name))?;
+fn holds_nothing(cluster: &Cluster, name: &str) -> Result<()> {
+    ensure!(!items(&cluster.pod(name)?["spec"]["schedulingGates"]).is_empty(), "{name} has lost its gate");
+    let claim = eventually("a claim", || cluster.claim_of(name))?;
     holds!(devices(&claim).is_empty(), "{name} holds GPUs")
 }
 
@@ -45,41 +45,42 @@ fn name_of(pod: &Value) -> &str {
 }
 
 /// Both are the Job of docs/multi-node-training.md. Each gets three of its four pods before either gets the last.
-fn two_jobs_that_arrive_interleaved_both_finish(c: &Cluster) -> Result<()> {
-    let example = std::fs::read_to_string(c.machine.repo.join("deploy/examples/multi-node-training/job.yaml"))?;
+fn two_jobs_that_arrive_interleaved_both_finish(cluster: &Cluster) -> Result<()> {
+    let example = std::fs::read_to_string(cluster.machine.repo.join("deploy/examples/multi-node-training/job.yaml"))?;
     let names = ["train", "rival"];
     for name in names {
         let file = tempfile::Builder::new().suffix(".yaml").tempfile()?;
         std::fs::write(&file, example.replace("train", name).replace("parallelism: 4", "parallelism: 3"))?;
-        c.kubectl(&["apply", "-f", &file.path().to_string_lossy()])?;
+        cluster.kubectl(&["apply", "-f", &file.path().to_string_lossy()])?;
     }
     for name in names {
-        c.says(&format!("gpu why job/{name}"), &["GangIncomplete", "starts only with 4 pods, and has 3 ready"])?;
-        c.pods_of(name, 3)?.iter().try_for_each(|pod| holds_nothing(c, name_of(pod)))?;
+        cluster
+            .says(&format!("gpu why job/{name}"), &["GangIncomplete", "starts only with 4 pods, and has 3 ready"])?;
+        cluster.pods_of(name, 3)?.iter().try_for_each(|pod| holds_nothing(cluster, name_of(pod)))?;
     }
     for name in names {
-        c.api.patch(&format!("{JOBS}/{name}"), &json!({"spec": {"parallelism": 4}}))?;
+        cluster.api.patch(&format!("{JOBS}/{name}"), &json!({"spec": {"parallelism": 4}}))?;
     }
     let mut starts = Vec::new();
     for name in names {
         eventually(&format!("job {name} to finish"), || {
-            holds!(c.api.get(&format!("{JOBS}/{name}"))?["status"]["succeeded"] == 4)
+            holds!(cluster.api.get(&format!("{JOBS}/{name}"))?["status"]["succeeded"] == 4)
         })?;
-        let pods = c.pods_of(name, 4)?;
+        let pods = cluster.pods_of(name, 4)?;
         let scheduled = pods
             .iter()
             .flat_map(|pod| items(&pod["status"]["conditions"]))
             .filter(|condition| condition["type"] == "PodScheduled");
         starts.push(BTreeSet::from_iter(scheduled.map(|condition| text(&condition["lastTransitionTime"]).to_owned())));
-        c.api.delete(&format!("/api/v1/namespaces/default/services/{name}"))?;
+        cluster.api.delete(&format!("/api/v1/namespaces/default/services/{name}"))?;
     }
     starts.sort();
     holds!(starts[0].last() < starts[1].first(), "the Jobs did not start one after the other: {starts:?}")
 }
 
-fn submit_gang(c: &Cluster, gang: &str, size: usize, class: &str) -> Result<()> {
+fn submit_gang(cluster: &Cluster, gang: &str, size: usize, class: &str) -> Result<()> {
     (0..size).try_for_each(|member| {
-        c.submit_with(&format!("{gang}-{member}"), &whole(1), |pod| {
+        cluster.submit_with(&format!("{gang}-{member}"), &whole(1), |pod| {
             join(pod, gang, size);
             pod["spec"]["priorityClassName"] = class.into();
         })
@@ -87,12 +88,14 @@ fn submit_gang(c: &Cluster, gang: &str, size: usize, class: &str) -> Result<()> 
 }
 
 /// In each round an urgent gang of two evicts a gang of two, beside a more important pod. Each stalled write is a step.
-fn the_leader_is_killed_at_each_step_of_a_gang(c: &Cluster) -> Result<()> {
-    c.install(&PREEMPTING)?;
-    apply_example(c, "priority.yaml")?;
-    c.api.create("/apis/scheduling.k8s.io/v1/priorityclasses", &json!({"metadata": {"name": "spared"}, "value": 5}))?;
-    c.submit_with("spared", &whole(1), |pod| pod["spec"]["priorityClassName"] = "spared".into())?;
-    c.running("spared")?;
+fn the_leader_is_killed_at_each_step_of_a_gang(cluster: &Cluster) -> Result<()> {
+    cluster.install(&PREEMPTING)?;
+    apply_example(cluster, "priority.yaml")?;
+    cluster
+        .api
+        .create("/apis/scheduling.k8s.io/v1/priorityclasses", &json!({"metadata": {"name": "spared"}, "value": 5}))?;
+    cluster.submit_with("spared", &whole(1), |pod| pod["spec"]["priorityClassName"] = "spared".into())?;
+    cluster.running("spared")?;
     let ungates = "has(oldObject.spec.schedulingGates) && size(object.spec.?schedulingGates.orValue([])) == 0";
     let ungates_last = format!("{ungates} && request.name == 'low-1'");
     let commit = [
@@ -122,25 +125,25 @@ fn the_leader_is_killed_at_each_step_of_a_gang(c: &Cluster) -> Result<()> {
         },
     ];
     for (of_commit, of_preemption) in commit.iter().zip(&preemption) {
-        c.stall(of_commit, || submit_gang(c, "low", 2, ""), || c.kill_leader())?;
-        ["low-0", "low-1"].iter().try_for_each(|name| c.running(name).map(drop))?;
-        c.wait_until_serving()?;
+        cluster.stall(of_commit, || submit_gang(cluster, "low", 2, ""), || cluster.kill_leader())?;
+        ["low-0", "low-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
+        cluster.wait_until_serving()?;
 
-        c.stall(of_preemption, || submit_gang(c, "high", 2, "urgent"), || c.kill_leader())?;
-        ["high-0", "high-1"].iter().try_for_each(|name| c.running(name).map(drop))?;
-        ["low-0", "low-1"].iter().try_for_each(|name| c.gone(name))?;
-        ensure!(is_ready(&c.pod("spared")?), "a needless victim after {}", of_preemption.condition);
-        c.delete_all(&format!("{}?labelSelector={LABEL_GANG}", collection("pods", "")))?;
-        c.delete_all(&collection("resourceclaimtemplates", ""))?;
-        c.wait_until_serving()?;
+        cluster.stall(of_preemption, || submit_gang(cluster, "high", 2, "urgent"), || cluster.kill_leader())?;
+        ["high-0", "high-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
+        ["low-0", "low-1"].iter().try_for_each(|name| cluster.gone(name))?;
+        ensure!(is_ready(&cluster.pod("spared")?), "a needless victim after {}", of_preemption.condition);
+        cluster.delete_all(&format!("{}?labelSelector={LABEL_GANG}", collection("pods", "")))?;
+        cluster.delete_all(&collection("resourceclaimtemplates", ""))?;
+        cluster.wait_until_serving()?;
     }
-    c.api.delete("/apis/scheduling.k8s.io/v1/priorityclasses/spared")
+    cluster.api.delete("/apis/scheduling.k8s.io/v1/priorityclasses/spared")
 }
 
-fn placeholders(c: &Cluster, count: usize) -> Result<()> {
+fn placeholders(cluster: &Cluster, count: usize) -> Result<()> {
     let query = format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}");
     eventually(&format!("{count} placeholders"), || {
-        let pods = c.api.list(&query)?;
+        let pods = cluster.api.list(&query)?;
         let is_refused = |pod: &Value| {
             items(&pod["status"]["conditions"]).iter().any(|condition| condition["reason"] == "Unschedulable")
         };
@@ -149,47 +152,49 @@ fn placeholders(c: &Cluster, count: usize) -> Result<()> {
 }
 
 /// One member has its NIC in a claim of its own, one in that of its GPUs, and one has no claim.
-fn a_gang_with_nics_starts_whole_in_one_clique(c: &Cluster) -> Result<()> {
+fn a_gang_with_nics_starts_whole_in_one_clique(cluster: &Cluster) -> Result<()> {
     let clique_of_node = || {
         Ok::<_, anyhow::Error>(
-            c.api.get(&format!("/api/v1/nodes/{}", c.node()))?["metadata"]["labels"][LABEL_CLIQUE].take(),
+            cluster.api.get(&format!("/api/v1/nodes/{}", cluster.node()))?["metadata"]["labels"][LABEL_CLIQUE].take(),
         )
     };
     ensure!(clique_of_node()?.is_null());
-    Local::find(&c.machine)?.join_clique(7)?;
+    Local::find(&cluster.machine)?.join_clique(7)?;
     eventually("the clique's label", || holds!(clique_of_node()? == "7e55e7a0-0000-4000-8000-00000000000f.7"))?;
 
-    hollow::add_copies(c, 0..3)?;
+    hollow::add_copies(cluster, 0..3)?;
     for (node, clique) in [("hollow-0", "a"), ("hollow-1", "b"), ("hollow-2", "b")] {
-        c.api.patch(&format!("/api/v1/nodes/{node}"), &json!({"metadata": {"labels": {LABEL_CLIQUE: clique}}}))?;
+        cluster
+            .api
+            .patch(&format!("/api/v1/nodes/{node}"), &json!({"metadata": {"labels": {LABEL_CLIQUE: clique}}}))?;
     }
-    nics::with_class(c, || {
-        nics::publish(c, "hollow-0", &[400])?;
-        nics::publish(c, "hollow-1", &[400])?;
-        c.template("gpus", &whole(2))?;
-        c.template("nic", &json!({"requests": [nics::request(1, 400)]}))?;
-        c.template("both", &json!({"requests": [whole(2)["requests"][0], nics::request(1, 400)]}))?;
+    nics::with_class(cluster, || {
+        nics::publish(cluster, "hollow-0", &[400])?;
+        nics::publish(cluster, "hollow-1", &[400])?;
+        cluster.template("gpus", &whole(2))?;
+        cluster.template("nic", &json!({"requests": [nics::request(1, 400)]}))?;
+        cluster.template("both", &json!({"requests": [whole(2)["requests"][0], nics::request(1, 400)]}))?;
         let apart = json!([{"name": "gpu", "resourceClaimTemplateName": "gpus"}, {"name": "nic", "resourceClaimTemplateName": "nic"}]);
         for mut member in [pod("apart", apart), pod_of("together", "both"), pod("launcher", Value::Null)] {
             join(&mut member, "g", 3);
             member["metadata"]["annotations"][ANNOTATION_SAME] = LABEL_CLIQUE.into();
             member["spec"]["nodeSelector"] = hollow::selector();
             member["spec"]["terminationGracePeriodSeconds"] = 0.into();
-            c.api.create(&collection("pods", ""), &member)?;
+            cluster.api.create(&collection("pods", ""), &member)?;
         }
-        c.says("gpu why launcher", &["Gang g starts only with 3 pods", "there is room for 1 of the 3"])?;
-        ["apart", "together"].iter().try_for_each(|name| holds_nothing(c, name))?;
-        nics::publish(c, "hollow-2", &[400])?;
-        let nodes = BTreeSet::from([c.bound("apart")?, c.bound("together")?, c.bound("launcher")?]);
+        cluster.says("gpu why launcher", &["Gang g starts only with 3 pods", "there is room for 1 of the 3"])?;
+        ["apart", "together"].iter().try_for_each(|name| holds_nothing(cluster, name))?;
+        nics::publish(cluster, "hollow-2", &[400])?;
+        let nodes = BTreeSet::from([cluster.bound("apart")?, cluster.bound("together")?, cluster.bound("launcher")?]);
         ensure!(nodes.iter().eq(["hollow-1", "hollow-2"]), "{nodes:?}");
-        c.clear()
+        cluster.clear()
     })?;
-    c.set_gpus(&Spec::parse(c.node(), "h100:2")?)?;
+    cluster.set_gpus(&Spec::parse(cluster.node(), "h100:2")?)?;
     eventually("the clique's label to go", || holds!(clique_of_node()?.is_null()))
 }
 
 /// The PodGroup's kind is installed while the controller runs.
-fn other_projects_groups_are_gangs(c: &Cluster) -> Result<()> {
+fn other_projects_groups_are_gangs(cluster: &Cluster) -> Result<()> {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let crd = json!({
         "metadata": {"name": "podgroups.scheduling.volcano.sh"},
@@ -200,30 +205,30 @@ fn other_projects_groups_are_gangs(c: &Cluster) -> Result<()> {
             "versions": [{"name": "v1beta1", "served": true, "storage": true, "schema": schema}],
         },
     });
-    c.api.create(CRDS, &crd)?;
+    cluster.api.create(CRDS, &crd)?;
     let group = json!({"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": "v"}, "spec": {"minMember": 2}});
     eventually("a PodGroup", || {
-        c.api.create("/apis/scheduling.volcano.sh/v1beta1/namespaces/default/podgroups", &group)
+        cluster.api.create("/apis/scheduling.volcano.sh/v1beta1/namespaces/default/podgroups", &group)
     })?;
     let of_volcano = |pod: &mut Value| pod["metadata"]["annotations"] = json!({"scheduling.k8s.io/group-name": "v"});
-    c.submit_with("v-0", &whole(1), of_volcano)?;
-    c.hindered_by("v-0", "GangIncomplete")?;
+    cluster.submit_with("v-0", &whole(1), of_volcano)?;
+    cluster.hindered_by("v-0", "GangIncomplete")?;
     let mut without_gpu = pod("v-1", Value::Null);
     of_volcano(&mut without_gpu);
-    c.api.create(&collection("pods", ""), &without_gpu)?;
-    ["v-0", "v-1"].iter().try_for_each(|name| c.running(name).map(drop))?;
+    cluster.api.create(&collection("pods", ""), &without_gpu)?;
+    ["v-0", "v-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
 
     for name in ["k-0", "k-1"] {
-        c.submit_with(name, &whole(1), |pod| {
+        cluster.submit_with(name, &whole(1), |pod| {
             pod["metadata"]["labels"] = json!({"kueue.x-k8s.io/pod-group-name": "k"});
             pod["metadata"]["annotations"] = json!({"kueue.x-k8s.io/pod-group-total-count": "2"});
         })?;
     }
-    c.hindered_by("k-1", "Gang")?;
-    holds_nothing(c, "k-0")?;
-    placeholders(c, 1)?;
-    c.end("v-0")?;
-    ["k-0", "k-1"].iter().try_for_each(|name| c.running(name).map(drop))?;
-    placeholders(c, 0)?;
-    c.api.delete(&format!("{CRDS}/podgroups.scheduling.volcano.sh"))
+    cluster.hindered_by("k-1", "Gang")?;
+    holds_nothing(cluster, "k-0")?;
+    placeholders(cluster, 1)?;
+    cluster.end("v-0")?;
+    ["k-0", "k-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
+    placeholders(cluster, 0)?;
+    cluster.api.delete(&format!("{CRDS}/podgroups.scheduling.volcano.sh"))
 }

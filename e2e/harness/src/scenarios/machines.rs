@@ -25,9 +25,9 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Waits until each GPU is offered for `wanted`, or is not.
-fn offered(c: &Cluster, wanted: &str, expected: &[bool]) -> Result<()> {
+fn offered(cluster: &Cluster, wanted: &str, expected: &[bool]) -> Result<()> {
     eventually(&format!("{wanted} to be offered as {expected:?}"), || {
-        let status = c.gpu_node(c.node())?;
+        let status = cluster.gpu_node(cluster.node())?;
         let found = Vec::from_iter(
             items(&status["gpus"])
                 .iter()
@@ -37,86 +37,94 @@ fn offered(c: &Cluster, wanted: &str, expected: &[bool]) -> Result<()> {
     })
 }
 
-fn allow(c: &Cluster, uses: Value) -> Result<NodeProcess> {
-    c.api.patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", c.node()), &json!({"spec": {"uses": uses}}))?;
-    Local::find(&c.machine)?.mount_sysfs()
+fn allow(cluster: &Cluster, uses: Value) -> Result<NodeProcess> {
+    cluster
+        .api
+        .patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()), &json!({"spec": {"uses": uses}}))?;
+    Local::find(&cluster.machine)?.mount_sysfs()
 }
 
 /// The pod's VFIO nodes, and the attributes in the file that KubeVirt reads.
-fn handed(c: &Cluster, pod: &str) -> Result<(String, Value)> {
-    c.running(pod)?;
+fn handed(cluster: &Cluster, pod: &str) -> Result<(String, Value)> {
+    cluster.running(pod)?;
     let file =
         "/var/run/kubernetes.io/dra-device-attributes/resourceclaimtemplates/gpu/gpu/gpu.nvidia.com-metadata.json";
-    let mut metadata: Value = c.exec(pod, "", &format!("cat {file}"))?.parse()?;
+    let mut metadata: Value = cluster.exec(pod, "", &format!("cat {file}"))?.parse()?;
     ensure!(metadata["kind"] == "DeviceMetadata" && metadata["podClaimName"] == "gpu", "{metadata}");
-    let nodes =
-        c.exec(pod, "", "find /dev -type c | grep -E 'vfio|iommu|nvidia' | sed 's/[0-9][0-9]*/N/' | sort | xargs")?;
+    let nodes = cluster.exec(
+        pod,
+        "",
+        "find /dev -type c | grep -E 'vfio|iommu|nvidia' | sed 's/[0-9][0-9]*/N/' | sort | xargs",
+    )?;
     Ok((nodes.trim().into(), metadata["requests"][0]["devices"][0]["attributes"].take()))
 }
 
-fn a_gpu_goes_from_a_container_to_a_vm_and_back(c: &Cluster) -> Result<()> {
-    let uuids = Vec::from_iter(c.gpus()?.gpus.iter().map(|gpu| one_of("uuid", &[&gpu.uuid])));
-    c.submit("first", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
-    let seen = c.sees("first")?;
-    c.submit("vm", &request(CLASS_VFIO, 1, &[&uuids[0]]))?;
-    c.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
-    let _sysfs = allow(c, json!(["Whole", "TimeSlicing", "VFIO"]))?;
-    c.told("vm", &["GpuPending", "busy"])?;
-    c.submit_running(
+fn a_gpu_goes_from_a_container_to_a_vm_and_back(cluster: &Cluster) -> Result<()> {
+    let uuids = Vec::from_iter(cluster.gpus()?.gpus.iter().map(|gpu| one_of("uuid", &[&gpu.uuid])));
+    cluster.submit("first", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
+    let seen = cluster.sees("first")?;
+    cluster.submit("vm", &request(CLASS_VFIO, 1, &[&uuids[0]]))?;
+    cluster.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
+    let _sysfs = allow(cluster, json!(["Whole", "TimeSlicing", "VFIO"]))?;
+    cluster.told("vm", &["GpuPending", "busy"])?;
+    cluster.submit_running(
         "beside",
         &share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]),
         "gpu-load --memory 1Gi &",
     )?;
-    c.logged("beside", "holding")?;
+    cluster.logged("beside", "holding")?;
 
-    c.end("first")?;
-    let (nodes, attributes) = handed(c, "vm")?;
+    cluster.end("first")?;
+    let (nodes, attributes) = handed(cluster, "vm")?;
     ensure!(
         nodes == "/dev/vfio/N /dev/vfio/vfio"
-            && attributes[PCI_BUS_ID]["string"] == c.gpu_node(c.node())?["gpus"][0]["pciBusID"],
+            && attributes[PCI_BUS_ID]["string"] == cluster.gpu_node(cluster.node())?["gpus"][0]["pciBusID"],
         "{nodes} {attributes}"
     );
-    c.submit("again", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
-    c.told("again", &["FailedScheduling", "cannot allocate"])?;
-    c.restart_plugins()?;
-    agreement::settle(c).and_then(|()| offered(c, "VFIO", &[true, true]))?;
+    cluster.submit("again", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
+    cluster.told("again", &["FailedScheduling", "cannot allocate"])?;
+    cluster.restart_plugins()?;
+    agreement::settle(cluster).and_then(|()| offered(cluster, "VFIO", &[true, true]))?;
 
-    c.end("vm")?;
-    ensure!(c.sees("again")? == seen && c.exec("beside", "", "pidof gpu-load").is_ok());
-    c.clear()?;
+    cluster.end("vm")?;
+    ensure!(cluster.sees("again")? == seen && cluster.exec("beside", "", "pidof gpu-load").is_ok());
+    cluster.clear()?;
     let iommu = json!({"backendPolicy": "PreferIommuFD", "enableAPIDevice": true});
     let config = json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "VfioDeviceConfig", "iommu": iommu});
-    c.submit("both", &configured(request(CLASS_VFIO, 2, &[]), config))?;
-    ensure!(handed(c, "both")?.0 == "/dev/iommu /dev/vfio/devices/vfioN /dev/vfio/devices/vfioN");
-    c.restart_plugins()?;
-    c.clear().and_then(|()| agreement::settle(c))?;
+    cluster.submit("both", &configured(request(CLASS_VFIO, 2, &[]), config))?;
+    ensure!(handed(cluster, "both")?.0 == "/dev/iommu /dev/vfio/devices/vfioN /dev/vfio/devices/vfioN");
+    cluster.restart_plugins()?;
+    cluster.clear().and_then(|()| agreement::settle(cluster))?;
 
-    let kinds = [("passthrough", request(CLASS_VFIO, 1, &[]), format!("{}-vfio", direct::gpu_names(c)?[0]))];
-    kill_at_every_step(c, &kinds, &["fsync", "fdatasync", SYSFS], 6)?;
-    c.clear()
+    let kinds = [("passthrough", request(CLASS_VFIO, 1, &[]), format!("{}-vfio", direct::gpu_names(cluster)?[0]))];
+    kill_at_every_step(cluster, &kinds, &["fsync", "fdatasync", SYSFS], 6)?;
+    cluster.clear()
 }
 
-fn vgpus_of_each_kind_are_made_and_removed(c: &Cluster) -> Result<()> {
-    c.set_gpus(&Spec { virtualization: Virtualization::Host, ..Spec::parse(c.node(), "t4,a10g,l4")? })?;
-    offered(c, "Whole", &[false; 3])?;
-    let _sysfs = allow(c, json!(["Whole", "VGPU"]))?;
+fn vgpus_of_each_kind_are_made_and_removed(cluster: &Cluster) -> Result<()> {
+    cluster.set_gpus(&Spec { virtualization: Virtualization::Host, ..Spec::parse(cluster.node(), "t4,a10g,l4")? })?;
+    offered(cluster, "Whole", &[false; 3])?;
+    let _sysfs = allow(cluster, json!(["Whole", "VGPU"]))?;
     let of_type = |name: &str| request(CLASS_VGPU, 1, &[&one_of("profile", &[name])]);
     let pods = [("t4-a", "T4-4Q"), ("t4-b", "T4-4A"), ("a10", "A10-8Q"), ("l4-a", "L4-8Q"), ("l4-b", "L4-8Q")];
-    pods.into_iter().try_for_each(|(pod, name)| c.submit(pod, &of_type(name)))?;
+    pods.into_iter().try_for_each(|(pod, name)| cluster.submit(pod, &of_type(name)))?;
     for (pod, name) in pods {
-        let (nodes, attributes) = handed(c, pod)?;
+        let (nodes, attributes) = handed(cluster, pod)?;
         let by = if name.starts_with("L4") { PCI_BUS_ID } else { "mdevUUID" };
         let named = [PCI_BUS_ID, "mdevUUID"].into_iter().filter(|it| !attributes[it].is_null());
         ensure!(nodes == "/dev/vfio/N /dev/vfio/vfio" && named.eq([by]), "{pod}: {nodes} {attributes}");
         let path = if by == "mdevUUID" { "mdev" } else { "pci" };
-        c.shell(&format!(
+        cluster.shell(&format!(
             "test -e {}/sys/bus/{path}/devices/{}/vfio-dev",
             crate::cluster::DRIVER_DIR,
             text(&attributes[by]["string"])
         ))?;
     }
-    let made =
-        || anyhow::Ok(Vec::from_iter(c.gpus()?.gpus.iter().flat_map(|gpu| &gpu.vgpus).map(|it| it.type_name.clone())));
+    let made = || {
+        anyhow::Ok(Vec::from_iter(
+            cluster.gpus()?.gpus.iter().flat_map(|gpu| &gpu.vgpus).map(|it| it.type_name.clone()),
+        ))
+    };
     ensure!(
         pods.iter().all(|(_, name)| made().is_ok_and(|made| made.len() == 5 && made.contains(&name.to_string()))),
         "{:?}",
@@ -124,18 +132,18 @@ fn vgpus_of_each_kind_are_made_and_removed(c: &Cluster) -> Result<()> {
     );
 
     // Another size waits until the GPU is empty.
-    c.submit("larger", &of_type("T4-8Q"))?;
-    c.told("larger", &["GpuPending", "Waiting can help"])?;
-    ["t4-a", "t4-b"].into_iter().try_for_each(|pod| c.end(pod))?;
-    handed(c, "larger")?;
-    c.clear().and_then(|()| agreement::settle(c))?;
+    cluster.submit("larger", &of_type("T4-8Q"))?;
+    cluster.told("larger", &["GpuPending", "Waiting can help"])?;
+    ["t4-a", "t4-b"].into_iter().try_for_each(|pod| cluster.end(pod))?;
+    handed(cluster, "larger")?;
+    cluster.clear().and_then(|()| agreement::settle(cluster))?;
 
-    c.fault(Fault::Vgpu { gpu: 0, name: "T4-2Q".into() })?;
-    offered(c, "VGPU", &[false, true, true])?;
-    c.fault(Fault::ClearVgpus { gpu: 0 })?;
-    offered(c, "VGPU", &[true; 3])?;
+    cluster.fault(Fault::Vgpu { gpu: 0, name: "T4-2Q".into() })?;
+    offered(cluster, "VGPU", &[false, true, true])?;
+    cluster.fault(Fault::ClearVgpus { gpu: 0 })?;
+    offered(cluster, "VGPU", &[true; 3])?;
 
-    let status = c.gpu_node(c.node())?;
+    let status = cluster.gpu_node(cluster.node())?;
     let kinds = [(0, "T4-4Q"), (2, "L4-4Q")].map(|(index, name)| {
         let gpu = &status["gpus"][index];
         let id = items(&gpu["vgpuTypes"]).iter().find(|it| it["name"] == name).map_or(&Value::Null, |it| &it["id"]);
@@ -145,29 +153,32 @@ fn vgpus_of_each_kind_are_made_and_removed(c: &Cluster) -> Result<()> {
             format!("{}-vgpu-{}-{id}-1", text(&gpu["name"]), name.to_lowercase()),
         )
     });
-    kill_at_every_step(c, &kinds, &["fsync", "fdatasync", SYSFS], 3)?;
-    c.clear()
+    kill_at_every_step(cluster, &kinds, &["fsync", "fdatasync", SYSFS], 3)?;
+    cluster.clear()
 }
 
-fn a_gpu_that_nvidia_drm_would_never_let_go_is_not_passed_through(c: &Cluster) -> Result<()> {
+fn a_gpu_that_nvidia_drm_would_never_let_go_is_not_passed_through(cluster: &Cluster) -> Result<()> {
     for (version, is_offered) in [("580.95.05", false), ("580.105.08", true)] {
-        c.set_gpus(&Spec { driver_version: version.into(), ..Spec::parse(c.node(), "a10g:2")? })?;
-        Local::find(&c.machine)?.impose(&Condition::DrmModeset)?;
-        let _sysfs = allow(c, json!(["Whole", "VFIO"]))?;
-        c.submit("vm", &request(CLASS_VFIO, 1, &[]))?;
+        cluster.set_gpus(&Spec { driver_version: version.into(), ..Spec::parse(cluster.node(), "a10g:2")? })?;
+        Local::find(&cluster.machine)?.impose(&Condition::DrmModeset)?;
+        let _sysfs = allow(cluster, json!(["Whole", "VFIO"]))?;
+        cluster.submit("vm", &request(CLASS_VFIO, 1, &[]))?;
         if is_offered {
-            handed(c, "vm")?;
+            handed(cluster, "vm")?;
         } else {
-            c.says("gpu doctor", &["nvidia-drm runs with modeset=1", "580.105"])?;
-            c.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
+            cluster.says("gpu doctor", &["nvidia-drm runs with modeset=1", "580.105"])?;
+            cluster.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
         }
-        c.clear().and_then(|()| agreement::settle(c))?;
+        cluster.clear().and_then(|()| agreement::settle(cluster))?;
     }
     Ok(())
 }
 
-fn a_guests_vgpu_is_a_whole_gpu(c: &Cluster) -> Result<()> {
-    c.set_gpus(&Spec { virtualization: Virtualization::Guest, ..Spec::parse(c.node(), "t4")? })?;
-    c.submit("a", &whole(1))?;
-    holds!(c.sees("a")?[0].contains("GRID T4-16Q") && c.gpu_node(c.node())?["gpus"][0]["uses"] == json!(["Whole"]))
+fn a_guests_vgpu_is_a_whole_gpu(cluster: &Cluster) -> Result<()> {
+    cluster.set_gpus(&Spec { virtualization: Virtualization::Guest, ..Spec::parse(cluster.node(), "t4")? })?;
+    cluster.submit("a", &whole(1))?;
+    holds!(
+        cluster.sees("a")?[0].contains("GRID T4-16Q")
+            && cluster.gpu_node(cluster.node())?["gpus"][0]["uses"] == json!(["Whole"])
+    )
 }

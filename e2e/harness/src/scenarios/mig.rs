@@ -30,146 +30,150 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn seven_slices(c: &Cluster, controller: bool) -> Result<()> {
+fn seven_slices(cluster: &Cluster, controller: bool) -> Result<()> {
     let names: Vec<String> = (1..=7).map(|number| format!("slice-{number}")).collect();
     for name in &names {
-        c.submit(name, &slice("1g.10gb"))?;
+        cluster.submit(name, &slice("1g.10gb"))?;
         // kube-scheduler 1.34.3 can allocate one device twice when it binds pods in quick succession.
-        eventually("an allocation", || holds!(controller || !devices(&c.claim_of(name)?).is_empty()))?;
+        eventually("an allocation", || holds!(controller || !devices(&cluster.claim_of(name)?).is_empty()))?;
     }
-    let seen: Vec<Vec<String>> = names.iter().map(|name| c.sees(name)).collect::<Result<_>>()?;
+    let seen: Vec<Vec<String>> = names.iter().map(|name| cluster.sees(name)).collect::<Result<_>>()?;
     ensure!(seen.iter().all(|it| it.len() == 2 && it[0] == seen[0][0] && it[1].contains("1g.10gb")), "{seen:#?}");
-    ensure!(BTreeSet::from_iter(&seen).len() == 7 && by_controller(&c.claim_of("slice-1")?) == controller);
-    ensure!(c.exec("slice-1", "", "ls /dev/nvidia-caps | wc -l")?.trim() == "2");
-    let published = c.gpu_node(c.node())?["partitionable"] == true;
-    ensure!(published != c.options.feature_gates.is_empty() && c.holders()?.len() == usize::from(!published));
+    ensure!(BTreeSet::from_iter(&seen).len() == 7 && by_controller(&cluster.claim_of("slice-1")?) == controller);
+    ensure!(cluster.exec("slice-1", "", "ls /dev/nvidia-caps | wc -l")?.trim() == "2");
+    let published = cluster.gpu_node(cluster.node())?["partitionable"] == true;
+    ensure!(
+        published != cluster.options.feature_gates.is_empty() && cluster.holders()?.len() == usize::from(!published)
+    );
 
-    c.submit("whole", &whole(1))?;
-    let other = c.sees("whole")?;
+    cluster.submit("whole", &whole(1))?;
+    let other = cluster.sees("whole")?;
     ensure!(other.len() == 1 && other[0] != seen[0][0], "{other:?}");
-    c.submit("second", &whole(1))?;
-    c.told("second", &["FailedScheduling"])?;
-    names.iter().try_for_each(|name| c.end(name))?;
-    ensure!(c.sees("second")? == seen[0][..1]);
-    check_whole(c)
+    cluster.submit("second", &whole(1))?;
+    cluster.told("second", &["FailedScheduling"])?;
+    names.iter().try_for_each(|name| cluster.end(name))?;
+    ensure!(cluster.sees("second")? == seen[0][..1]);
+    check_whole(cluster)
 }
 
-fn seven_slices_fill_one_gpu(c: &Cluster) -> Result<()> {
-    seven_slices(c, true)
+fn seven_slices_fill_one_gpu(cluster: &Cluster) -> Result<()> {
+    seven_slices(cluster, true)
 }
 
-fn seven_slices_fill_one_gpu_with_the_controller_stopped(c: &Cluster) -> Result<()> {
-    c.without_controller(|| seven_slices(c, false))
+fn seven_slices_fill_one_gpu_with_the_controller_stopped(cluster: &Cluster) -> Result<()> {
+    cluster.without_controller(|| seven_slices(cluster, false))
 }
 
-fn a_create_that_fails_halfway_leaks_nothing(c: &Cluster) -> Result<()> {
-    let device = format!("{}-mig-2g20gb-14-2", direct::gpu_names(c)?[0]);
-    let (claim, kubelet) = (direct::allocate(c, "a", c.node(), &slice("2g.20gb"), &device)?, Kubelet::connect(c)?);
-    let prepare = || c.api.runtime.block_on(kubelet.clone().prepare(&claim));
-    let fail = |call: &str| c.fault(Fault::Fail { call: call.into(), times: 1 });
+fn a_create_that_fails_halfway_leaks_nothing(cluster: &Cluster) -> Result<()> {
+    let device = format!("{}-mig-2g20gb-14-2", direct::gpu_names(cluster)?[0]);
+    let (claim, kubelet) =
+        (direct::allocate(cluster, "a", cluster.node(), &slice("2g.20gb"), &device)?, Kubelet::connect(cluster)?);
+    let prepare = || cluster.api.runtime.block_on(kubelet.clone().prepare(&claim));
+    let fail = |call: &str| cluster.fault(Fault::Fail { call: call.into(), times: 1 });
 
     fail("nvmlGpuInstanceCreateComputeInstance")?;
     ensure!(prepare().is_err_and(|error| error.to_string().contains("creating the compute instance")));
-    agreement::check_claims(c, c.node(), &[]).and_then(|()| check_whole(c))?;
+    agreement::check_claims(cluster, cluster.node(), &[]).and_then(|()| check_whole(cluster))?;
 
     // If the undoing fails as well, it is retried with no further call.
     fail("nvmlGpuInstanceCreateComputeInstance")?;
     fail("nvmlGpuInstanceDestroy")?;
     ensure!(prepare().is_err());
-    agreement::settle(c).and_then(|()| check_whole(c))?;
+    agreement::settle(cluster).and_then(|()| check_whole(cluster))?;
 
     prepare()?;
-    agreement::check_claims(c, c.node(), std::slice::from_ref(&claim))?;
-    c.api.runtime.block_on(kubelet.clone().unprepare(&claim))?;
-    check_whole(c)
+    agreement::check_claims(cluster, cluster.node(), std::slice::from_ref(&claim))?;
+    cluster.api.runtime.block_on(kubelet.clone().unprepare(&claim))?;
+    check_whole(cluster)
 }
 
-fn uses(c: &Cluster, expected: Value) -> Result<()> {
+fn uses(cluster: &Cluster, expected: Value) -> Result<()> {
     eventually("the GPUs' uses", || {
-        let uses = Value::from_iter(items(&c.gpu_node(c.node())?["gpus"]).iter().map(|gpu| gpu["uses"].clone()));
+        let uses =
+            Value::from_iter(items(&cluster.gpu_node(cluster.node())?["gpus"]).iter().map(|gpu| gpu["uses"].clone()));
         holds!(uses == expected, "they are {uses}")
     })
 }
 
-fn on_gpu(c: &Cluster, index: usize) -> Result<String> {
-    Ok(one_of("parentUUID", &[&c.gpus()?.gpus[index].uuid]))
+fn on_gpu(cluster: &Cluster, index: usize) -> Result<String> {
+    Ok(one_of("parentUUID", &[&cluster.gpus()?.gpus[index].uuid]))
 }
 
-fn a_gpu_that_cannot_switch_mode_sends_the_pod_away(c: &Cluster) -> Result<()> {
-    c.fault(Fault::Busy { gpu: 0 })?;
-    c.submit("a", &request(CLASS_MIG, 1, &[&on_gpu(c, 0)?]))?;
-    c.told("a", &["GpuEvicted", "MIG mode", "could not be switched on"])?;
-    c.gone("a")?;
-    ensure!(!c.gpus()?.gpus[0].mig_pending, "the pending mode was left behind");
-    uses(c, json!([["Whole", "MPS", "TimeSlicing"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
-    c.submit("b", &slice("1g.10gb"))?;
-    ensure!(c.sees("b")?[0].contains(&c.gpus()?.gpus[1].uuid));
+fn a_gpu_that_cannot_switch_mode_sends_the_pod_away(cluster: &Cluster) -> Result<()> {
+    cluster.fault(Fault::Busy { gpu: 0 })?;
+    cluster.submit("a", &request(CLASS_MIG, 1, &[&on_gpu(cluster, 0)?]))?;
+    cluster.told("a", &["GpuEvicted", "MIG mode", "could not be switched on"])?;
+    cluster.gone("a")?;
+    ensure!(!cluster.gpus()?.gpus[0].mig_pending, "the pending mode was left behind");
+    uses(cluster, json!([["Whole", "MPS", "TimeSlicing"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
+    cluster.submit("b", &slice("1g.10gb"))?;
+    ensure!(cluster.sees("b")?[0].contains(&cluster.gpus()?.gpus[1].uuid));
     Ok(())
 }
 
-fn a_change_of_policy_disturbs_no_pod(c: &Cluster) -> Result<()> {
-    c.submit("old", &request(CLASS_MIG, 1, &[&on_gpu(c, 0)?]))?;
-    let (seen, gpus) = (c.sees("old")?, direct::gpu_names(c)?);
+fn a_change_of_policy_disturbs_no_pod(cluster: &Cluster) -> Result<()> {
+    cluster.submit("old", &request(CLASS_MIG, 1, &[&on_gpu(cluster, 0)?]))?;
+    let (seen, gpus) = (cluster.sees("old")?, direct::gpu_names(cluster)?);
     let spec = json!({"uses": ["TimeSlicing"], "gpus": [{"gpu": gpus[0], "exclude": true}, {"gpu": "gpu-7"}]});
-    c.api.patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", c.node()), &json!({"spec": spec}))?;
-    uses(c, json!([[], ["TimeSlicing"]]))?;
-    ensure!(text(&c.gpu_node(c.node())?["summary"]).contains("spec.gpus[1].gpu matches no GPU"));
-    c.submit("mps", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.submit("sliced", &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]))?;
-    c.told("mps", &["GpuPending", "may be used for MPS"])?;
-    c.running("sliced")?;
-    ensure!(c.devices(c.node())?.is_empty() && c.sees("old")? == seen);
+    cluster.api.patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()), &json!({"spec": spec}))?;
+    uses(cluster, json!([[], ["TimeSlicing"]]))?;
+    ensure!(text(&cluster.gpu_node(cluster.node())?["summary"]).contains("spec.gpus[1].gpu matches no GPU"));
+    cluster.submit("mps", &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.submit("sliced", &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]))?;
+    cluster.told("mps", &["GpuPending", "may be used for MPS"])?;
+    cluster.running("sliced")?;
+    ensure!(cluster.devices(cluster.node())?.is_empty() && cluster.sees("old")? == seen);
     Ok(())
 }
 
-fn read_only_changes_nothing(c: &Cluster) -> Result<()> {
-    c.install(&["hardware.readOnly=true", "gpus.uses={Whole,MIG,MPS}"])?;
-    uses(c, json!([["Whole", "MPS"], ["Whole", "MPS"]]))?;
-    let changes = c.gpus()?.changes;
-    c.submit("whole", &whole(1))?;
-    c.submit_running("share", &share(json!({"memory": "2Gi"}), &[]), "gpu-load --memory 1Gi &")?;
-    c.submit("slice", &slice("1g.10gb"))?;
-    c.running("whole")?;
-    c.logged("share", "(MPS")?;
-    c.told("slice", &["GpuPending", "No device matches"])?;
-    c.clear()?;
-    ensure!(c.gpus()?.changes == changes, "a GPU was changed");
+fn read_only_changes_nothing(cluster: &Cluster) -> Result<()> {
+    cluster.install(&["hardware.readOnly=true", "gpus.uses={Whole,MIG,MPS}"])?;
+    uses(cluster, json!([["Whole", "MPS"], ["Whole", "MPS"]]))?;
+    let changes = cluster.gpus()?.changes;
+    cluster.submit("whole", &whole(1))?;
+    cluster.submit_running("share", &share(json!({"memory": "2Gi"}), &[]), "gpu-load --memory 1Gi &")?;
+    cluster.submit("slice", &slice("1g.10gb"))?;
+    cluster.running("whole")?;
+    cluster.logged("share", "(MPS")?;
+    cluster.told("slice", &["GpuPending", "No device matches"])?;
+    cluster.clear()?;
+    ensure!(cluster.gpus()?.changes == changes, "a GPU was changed");
     Ok(())
 }
 
-fn an_administrators_instances_are_offered_and_kept(c: &Cluster) -> Result<()> {
-    c.fault(Fault::Mig { gpu: 0, on: true })?;
-    c.fault(Fault::Instance { gpu: 0, profile: "3g.40gb".into(), start: 4 })?;
-    let made = c.gpus()?.gpus.remove(0).instances;
-    c.restart_plugins()?;
-    uses(c, json!([["MIG"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
-    c.submit("theirs", &slice("3g.40gb"))?;
-    ensure!(c.sees("theirs")?[1].contains(&made[0].compute[0].uuid));
-    c.submit("beside", &request(CLASS_MIG, 1, &[&on_gpu(c, 0)?, &one_of("profile", &["4g.40gb"])]))?;
-    ensure!(c.sees("beside")?[1].contains("4g.40gb"));
-    c.clear()?;
-    agreement::settle(c)?;
-    ensure!(c.gpus()?.gpus[0].instances == made && c.gpus()?.gpus[0].mig_enabled);
+fn an_administrators_instances_are_offered_and_kept(cluster: &Cluster) -> Result<()> {
+    cluster.fault(Fault::Mig { gpu: 0, on: true })?;
+    cluster.fault(Fault::Instance { gpu: 0, profile: "3g.40gb".into(), start: 4 })?;
+    let made = cluster.gpus()?.gpus.remove(0).instances;
+    cluster.restart_plugins()?;
+    uses(cluster, json!([["MIG"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
+    cluster.submit("theirs", &slice("3g.40gb"))?;
+    ensure!(cluster.sees("theirs")?[1].contains(&made[0].compute[0].uuid));
+    cluster.submit("beside", &request(CLASS_MIG, 1, &[&on_gpu(cluster, 0)?, &one_of("profile", &["4g.40gb"])]))?;
+    ensure!(cluster.sees("beside")?[1].contains("4g.40gb"));
+    cluster.clear()?;
+    agreement::settle(cluster)?;
+    ensure!(cluster.gpus()?.gpus[0].instances == made && cluster.gpus()?.gpus[0].mig_enabled);
     Ok(())
 }
 
-fn a_mixed_node_works_under_one_configuration(c: &Cluster) -> Result<()> {
-    c.fault(Fault::Mig { gpu: 2, on: true })?;
+fn a_mixed_node_works_under_one_configuration(cluster: &Cluster) -> Result<()> {
+    cluster.fault(Fault::Mig { gpu: 2, on: true })?;
     let unsliced = json!(["Whole", "MPS", "TimeSlicing"]);
-    uses(c, json!([["Whole", "MIG", "MPS", "TimeSlicing"], unsliced, ["MIG"], unsliced]))?;
+    uses(cluster, json!([["Whole", "MIG", "MPS", "TimeSlicing"], unsliced, ["MIG"], unsliced]))?;
     let model = |name: &str| format!("device.attributes['gpu.nvidia.com'].productName.contains('{name}')");
     let at_least = "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('20Gi')) >= 0";
-    c.submit("h100", &request(CLASS_MIG, 1, &[&model("H100"), at_least]))?;
-    c.submit("a100-slice", &slice("1g.5gb"))?;
-    c.submit("a100", &request(CLASS_GPU, 1, &[&model("A100")]))?;
-    c.submit("t4", &share(json!({"memory": "25%"}), &[&model("T4")]))?;
+    cluster.submit("h100", &request(CLASS_MIG, 1, &[&model("H100"), at_least]))?;
+    cluster.submit("a100-slice", &slice("1g.5gb"))?;
+    cluster.submit("a100", &request(CLASS_GPU, 1, &[&model("A100")]))?;
+    cluster.submit("t4", &share(json!({"memory": "25%"}), &[&model("T4")]))?;
     for (pod, words) in [("h100", "3g.40gb"), ("a100-slice", "1g.5gb"), ("a100", "A100"), ("t4", "T4")] {
-        ensure!(c.sees(pod)?.concat().contains(words), "{pod} sees {:?}", c.sees(pod));
+        ensure!(cluster.sees(pod)?.concat().contains(words), "{pod} sees {:?}", cluster.sees(pod));
     }
-    c.clear()?;
-    agreement::settle(c)?;
+    cluster.clear()?;
+    agreement::settle(cluster)?;
     ensure!(
-        c.gpus()?.gpus.iter().map(|gpu| gpu.mig_pending).eq([false, false, true, false]),
+        cluster.gpus()?.gpus.iter().map(|gpu| gpu.mig_pending).eq([false, false, true, false]),
         "a mode was changed as clean-up"
     );
     Ok(())

@@ -39,40 +39,40 @@ fn prefer(pod: &mut Value, node: &str) {
 }
 
 /// Waits until the pod runs, and checks that it is on `node` and can open one of that node's GPUs.
-fn runs_on(c: &Cluster, name: &str, node: &str) -> Result<()> {
-    let pod = c.running(name)?;
+fn runs_on(cluster: &Cluster, name: &str, node: &str) -> Result<()> {
+    let pod = cluster.running(name)?;
     ensure!(pod["spec"]["nodeName"] == node, "{name} runs on {}, not {node}", pod["spec"]["nodeName"]);
-    let (seen, gpus) = (c.sees(name)?, c.backend.gpus(node)?.gpus);
+    let (seen, gpus) = (cluster.sees(name)?, cluster.backend.gpus(node)?.gpus);
     holds!(seen.len() == 1 && gpus.iter().any(|gpu| seen[0].contains(&gpu.uuid)), "{name} sees {seen:?}")
 }
 
-fn a_pod_that_fails_a_filter_runs_on_another_worker(c: &Cluster) -> Result<()> {
-    let (first, second) = (c.node(), &c.nodes()[1]);
+fn a_pod_that_fails_a_filter_runs_on_another_worker(cluster: &Cluster) -> Result<()> {
+    let (first, second) = (cluster.node(), &cluster.nodes()[1]);
     // But for the port, the second share would be packed onto the GPU that has one already.
     let take_port = |pod: &mut Value| {
         pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": 8080}]);
     };
-    c.submit_with("resident", &small_share(), take_port)?;
-    runs_on(c, "resident", first)?;
-    c.submit_with("newcomer", &small_share(), |pod| {
+    cluster.submit_with("resident", &small_share(), take_port)?;
+    runs_on(cluster, "resident", first)?;
+    cluster.submit_with("newcomer", &small_share(), |pod| {
         take_port(pod);
         pod["spec"]["nodeSelector"] = Value::Null;
     })?;
-    runs_on(c, "newcomer", second)?;
-    let events = c.events("newcomer")?;
+    runs_on(cluster, "newcomer", second)?;
+    let events = cluster.events("newcomer")?;
     ensure!(!events.iter().any(|event| event.contains("free ports")), "the first worker was tried: {events:?}");
-    holds!(by_controller(&c.claim_of("newcomer")?))
+    holds!(by_controller(&cluster.claim_of("newcomer")?))
 }
 
-fn a_dead_workers_pods_get_gpus_on_the_other(c: &Cluster) -> Result<()> {
+fn a_dead_workers_pods_get_gpus_on_the_other(cluster: &Cluster) -> Result<()> {
     // The leader's worker dies, unless the standby is there too.
-    let (leader, controllers) = (eventually("a leader", || c.leader())?, c.own_pods("tessera-controller")?);
+    let (leader, controllers) = (eventually("a leader", || cluster.leader())?, cluster.own_pods("tessera-controller")?);
     let standby = controllers.iter().find(|pod| pod["metadata"]["name"] != leader).context("there is no standby")?;
     let survivor = text(&standby["spec"]["nodeName"]);
-    let victim = c.nodes().iter().find(|node| *node != survivor).context("there is one worker")?;
+    let victim = cluster.nodes().iter().find(|node| *node != survivor).context("there is one worker")?;
 
     for (name, devices, replicas) in [("whole", whole(1), 1), ("shares", small_share(), 2)] {
-        c.template(name, &devices)?;
+        cluster.template(name, &devices)?;
         let mut pod = pod_of(name, name);
         prefer(&mut pod, victim);
         pod["metadata"] = json!({"labels": {"app": name}});
@@ -81,33 +81,33 @@ fn a_dead_workers_pods_get_gpus_on_the_other(c: &Cluster) -> Result<()> {
         ]);
         let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": pod});
         let deployment = json!({"metadata": {"name": name}, "spec": spec});
-        c.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
+        cluster.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
     }
     let all_run_on = |node: &str| {
         let names = eventually(&format!("three pods to run on {node}"), || {
-            let pods = c.api.list("/api/v1/namespaces/default/pods")?;
+            let pods = cluster.api.list("/api/v1/namespaces/default/pods")?;
             let ready = pods.iter().filter(|pod| is_ready(pod) && pod["spec"]["nodeName"] == node);
             let names: Vec<String> = ready.map(|pod| text(&pod["metadata"]["name"]).into()).collect();
-            ensure!(names.len() == 3, "{}", c.kubectl(&["get", "pods,events", "-o", "wide"])?);
+            ensure!(names.len() == 3, "{}", cluster.kubectl(&["get", "pods,events", "-o", "wide"])?);
             Ok(names)
         })?;
-        names.iter().try_for_each(|name| runs_on(c, name, node))
+        names.iter().try_for_each(|name| runs_on(cluster, name, node))
     };
     all_run_on(victim)?;
-    Kind::find(&c.machine)?.without_node(victim, || all_run_on(survivor))?;
+    Kind::find(&cluster.machine)?.without_node(victim, || all_run_on(survivor))?;
 
     // Once it is back, it lets go of what the old pods had and takes work again.
-    eventually("the old pods to go", || holds!(c.api.list("/api/v1/namespaces/default/pods")?.len() == 3))?;
-    c.wait_until_serving()?;
-    c.submit_with("later", &whole(2), |pod| pin(pod, victim))?;
-    holds!(c.sees("later")?.len() == 2)
+    eventually("the old pods to go", || holds!(cluster.api.list("/api/v1/namespaces/default/pods")?.len() == 3))?;
+    cluster.wait_until_serving()?;
+    cluster.submit_with("later", &whole(2), |pod| pin(pod, victim))?;
+    holds!(cluster.sees("later")?.len() == 2)
 }
 
-fn an_upgrade_restarts_no_pod_on_either_worker(c: &Cluster) -> Result<()> {
+fn an_upgrade_restarts_no_pod_on_either_worker(cluster: &Cluster) -> Result<()> {
     let mut names = Vec::new();
-    for (index, node) in c.nodes().iter().enumerate() {
+    for (index, node) in cluster.nodes().iter().enumerate() {
         for (name, devices) in [(format!("whole-{index}"), whole(1)), (format!("share-{index}"), small_share())] {
-            c.submit_with(&name, &devices, |pod| {
+            cluster.submit_with(&name, &devices, |pod| {
                 pin(pod, node);
                 set_script(pod, "gpu-load --memory 1Gi &");
             })?;
@@ -115,45 +115,45 @@ fn an_upgrade_restarts_no_pod_on_either_worker(c: &Cluster) -> Result<()> {
         }
     }
     let container_and_program = |name: &String| {
-        let container = c.running(name)?["status"]["containerStatuses"][0]["containerID"].take();
-        Ok((container, eventually("the pod's program", || c.exec(name, "", "pidof gpu-load"))?))
+        let container = cluster.running(name)?["status"]["containerStatuses"][0]["containerID"].take();
+        Ok((container, eventually("the pod's program", || cluster.exec(name, "", "pidof gpu-load"))?))
     };
     let workloads = || names.iter().map(container_and_program).collect::<Result<Vec<_>>>();
     let before = workloads()?;
-    c.install(&["image.tag=next"])?;
-    for pod in [c.own_pods("tessera-kubelet-plugin")?, c.own_pods("tessera-controller")?].concat() {
+    cluster.install(&["image.tag=next"])?;
+    for pod in [cluster.own_pods("tessera-kubelet-plugin")?, cluster.own_pods("tessera-controller")?].concat() {
         let upgraded = items(&pod["spec"]["containers"]).iter().all(|it| text(&it["image"]).ends_with(":next"));
         ensure!(upgraded, "{} was not upgraded", pod["metadata"]["name"]);
     }
-    for (index, node) in c.nodes().iter().enumerate() {
-        c.submit_with(&format!("later-{index}"), &small_share(), |pod| pin(pod, node))?;
-        runs_on(c, &format!("later-{index}"), node)?;
+    for (index, node) in cluster.nodes().iter().enumerate() {
+        cluster.submit_with(&format!("later-{index}"), &small_share(), |pod| pin(pod, node))?;
+        runs_on(cluster, &format!("later-{index}"), node)?;
     }
     let after = workloads()?;
     holds!(after == before, "{before:?} became {after:?}")
 }
 
-fn a_worker_whose_plugin_is_stopped_is_avoided(c: &Cluster) -> Result<()> {
-    let (silent, other) = (c.node(), &c.nodes()[1]);
+fn a_worker_whose_plugin_is_stopped_is_avoided(cluster: &Cluster) -> Result<()> {
+    let (silent, other) = (cluster.node(), &cluster.nodes()[1]);
     let place_plugins = |node: Value| {
         let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {HOSTNAME: node}}}}});
-        c.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
+        cluster.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
     };
     place_plugins(other.as_str().into())?;
     // A plugin that stops takes the time out of its Lease.
     eventually("the plugin to stop", || {
-        let leases = c.api.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"))?;
+        let leases = cluster.api.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"))?;
         ensure!(leases.iter().any(|it| it["spec"]["holderIdentity"] == silent && it["spec"]["renewTime"].is_null()));
-        holds!(c.own_pods("tessera-kubelet-plugin")?.iter().all(|pod| pod["spec"]["nodeName"] != silent))
+        holds!(cluster.own_pods("tessera-kubelet-plugin")?.iter().all(|pod| pod["spec"]["nodeName"] != silent))
     })?;
 
-    c.submit("pinned", &small_share())?;
-    c.submit_with("free", &small_share(), |pod| prefer(pod, silent))?;
-    c.told("pinned", &["GpuPending", silent, "has a plugin that stopped reporting"])?;
-    runs_on(c, "free", other)?;
-    ensure!(c.claim_of("pinned")?["status"]["allocation"].is_null(), "the pinned pod got a device");
+    cluster.submit("pinned", &small_share())?;
+    cluster.submit_with("free", &small_share(), |pod| prefer(pod, silent))?;
+    cluster.told("pinned", &["GpuPending", silent, "has a plugin that stopped reporting"])?;
+    runs_on(cluster, "free", other)?;
+    ensure!(cluster.claim_of("pinned")?["status"]["allocation"].is_null(), "the pinned pod got a device");
 
     place_plugins(Value::Null)?;
-    runs_on(c, "pinned", silent)?;
-    c.wait_until_serving()
+    runs_on(cluster, "pinned", silent)?;
+    cluster.wait_until_serving()
 }

@@ -30,15 +30,16 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn summary_has(c: &Cluster, words: &str) -> Result<()> {
+fn summary_has(cluster: &Cluster, words: &str) -> Result<()> {
     eventually(&format!("the node to say {words:?}"), || {
-        let status = c.gpu_node(c.node())?;
+        let status = cluster.gpu_node(cluster.node())?;
         holds!(text(&status["summary"]).contains(words), "it says {}", status["summary"])
     })
 }
 
-fn libraries_load_in_each_style_of_image(c: &Cluster) -> Result<()> {
-    let (libc, multiarch) = (c.machine.tools.join("libc"), format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
+    let (libc, multiarch) =
+        (cluster.machine.tools.join("libc"), format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
     // Red Hat's loader looks in /lib64 alone.
     let red_hat = |root: &Path| {
         fs::remove_dir_all(root.join(&multiarch))?;
@@ -60,15 +61,15 @@ fn libraries_load_in_each_style_of_image(c: &Cluster) -> Result<()> {
     for (style, finish, _) in styles {
         let (image, archive) = (format!("localhost/{style}:dev"), folder.path().join(style));
         images::build(
-            &c.machine,
+            &cluster.machine,
             &["/usr/bin/true".into()],
             &[&image],
             json!({"Env": ["PATH=/usr/bin"]}),
             &archive,
             finish,
         )?;
-        Local::find(&c.machine)?.import(&archive)?;
-        c.submit_with(style, &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]), |pod| {
+        Local::find(&cluster.machine)?.import(&archive)?;
+        cluster.submit_with(style, &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]), |pod| {
             let container = &mut pod["spec"]["containers"][0];
             // musl finds the libraries, but they need glibc to run.
             let command = if style == "musl" {
@@ -86,7 +87,7 @@ fn libraries_load_in_each_style_of_image(c: &Cluster) -> Result<()> {
     for (style, _, found_in) in styles {
         let (end, loaded) =
             if style == "musl" { ("libnvidia-ml.so.1 =>", "=>") } else { ("GPU 0: NVIDIA", "calling init:") };
-        let log = c.logged(style, end)?;
+        let log = cluster.logged(style, end)?;
         for library in libraries {
             ensure!(
                 log.lines().any(|line| line.contains(loaded) && line.contains(&format!("{found_in}{library}"))),
@@ -94,31 +95,32 @@ fn libraries_load_in_each_style_of_image(c: &Cluster) -> Result<()> {
             );
         }
     }
-    c.clear()
+    cluster.clear()
 }
 
-fn a_node_is_left_to_another_plugin_until_that_has_gone(c: &Cluster) -> Result<()> {
-    let (local, status) = (Local::find(&c.machine)?, format!("/api/v1/nodes/{}/status", c.node()));
+fn a_node_is_left_to_another_plugin_until_that_has_gone(cluster: &Cluster) -> Result<()> {
+    let (local, status) = (Local::find(&cluster.machine)?, format!("/api/v1/nodes/{}/status", cluster.node()));
     let withdrawn = |words| {
-        summary_has(c, words).and_then(|()| eventually("the slices to go", || holds!(c.devices(c.node())?.is_empty())))
+        summary_has(cluster, words)
+            .and_then(|()| eventually("the slices to go", || holds!(cluster.devices(cluster.node())?.is_empty())))
     };
-    c.submit("before", &whole(1))?;
-    c.running("before")?;
+    cluster.submit("before", &whole(1))?;
+    cluster.running("before")?;
 
     // What the kubelet reports for a device plugin.
     let advertise = |count: Value| {
-        c.api.patch(
+        cluster.api.patch(
             &status,
             &json!({"status": {"capacity": {"nvidia.com/gpu": count}, "allocatable": {"nvidia.com/gpu": count}}}),
         )
     };
     advertise("2".into())?;
     withdrawn("a device plugin hands out this node's GPUs as nvidia.com/gpu")?;
-    c.submit("during", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.told("during", &["GpuPending", "a device plugin hands out"])?;
+    cluster.submit("during", &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.told("during", &["GpuPending", "a device plugin hands out"])?;
 
     // NVIDIA's DRA driver is known by its socket, and then by the spec of a claim that it prepared.
-    let registry = local.file(&format!("{}/plugins_registry", c.options.kubelet_dir));
+    let registry = local.file(&format!("{}/plugins_registry", cluster.options.kubelet_dir));
     let (theirs, ours) = (registry.join(format!("{DRIVER}-reg.sock")), registry.join(format!("{DRIVER}@reg.sock")));
     let (listener, spec) = (UnixListener::bind(&theirs)?, local.file("/run/cdi/k8s.gpu.nvidia.com-claim_1.yaml"));
     fs::write(&spec, "")?;
@@ -127,41 +129,45 @@ fn a_node_is_left_to_another_plugin_until_that_has_gone(c: &Cluster) -> Result<(
     eventually("the plugin to leave the kubelet to it", || holds!(!ours.exists()))?;
     drop(listener);
     withdrawn("still have GPUs from another plugin")?;
-    ensure!(c.claim_of("during")?["status"]["allocation"].is_null() && c.sees("before")?.len() == 1);
+    ensure!(cluster.claim_of("during")?["status"]["allocation"].is_null() && cluster.sees("before")?.len() == 1);
     [theirs, spec].iter().try_for_each(fs::remove_file)?;
-    c.running("during").map(drop)
+    cluster.running("during").map(drop)
 }
 
-fn a_driver_container_comes_30_seconds_late(c: &Cluster) -> Result<()> {
-    c.upgrade(&["nvidiaDriverRoot="])?;
-    summary_has(c, "under /run/nvidia/driver, /, ")?;
-    c.submit("early", &whole(1))?;
-    c.told("early", &["GpuPending", "no GPU driver found"])?;
+fn a_driver_container_comes_30_seconds_late(cluster: &Cluster) -> Result<()> {
+    cluster.upgrade(&["nvidiaDriverRoot="])?;
+    summary_has(cluster, "under /run/nvidia/driver, /, ")?;
+    cluster.submit("early", &whole(1))?;
+    cluster.told("early", &["GpuPending", "no GPU driver found"])?;
     let plugin = || {
         anyhow::Ok(
-            c.own_pods("tessera-kubelet-plugin")?.pop().context("there is no plugin")?["status"]["containerStatuses"]
+            cluster.own_pods("tessera-kubelet-plugin")?.pop().context("there is no plugin")?["status"]["containerStatuses"]
                 [0]
             .take(),
         )
     };
     let before = plugin()?;
     std::thread::sleep(Duration::from_secs(30));
-    Local::find(&c.machine)?.mount_as_gpu_operator()?;
-    ensure!(c.sees("early")?.len() == 1 && c.shell("cat /run/cdi/tessera*")?.contains("\"/run/nvidia/driver/usr/lib"));
+    Local::find(&cluster.machine)?.mount_as_gpu_operator()?;
+    ensure!(
+        cluster.sees("early")?.len() == 1
+            && cluster.shell("cat /run/cdi/tessera*")?.contains("\"/run/nvidia/driver/usr/lib")
+    );
     ensure!(plugin()?["containerID"] == before["containerID"] && before["restartCount"] == 0, "the plugin restarted");
-    c.clear()?;
-    c.shell("umount -l /run/nvidia/driver")?;
-    c.install(&[])
+    cluster.clear()?;
+    cluster.shell("umount -l /run/nvidia/driver")?;
+    cluster.install(&[])
 }
 
-fn autoscalers_see_shares_and_nodes_get_labels(c: &Cluster) -> Result<()> {
-    c.kubectl(&["label", "node", c.node(), "nvidia.com/gpu.family=theirs"])?;
-    c.install(&["autoscaler.placeholders=true", "nodeLabels.enabled=true"])?;
-    let metadata = || anyhow::Ok(c.api.get(&format!("/api/v1/nodes/{}", c.node()))?["metadata"].take());
-    let placeholders = || c.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}"));
+fn autoscalers_see_shares_and_nodes_get_labels(cluster: &Cluster) -> Result<()> {
+    cluster.kubectl(&["label", "node", cluster.node(), "nvidia.com/gpu.family=theirs"])?;
+    cluster.install(&["autoscaler.placeholders=true", "nodeLabels.enabled=true"])?;
+    let metadata = || anyhow::Ok(cluster.api.get(&format!("/api/v1/nodes/{}", cluster.node()))?["metadata"].take());
+    let placeholders =
+        || cluster.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}"));
     let (large, names) = (share(json!({"memory": "60Gi"}), &[]), ["a", "b"]);
-    names.into_iter().try_for_each(|name| c.submit(name, &large))?;
-    names.into_iter().try_for_each(|name| c.running(name).map(drop))?;
+    names.into_iter().try_for_each(|name| cluster.submit(name, &large))?;
+    names.into_iter().try_for_each(|name| cluster.running(name).map(drop))?;
     eventually("the node's marks", || {
         let (labels, annotations) = (metadata()?["labels"].take(), metadata()?["annotations"].take());
         let got = ["product", "count", "memory", "family"].map(|name| text(&labels[format!("nvidia.com/gpu.{name}")]));
@@ -172,8 +178,8 @@ fn autoscalers_see_shares_and_nodes_get_labels(c: &Cluster) -> Result<()> {
     })?;
 
     // A pod for a whole GPU is one that autoscalers see by themselves.
-    c.submit("whole", &whole(1))?;
-    c.submit_with("waiting", &large, |pod| {
+    cluster.submit("whole", &whole(1))?;
+    cluster.submit_with("waiting", &large, |pod| {
         (pod["spec"]["nodeSelector"], pod["spec"]["tolerations"]) = (Value::Null, json!([{"operator": "Exists"}]));
         pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
     })?;
@@ -186,48 +192,48 @@ fn autoscalers_see_shares_and_nodes_get_labels(c: &Cluster) -> Result<()> {
         );
         Ok(pod.clone())
     })?;
-    let claim = c.api.get(&format!(
+    let claim = cluster.api.get(&format!(
         "/apis/resource.k8s.io/v1/namespaces/{NAMESPACE}/resourceclaims/{}",
         text(&placeholder["metadata"]["name"])
     ))?;
     ensure!(placeholder["spec"]["priority"] == -5 && claim["spec"].to_string().contains("H100"), "{claim}");
 
     // The node that an autoscaler would add has one GPU, which the placeholder must not take.
-    hollow::add(c, "hollow-0", &h100_node("hollow-0", 1))?;
+    hollow::add(cluster, "hollow-0", &h100_node("hollow-0", 1))?;
     eventually("the pod to get the new node", || {
-        holds!(c.pod("waiting")?["spec"]["nodeName"] == "hollow-0" && placeholders()?.is_empty())
+        holds!(cluster.pod("waiting")?["spec"]["nodeName"] == "hollow-0" && placeholders()?.is_empty())
     })?;
-    c.clear()?;
+    cluster.clear()?;
     eventually("the node to be let go", || holds!(metadata()?["annotations"][KEEP].is_null()))?;
 
     // The labels outlast the setting.
-    c.install(&[])?;
+    cluster.install(&[])?;
     let labels = metadata()?["labels"].take();
     for name in labels.as_object().context("the node has no labels")?.keys() {
         if name.starts_with("nvidia.com/") {
-            c.kubectl(&["label", "node", c.node(), &format!("{name}-")])?;
+            cluster.kubectl(&["label", "node", cluster.node(), &format!("{name}-")])?;
         }
     }
     Ok(())
 }
 
-fn classes_of_another_release_are_left_to_it(c: &Cluster) -> Result<()> {
+fn classes_of_another_release_are_left_to_it(cluster: &Cluster) -> Result<()> {
     let path = "/apis/resource.k8s.io/v1/deviceclasses/mig.nvidia.com";
-    let spec = c.api.get(path)?["spec"].take();
-    c.install(&["deviceClasses.skip={mig.nvidia.com}"])?;
+    let spec = cluster.api.get(path)?["spec"].take();
+    cluster.install(&["deviceClasses.skip={mig.nvidia.com}"])?;
     let metadata = json!({"name": "mig.nvidia.com", "annotations": {"meta.helm.sh/release-name": "nvidia"}});
-    c.api.create("/apis/resource.k8s.io/v1/deviceclasses", &json!({"metadata": metadata, "spec": spec}))?;
-    c.install(&[])?;
-    ensure!(c.api.get(path)?["metadata"]["annotations"]["meta.helm.sh/release-name"] == "nvidia");
-    c.api.delete(path)?;
-    c.install(&[])?;
-    c.api.get(path).map(drop)
+    cluster.api.create("/apis/resource.k8s.io/v1/deviceclasses", &json!({"metadata": metadata, "spec": spec}))?;
+    cluster.install(&[])?;
+    ensure!(cluster.api.get(path)?["metadata"]["annotations"]["meta.helm.sh/release-name"] == "nvidia");
+    cluster.api.delete(path)?;
+    cluster.install(&[])?;
+    cluster.api.get(path).map(drop)
 }
 
-fn the_chart_runs_under_pod_security_in_another_kubelet_folder(c: &Cluster) -> Result<()> {
-    let refused = c.kubectl(&["run", "root", "-n", "kube-public", "--image=none", "--dry-run=server"]);
+fn the_chart_runs_under_pod_security_in_another_kubelet_folder(cluster: &Cluster) -> Result<()> {
+    let refused = cluster.kubectl(&["run", "root", "-n", "kube-public", "--image=none", "--dry-run=server"]);
     ensure!(refused.as_ref().is_err_and(|error| error.to_string().contains("violates PodSecurity")), "{refused:?}");
-    c.submit("a", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.running("a")?;
-    holds!(c.shell("test ! -e /var/lib/kubelet/plugins; ls /var/lib/k0s/kubelet/plugins")?.trim() == DRIVER)
+    cluster.submit("a", &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.running("a")?;
+    holds!(cluster.shell("test ! -e /var/lib/kubelet/plugins; ls /var/lib/k0s/kubelet/plugins")?.trim() == DRIVER)
 }

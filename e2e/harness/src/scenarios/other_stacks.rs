@@ -14,28 +14,28 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn pod(c: &Cluster, name: &str, annotations: Value, limits: Value) -> Value {
+fn pod(cluster: &Cluster, name: &str, annotations: Value, limits: Value) -> Value {
     let mut pod = workloads::pod(name, Value::Null);
     pod["metadata"]["annotations"] = annotations;
     pod["spec"]["containers"][0]["resources"] = json!({"limits": limits});
-    pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": c.node()});
+    pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
     pod
 }
 
-fn other_stacks_annotations_are_obeyed_or_named(c: &Cluster) -> Result<()> {
+fn other_stacks_annotations_are_obeyed_or_named(cluster: &Cluster) -> Result<()> {
     for (key, value) in [
         ("nvidia.com/nouse-gputype", "T4"),
         ("tessera.dev/gpu-model", "H100"),
         ("tessera.dev/placement", "spread"),
         ("tessera.dev/opportunistic", "evict"),
     ] {
-        let early = pod(c, "early", json!({key: value}), json!({"nvidia.com/gpu": 1}));
-        let said = c.answer_for_pod("apply --dry-run=server", early)?;
+        let early = pod(cluster, "early", json!({key: value}), json!({"nvidia.com/gpu": 1}));
+        let said = cluster.answer_for_pod("apply --dry-run=server", early)?;
         ensure!(said.contains("label the namespace tessera.dev/translate"), "{key}: {said}");
     }
 
-    c.translate("default", true)?;
-    let h100 = c.gpu_node(c.node())?["gpus"][0]["uuid"].take();
+    cluster.translate("default", true)?;
+    let h100 = cluster.gpu_node(cluster.node())?["gpus"][0]["uuid"].take();
     let share = json!({"nvidia.com/gpumem": 2000});
     // Packing alone would put them all on the T4.
     for (name, annotations, limits, expected) in [
@@ -45,32 +45,38 @@ fn other_stacks_annotations_are_obeyed_or_named(c: &Cluster) -> Result<()> {
         ("names-h100", json!({"nvidia.com/use-gpuuuid": h100}), &share, ["H100", "\n2000"]),
         ("kai", json!({"gpu-memory": "3000", "nvidia.com/use-gputype": "H100"}), &json!({}), ["H100", "\n3000"]),
     ] {
-        let said = c.answer_for_pod("apply", pod(c, name, annotations, limits.clone()))?;
-        c.running(name)?;
-        let seen =
-            c.exec(name, "", "nvidia-smi -L; nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits")?;
+        let said = cluster.answer_for_pod("apply", pod(cluster, name, annotations, limits.clone()))?;
+        cluster.running(name)?;
+        let seen = cluster.exec(
+            name,
+            "",
+            "nvidia-smi -L; nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits",
+        )?;
         ensure!(
             expected.iter().all(|words| seen.contains(words)) && !said.contains("Warning"),
             "{name} sees {seen}; {said}"
         );
     }
 
-    let volcano = pod(c, "volcano", json!({}), json!({"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 2000}));
+    let volcano =
+        pod(cluster, "volcano", json!({}), json!({"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 2000}));
     for command in ["apply", "gpu lint"] {
-        let said = c.answer_for_pod(command, volcano.clone())?;
+        let said = cluster.answer_for_pod(command, volcano.clone())?;
         ensure!(said.contains("not translated; write nvidia.com/gpumem"), "{command}: {said}");
     }
-    c.says("gpu why", &["default/volcano", "write nvidia.com/gpumem"])?;
+    cluster.says("gpu why", &["default/volcano", "write nvidia.com/gpumem"])?;
 
-    let said =
-        c.answer_for_pod("apply", pod(c, "none", json!({}), json!({"nvidia.com/gpu": 0, "nvidia.com/gpumem": 2000})))?;
+    let said = cluster.answer_for_pod(
+        "apply",
+        pod(cluster, "none", json!({}), json!({"nvidia.com/gpu": 0, "nvidia.com/gpumem": 2000})),
+    )?;
     ensure!(said.contains("the container gets no GPU"), "{said}");
-    c.running("none").map(drop)
+    cluster.running("none").map(drop)
 }
 
-fn a_limit_range_holds_and_a_pod_can_be_applied_again(c: &Cluster) -> Result<()> {
-    c.translate("default", true)?;
-    let mut asking = pod(c, "asking", json!({"tessera.dev/cuda-version": "12.4"}), json!({"nvidia.com/gpu": 1}));
+fn a_limit_range_holds_and_a_pod_can_be_applied_again(cluster: &Cluster) -> Result<()> {
+    cluster.translate("default", true)?;
+    let mut asking = pod(cluster, "asking", json!({"tessera.dev/cuda-version": "12.4"}), json!({"nvidia.com/gpu": 1}));
     asking["spec"]["tolerations"] = json!([{"key": "team", "operator": "Exists"}]);
     let linux = json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": ["linux"]}]});
     asking["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
@@ -80,26 +86,27 @@ fn a_limit_range_holds_and_a_pod_can_be_applied_again(c: &Cluster) -> Result<()>
     one_line["spec"]["containers"][0]["resources"] = json!({});
     for manifest in [&asking, &one_line] {
         for command in ["apply", "apply", "apply --server-side --force-conflicts"] {
-            let said = c.answer_for_pod(command, manifest.clone())?;
+            let said = cluster.answer_for_pod(command, manifest.clone())?;
             ensure!(!said.contains("[exit"), "{command}: {said}");
         }
     }
     asking["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = 2.into();
-    ensure!(c.answer_for_pod("apply", asking)?.contains("pod updates may not change"));
-    ensure!(c.sees("asking")?.len() == 1);
+    ensure!(cluster.answer_for_pod("apply", asking)?.contains("pod updates may not change"));
+    ensure!(cluster.sees("asking")?.len() == 1);
 
     // The maximum is also the default.
     let ranges = "/api/v1/namespaces/default/limitranges";
     let spec = json!({"limits": [{"type": "Container", "max": {"nvidia.com/gpu": 1}}]});
-    c.api.create(ranges, &json!({"metadata": {"name": "one"}, "spec": spec}))?;
-    let create = |name: &str, limits| c.api.create(&collection("pods", name), &pod(c, name, json!({}), limits));
+    cluster.api.create(ranges, &json!({"metadata": {"name": "one"}, "spec": spec}))?;
+    let create =
+        |name: &str, limits| cluster.api.create(&collection("pods", name), &pod(cluster, name, json!({}), limits));
     let refused = create("over", json!({"nvidia.com/gpu": 2}));
     let within = create("within", json!({"nvidia.com/gpu": 1})).and_then(|_| create("default", json!({})));
-    c.api.delete(ranges)?;
+    cluster.api.delete(ranges)?;
     within?;
     ensure!(
         refused.as_ref().is_err_and(|error| format!("{error:#}").contains("LimitRange one allows 1")),
         "{refused:?}"
     );
-    holds!(c.sees("within")?.len() == 1 && c.sees("default")?.len() == 1)
+    holds!(cluster.sees("within")?.len() == 1 && cluster.sees("default")?.len() == 1)
 }

@@ -23,52 +23,54 @@ fn small_share() -> Value {
 }
 
 /// The API server keeps `parameters` byte for byte, and takes a patch that spells them anew for a change of the spec.
-fn create_claim_with_spaces(c: &Cluster, name: &str) -> Result<()> {
+fn create_claim_with_spaces(cluster: &Cluster, name: &str) -> Result<()> {
     let claim = json!({"metadata": {"name": name}, "spec": {"devices": small_share()}});
     let request = http::Request::post(collection("resourceclaims", name))
         .header("content-type", "application/json")
         .body(serde_json::to_vec_pretty(&claim)?)?;
-    c.api.runtime.block_on(c.api.client.request_text(request))?;
+    cluster.api.runtime.block_on(cluster.api.client.request_text(request))?;
     Ok(())
 }
 
-fn a_share_runs_however_its_json_is_spelt(c: &Cluster) -> Result<()> {
-    create_claim_with_spaces(c, "admitted")?;
-    c.without_controller(|| create_claim_with_spaces(c, "unseen"))?;
+fn a_share_runs_however_its_json_is_spelt(cluster: &Cluster) -> Result<()> {
+    create_claim_with_spaces(cluster, "admitted")?;
+    cluster.without_controller(|| create_claim_with_spaces(cluster, "unseen"))?;
     let names = ["admitted", "unseen"];
     for name in names {
-        c.api.create(&collection("pods", name), &pod(name, json!([{"name": "gpu", "resourceClaimName": name}])))?;
+        cluster
+            .api
+            .create(&collection("pods", name), &pod(name, json!([{"name": "gpu", "resourceClaimName": name}])))?;
     }
-    names.into_iter().try_for_each(|name| holds!(c.sees(name)?.len() == 1))
+    names.into_iter().try_for_each(|name| holds!(cluster.sees(name)?.len() == 1))
 }
 
-fn a_refused_write_is_told_to_the_pod_and_tried_again(c: &Cluster) -> Result<()> {
+fn a_refused_write_is_told_to_the_pod_and_tried_again(cluster: &Cluster) -> Result<()> {
     let quota = format!("{NAMESPACE}/no-holders");
-    c.set_quota(&quota, json!({"count/resourceclaims.resource.k8s.io": "0"}))?;
+    cluster.set_quota(&quota, json!({"count/resourceclaims.resource.k8s.io": "0"}))?;
     eventually("the quota to refuse claims", || {
         let claim = json!({"metadata": {"name": "trial"}, "spec": {"devices": small_share()}});
-        let made = c.api.create(&format!("{}?dryRun=All", collection("resourceclaims", &quota)), &claim);
+        let made = cluster.api.create(&format!("{}?dryRun=All", collection("resourceclaims", &quota)), &claim);
         holds!(made.is_err_and(|error| format!("{error:#}").contains("exceeded quota")))
     })?;
-    c.submit("share", &small_share())?;
-    let message = c.hindered_by("share", "WriteRefused")?;
+    cluster.submit("share", &small_share())?;
+    let message = cluster.hindered_by("share", "WriteRefused")?;
     ensure!(message.contains("exceeded quota: no-holders"), "{message}");
-    c.api.delete(&path("resourcequotas", &quota))?;
-    holds!(c.sees("share")?.len() == 1)
+    cluster.api.delete(&path("resourcequotas", &quota))?;
+    holds!(cluster.sees("share")?.len() == 1)
 }
 
-fn a_deleted_lease_is_made_again(c: &Cluster) -> Result<()> {
-    c.api.delete(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/tessera-controller"))?;
+fn a_deleted_lease_is_made_again(cluster: &Cluster) -> Result<()> {
+    cluster.api.delete(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/tessera-controller"))?;
     // The old leader could serve a pod in the moments before it notices.
-    eventually("a new Lease with a holder", || c.leader())?;
-    c.submit("share", &small_share())?;
-    holds!(c.sees("share")?.len() == 1)
+    eventually("a new Lease with a holder", || cluster.leader())?;
+    cluster.submit("share", &small_share())?;
+    holds!(cluster.sees("share")?.len() == 1)
 }
 
-fn a_deleted_certificate_is_made_again(c: &Cluster) -> Result<()> {
-    c.api.delete(&path("secrets", &format!("{NAMESPACE}/tessera-webhook-tls")))?;
+fn a_deleted_certificate_is_made_again(cluster: &Cluster) -> Result<()> {
+    cluster.api.delete(&path("secrets", &format!("{NAMESPACE}/tessera-webhook-tls")))?;
     // That ends with a wait until the new replicas are ready and a pod gets the gate.
-    c.without_controller(|| Ok(()))?;
-    c.submit("share", &small_share())?;
-    holds!(c.sees("share")?.len() == 1)
+    cluster.without_controller(|| Ok(()))?;
+    cluster.submit("share", &small_share())?;
+    holds!(cluster.sees("share")?.len() == 1)
 }

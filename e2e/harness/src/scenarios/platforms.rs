@@ -23,20 +23,22 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn run_a_share(c: &Cluster, name: &str) -> Result<()> {
-    c.submit(name, &share(json!({"memory": "1Gi"}), &[]))?;
-    c.running(name)?;
-    holds!(by_controller(&c.claim_of(name)?))
+fn run_a_share(cluster: &Cluster, name: &str) -> Result<()> {
+    cluster.submit(name, &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.running(name)?;
+    holds!(by_controller(&cluster.claim_of(name)?))
 }
 
-fn uninstall(c: &Cluster, helm: &str) -> Result<()> {
-    c.command(helm).args(["uninstall", "tessera", "--wait", "-n", NAMESPACE]).output_of()?;
-    eventually("the pods to go", || holds!(c.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods"))?.is_empty()))
+fn uninstall(cluster: &Cluster, helm: &str) -> Result<()> {
+    cluster.command(helm).args(["uninstall", "tessera", "--wait", "-n", NAMESPACE]).output_of()?;
+    eventually("the pods to go", || {
+        holds!(cluster.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods"))?.is_empty())
+    })
 }
 
 /// Argo CD renders with no access to the cluster, runs no hook of an uninstall, and leaves Leases out.
-fn rendered(c: &Cluster, values: &[&str]) -> Result<String> {
-    let mut helm = c.chart_command("helm3", &["template", "--no-hooks", "--kube-version=1.34.3"], values);
+fn rendered(cluster: &Cluster, values: &[&str]) -> Result<String> {
+    let mut helm = cluster.chart_command("helm3", &["template", "--no-hooks", "--kube-version=1.34.3"], values);
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&helm.env("KUBECONFIG", "/dev/null").output_of()?)?;
     objects.retain(|object| object["kind"] != "Lease");
     Ok(json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string())
@@ -56,25 +58,25 @@ fn drift(path: &str, wanted: &Value, live: &Value) -> Vec<String> {
     }
 }
 
-fn applied_as_argo_cd_does_it_shows_no_drift(c: &Cluster) -> Result<()> {
+fn applied_as_argo_cd_does_it_shows_no_drift(cluster: &Cluster) -> Result<()> {
     let values = [
         "authentication.metrics=true",
         "flowControl.enabled=true",
         "networkPolicy.enabled=true",
         "networkPolicy.apiServer[0].ipBlock.cidr=203.0.113.1/32",
     ];
-    let manifest = rendered(c, &values)?;
-    let kubectl = |words: &[&str]| c.command("kubectl").args(words).args(["-f", "-"]).output_with(&manifest);
+    let manifest = rendered(cluster, &values)?;
+    let kubectl = |words: &[&str]| cluster.command("kubectl").args(words).args(["-f", "-"]).output_with(&manifest);
     let containers = || {
-        let pods = c.api.list("/api/v1/pods")?;
+        let pods = cluster.api.list("/api/v1/pods")?;
         anyhow::Ok(Value::from_iter(
             pods.iter().map(|pod| pod["status"]["containerStatuses"][0]["containerID"].clone()),
         ))
     };
-    uninstall(c, "helm")?;
+    uninstall(cluster, "helm")?;
     kubectl(&["apply"])?;
-    c.wait_until_serving()?;
-    run_a_share(c, "first")?;
+    cluster.wait_until_serving()?;
+    run_a_share(cluster, "first")?;
 
     let before = containers()?;
     for way in [
@@ -82,42 +84,42 @@ fn applied_as_argo_cd_does_it_shows_no_drift(c: &Cluster) -> Result<()> {
         &["apply"],
         &["apply", "--server-side", "--force-conflicts", "--field-manager=argocd-controller"],
     ] {
-        ensure!(rendered(c, &values)? == manifest, "the chart does not render the same twice");
+        ensure!(rendered(cluster, &values)? == manifest, "the chart does not render the same twice");
         kubectl(way)?;
         let live: Value = kubectl(&["get", "-o", "json"])?.parse()?;
         let differences = drift("", &manifest.parse::<Value>()?["items"], &live["items"]);
         ensure!(differences.is_empty(), "{differences:#?}");
     }
-    c.says("gpu doctor", &["0 errors, 0 warnings"])?;
+    cluster.says("gpu doctor", &["0 errors, 0 warnings"])?;
     ensure!(manifest.matches("admissions.enforcer/disabled").count() == 2, "AKS would change the webhooks");
     ensure!(containers()? == before, "a container was restarted");
-    run_a_share(c, "second")?;
+    run_a_share(cluster, "second")?;
 
-    c.clear()?;
-    eventually("the holders to go", || holds!(c.holders()?.is_empty()))?;
-    c.chart_command("helm", &["install", "--take-ownership", "--force-conflicts"], &values).output_of()?;
-    uninstall(c, "helm")?;
-    c.install(&[])
+    cluster.clear()?;
+    eventually("the holders to go", || holds!(cluster.holders()?.is_empty()))?;
+    cluster.chart_command("helm", &["install", "--take-ownership", "--force-conflicts"], &values).output_of()?;
+    uninstall(cluster, "helm")?;
+    cluster.install(&[])
 }
 
-fn helm_3_installs_upgrades_and_uninstalls(c: &Cluster) -> Result<()> {
-    uninstall(c, "helm")?;
-    c.chart_command("helm3", &["install", "--wait"], &[]).output_of()?;
-    c.wait_until_serving()?;
-    run_a_share(c, "first")?;
-    let container = c.running("first")?["status"]["containerStatuses"][0]["containerID"].take();
-    c.chart_command("helm3", &["upgrade", "--wait"], &["image.tag=next"]).output_of()?;
-    c.wait_until_serving()?;
-    run_a_share(c, "second")?;
-    ensure!(c.running("first")?["status"]["containerStatuses"][0]["containerID"] == container);
-    c.clear()?;
-    uninstall(c, "helm3")?;
-    c.install(&[])
+fn helm_3_installs_upgrades_and_uninstalls(cluster: &Cluster) -> Result<()> {
+    uninstall(cluster, "helm")?;
+    cluster.chart_command("helm3", &["install", "--wait"], &[]).output_of()?;
+    cluster.wait_until_serving()?;
+    run_a_share(cluster, "first")?;
+    let container = cluster.running("first")?["status"]["containerStatuses"][0]["containerID"].take();
+    cluster.chart_command("helm3", &["upgrade", "--wait"], &["image.tag=next"]).output_of()?;
+    cluster.wait_until_serving()?;
+    run_a_share(cluster, "second")?;
+    ensure!(cluster.running("first")?["status"]["containerStatuses"][0]["containerID"] == container);
+    cluster.clear()?;
+    uninstall(cluster, "helm3")?;
+    cluster.install(&[])
 }
 
 /// OpenShift's `restricted-v2` takes no user ID but the namespace's own and nothing of the host. Any other pod's account
 /// must be allowed to use `privileged`.
-fn impose_security_context_constraints(c: &Cluster) -> Result<()> {
+fn impose_security_context_constraints(cluster: &Cluster) -> Result<()> {
     let is_restricted = "!object.spec.?hostPID.orValue(false) && !object.spec.?hostNetwork.orValue(false) \
         && !object.spec.?volumes.orValue([]).exists(volume, has(volume.hostPath)) \
         && object.spec.containers.all(c, !c.?securityContext.?privileged.orValue(false) \
@@ -129,103 +131,112 @@ fn impose_security_context_constraints(c: &Cluster) -> Result<()> {
     let validation =
         json!({"expression": format!("({is_restricted}) || {may_be_privileged}"), "message": "no SCC admits it"});
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
-    c.api.create(POLICIES, &json!({"metadata": {"name": "scc"}, "spec": spec}))?;
+    cluster.api.create(POLICIES, &json!({"metadata": {"name": "scc"}, "spec": spec}))?;
     let binding = json!({"policyName": "scc", "validationActions": ["Deny"]});
-    c.api.create(BINDINGS, &json!({"metadata": {"name": "scc"}, "spec": binding})).map(drop)
+    cluster.api.create(BINDINGS, &json!({"metadata": {"name": "scc"}, "spec": binding})).map(drop)
 }
 
 /// The strict profile has GKE's rule for critical pods.
-fn pods_are_admitted_under_the_rules_of_openshift_and_gke(c: &Cluster) -> Result<()> {
+fn pods_are_admitted_under_the_rules_of_openshift_and_gke(cluster: &Cluster) -> Result<()> {
     let is_refused = |namespace: &str, spec: &Value, words: &str| {
         let pod = json!({"metadata": {"name": "trial"}, "spec": spec});
-        let answer = c.api.create(&format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), &pod);
+        let answer = cluster.api.create(&format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), &pod);
         holds!(answer.as_ref().is_err_and(|error| format!("{error:#}").contains(words)), "{answer:?}")
     };
     let critical =
         json!({"containers": [{"name": "main", "image": "none"}], "priorityClassName": "system-node-critical"});
     is_refused("default", &critical, "insufficient quota")?;
-    impose_security_context_constraints(c)?;
+    impose_security_context_constraints(cluster)?;
     for name in ["tessera-controller", "tessera-kubelet-plugin", "tessera-mps"] {
-        eventually("the constraints", || is_refused(NAMESPACE, &c.own_pods(name)?[0]["spec"], "no SCC admits it"))?;
+        eventually("the constraints", || {
+            is_refused(NAMESPACE, &cluster.own_pods(name)?[0]["spec"], "no SCC admits it")
+        })?;
     }
 
     let values = ["podSecurity.openShift=true", "autoscaler.placeholders=true", "imagePullSecrets[0].name=registry"];
-    let found_out = c
+    let found_out = cluster
         .chart_command("helm", &["template", "--kube-version=1.34.3", "--api-versions=security.openshift.io/v1"], &[])
         .output_of()?;
-    ensure!(found_out == c.chart_command("helm", &["template", "--kube-version=1.34.3"], &values[..1]).output_of()?);
-    c.install(&values)?;
-    c.restart_plugins()?;
-    c.says("gpu doctor --smoke", &["CUDA made a context"])?;
-    let events = c.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/events"))?;
+    ensure!(
+        found_out == cluster.chart_command("helm", &["template", "--kube-version=1.34.3"], &values[..1]).output_of()?
+    );
+    cluster.install(&values)?;
+    cluster.restart_plugins()?;
+    cluster.says("gpu doctor --smoke", &["CUDA made a context"])?;
+    let events = cluster.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/events"))?;
     let is_of_smoke = |event: &&Value| text(&event["involvedObject"]["name"]).starts_with("tessera-smoke");
     ensure!(
         events.iter().filter(is_of_smoke).any(|event| text(&event["message"]).contains("(registry)")),
         "the smoke pod had no pull secret"
     );
 
-    c.submit("all", &whole(4))?;
-    c.running("all")?;
-    c.submit("waiting", &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.submit("all", &whole(4))?;
+    cluster.running("all")?;
+    cluster.submit("waiting", &share(json!({"memory": "1Gi"}), &[]))?;
     let placeholder = eventually("a placeholder", || {
-        c.api
+        cluster
+            .api
             .list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}"))?
             .pop()
             .context("none")
     })?;
     ensure!(placeholder["spec"]["imagePullSecrets"] == json!([{"name": "registry"}]));
-    c.end("all")?;
-    c.running("waiting")?;
-    c.clear()?;
-    [BINDINGS, POLICIES].iter().try_for_each(|collection| c.api.delete(&format!("{collection}/scc")))
+    cluster.end("all")?;
+    cluster.running("waiting")?;
+    cluster.clear()?;
+    [BINDINGS, POLICIES].iter().try_for_each(|collection| cluster.api.delete(&format!("{collection}/scc")))
 }
 
-fn callers_can_be_made_to_authenticate(c: &Cluster) -> Result<()> {
+fn callers_can_be_made_to_authenticate(cluster: &Cluster) -> Result<()> {
     let authority = |file: &str| {
-        anyhow::Ok(format!("authentication.webhookClientCA={}", std::fs::read_to_string(c.machine.state.join(file))?))
+        anyhow::Ok(format!(
+            "authentication.webhookClientCA={}",
+            std::fs::read_to_string(cluster.machine.state.join(file))?
+        ))
     };
     let ports = "controller.webhookPort=10250,controller.metricsPort=9401,kubeletPlugin.metricsPort=10250";
-    c.install(&[ports, "authentication.metrics=true", &authority("pki/webhook-client.crt")?])?;
+    cluster.install(&[ports, "authentication.metrics=true", &authority("pki/webhook-client.crt")?])?;
     for number in 0..4 {
-        run_a_share(c, &format!("share-{number}"))?;
+        run_a_share(cluster, &format!("share-{number}"))?;
     }
-    c.says("gpu top", &["share-3"])?;
+    cluster.says("gpu top", &["share-3"])?;
 
     let is_unauthorized = |pod: &str, path: &str| {
-        let answer = c.api.get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}/proxy{path}"));
+        let answer = cluster.api.get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{pod}/proxy{path}"));
         holds!(answer.as_ref().is_err_and(|error| format!("{error:#}").contains("401")), "{pod}{path}: {answer:?}")
     };
-    for pod in c.own_pods("tessera-controller")? {
+    for pod in cluster.own_pods("tessera-controller")? {
         let name = text(&pod["metadata"]["name"]);
         is_unauthorized(&format!("https:{name}:10250"), "/ledger")?;
         is_unauthorized(&format!("{name}:9401"), "/metrics")?;
-        let log = c.kubectl(&["logs", "-n", NAMESPACE, name])?;
+        let log = cluster.kubectl(&["logs", "-n", NAMESPACE, name])?;
         ensure!(!log.contains("forwarding a review"), "{log}");
     }
-    let plugin = format!("{}:10250", text(&c.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]));
+    let plugin = format!("{}:10250", text(&cluster.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]));
     ["/metrics", tessera_api::activity::PATH].iter().try_for_each(|path| is_unauthorized(&plugin, path))?;
-    c.clear()?;
+    cluster.clear()?;
 
     // The API server has no certificate from this one.
-    c.upgrade(&[&authority("pki/apiserver.crt")?])?;
+    cluster.upgrade(&[&authority("pki/apiserver.crt")?])?;
     eventually("the leader to notice", || {
-        let metrics =
-            c.api.get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}:9400/proxy/metrics", c.leader()?))?;
+        let metrics = cluster
+            .api
+            .get_text(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}:9400/proxy/metrics", cluster.leader()?))?;
         holds!(
             metrics.lines().any(|line| line.starts_with("tessera_webhooks_reachable") && line.ends_with(" 0.0")),
             "{metrics}"
         )
     })?;
-    c.says("gpu doctor", &["must have a client certificate"])?;
-    c.install(&[])
+    cluster.says("gpu doctor", &["must have a client certificate"])?;
+    cluster.install(&[])
 }
 
-fn counters_can_be_turned_off(c: &Cluster) -> Result<()> {
+fn counters_can_be_turned_off(cluster: &Cluster) -> Result<()> {
     let has_counters =
-        || anyhow::Ok(c.slices(c.node())?.iter().any(|slice| !slice["spec"]["sharedCounters"].is_null()));
+        || anyhow::Ok(cluster.slices(cluster.node())?.iter().any(|slice| !slice["spec"]["sharedCounters"].is_null()));
     ensure!(has_counters()?);
-    c.install(&["kubeletPlugin.counters=Off"])?;
+    cluster.install(&["kubeletPlugin.counters=Off"])?;
     eventually("the counters to go", || holds!(!has_counters()?))?;
-    c.submit("slice", &tessera_allocator::requests::slice("1g.10gb"))?;
-    c.running("slice").map(drop)
+    cluster.submit("slice", &tessera_allocator::requests::slice("1g.10gb"))?;
+    cluster.running("slice").map(drop)
 }

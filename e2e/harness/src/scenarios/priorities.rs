@@ -20,25 +20,25 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-pub fn apply_example(c: &Cluster, file: &str) -> Result<()> {
-    c.kubectl(&["apply", "-f", &c.machine.repo.join(EXAMPLES).join(file).to_string_lossy()]).map(drop)
+pub fn apply_example(cluster: &Cluster, file: &str) -> Result<()> {
+    cluster.kubectl(&["apply", "-f", &cluster.machine.repo.join(EXAMPLES).join(file).to_string_lossy()]).map(drop)
 }
 
 /// The steps of docs/urgent-work.md. The Job allows no failure, so its second pod shows that the first had the condition
 /// `DisruptionTarget`.
-fn urgent_work_preempts_once_that_is_turned_on(c: &Cluster) -> Result<()> {
-    apply_example(c, "priority.yaml")?;
-    apply_example(c, "batch.yaml")?;
-    let batch = c.pod_labelled("app=batch", is_ready)?;
-    apply_example(c, "urgent.yaml")?;
-    let urgent = text(&c.pods_of("urgent", 1)?[0]["metadata"]["name"]).to_owned();
-    c.says("gpu why job/urgent", &["Evicting 1 pod of a lower priority", "controller.preemption to On"])?;
-    ensure!(is_ready(&c.pod(&batch)?));
+fn urgent_work_preempts_once_that_is_turned_on(cluster: &Cluster) -> Result<()> {
+    apply_example(cluster, "priority.yaml")?;
+    apply_example(cluster, "batch.yaml")?;
+    let batch = cluster.pod_labelled("app=batch", is_ready)?;
+    apply_example(cluster, "urgent.yaml")?;
+    let urgent = text(&cluster.pods_of("urgent", 1)?[0]["metadata"]["name"]).to_owned();
+    cluster.says("gpu why job/urgent", &["Evicting 1 pod of a lower priority", "controller.preemption to On"])?;
+    ensure!(is_ready(&cluster.pod(&batch)?));
 
-    c.install(&PREEMPTING)?;
-    c.told(&batch, &["GpuPreempted", &urgent])?;
-    c.logged(&urgent, "H100")?;
-    ensure!(c.pod_labelled("app=batch", is_ready)? != batch);
+    cluster.install(&PREEMPTING)?;
+    cluster.told(&batch, &["GpuPreempted", &urgent])?;
+    cluster.logged(&urgent, "H100")?;
+    ensure!(cluster.pod_labelled("app=batch", is_ready)? != batch);
     Ok(())
 }
 
@@ -46,45 +46,45 @@ fn is_being_evicted(pod: &Value) -> bool {
     items(&pod["status"]["conditions"]).iter().any(|condition| condition["type"] == "DisruptionTarget")
 }
 
-fn preemption_heeds_budgets_and_outlives_its_leader(c: &Cluster) -> Result<()> {
-    c.install(&PREEMPTING)?;
-    apply_example(c, "priority.yaml")?;
+fn preemption_heeds_budgets_and_outlives_its_leader(cluster: &Cluster) -> Result<()> {
+    cluster.install(&PREEMPTING)?;
+    apply_example(cluster, "priority.yaml")?;
     let names = ["spared", "first", "second"];
     for name in names {
-        c.submit_with(name, &whole(1), |pod| {
+        cluster.submit_with(name, &whole(1), |pod| {
             pod["metadata"]["labels"] = json!({"app": "web"});
             // It ends when the scenario lets it, so that the leader can go meanwhile.
             pod["spec"]["containers"][0]["command"][2] =
                 "trap '' TERM; until [ -e /dev/shm/end ]; do sleep 1; done".into();
             pod["spec"]["terminationGracePeriodSeconds"] = if name == "spared" { 1 } else { 600 }.into();
         })?;
-        c.running(name)?;
+        cluster.running(name)?;
     }
     let spec = json!({"minAvailable": 2, "selector": {"matchLabels": {"app": "web"}}});
-    c.api.create(BUDGETS, &json!({"metadata": {"name": "web"}, "spec": spec}))?;
+    cluster.api.create(BUDGETS, &json!({"metadata": {"name": "web"}, "spec": spec}))?;
     eventually("the budget's status", || {
-        holds!(c.api.get(&format!("{BUDGETS}/web"))?["status"]["disruptionsAllowed"] == 1)
+        holds!(cluster.api.get(&format!("{BUDGETS}/web"))?["status"]["disruptionsAllowed"] == 1)
     })?;
     let urgent = |pod: &mut Value| pod["spec"]["priorityClassName"] = "urgent".into();
-    c.submit_with("other/urgent", &whole(2), urgent)?;
-    c.told("other/urgent", &["a PodDisruptionBudget protects them"])?;
-    let evicted = || names.iter().map(|name| Ok(is_being_evicted(&c.pod(name)?))).collect::<Result<Vec<bool>>>();
+    cluster.submit_with("other/urgent", &whole(2), urgent)?;
+    cluster.told("other/urgent", &["a PodDisruptionBudget protects them"])?;
+    let evicted = || names.iter().map(|name| Ok(is_being_evicted(&cluster.pod(name)?))).collect::<Result<Vec<bool>>>();
     ensure!(evicted()? == [false; 3]);
 
-    c.api.patch(&format!("{BUDGETS}/web"), &json!({"spec": {"minAvailable": 1}}))?;
+    cluster.api.patch(&format!("{BUDGETS}/web"), &json!({"spec": {"minAvailable": 1}}))?;
     eventually("two victims", || holds!(evicted()? == [false, true, true], "{:?}", evicted()))?;
-    c.told("first", &["GpuPreempted", "a pod of another namespace"])?;
-    c.api.delete(&format!("{BUDGETS}/web"))?;
+    cluster.told("first", &["GpuPreempted", "a pod of another namespace"])?;
+    cluster.api.delete(&format!("{BUDGETS}/web"))?;
 
-    let leader = c.leader()?;
-    c.api.delete(&path("pods", &format!("{NAMESPACE}/{leader}")))?;
-    c.told("other/urgent", &["pods are ending"])?;
-    c.submit("replacement", &share(json!({"memory": "1Gi"}), &[]))?;
-    c.exec("first", "", ": >/dev/shm/end")?;
-    c.gone("first")?;
-    c.hindered_by("replacement", "Saved")?;
-    c.exec("second", "", ": >/dev/shm/end")?;
-    ensure!(c.sees("other/urgent")?.len() == 2);
-    ensure!(is_ready(&c.pod("spared")?), "the new leader took a further victim");
-    c.wait_until_serving()
+    let leader = cluster.leader()?;
+    cluster.api.delete(&path("pods", &format!("{NAMESPACE}/{leader}")))?;
+    cluster.told("other/urgent", &["pods are ending"])?;
+    cluster.submit("replacement", &share(json!({"memory": "1Gi"}), &[]))?;
+    cluster.exec("first", "", ": >/dev/shm/end")?;
+    cluster.gone("first")?;
+    cluster.hindered_by("replacement", "Saved")?;
+    cluster.exec("second", "", ": >/dev/shm/end")?;
+    ensure!(cluster.sees("other/urgent")?.len() == 2);
+    ensure!(is_ready(&cluster.pod("spared")?), "the new leader took a further victim");
+    cluster.wait_until_serving()
 }

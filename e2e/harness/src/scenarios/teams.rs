@@ -20,81 +20,82 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn set_teams(c: &Cluster, teams: [Option<&str>; 2]) -> Result<()> {
+fn set_teams(cluster: &Cluster, teams: [Option<&str>; 2]) -> Result<()> {
     ["default", "other"].iter().zip(teams).try_for_each(|(namespace, team)| {
-        c.api
+        cluster
+            .api
             .patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": {"team": team}}}))
             .map(drop)
     })
 }
 
-fn running(c: &Cluster, namespace: &str, count: usize) -> Result<()> {
+fn running(cluster: &Cluster, namespace: &str, count: usize) -> Result<()> {
     eventually(&format!("{count} running pods in {namespace}"), || {
-        let pods = c.api.list(&collection("pods", &format!("{namespace}/")))?;
+        let pods = cluster.api.list(&collection("pods", &format!("{namespace}/")))?;
         let ready = pods.iter().filter(|pod| is_ready(pod)).count();
-        holds!(ready == count, "there are {ready}: {}", output(c, "gpu why -A")?)
+        holds!(ready == count, "there are {ready}: {}", output(cluster, "gpu why -A")?)
     })
 }
 
 /// The steps of docs/teams.md, and then borrowed work under a disruption budget.
-fn a_team_borrows_idle_gpus_and_gives_them_back(c: &Cluster) -> Result<()> {
-    c.set_quota("old", json!({"requests.nvidia.com/gpu": "9"}))?;
-    set_teams(c, [Some("research"), Some("serving")])?;
-    c.says(&format!("apply -f {EXAMPLES}/budgets.yaml"), &["serving"])?;
-    c.says("gpu doctor", &["leaves other forms open: default (whole GPUs, slices, shares)"])?;
-    c.says(r#"patch gpubudget serving --type=merge -p {"spec":{"limit":1}}"#, &["spec.limit", "raise it"])?;
+fn a_team_borrows_idle_gpus_and_gives_them_back(cluster: &Cluster) -> Result<()> {
+    cluster.set_quota("old", json!({"requests.nvidia.com/gpu": "9"}))?;
+    set_teams(cluster, [Some("research"), Some("serving")])?;
+    cluster.says(&format!("apply -f {EXAMPLES}/budgets.yaml"), &["serving"])?;
+    cluster.says("gpu doctor", &["leaves other forms open: default (whole GPUs, slices, shares)"])?;
+    cluster.says(r#"patch gpubudget serving --type=merge -p {"spec":{"limit":1}}"#, &["spec.limit", "raise it"])?;
 
-    c.says(&format!("apply -f {EXAMPLES}/sweep.yaml"), &["sweep"])?;
-    running(c, "default", 4)?;
-    c.says("get gpubudgets", &["research   2                    4      2          0         Ready"])?;
-    c.says(&format!("apply -n other -f {EXAMPLES}/chat.yaml"), &["chat"])?;
-    running(c, "other", 2)?;
-    running(c, "default", 3)?;
-    c.says("get events --field-selector reason=GpuPreempted", &["its team has borrowed GPUs"])?;
-    c.says("gpu status -n other", &["serving  2           3      0.76  0         0"])?;
+    cluster.says(&format!("apply -f {EXAMPLES}/sweep.yaml"), &["sweep"])?;
+    running(cluster, "default", 4)?;
+    cluster.says("get gpubudgets", &["research   2                    4      2          0         Ready"])?;
+    cluster.says(&format!("apply -n other -f {EXAMPLES}/chat.yaml"), &["chat"])?;
+    running(cluster, "other", 2)?;
+    running(cluster, "default", 3)?;
+    cluster.says("get events --field-selector reason=GpuPreempted", &["its team has borrowed GPUs"])?;
+    cluster.says("gpu status -n other", &["serving  2           3      0.76  0         0"])?;
 
     let protection = json!({"minAvailable": 4, "selector": {"matchLabels": {"app": "sweep"}}});
-    c.api.create(
+    cluster.api.create(
         "/apis/policy/v1/namespaces/default/poddisruptionbudgets",
         &json!({"metadata": {"name": "sweep"}, "spec": protection}),
     )?;
-    c.submit("other/slice", &slice("7g.80gb"))?;
-    c.told("other/slice", &["deleted only after 4 s"])?;
-    c.running("other/slice")?;
-    running(c, "default", 2)?;
+    cluster.submit("other/slice", &slice("7g.80gb"))?;
+    cluster.told("other/slice", &["deleted only after 4 s"])?;
+    cluster.running("other/slice")?;
+    running(cluster, "default", 2)?;
 
-    c.submit("other/over", &whole(2))?;
-    c.says("gpu why -n other over", &["(Budget)", "GpuBudget serving has a limit of 3, with 1.76 in use"])?;
-    c.says("gpu fit -n other 2", &["GpuBudget serving has a limit of 3"])?;
-    c.clear()?;
-    ensure!(c.api.list(GPU_BUDGETS)?.is_empty());
-    set_teams(c, [None, None])
+    cluster.submit("other/over", &whole(2))?;
+    cluster.says("gpu why -n other over", &["(Budget)", "GpuBudget serving has a limit of 3, with 1.76 in use"])?;
+    cluster.says("gpu fit -n other 2", &["GpuBudget serving has a limit of 3"])?;
+    cluster.clear()?;
+    ensure!(cluster.api.list(GPU_BUDGETS)?.is_empty());
+    set_teams(cluster, [None, None])
 }
 
 /// Two small replicas, each on a GPU of its own.
-fn scatter(c: &Cluster, is_movable: bool) -> Result<()> {
+fn scatter(cluster: &Cluster, is_movable: bool) -> Result<()> {
     let mut replica = pod("small", Value::Null);
     replica["metadata"]["annotations"] = json!({ANNOTATION_GPU: "10Gi", ANNOTATION_PLACEMENT: "spread"});
     if is_movable {
         replica["metadata"]["annotations"][ANNOTATION_MOVABLE] = "true".into();
     }
-    c.deploy(&replica, 2)?;
-    running(c, "default", 2)?;
-    c.says("gpu fit 1", &["No room now"]).map(drop)
+    cluster.deploy(&replica, 2)?;
+    running(cluster, "default", 2)?;
+    cluster.says("gpu fit 1", &["No room now"]).map(drop)
 }
 
-fn pods_are_moved_to_free_a_gpu(c: &Cluster) -> Result<()> {
-    scatter(c, false)?;
-    c.says("gpu defrag 2", &["No moves can free 2 whole GPUs", "[exit 1]"])?;
-    c.says("gpu defrag 1", &["1 move would free 1 whole GPU", "default/small-", "Nothing was changed"])?;
-    let applied = output(c, "gpu defrag 1 --apply")?;
+fn pods_are_moved_to_free_a_gpu(cluster: &Cluster) -> Result<()> {
+    scatter(cluster, false)?;
+    cluster.says("gpu defrag 2", &["No moves can free 2 whole GPUs", "[exit 1]"])?;
+    cluster.says("gpu defrag 1", &["1 move would free 1 whole GPU", "default/small-", "Nothing was changed"])?;
+    let applied = output(cluster, "gpu defrag 1 --apply")?;
     ensure!(applied.ends_with("now has room for 1 whole GPU\n"), "{applied}");
-    c.submit("large", &whole(1))?;
-    running(c, "default", 3)?;
-    c.clear()?;
+    cluster.submit("large", &whole(1))?;
+    running(cluster, "default", 3)?;
+    cluster.clear()?;
 
-    scatter(c, true)?;
-    c.submit("large", &whole(1))?;
-    running(c, "default", 3)?;
-    c.says("get events --field-selector reason=GpuMoved", &["it is movable and fits elsewhere"]).map(drop)
+    scatter(cluster, true)?;
+    cluster.submit("large", &whole(1))?;
+    running(cluster, "default", 3)?;
+    cluster.says("get events --field-selector reason=GpuMoved", &["it is movable and fits elsewhere"]).map(drop)
 }

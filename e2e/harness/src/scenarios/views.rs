@@ -32,105 +32,110 @@ fn confine(pod: &mut Value) {
     pod["spec"]["containers"][0]["securityContext"] = json!({"readOnlyRootFilesystem": true});
 }
 
-fn a_view_counts_every_way_to_allocate(c: &Cluster) -> Result<()> {
+fn a_view_counts_every_way_to_allocate(cluster: &Cluster) -> Result<()> {
     for (name, strategy) in [("sliced", "TimeSlicing"), ("mps", "MPS")] {
-        c.submit_with(name, &viewed("4Gi", strategy), confine)?;
+        cluster.submit_with(name, &viewed("4Gi", strategy), confine)?;
     }
     for name in ["sliced", "mps"] {
-        c.running(name)?;
-        ensure!(c.exec(name, "", SIZES)? == "4096\n4096\n");
+        cluster.running(name)?;
+        ensure!(cluster.exec(name, "", SIZES)? == "4096\n4096\n");
         for source in ["", "by-address", "per-thread"] {
-            let log = c.exec(name, "", &format!("cuda-probe {source} info ways"))?;
+            let log = cluster.exec(name, "", &format!("cuda-probe {source} info ways"))?;
             ensure!((3400..3700).contains(&free_of(&log, 4096)?), "the context is not counted: {log}");
             check_ways(&log)?;
         }
         for step in ["threads", "forks"] {
-            check_churn(&c.exec(name, "", &format!("cuda-probe {step}"))?)?;
+            check_churn(&cluster.exec(name, "", &format!("cuda-probe {step}"))?)?;
         }
-        ensure!(c.events(name)?.iter().all(|event| !event.contains("GpuMemoryExceeded")), "{:?}", c.events(name));
+        ensure!(
+            cluster.events(name)?.iter().all(|event| !event.contains("GpuMemoryExceeded")),
+            "{:?}",
+            cluster.events(name)
+        );
     }
     Ok(())
 }
 
-fn a_claims_processes_draw_on_one_account(c: &Cluster) -> Result<()> {
-    c.submit_with("pair", &viewed("8Gi", "TimeSlicing"), |pod| {
+fn a_claims_processes_draw_on_one_account(cluster: &Cluster) -> Result<()> {
+    cluster.submit_with("pair", &viewed("8Gi", "TimeSlicing"), |pod| {
         set_script(pod, "cuda-probe take=4Gi child wait >/tmp/log & echo $! >/tmp/pid");
         let second = container("second", "", json!([{"name": "gpu"}]));
         pod["spec"]["containers"] = json!([pod["spec"]["containers"][0], second]);
         pod["spec"]["containers"][1]["securityContext"] = json!({"runAsUser": 1000});
     })?;
-    c.submit("other/neighbour", &viewed("8Gi", "TimeSlicing"))?;
-    let takes = |pod, container| anyhow::Ok(numbers::<1>(&c.exec(pod, container, "cuda-probe take=80Gi")?, "took")?[0]);
-    ensure!(c.sees_in("pair", "main")? == c.sees("other/neighbour")?);
-    eventually("the first process", || c.exec("pair", "main", "grep 'took 4096 MiB' /tmp/log"))?;
+    cluster.submit("other/neighbour", &viewed("8Gi", "TimeSlicing"))?;
+    let takes =
+        |pod, container| anyhow::Ok(numbers::<1>(&cluster.exec(pod, container, "cuda-probe take=80Gi")?, "took")?[0]);
+    ensure!(cluster.sees_in("pair", "main")? == cluster.sees("other/neighbour")?);
+    eventually("the first process", || cluster.exec("pair", "main", "grep 'took 4096 MiB' /tmp/log"))?;
     let alone = takes("other/neighbour", "")?;
     let context = 8192 - alone;
     ensure!((400..700).contains(&context), "a share of 8192 MiB beside another gave {alone}");
     let is_beside_the_first = |got: u64| got.abs_diff(alone - 4096 - context) <= 64;
     ensure!(is_beside_the_first(takes("pair", "second")?));
 
-    let accounts = format!("{}/container/accounts", c.plugin_dir());
-    c.shell(&format!("for file in {accounts}/*; do head -c 999 /dev/urandom >$file; done"))?;
-    c.restart_plugins()?;
+    let accounts = format!("{}/container/accounts", cluster.plugin_dir());
+    cluster.shell(&format!("for file in {accounts}/*; do head -c 999 /dev/urandom >$file; done"))?;
+    cluster.restart_plugins()?;
     ensure!(is_beside_the_first(takes("pair", "second")?), "what is in an account's file must not matter");
 
     // Its child lives on.
-    c.exec("pair", "main", "kill -9 $(cat /tmp/pid)")?;
+    cluster.exec("pair", "main", "kill -9 $(cat /tmp/pid)")?;
     eventually("the killed process's part", || holds!(takes("pair", "second")? == alone))?;
 
-    c.without_plugins(|| {
-        c.shell(&format!("chmod 0 {accounts}/*"))?;
-        let log = c.exec("pair", "second", "cuda-probe take=80Gi 2>&1")?;
+    cluster.without_plugins(|| {
+        cluster.shell(&format!("chmod 0 {accounts}/*"))?;
+        let log = cluster.exec("pair", "second", "cuda-probe take=80Gi 2>&1")?;
         holds!(log.contains("only this process is counted") && numbers(&log, "took")? == [alone], "{log}")
     })?;
-    c.clear()?;
-    eventually("the accounts to go", || holds!(c.shell(&format!("ls {accounts}"))?.is_empty()))
+    cluster.clear()?;
+    eventually("the accounts to go", || holds!(cluster.shell(&format!("ls {accounts}"))?.is_empty()))
 }
 
-fn a_view_goes_to_those_who_ask_and_can_refuse_nothing(c: &Cluster) -> Result<()> {
+fn a_view_goes_to_those_who_ask_and_can_refuse_nothing(cluster: &Cluster) -> Result<()> {
     let sees = |name, size: &str, share: &str| {
-        c.running(name)?;
-        let said = c.exec(name, "", SIZES)?;
+        cluster.running(name)?;
+        let said = cluster.exec(name, "", SIZES)?;
         holds!(said == format!("{size}\n{share}\n"), "{name} sees {said}")
     };
     let ask = |name, annotations: Value, limits: Value| {
         let mut pod = pod(name, Value::Null);
         pod["metadata"]["annotations"] = annotations;
         pod["spec"]["containers"][0]["resources"] = json!({"limits": limits});
-        pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": c.node()});
-        c.api.create(&collection("pods", name), &pod)
+        pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
+        cluster.api.create(&collection("pods", name), &pod)
     };
-    c.translate("default", true)?;
+    cluster.translate("default", true)?;
     ask("one-line", json!({"tessera.dev/gpu": "10Gi"}), Value::Null)?;
     ask("hami", Value::Null, json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 3000}))?;
     ask("replica", Value::Null, json!({"nvidia.com/gpu.shared": 1}))?;
     let silent = share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]);
-    c.submit("before", &silent)?;
+    cluster.submit("before", &silent)?;
     sees("one-line", "10240", "10240")?;
     sees("hami", "3000", "3000")?;
     sees("before", H100_MIB, "2048")?;
-    c.running("replica")?;
-    ensure!(c.exec("replica", "", SIZES)?.starts_with(H100_MIB));
-    c.exec("replica", "", "gpu-load --memory 30Gi >/dev/null 2>&1 &")?;
-    c.told("replica", &["GpuMemoryExceeded", "nvidia.com/gpumem", "TESSERA_GPU_MEMORY_MIB"])?;
+    cluster.running("replica")?;
+    ensure!(cluster.exec("replica", "", SIZES)?.starts_with(H100_MIB));
+    cluster.exec("replica", "", "gpu-load --memory 30Gi >/dev/null 2>&1 &")?;
+    cluster.told("replica", &["GpuMemoryExceeded", "nvidia.com/gpumem", "TESSERA_GPU_MEMORY_MIB"])?;
 
-    c.install(&["shares.view=true", "shares.onOverrun=Report"])?;
-    c.submit("after", &silent)?;
-    c.submit("declined", &share(json!({"memory": "2Gi", "strategy": "TimeSlicing", "view": false}), &[]))?;
+    cluster.install(&["shares.view=true", "shares.onOverrun=Report"])?;
+    cluster.submit("after", &silent)?;
+    cluster.submit("declined", &share(json!({"memory": "2Gi", "strategy": "TimeSlicing", "view": false}), &[]))?;
     sees("after", "2048", "2048")?;
     sees("declined", H100_MIB, "2048")?;
     sees("before", H100_MIB, "2048")?;
-    let log = c.exec("after", "", "cuda-probe take=4Gi info")?;
+    let log = cluster.exec("after", "", "cuda-probe take=4Gi info")?;
     holds!(numbers(&log, "took")? == [4096] && free_of(&log, 2048)? == 0, "{log}")
 }
 
-fn an_images_own_libcuda_gives_way_to_the_nodes(c: &Cluster) -> Result<()> {
-    decoy::import_image(c)?;
-    for log in decoy::check(c, &viewed("2Gi", "TimeSlicing"), &decoy::cases())? {
+fn an_images_own_libcuda_gives_way_to_the_nodes(cluster: &Cluster) -> Result<()> {
+    decoy::import_image(cluster)?;
+    for log in decoy::check(cluster, &viewed("2Gi", "TimeSlicing"), &decoy::cases())? {
         free_of(&log, 2048)?;
     }
     let plain = share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]);
-    decoy::check(c, &plain, &decoy::cases()[..3])?;
-    c.install(&["kubeletPlugin.driverFirst=false"])?;
-    decoy::check(c, &plain, &[("root", json!({}), "", Library::Images)]).map(drop)
+    decoy::check(cluster, &plain, &decoy::cases()[..3])?;
+    cluster.install(&["kubeletPlugin.driverFirst=false"])?;
+    decoy::check(cluster, &plain, &[("root", json!({}), "", Library::Images)]).map(drop)
 }

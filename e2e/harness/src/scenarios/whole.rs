@@ -27,18 +27,18 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn examples_run(c: &Cluster) -> Result<()> {
-    for pod in run_examples(c)? {
-        ensure!(by_controller(&c.claim_of(&pod)?), "the allocation of {pod} is not the controller's");
+fn examples_run(cluster: &Cluster) -> Result<()> {
+    for pod in run_examples(cluster)? {
+        ensure!(by_controller(&cluster.claim_of(&pod)?), "the allocation of {pod} is not the controller's");
     }
-    c.told("whole-gpu", &["GpuAllocated", "a whole NVIDIA", &devices(&c.claim_of("whole-gpu")?)[0]])?;
-    let (own, shared) = (c.sees("whole-gpu")?, c.sees("shared-claim-1")?);
+    cluster.told("whole-gpu", &["GpuAllocated", "a whole NVIDIA", &devices(&cluster.claim_of("whole-gpu")?)[0]])?;
+    let (own, shared) = (cluster.sees("whole-gpu")?, cluster.sees("shared-claim-1")?);
     ensure!(
-        own.len() == 1 && shared.len() == 1 && own != shared && shared == c.sees("shared-claim-2")?,
+        own.len() == 1 && shared.len() == 1 && own != shared && shared == cluster.sees("shared-claim-2")?,
         "{own:?} {shared:?}"
     );
-    ensure!(c.sees_in("mps-containers", "first")? == c.sees_in("mps-containers", "second")?);
-    let (first, second) = (c.sees_in("mig-pair", "first")?, c.sees_in("mig-pair", "second")?);
+    ensure!(cluster.sees_in("mps-containers", "first")? == cluster.sees_in("mps-containers", "second")?);
+    let (first, second) = (cluster.sees_in("mig-pair", "first")?, cluster.sees_in("mig-pair", "second")?);
     ensure!(
         first.len() == 2 && first[0] == second[0] && first[1] != second[1] && first[1].contains("1g.10gb"),
         "{first:?} {second:?}"
@@ -46,35 +46,39 @@ fn examples_run(c: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn pods_cannot_open_each_others_gpus(c: &Cluster) -> Result<()> {
-    c.submit("a", &whole(1))?;
-    c.submit_with("b", &whole(1), |pod| {
+fn pods_cannot_open_each_others_gpus(cluster: &Cluster) -> Result<()> {
+    cluster.submit("a", &whole(1))?;
+    cluster.submit_with("b", &whole(1), |pod| {
         pod["spec"]["containers"][0]["securityContext"] = json!({"runAsUser": 1000, "readOnlyRootFilesystem": true})
     })?;
-    c.api.create(&collection("pods", "none"), &pod("none", json!([])))?;
-    let (a, b) = (c.sees("a")?, c.sees("b")?);
+    cluster.api.create(&collection("pods", "none"), &pod("none", json!([])))?;
+    let (a, b) = (cluster.sees("a")?, cluster.sees("b")?);
     ensure!(a.len() == 1 && b.len() == 1 && a != b, "{a:?} {b:?}");
     // A simulated node has no driver behind it, so one that may be opened gives "No such device".
     let open = |pod: &str, owner: &str| {
-        let numbers = c.exec(owner, "", "stat -c '$((0x%t)) $((0x%T))' /dev/nvidia[0-9]*")?;
-        c.exec(pod, "", &format!("rm -f /dev/try; mknod /dev/try c {}; cat /dev/try 2>&1 || true", numbers.trim()))
+        let numbers = cluster.exec(owner, "", "stat -c '$((0x%t)) $((0x%T))' /dev/nvidia[0-9]*")?;
+        cluster.exec(
+            pod,
+            "",
+            &format!("rm -f /dev/try; mknod /dev/try c {}; cat /dev/try 2>&1 || true", numbers.trim()),
+        )
     };
-    c.running("none")?;
+    cluster.running("none")?;
     ensure!(open("a", "a")?.contains("No such device"), "{:?}", open("a", "a"));
     ensure!(open("a", "b")?.contains("not permitted") && open("none", "a")?.contains("not permitted"));
-    ensure!(c.exec("none", "", "ls /dev /usr/bin /usr/lib64 | grep -c nvidia || true")?.trim() == "0");
+    ensure!(cluster.exec("none", "", "ls /dev /usr/bin /usr/lib64 | grep -c nvidia || true")?.trim() == "0");
     Ok(())
 }
 
-fn specs_are_valid_and_run_no_hook_on_the_node(c: &Cluster) -> Result<()> {
-    c.submit("a", &whole(2))?;
-    c.running("a")?;
-    let file = Local::find(&c.machine)?
-        .file(&format!("/run/cdi/tessera.dev-claim-{}.json", text(&c.claim_of("a")?["metadata"]["uid"])));
+fn specs_are_valid_and_run_no_hook_on_the_node(cluster: &Cluster) -> Result<()> {
+    cluster.submit("a", &whole(2))?;
+    cluster.running("a")?;
+    let file = Local::find(&cluster.machine)?
+        .file(&format!("/run/cdi/tessera.dev-claim-{}.json", text(&cluster.claim_of("a")?["metadata"]["uid"])));
     ensure!(container_device_interface::spec::read_spec(&file, 0)?.get_devices().len() == 2);
     let spec = std::fs::read_to_string(file)?;
     ensure!(spec.matches("hookName").count() == 1 && spec.contains(r#""hookName":"startContainer""#), "{spec}");
-    let files = c.exec(
+    let files = cluster.exec(
         "a",
         "",
         "ls /usr/lib/*-linux-gnu /usr/lib64 /lib/firmware/nvidia/* /etc/vulkan/icd.d /usr/share/nvidia; env",
@@ -95,25 +99,25 @@ fn specs_are_valid_and_run_no_hook_on_the_node(c: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn a_ninth_pod_waits_for_one_to_end(c: &Cluster) -> Result<()> {
+fn a_ninth_pod_waits_for_one_to_end(cluster: &Cluster) -> Result<()> {
     let names: Vec<String> = (1..=8).map(|number| format!("pod-{number}")).collect();
-    names.iter().try_for_each(|name| c.submit(name, &whole(1)))?;
-    let seen: Vec<Vec<String>> = names.iter().map(|name| c.sees(name)).collect::<Result<_>>()?;
+    names.iter().try_for_each(|name| cluster.submit(name, &whole(1)))?;
+    let seen: Vec<Vec<String>> = names.iter().map(|name| cluster.sees(name)).collect::<Result<_>>()?;
     ensure!(BTreeSet::from_iter(&seen).len() == 8);
-    c.submit("ninth", &whole(1))?;
-    c.told("ninth", &["GpuPending", "All matching GPUs are busy", "Waiting can help"])?;
-    c.told("ninth", &["FailedScheduling"])?;
-    c.end("pod-3")?;
-    ensure!(c.sees("ninth")? == seen[2] && by_controller(&c.claim_of("ninth")?));
+    cluster.submit("ninth", &whole(1))?;
+    cluster.told("ninth", &["GpuPending", "All matching GPUs are busy", "Waiting can help"])?;
+    cluster.told("ninth", &["FailedScheduling"])?;
+    cluster.end("pod-3")?;
+    ensure!(cluster.sees("ninth")? == seen[2] && by_controller(&cluster.claim_of("ninth")?));
     Ok(())
 }
 
-fn several_claims_and_a_request_per_container(c: &Cluster) -> Result<()> {
+fn several_claims_and_a_request_per_container(cluster: &Cluster) -> Result<()> {
     let entry = |name: &str, count: u32| json!({"name": name, "deviceClassName": CLASS_GPU, "count": count});
     let first = json!({"name": "first", "firstAvailable": [entry("many", 9), entry("few", 2)]});
     let constraint = json!({"matchAttribute": "resource.kubernetes.io/numaNode"});
-    c.template("pair", &json!({"requests": [first, whole(1)["requests"][0]], "constraints": [constraint]}))?;
-    c.template("one", &whole(1))?;
+    cluster.template("pair", &json!({"requests": [first, whole(1)["requests"][0]], "constraints": [constraint]}))?;
+    cluster.template("one", &whole(1))?;
     let mut it = pod(
         "a",
         json!([{"name": "pair", "resourceClaimTemplateName": "pair"}, {"name": "one", "resourceClaimTemplateName": "one"}]),
@@ -122,79 +126,87 @@ fn several_claims_and_a_request_per_container(c: &Cluster) -> Result<()> {
         container("first", "", json!([{"name": "pair", "request": "first"}])),
         container("rest", "", json!([{"name": "pair", "request": "gpu"}, {"name": "one"}])),
     ]);
-    it["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": c.node()});
-    c.api.create(&collection("pods", "a"), &it)?;
+    it["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
+    cluster.api.create(&collection("pods", "a"), &it)?;
     let uuids = |container| {
-        Ok(c.sees_in("a", container)?.iter().filter_map(|line| Some(line.split_once("UUID")?.1.to_owned())).collect())
+        Ok(cluster
+            .sees_in("a", container)?
+            .iter()
+            .filter_map(|line| Some(line.split_once("UUID")?.1.to_owned()))
+            .collect())
     };
     let (first, rest): (Result<BTreeSet<String>>, Result<BTreeSet<String>>) = (uuids("first"), uuids("rest"));
     let (first, rest) = (first?, rest?);
     ensure!(first.len() == 2 && rest.len() == 2 && first.is_disjoint(&rest), "{first:?} {rest:?}");
 
     // Admin access sees every GPU, the busy ones too, and takes none.
-    c.api.patch(
+    cluster.api.patch(
         "/api/v1/namespaces/other",
         &json!({"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}),
     )?;
     let all =
         json!({"name": "gpu", "exactly": {"deviceClassName": CLASS_GPU, "allocationMode": "All", "adminAccess": true}});
-    c.submit("other/monitor", &json!({"requests": [all]}))?;
-    ensure!(c.sees("other/monitor")?.len() == 8 && by_controller(&c.claim_of("other/monitor")?));
-    c.submit("b", &whole(4))?;
-    ensure!(c.sees("b")?.len() == 4);
+    cluster.submit("other/monitor", &json!({"requests": [all]}))?;
+    ensure!(cluster.sees("other/monitor")?.len() == 8 && by_controller(&cluster.claim_of("other/monitor")?));
+    cluster.submit("b", &whole(4))?;
+    ensure!(cluster.sees("b")?.len() == 4);
     Ok(())
 }
 
-fn bad_claims_are_explained_and_others_go_on(c: &Cluster) -> Result<()> {
+fn bad_claims_are_explained_and_others_go_on(cluster: &Cluster) -> Result<()> {
     let sharing = |sharing: Value| {
         configured(
             whole(1),
             json!({"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig", "sharing": sharing}),
         )
     };
-    c.submit("value", &sharing(json!({"strategy": "MSP"})))?;
-    c.submit("field", &sharing(json!({"stratgy": "MPS"})))?;
-    c.submit("selector", &request(CLASS_GPU, 1, &["device.attributes['gpu.nvidia.com'].productname == 'x'"]))?;
-    c.submit("class", &request("gpu.nvidia.con", 1, &[]))?;
-    c.submit("good", &whole(1))?;
-    c.told("value", &["GpuPending", "spec.devices.config[0].opaque.parameters.sharing.strategy", "MPS, TimeSlicing"])?;
-    c.told("field", &["GpuPending", "sharing.stratgy: unknown field", "strategy"])?;
-    c.told("selector", &["GpuPending", "requests[0].exactly.selectors[0]", ".productname == 'x'", "productName"])?;
-    c.told("class", &["GpuPending", "deviceClassName", "gpu.nvidia.con"])?;
-    c.running("good")?;
-    c.told("value", &["FailedScheduling", "sharing.strategy"])?;
-    ensure!(devices(&c.claim_of("value")?).is_empty(), "a claim that cannot be prepared took a GPU");
+    cluster.submit("value", &sharing(json!({"strategy": "MSP"})))?;
+    cluster.submit("field", &sharing(json!({"stratgy": "MPS"})))?;
+    cluster.submit("selector", &request(CLASS_GPU, 1, &["device.attributes['gpu.nvidia.com'].productname == 'x'"]))?;
+    cluster.submit("class", &request("gpu.nvidia.con", 1, &[]))?;
+    cluster.submit("good", &whole(1))?;
+    cluster.told(
+        "value",
+        &["GpuPending", "spec.devices.config[0].opaque.parameters.sharing.strategy", "MPS, TimeSlicing"],
+    )?;
+    cluster.told("field", &["GpuPending", "sharing.stratgy: unknown field", "strategy"])?;
+    cluster
+        .told("selector", &["GpuPending", "requests[0].exactly.selectors[0]", ".productname == 'x'", "productName"])?;
+    cluster.told("class", &["GpuPending", "deviceClassName", "gpu.nvidia.con"])?;
+    cluster.running("good")?;
+    cluster.told("value", &["FailedScheduling", "sharing.strategy"])?;
+    ensure!(devices(&cluster.claim_of("value")?).is_empty(), "a claim that cannot be prepared took a GPU");
     Ok(())
 }
 
-fn whole_gpus_run_with_the_controller_stopped(c: &Cluster) -> Result<()> {
+fn whole_gpus_run_with_the_controller_stopped(cluster: &Cluster) -> Result<()> {
     // The webhooks stay registered, so they must fail open.
-    c.without_controller(|| {
-        c.template("one", &whole(1))?;
-        c.api.create(&collection("pods", "a"), &pod_of("a", "one"))?;
-        ensure!(c.sees("a")?.len() == 1 && !by_controller(&c.claim_of("a")?));
+    cluster.without_controller(|| {
+        cluster.template("one", &whole(1))?;
+        cluster.api.create(&collection("pods", "a"), &pod_of("a", "one"))?;
+        ensure!(cluster.sees("a")?.len() == 1 && !by_controller(&cluster.claim_of("a")?));
         Ok(())
     })
 }
 
-fn selectors_pick_on_a_mixed_node(c: &Cluster) -> Result<()> {
+fn selectors_pick_on_a_mixed_node(cluster: &Cluster) -> Result<()> {
     let selectors = [
         format!("device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type == 'gpu'"),
         one_of("productName", &["Tesla T4"]),
     ];
     let selectors = selectors.map(|expression| json!({"cel": {"expression": expression}}));
     let config = configured(json!({}), long_time_slice())["config"].take();
-    c.api.create(
+    cluster.api.create(
         "/apis/resource.k8s.io/v1/deviceclasses",
         &json!({"metadata": {"name": "t4"}, "spec": {"selectors": selectors, "config": config}}),
     )?;
     let cuda =
         |version: &str| format!("!device.attributes['{DRIVER}'].cudaDriverVersion.isLessThan(semver('{version}'))");
     let by_memory = "cel.bind(m, device.capacity['gpu.nvidia.com'].memory, m.isGreaterThan(quantity('20Gi')) && m.isLessThan(quantity('30Gi')))";
-    c.submit("by-class", &request("t4", 2, &[]))?;
-    c.submit("by-memory", &request(CLASS_GPU, 1, &[by_memory]))?;
-    c.submit("too-new", &request(CLASS_GPU, 1, &[&cuda("13.1.0")]))?;
-    c.submit(
+    cluster.submit("by-class", &request("t4", 2, &[]))?;
+    cluster.submit("by-memory", &request(CLASS_GPU, 1, &[by_memory]))?;
+    cluster.submit("too-new", &request(CLASS_GPU, 1, &[&cuda("13.1.0")]))?;
+    cluster.submit(
         "by-name",
         &request(
             CLASS_GPU,
@@ -203,14 +215,19 @@ fn selectors_pick_on_a_mixed_node(c: &Cluster) -> Result<()> {
         ),
     )?;
     for (pod, model, count) in [("by-class", "T4", 2), ("by-memory", "A10G", 1), ("by-name", "H100", 1)] {
-        let seen = c.sees(pod)?;
+        let seen = cluster.sees(pod)?;
         ensure!(
-            seen.len() == count && seen.iter().all(|line| line.contains(model)) && by_controller(&c.claim_of(pod)?),
+            seen.len() == count
+                && seen.iter().all(|line| line.contains(model))
+                && by_controller(&cluster.claim_of(pod)?),
             "{pod} sees {seen:?}"
         );
     }
-    c.told("too-new", &["No device matches", "13.1.0", "Waiting will not help"])?;
-    ensure!(c.gpus()?.gpus.iter().map(|gpu| gpu.time_slice).eq([0, 0, 3, 3]), "the class's config was not applied");
-    ensure!(items(&c.gpu_node(c.node())?["gpus"]).len() == 4);
-    c.api.delete("/apis/resource.k8s.io/v1/deviceclasses/t4")
+    cluster.told("too-new", &["No device matches", "13.1.0", "Waiting will not help"])?;
+    ensure!(
+        cluster.gpus()?.gpus.iter().map(|gpu| gpu.time_slice).eq([0, 0, 3, 3]),
+        "the class's config was not applied"
+    );
+    ensure!(items(&cluster.gpu_node(cluster.node())?["gpus"]).len() == 4);
+    cluster.api.delete("/apis/resource.k8s.io/v1/deviceclasses/t4")
 }

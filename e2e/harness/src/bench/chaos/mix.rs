@@ -41,7 +41,7 @@ pub enum Mix {
 }
 
 /// Makes what the pods need.
-pub fn prepare(c: &Cluster, mix: Mix) -> Result<()> {
+pub fn prepare(cluster: &Cluster, mix: Mix) -> Result<()> {
     let templates = [
         ("whole", whole(1)),
         ("small", slice("1g.10gb")),
@@ -51,20 +51,20 @@ pub fn prepare(c: &Cluster, mix: Mix) -> Result<()> {
         ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[])),
     ];
     for namespace in NAMESPACES {
-        templates.iter().try_for_each(|(name, devices)| c.template(&format!("{namespace}/{name}"), devices))?;
+        templates.iter().try_for_each(|(name, devices)| cluster.template(&format!("{namespace}/{name}"), devices))?;
         if mix == Mix::Full {
             let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
             let spec = json!({"namespaceSelector": selector, "guaranteed": GPUS / 2});
             let metadata = json!({"name": namespace});
-            c.api.create(
+            cluster.api.create(
                 GPU_BUDGETS,
                 &json!({"apiVersion": "tessera.dev/v1alpha1", "kind": "GpuBudget", "metadata": metadata, "spec": spec}),
             )?;
-            c.allow_guests(namespace, true)?;
+            cluster.allow_guests(namespace, true)?;
         }
     }
     if mix == Mix::Full {
-        c.api.create(
+        cluster.api.create(
             "/apis/scheduling.k8s.io/v1/priorityclasses",
             &json!({"metadata": {"name": "urgent"}, "value": 1000}),
         )?;

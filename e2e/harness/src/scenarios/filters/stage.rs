@@ -18,70 +18,71 @@ use crate::workloads::{self, collection, nics, path};
 
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 
-pub fn create_namespaces(c: &Cluster) -> Result<()> {
+pub fn create_namespaces(cluster: &Cluster) -> Result<()> {
     for (namespace, tier) in NAMESPACES {
         let labels = tier.map(|tier| json!({"tier": tier}));
-        c.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace, "labels": labels}}))?;
+        cluster.api.create("/api/v1/namespaces", &json!({"metadata": {"name": namespace, "labels": labels}}))?;
         for (template, devices) in pods::templates() {
-            c.template(&format!("{namespace}/{template}"), &devices)?;
+            cluster.template(&format!("{namespace}/{template}"), &devices)?;
         }
-        eventually("a service account", || c.api.get(&path("serviceaccounts", &format!("{namespace}/default"))))?;
+        eventually("a service account", || cluster.api.get(&path("serviceaccounts", &format!("{namespace}/default"))))?;
     }
     Ok(())
 }
 
-pub fn remove_namespaces(c: &Cluster) -> Result<()> {
+pub fn remove_namespaces(cluster: &Cluster) -> Result<()> {
     for (namespace, _) in NAMESPACES {
-        c.api.delete(&format!("/api/v1/namespaces/{namespace}"))?;
+        cluster.api.delete(&format!("/api/v1/namespaces/{namespace}"))?;
     }
     for (namespace, _) in NAMESPACES {
         let query = format!("/api/v1/namespaces?fieldSelector=metadata.name={namespace}");
-        eventually(&format!("namespace {namespace} to go"), || holds!(c.api.list(&query)?.is_empty()))?;
+        eventually(&format!("namespace {namespace} to go"), || holds!(cluster.api.list(&query)?.is_empty()))?;
     }
     Ok(())
 }
 
-fn create_storage_object(c: &Cluster, kind: &str, mut object: Value) -> Result<()> {
+fn create_storage_object(cluster: &Cluster, kind: &str, mut object: Value) -> Result<()> {
     object["metadata"]["labels"] = hollow::selector();
-    c.api.create(&format!("{STORAGE}/{kind}"), &object).map(drop)
+    cluster.api.create(&format!("{STORAGE}/{kind}"), &object).map(drop)
 }
 
-fn add_node(c: &Cluster, node: &Node) -> Result<()> {
-    let created = hollow::create(c, node.object.clone())?;
+fn add_node(cluster: &Cluster, node: &Node) -> Result<()> {
+    let created = hollow::create(cluster, node.object.clone())?;
     if node.gpus > 0 {
-        hollow::publish_gpus(c, &created, &h100_node(&node.name, node.gpus))?;
+        hollow::publish_gpus(cluster, &created, &h100_node(&node.name, node.gpus))?;
     }
     if !node.nic_speeds.is_empty() {
-        nics::publish(c, &node.name, &node.nic_speeds)?;
+        nics::publish(cluster, &node.name, &node.nic_speeds)?;
     }
     Ok(())
 }
 
-fn add_volumes(c: &Cluster, plan: &Plan) -> Result<()> {
+fn add_volumes(cluster: &Cluster, plan: &Plan) -> Result<()> {
     for volume in &plan.storage.volumes {
-        c.api.create(VOLUMES, volume)?;
+        cluster.api.create(VOLUMES, volume)?;
     }
     // A claim that Kubernetes sees before its volume is not looked at again for many seconds.
     eventually("the volumes to be available", || {
-        holds!(c.api.list(VOLUMES)?.iter().all(|volume| volume["status"]["phase"] == "Available"))
+        holds!(cluster.api.list(VOLUMES)?.iter().all(|volume| volume["status"]["phase"] == "Available"))
     })?;
     for claim in &plan.storage.claims {
-        c.api.create(&collection("persistentvolumeclaims", &full_name(claim)), claim)?;
+        cluster.api.create(&collection("persistentvolumeclaims", &full_name(claim)), claim)?;
     }
     for claim in plan.storage.claims.iter().filter(|claim| claim["spec"]["volumeName"].is_string()) {
-        volumes::wait_until_bound(c, &full_name(claim))?;
+        volumes::wait_until_bound(cluster, &full_name(claim))?;
     }
     Ok(())
 }
 
-fn add_resident(c: &Cluster, resident: &Resident) -> Result<()> {
+fn add_resident(cluster: &Cluster, resident: &Resident) -> Result<()> {
     let name = full_name(&resident.pod);
-    c.api.create(&collection("pods", &name), &resident.pod)?;
-    let report = |status: Value| c.api.patch(&format!("{}/status", path("pods", &name)), &json!({"status": status}));
+    cluster.api.create(&collection("pods", &name), &resident.pod)?;
+    let report =
+        |status: Value| cluster.api.patch(&format!("{}/status", path("pods", &name)), &json!({"status": status}));
     match resident.state {
         State::Plain => Ok(()),
         // No kubelet ever confirms that it has ended.
-        State::Terminating => c.end(&name),
+        State::Terminating => cluster.end(&name),
         State::Succeeded => report(json!({"phase": "Succeeded"})).map(drop),
         State::Shrinking => {
             let held = json!({"cpu": "6"});
@@ -92,29 +93,29 @@ fn add_resident(c: &Cluster, resident: &Resident) -> Result<()> {
     }
 }
 
-pub fn build(c: &Cluster, plan: &Plan) -> Result<()> {
+pub fn build(cluster: &Cluster, plan: &Plan) -> Result<()> {
     // Drivers, limits and attachments only ever keep a pod out, so no pod that fits can show that they were seen.
     // They come before everything that it can.
     for (kind, object) in &plan.storage.objects {
-        create_storage_object(c, kind, object.clone())?;
+        create_storage_object(cluster, kind, object.clone())?;
     }
-    plan.nodes.iter().try_for_each(|node| add_node(c, node))?;
-    add_volumes(c, plan)?;
-    plan.residents.iter().try_for_each(|resident| add_resident(c, resident))
+    plan.nodes.iter().try_for_each(|node| add_node(cluster, node))?;
+    add_volumes(cluster, plan)?;
+    plan.residents.iter().try_for_each(|resident| add_resident(cluster, resident))
 }
 
 /// Adds one more node with its GPU and NIC, a class with its capacity, and a bound volume. Returns a pod that needs
 /// them all.
-fn add_markers(c: &Cluster, seed: u64) -> Result<Value> {
+fn add_markers(cluster: &Cluster, seed: u64) -> Result<Value> {
     let marker = name(seed, "marker");
     let namespace = NAMESPACES[0].0;
-    hollow::add(c, &marker, &h100_node(&marker, 1))?;
-    nics::publish(c, &marker, &NIC_SPEEDS[..1])?;
-    create_storage_object(c, CLASSES, storage::class(&marker, &name(seed, "measured"), "WaitForFirstConsumer"))?;
+    hollow::add(cluster, &marker, &h100_node(&marker, 1))?;
+    nics::publish(cluster, &marker, &NIC_SPEEDS[..1])?;
+    create_storage_object(cluster, CLASSES, storage::class(&marker, &name(seed, "measured"), "WaitForFirstConsumer"))?;
     let capacity =
         json!({"metadata": {"name": marker}, "storageClassName": marker, "capacity": "1Gi", "nodeTopology": {}});
-    create_storage_object(c, CAPACITIES, capacity)?;
-    volumes::bind_local(c, &format!("{namespace}/{marker}"), &marker)?;
+    create_storage_object(cluster, CAPACITIES, capacity)?;
+    volumes::bind_local(cluster, &format!("{namespace}/{marker}"), &marker)?;
 
     let claims = json!([
         {"name": "gpu", "resourceClaimTemplateName": "gpus-1"},
@@ -130,8 +131,8 @@ fn add_markers(c: &Cluster, seed: u64) -> Result<Value> {
 
 /// Waits until the controller and kube-scheduler have both seen the cluster. Each watch keeps its order, so whoever
 /// finds room for a pod that needs the newest object of each kind has seen the older ones.
-pub fn wait_until_seen(c: &Cluster, court: &mut Court, plan: &Plan) -> Result<()> {
-    let mut probe = add_markers(c, plan.seed)?;
+pub fn wait_until_seen(cluster: &Cluster, court: &mut Court, plan: &Plan) -> Result<()> {
+    let mut probe = add_markers(cluster, plan.seed)?;
     let mut attempts = 0;
     eventually("both to find room for a pod that has it", || {
         attempts += 1;
@@ -139,7 +140,7 @@ pub fn wait_until_seen(c: &Cluster, court: &mut Court, plan: &Plan) -> Result<()
         let verdicts = court.offer(&probe)?;
         let seen = verdicts.agree() && verdicts.is_bound();
         if !seen {
-            withdraw(c, &probe)?;
+            withdraw(cluster, &probe)?;
         }
         ensure!(seen, "{verdicts:?}");
         Ok(())
@@ -147,28 +148,28 @@ pub fn wait_until_seen(c: &Cluster, court: &mut Court, plan: &Plan) -> Result<()
 }
 
 /// Removes a pod, and waits until nothing is allocated to it.
-pub fn withdraw(c: &Cluster, pod: &Value) -> Result<()> {
+pub fn withdraw(cluster: &Cluster, pod: &Value) -> Result<()> {
     let name = full_name(pod);
-    c.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name)))?;
+    cluster.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name)))?;
     let holds_devices = |claim: &Value| {
         text(&claim["metadata"]["ownerReferences"][0]["name"]) == text(&pod["metadata"]["name"])
             && claim["status"]["allocation"].is_object()
     };
     eventually(&format!("the devices of {name} to be free"), || {
-        holds!(!c.api.list(&collection("resourceclaims", &name))?.iter().any(holds_devices))
+        holds!(!cluster.api.list(&collection("resourceclaims", &name))?.iter().any(holds_devices))
     })
 }
 
 /// Removes all that [`build`] and the offered pods made.
-pub fn clear(c: &Cluster) -> Result<()> {
+pub fn clear(cluster: &Cluster) -> Result<()> {
     for kind in ["pods", "resourceclaims", "persistentvolumeclaims"] {
         for (namespace, _) in NAMESPACES {
-            c.delete_all(&format!("{}?gracePeriodSeconds=0", collection(kind, &format!("{namespace}/"))))?;
+            cluster.delete_all(&format!("{}?gracePeriodSeconds=0", collection(kind, &format!("{namespace}/"))))?;
         }
     }
     for kind in [ATTACHMENTS, CAPACITIES, CLASSES, CSI_NODES, DRIVERS] {
-        c.delete_all(&format!("{STORAGE}/{kind}?labelSelector={}", hollow::LABEL))?;
+        cluster.delete_all(&format!("{STORAGE}/{kind}?labelSelector={}", hollow::LABEL))?;
     }
-    volumes::remove_all(c)?;
-    hollow::remove_all(c)
+    volumes::remove_all(cluster)?;
+    hollow::remove_all(cluster)
 }

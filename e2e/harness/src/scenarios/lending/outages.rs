@@ -19,13 +19,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(90);
 
 /// Runs the plugin as a plain process of the node, and kills it whenever it announces a step for the first time, up to the
 /// step `last`. Returns how often that was.
-fn kill_at_every_step(c: &Cluster, last: &str) -> Result<usize> {
+fn kill_at_every_step(cluster: &Cluster, last: &str) -> Result<usize> {
     let mut seen = BTreeSet::new();
     loop {
-        let mut command = Local::find(&c.machine)?.command("tessera-kubelet-plugin");
-        command.args(["serve", "--lend", "--node", c.node(), "--driver-root", DRIVER_DIR, "--container-files"]);
-        let mut plugin =
-            NodeProcess(command.arg(c.machine.container_files()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
+        let mut command = Local::find(&cluster.machine)?.command("tessera-kubelet-plugin");
+        command.args(["serve", "--lend", "--node", cluster.node(), "--driver-root", DRIVER_DIR, "--container-files"]);
+        let mut plugin = NodeProcess(
+            command.arg(cluster.machine.container_files()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
+        );
         let log = BufReader::new(plugin.0.stdout.take().context("the plugin has no output")?);
         let (sender, steps) = mpsc::channel();
         let step_in = |line: String| Some(line.split_once("step: ")?.1.to_owned());
@@ -50,49 +51,50 @@ fn kill_at_every_step(c: &Cluster, last: &str) -> Result<usize> {
 }
 
 /// Has the owner call CUDA, with no help from the API server.
-fn demand_on_node(c: &Cluster) -> Result<()> {
-    let pid = Local::find(&c.machine)?.pids("gpu-load\0--memory\x002Gi").pop().context("the owner is not running")?;
-    c.shell(&format!("touch /proc/{pid}/root{DEMAND}")).map(drop)
+fn demand_on_node(cluster: &Cluster) -> Result<()> {
+    let pid =
+        Local::find(&cluster.machine)?.pids("gpu-load\0--memory\x002Gi").pop().context("the owner is not running")?;
+    cluster.shell(&format!("touch /proc/{pid}/root{DEMAND}")).map(drop)
 }
 
-fn has_finished_on_node(c: &Cluster, round: u32) -> Result<()> {
+fn has_finished_on_node(cluster: &Cluster, round: u32) -> Result<()> {
     let words = format!("round {round} with 2048 MiB");
-    eventually(&words, || holds!(c.shell("cat /var/log/pods/default_owner_*/main/*.log")?.contains(&words)))
+    eventually(&words, || holds!(cluster.shell("cat /var/log/pods/default_owner_*/main/*.log")?.contains(&words)))
 }
 
-pub fn a_loan_outlasts_a_plugin_that_is_killed_at_every_step(c: &Cluster) -> Result<()> {
-    lend(c, "suspend", "1Gi")?;
-    c.without_plugins(|| {
+pub fn a_loan_outlasts_a_plugin_that_is_killed_at_every_step(cluster: &Cluster) -> Result<()> {
+    lend(cluster, "suspend", "1Gi")?;
+    cluster.without_plugins(|| {
         // The plugin has restored the owner as it stopped.
-        c.demand("owner", 1)?;
-        let mut kills = kill_at_every_step(c, "Record(Guest, Present)")?;
-        demand_on_node(c)?;
-        kills += kill_at_every_step(c, "Record(Owner, Present)")?;
-        has_finished_on_node(c, 2)?;
+        cluster.demand("owner", 1)?;
+        let mut kills = kill_at_every_step(cluster, "Record(Guest, Present)")?;
+        demand_on_node(cluster)?;
+        kills += kill_at_every_step(cluster, "Record(Owner, Present)")?;
+        has_finished_on_node(cluster, 2)?;
         holds!(kills >= 12, "the plugin was killed only {kills} times")
     })?;
-    c.stands("owner", "suspended")?;
-    c.stands(GUEST, "running")?;
-    ensure!(!c.logged(GUEST, "holding")?.contains("ended"));
-    c.end(GUEST)?;
-    c.demand("owner", 3).map(drop)
+    cluster.stands("owner", "suspended")?;
+    cluster.stands(GUEST, "running")?;
+    ensure!(!cluster.logged(GUEST, "holding")?.contains("ended"));
+    cluster.end(GUEST)?;
+    cluster.demand("owner", 3).map(drop)
 }
 
-pub fn an_owner_returns_without_the_control_plane_and_after_a_reboot(c: &Cluster) -> Result<()> {
-    lend(c, "suspend", "1Gi")?;
-    c.kill_leader()?;
-    let api_server = Local::find(&c.machine)?.pids("kube-apiserver").pop().context("there is no API server")?;
-    c.shell(&format!("kill -STOP {api_server}"))?;
-    let returned = demand_on_node(c).and_then(|()| has_finished_on_node(c, 1));
-    c.shell(&format!("kill -CONT {api_server}"))?;
+pub fn an_owner_returns_without_the_control_plane_and_after_a_reboot(cluster: &Cluster) -> Result<()> {
+    lend(cluster, "suspend", "1Gi")?;
+    cluster.kill_leader()?;
+    let api_server = Local::find(&cluster.machine)?.pids("kube-apiserver").pop().context("there is no API server")?;
+    cluster.shell(&format!("kill -STOP {api_server}"))?;
+    let returned = demand_on_node(cluster).and_then(|()| has_finished_on_node(cluster, 1));
+    cluster.shell(&format!("kill -CONT {api_server}"))?;
     returned?;
-    c.wait_until_serving()?;
-    c.told(GUEST, &["GpuSuspended"])?;
-    c.stands(GUEST, "running")?;
+    cluster.wait_until_serving()?;
+    cluster.told(GUEST, &["GpuSuspended"])?;
+    cluster.stands(GUEST, "running")?;
 
-    c.backend.reboot(c.node())?;
-    c.told(GUEST, &["its node has restarted"])?;
-    c.gone(GUEST)?;
-    c.stands("owner", "lendable")?;
-    eventually("the owner to run again", || c.exec("owner", "", "gpu-load --memory 70Gi --seconds 0")).map(drop)
+    cluster.backend.reboot(cluster.node())?;
+    cluster.told(GUEST, &["its node has restarted"])?;
+    cluster.gone(GUEST)?;
+    cluster.stands("owner", "lendable")?;
+    eventually("the owner to run again", || cluster.exec("owner", "", "gpu-load --memory 70Gi --seconds 0")).map(drop)
 }

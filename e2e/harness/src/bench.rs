@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::Subcommand;
-pub use prepare::prepare_times;
+pub use prepare::{PrepareTimes, prepare_times};
 
 use crate::machine::Machine;
 
@@ -108,7 +108,9 @@ type Target = (bool, &'static str);
 
 /// Prints each target with whether it was met, and fails if any was not.
 fn targets(targets: &[(bool, &str)]) -> anyhow::Result<()> {
-    targets.iter().for_each(|(met, target)| println!("{} {target}", if *met { "met:   " } else { "MISSED:" }));
+    for (met, target) in targets {
+        println!("{} {target}", if *met { "met:   " } else { "MISSED:" });
+    }
     ensure!(targets.iter().all(|(met, _)| *met), "a target was missed");
     Ok(())
 }

@@ -38,8 +38,11 @@ pub fn generated(machine: &Machine) -> anyhow::Result<Vec<(PathBuf, String)>> {
 fn check_abi(machine: &Machine, model: &str) -> anyhow::Result<()> {
     std::fs::create_dir_all(machine.repo.join(".dev"))?;
     let folder = tempfile::tempdir_in(machine.repo.join(".dev"))?;
-    let (kernel, root, programs) = (folder.path().join("kernel"), folder.path().join("root"), &machine.programs);
-    [&kernel, &root].into_iter().try_for_each(std::fs::create_dir)?;
+    let kernel = folder.path().join("kernel");
+    let root = folder.path().join("root");
+    let programs = &machine.programs;
+    std::fs::create_dir(&kernel)?;
+    std::fs::create_dir(&root)?;
     tessera_simulator::install(
         &Spec::parse("abi", model)?,
         &kernel,
@@ -129,5 +132,8 @@ pub fn all(machine: &Machine) -> anyhow::Result<()> {
     println!("== a share's libraries on glibc 2.17");
     oldest_libc::check(machine)?;
     println!("== nvidia-ml-py against the simulator");
-    ["h100", "h200"].into_iter().try_for_each(|model| check_abi(machine, model))
+    for model in ["h100", "h200"] {
+        check_abi(machine, model)?;
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod api;
 pub mod audit;
+pub mod hollow;
 pub mod kind;
 pub mod local;
 mod namespaces;
@@ -13,13 +14,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-pub use api::{Api, items, text};
+pub use api::{Api, is_ready, items, text};
 use clap::{Args, FromArgMatches};
 use serde::{Deserialize, Serialize};
 use tessera_simulator::{Fault, Spec, State};
 
+use crate::images;
 use crate::machine::{Machine, Run};
-use crate::{hollow, images};
 
 pub const NAMESPACE: &str = "tessera-system";
 /// Where a node has the simulated kernel's state, which every container sees too, and the simulated driver.
@@ -115,40 +116,51 @@ pub fn up(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     if !options.is_real() {
         Spec::parse("node", &options.gpus).context("--gpus")?;
     }
-    if options.kind { kind::check_options(options) } else { local::check_machine() }?;
+    if options.kind {
+        kind::check_options(options)?;
+    } else {
+        local::check_machine()?;
+    }
     machine.fetch("cluster")?;
     if options.strict {
         machine.fetch("strict")?;
     }
-    let engine = options.kind.then(|| kind::Engine::choose(machine)).transpose()?;
-    let start = || {
-        images::write_all(machine, &machine.state.join("images"))?;
-        fs::write(options_file(machine), serde_json::to_vec(options)?)?;
-        match engine {
-            Some(engine) => kind::start(machine, options, engine)?,
-            None => local::start(machine, options)?,
-        }
-        if options.bare {
-            return Ok(());
-        }
-        enter(machine, |cluster| {
-            cluster.install(&[])?;
-            hollow::add_copies(cluster, 0..options.hollow_nodes)
-        })
-    };
-    start().inspect_err(|_| {
+    let engine = if options.kind { Some(kind::Engine::choose(machine)?) } else { None };
+    let started = start(machine, options, engine);
+    if started.is_err() {
         keep_logs(machine);
-        down(machine).unwrap_or_else(|error| eprintln!("{error:#}"));
+        if let Err(error) = down(machine) {
+            eprintln!("{error:#}");
+        }
+    }
+    started
+}
+
+/// With an `engine` the cluster is on kind, and otherwise of plain processes.
+fn start(machine: &Machine, options: &Options, engine: Option<kind::Engine>) -> anyhow::Result<()> {
+    images::write_all(machine, &machine.state.join("images"))?;
+    fs::write(options_file(machine), serde_json::to_vec(options)?)?;
+    match engine {
+        Some(engine) => kind::start(machine, options, engine)?,
+        None => local::start(machine, options)?,
+    }
+    if options.bare {
+        return Ok(());
+    }
+    enter(machine, |cluster| {
+        cluster.install(&[])?;
+        hollow::add_copies(cluster, 0..options.hollow_nodes)
     })
 }
 
-/// Copies the cluster's logs to where they outlive it.
+/// Copies the cluster's logs to where they outlive it, as far as they can be had.
 pub fn keep_logs(machine: &Machine) {
     let kept = machine.state.with_extension("logs");
-    let _ = (fs::remove_dir_all(&kept), fs::create_dir_all(&kept));
+    let _ = fs::remove_dir_all(&kept);
+    let _ = fs::create_dir_all(&kept);
     let _ = Command::new("cp")
         .arg("-rL")
-        .args(["log", "var/log/pods"].map(|it| machine.state.join(it)))
+        .args(["log", "var/log/pods"].map(|folder| machine.state.join(folder)))
         .arg(&kept)
         .output();
     if let Ok(kind) = kind::Kind::find(machine) {
@@ -159,7 +171,10 @@ pub fn keep_logs(machine: &Machine) {
 
 pub fn down(machine: &Machine) -> anyhow::Result<()> {
     if machine.state.exists() {
-        kind::Kind::find(machine).map_or_else(|_| local::stop(machine), |kind| kind.stop())?;
+        match kind::Kind::find(machine) {
+            Ok(kind) => kind.stop()?,
+            Err(_) => local::stop(machine)?,
+        }
         fs::remove_dir_all(&machine.state).with_context(|| format!("removing {}", machine.state.display()))?;
     }
     Ok(())
@@ -193,8 +208,12 @@ pub fn with<T: Send>(
     down(&machine)?;
     let _cleaner = local::clean_up_on_exit(&machine)?;
     up(&machine, options)?;
-    let result = enter(&machine, work).inspect_err(|_| keep_logs(&machine));
-    down(&machine).and(result)
+    let result = enter(&machine, work);
+    if result.is_err() {
+        keep_logs(&machine);
+    }
+    down(&machine)?;
+    result
 }
 
 impl Cluster {

@@ -23,12 +23,15 @@ const MISMATCH: &str = "CUDA error 803";
 fn compile(source: &str, library: &Path) -> Result<()> {
     let soname = format!("-Wl,-soname,{}", library.file_name().unwrap_or_default().display());
     let mut cc = Command::new("cc");
-    cc.args(["-shared", "-nostdlib", "-x", "c", "-", &soname, "-o"]).arg(library).output_with(source).map(drop)
+    cc.args(["-shared", "-nostdlib", "-x", "c", "-", &soname, "-o"]).arg(library).output_with(source)?;
+    Ok(())
 }
 
 fn add_decoy(root: &Path) -> Result<()> {
     let inside = |path: &str| root.join(path.trim_start_matches('/'));
-    [COMPAT, "/opt/own", "/sbin"].into_iter().try_for_each(|folder| fs::create_dir_all(inside(folder)))?;
+    for folder in [COMPAT, "/opt/own", "/sbin"] {
+        fs::create_dir_all(inside(folder))?;
+    }
     compile("int cuInit(int flags) { return 803; }", &inside(COMPAT).join("libcuda.so.1"))?;
     compile("", &inside("/opt/own/libown.so.1"))?;
     fs::write(inside("/etc/ld.so.conf"), COMPAT)?;
@@ -36,7 +39,8 @@ fn add_decoy(root: &Path) -> Result<()> {
     let ldconfig = if Path::new("/sbin/ldconfig.real").exists() { "/sbin/ldconfig.real" } else { "/sbin/ldconfig" };
     fs::copy(ldconfig, inside("/sbin/ldconfig"))?;
     // Only the cache knows of this folder.
-    Command::new(ldconfig).arg("-r").arg(root).arg("/opt/own").output_of().map(drop)
+    Command::new(ldconfig).arg("-r").arg(root).arg("/opt/own").output_of()?;
+    Ok(())
 }
 
 pub fn import_image(cluster: &Cluster) -> Result<()> {
@@ -45,50 +49,60 @@ pub fn import_image(cluster: &Cluster) -> Result<()> {
     Local::find(&cluster.machine)?.import(archive.path())
 }
 
+/// Whose `libcuda` a program gets: the node's, or the image's.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Library {
     Nodes,
     Images,
 }
 
-/// A pod's name, its security context, its `LD_LIBRARY_PATH`, and the library that it must get.
-pub type Case = (&'static str, Value, &'static str, Library);
+/// One way to run the image.
+pub struct Case {
+    pub pod: &'static str,
+    pub security_context: Value,
+    /// Its `LD_LIBRARY_PATH`, which is not set if this is empty.
+    pub library_path: &'static str,
+    pub expected: Library,
+}
 
 pub fn cases() -> Vec<Case> {
-    let (user, read_only) = (json!({"runAsUser": 1000}), json!({"readOnlyRootFilesystem": true}));
+    let case = |pod, security_context, library_path, expected| Case { pod, security_context, library_path, expected };
+    let user = json!({"runAsUser": 1000});
+    let read_only = json!({"readOnlyRootFilesystem": true});
     vec![
-        ("root", json!({}), "", Library::Nodes),
-        ("root-path", json!({}), USUAL_PATH, Library::Nodes),
-        ("user-path", user.clone(), USUAL_PATH, Library::Nodes),
-        ("read-only-path", read_only.clone(), USUAL_PATH, Library::Nodes),
-        ("user", user, "", Library::Images),
-        ("read-only", read_only, "", Library::Images),
-        ("compat-first", json!({}), COMPAT, Library::Images),
+        case("root", json!({}), "", Library::Nodes),
+        case("root-path", json!({}), USUAL_PATH, Library::Nodes),
+        case("user-path", user.clone(), USUAL_PATH, Library::Nodes),
+        case("read-only-path", read_only.clone(), USUAL_PATH, Library::Nodes),
+        case("user", user, "", Library::Images),
+        case("read-only", read_only, "", Library::Images),
+        case("compat-first", json!({}), COMPAT, Library::Images),
     ]
 }
 
 /// Runs a pod of the image for each case, and returns the logs of those that get the node's library.
 pub fn check(cluster: &Cluster, devices: &Value, cases: &[Case]) -> Result<Vec<String>> {
-    for (name, security, path, _) in cases {
-        cluster.submit_with(name, devices, |pod| {
+    for case in cases {
+        cluster.submit_with(case.pod, devices, |pod| {
             set_script(pod, "cuda-probe info; /sbin/ldconfig -p; echo done");
             let container = &mut pod["spec"]["containers"][0];
             container["image"] = IMAGE.into();
-            container["securityContext"] = security.clone();
-            if !path.is_empty() {
-                container["env"] = json!([{"name": "LD_LIBRARY_PATH", "value": path}]);
+            container["securityContext"] = case.security_context.clone();
+            if !case.library_path.is_empty() {
+                container["env"] = json!([{"name": "LD_LIBRARY_PATH", "value": case.library_path}]);
             }
         })?;
     }
     let mut logs = Vec::new();
-    for (name, _, _, library) in cases {
+    for Case { pod: name, expected: library, .. } in cases {
         let log = cluster.logged(name, "done")?;
         ensure!(log.contains("/opt/own/libown.so.1"), "{name} lost a library of its own: {log}");
-        let expected = if *library == Library::Nodes { "nvml:" } else { MISMATCH };
-        ensure!(log.contains(expected), "{name} did not get {library:?} library: {log}");
+        let words = if *library == Library::Nodes { "nvml:" } else { MISMATCH };
+        ensure!(log.contains(words), "{name} did not get {library:?} library: {log}");
         if *library == Library::Nodes {
             logs.push(log);
         }
     }
-    cluster.clear().map(|()| logs)
+    cluster.clear()?;
+    Ok(logs)
 }

@@ -1,4 +1,4 @@
-//! `./dev demo`.
+//! `./dev demo`: runs the examples in a cluster of its own, and shows who got what.
 
 mod lending;
 pub mod one_line;
@@ -17,14 +17,18 @@ pub fn run_examples_in(cluster: &Cluster, examples: &Path) -> anyhow::Result<Vec
     cluster.translate("default", true)?;
     let applied = cluster.kubectl(&["apply", "-o", "name", "-f", &examples.to_string_lossy()])?;
     let pods: Vec<String> = applied.lines().filter_map(|line| line.strip_prefix("pod/")).map(String::from).collect();
-    pods.iter().try_for_each(|pod| cluster.running(pod).map(drop))?;
+    for pod in &pods {
+        cluster.running(pod)?;
+    }
     Ok(pods)
 }
 
 fn show(cluster: &Cluster) -> anyhow::Result<()> {
     println!("Running the examples in deploy/examples. Each container lists the GPUs that it can open:\n");
     for name in run_examples(cluster)? {
-        for container in items(&cluster.pod(&name)?["spec"]["containers"]).iter().map(|it| text(&it["name"])) {
+        let pod = cluster.pod(&name)?;
+        for container in items(&pod["spec"]["containers"]) {
+            let container = text(&container["name"]);
             println!("{name} ({container})\n    {}", cluster.sees_in(&name, container)?.join("\n    "));
         }
     }
@@ -45,12 +49,12 @@ fn show(cluster: &Cluster) -> anyhow::Result<()> {
 
 pub fn run(machine: &Machine) -> anyhow::Result<()> {
     let kind = !is_root() && kind::has_docker();
-    let (cluster, flag) = if kind {
+    let (description, flag) = if kind {
         ("kind with eight simulated H100s on one worker and two T4s on another", " --kind")
     } else {
         ("Kubernetes with eight simulated H100s", "")
     };
-    println!("Starting {cluster}, and installing Tessera");
+    println!("Starting {description}, and installing Tessera");
     cluster::with(machine, &Options { kind, ..Options::of(&[]) }, show)?;
     println!("\nThe cluster is gone again. To get one that stays: ./dev up{flag}");
     Ok(())

@@ -20,7 +20,7 @@ pub fn allocate(cluster: &Cluster, name: &str, node: &str, devices: &Value, devi
         &json!({"metadata": {"name": name}, "spec": {"devices": devices}}),
     )?;
     let config = Value::from_iter(
-        items(&devices["config"]).iter().map(|it| json!({"source": "FromClaim", "opaque": it["opaque"]})),
+        items(&devices["config"]).iter().map(|entry| json!({"source": "FromClaim", "opaque": entry["opaque"]})),
     );
     let results = json!([{"request": "gpu", "driver": DRIVER, "pool": node, "device": device}]);
     let allocation =
@@ -38,7 +38,7 @@ pub fn gpu_names(cluster: &Cluster) -> anyhow::Result<Vec<String>> {
 #[derive(Clone)]
 pub struct Kubelet(DraPluginClient<Channel>);
 
-fn reference(claim: &Value) -> Vec<Claim> {
+fn claim_reference(claim: &Value) -> Vec<Claim> {
     let field = |name: &str| text(&claim["metadata"][name]).to_owned();
     vec![Claim { namespace: field("namespace"), uid: field("uid"), name: field("name") }]
 }
@@ -50,7 +50,8 @@ impl Kubelet {
     }
 
     pub async fn prepare(mut self, claim: &Value) -> anyhow::Result<()> {
-        let answer = self.0.node_prepare_resources(NodePrepareResourcesRequest { claims: reference(claim) }).await?;
+        let answer =
+            self.0.node_prepare_resources(NodePrepareResourcesRequest { claims: claim_reference(claim) }).await?;
         let answer = answer.into_inner().claims.into_values().next().context("no answer for the claim")?;
         ensure!(answer.error.is_empty() && !answer.devices.is_empty(), "{}", answer.error);
         Ok(())
@@ -58,7 +59,7 @@ impl Kubelet {
 
     pub async fn unprepare(mut self, claim: &Value) -> anyhow::Result<()> {
         let answer =
-            self.0.node_unprepare_resources(NodeUnprepareResourcesRequest { claims: reference(claim) }).await?;
+            self.0.node_unprepare_resources(NodeUnprepareResourcesRequest { claims: claim_reference(claim) }).await?;
         let answer = answer.into_inner().claims.into_values().next().context("no answer for the claim")?;
         ensure!(answer.error.is_empty(), "{}", answer.error);
         Ok(())

@@ -79,7 +79,14 @@ pub fn run(machine: &Machine, Options { parsers, seconds }: &Options) -> Result<
     }
     ensure!(chosen.iter().all(|seeds| seeds.is_file()), "name parsers that have seeds in {}", folder.display());
     let program = build(machine)?;
-    let failures = Vec::from_iter(chosen.iter().filter_map(|seeds| fuzz(machine, &program, seeds, *seconds).err()));
-    failures.iter().for_each(|failure| println!("FAILED  {failure:#}"));
+    let mut failures = Vec::new();
+    for seeds in &chosen {
+        if let Err(failure) = fuzz(machine, &program, seeds, *seconds) {
+            failures.push(failure);
+        }
+    }
+    for failure in &failures {
+        println!("FAILED  {failure:#}");
+    }
     holds!(failures.is_empty(), "{} parsers failed", failures.len())
 }

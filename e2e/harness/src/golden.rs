@@ -46,9 +46,9 @@ impl<'a> Transcript<'a> {
     }
 
     /// Compares what has been run with a file, and starts anew.
-    pub fn is(&mut self, name: &str) -> Result<()> {
-        let (path, text) =
-            (self.cluster.machine.repo.join(format!("e2e/golden/{name}.txt")), std::mem::take(&mut self.text));
+    pub fn compare_with(&mut self, name: &str) -> Result<()> {
+        let path = self.cluster.machine.repo.join(format!("e2e/golden/{name}.txt"));
+        let text = std::mem::take(&mut self.text);
         if std::env::var_os("TESSERA_UPDATE_GOLDEN").is_some() {
             fs::write(&path, text.trim_end().to_owned() + "\n")?;
         }

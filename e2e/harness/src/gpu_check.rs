@@ -6,6 +6,7 @@
 mod lending;
 mod views;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -27,10 +28,20 @@ const TOOLKIT: &str = "/usr/local/cuda";
 
 struct Check<'a> {
     cluster: &'a Cluster,
-    /// Python's program and the folder of its environment.
-    python: [String; 2],
+    /// Python's program.
+    python: String,
+    /// The folder of its environment.
+    python_prefix: String,
     /// Selects the first GPU's shares.
     first_gpu: String,
+}
+
+/// What `kubectl gpu top` must show of a pod.
+struct Load<'a> {
+    pod: &'a str,
+    is_busy: bool,
+    /// It may hold up to a GiB more.
+    mib: u64,
 }
 
 fn number_after(log: &str, word: &str) -> Result<f64> {
@@ -42,7 +53,9 @@ impl Check<'_> {
     /// Makes `pod` run `script` in the image, as a non-root user on a read-only root. `$WORK` runs `workload.py`,
     /// `$FRAMEWORKS` runs `frameworks.py`, and `$TRAIN` runs `lending.py`.
     fn confine(&self, pod: &mut Value, script: &str) {
-        let ([python, prefix], workload) = (&self.python, self.cluster.machine.repo.join("e2e/gpu"));
+        let python = &self.python;
+        let prefix = &self.python_prefix;
+        let workload = self.cluster.machine.repo.join("e2e/gpu");
         let mut volumes =
             vec![json!({"name": "tmp", "emptyDir": {}}), json!({"name": "work", "hostPath": {"path": workload}})];
         let mut mounts = vec![
@@ -65,13 +78,14 @@ impl Check<'_> {
             ("FRAMEWORKS", format!("{python} -u /check/frameworks.py")),
         ];
         let container = &mut pod["spec"]["containers"][0];
-        (container["image"], container["command"]) =
-            (IMAGE.into(), json!(["sh", "-c", format!("{script}; echo ended with $?")]));
-        (container["volumeMounts"], container["env"]) =
-            (mounts.into(), json!(env.map(|(name, value)| json!({"name": name, "value": value}))));
+        container["image"] = IMAGE.into();
+        container["command"] = json!(["sh", "-c", format!("{script}; echo ended with $?")]);
+        container["volumeMounts"] = mounts.into();
+        container["env"] = json!(env.map(|(name, value)| json!({"name": name, "value": value})));
         container["securityContext"] =
             json!({"runAsUser": 1000, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}});
-        (pod["spec"]["volumes"], pod["spec"]["restartPolicy"]) = (volumes.into(), "Never".into());
+        pod["spec"]["volumes"] = volumes.into();
+        pod["spec"]["restartPolicy"] = "Never".into();
     }
 
     fn start(&self, name: &str, devices: &Value, script: &str) -> Result<()> {
@@ -104,8 +118,11 @@ impl Check<'_> {
     }
 
     fn memory_limits(&self) -> Result<String> {
-        let (names, four) = (["a", "b", "other/c", "other/d"], self.share(json!({"memory": "4Gi"})));
-        names.into_iter().try_for_each(|name| self.start(name, &four, "$WORK fill 12288"))?;
+        let names = ["a", "b", "other/c", "other/d"];
+        let four = self.share(json!({"memory": "4Gi"}));
+        for name in names {
+            self.start(name, &four, "$WORK fill 12288")?;
+        }
         let got = names
             .into_iter()
             .map(|name| number_after(&self.cluster.logged(name, "got")?, "got"))
@@ -114,10 +131,14 @@ impl Check<'_> {
         self.start("greedy", &four, "$WORK overrun 8192")?;
         let log = self.cluster.logged("greedy", "ended with 137")?;
         // It may be stopped before its first report.
-        let (event, held) =
-            (self.cluster.told("greedy", &["GpuMemoryExceeded"])?, number_after(&log, "for").unwrap_or(0.0));
-        names.into_iter().try_for_each(|name| self.cluster.exec(name, "", "touch /tmp/stop").map(drop))?;
-        names.into_iter().try_for_each(|name| self.output(name).map(drop))?;
+        let event = self.cluster.told("greedy", &["GpuMemoryExceeded"])?;
+        let held = number_after(&log, "for").unwrap_or(0.0);
+        for name in names {
+            self.cluster.exec(name, "", "touch /tmp/stop")?;
+        }
+        for name in names {
+            self.output(name)?;
+        }
         ensure!(held < 2.0, "the overrun lasted {held} s");
         Ok(format!(
             "four 4Gi shares asked for 12288 MiB, got {got:?} and finished correctly; a fifth left MPS and was stopped after {held} s ({event})"
@@ -133,42 +154,46 @@ impl Check<'_> {
     }
 
     fn small_kernels(&self) -> Result<String> {
-        let total = |strategy: &str| {
+        let total = |strategy: &str| -> Result<f64> {
             let start = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs() + 10;
-            let (names, devices) = (["a", "b", "c", "d"], self.share(json!({"memory": "4Gi", "strategy": strategy})));
-            names
-                .into_iter()
-                .try_for_each(|name| self.start(name, &devices, &format!("$WORK small-kernels {start}")))?;
+            let names = ["a", "b", "c", "d"];
+            let devices = self.share(json!({"memory": "4Gi", "strategy": strategy}));
+            for name in names {
+                self.start(name, &devices, &format!("$WORK small-kernels {start}"))?;
+            }
             let total = names.into_iter().map(|name| number_after(&self.output(name)?, "ran")).sum::<Result<f64>>()?;
-            self.cluster.clear().map(|()| total)
+            self.cluster.clear()?;
+            Ok(total)
         };
-        let (sliced, mps) = (total("TimeSlicing")?, total("MPS")?);
+        let sliced = total("TimeSlicing")?;
+        let mps = total("MPS")?;
         let figures =
             format!("four pods ran {mps} kernels in 3 s under MPS and {sliced} time-sliced, ratio {:.2}", mps / sliced);
         ensure!(mps >= 4.0 * sliced, "{figures}");
         Ok(figures)
     }
 
-    /// Waits until `top` shows that each pod is busy or not, and holds about this much. Returns its table.
-    fn top_shows(&self, pods: &[(&str, bool, u64)]) -> Result<String> {
-        for &(name, _, mib) in pods {
-            self.cluster.logged(name, &format!("got {mib}"))?;
+    /// Waits until `top` shows these loads, and returns its table.
+    fn top_shows(&self, loads: &[Load]) -> Result<String> {
+        for load in loads {
+            self.cluster.logged(load.pod, &format!("got {}", load.mib))?;
         }
         // What a pod did while it started must have passed.
         std::thread::sleep(Duration::from_secs(7));
         let table = eventually("top", || {
-            let (rows, table) = (
-                self.cluster.kubectl(&["gpu", "top", "-o", "json"])?.parse::<Value>()?,
-                self.cluster.kubectl(&["gpu", "top", "-o", "wide"])?,
-            );
-            for &(name, busy, mib) in pods {
-                let seen = &items(&rows["items"]).iter().find(|row| row["pod"] == name).context("a pod is missing")?["activity"];
-                let memory = seen["memoryMiB"].as_u64().unwrap_or(0);
-                ensure!((mib..mib + 1024).contains(&memory) && seen["idleSeconds"].is_null() == busy, "{table}");
+            let rows = self.cluster.kubectl(&["gpu", "top", "-o", "json"])?.parse::<Value>()?;
+            let table = self.cluster.kubectl(&["gpu", "top", "-o", "wide"])?;
+            for load in loads {
+                let row =
+                    items(&rows["items"]).iter().find(|row| row["pod"] == load.pod).context("a pod is missing")?;
+                let memory = row["activity"]["memoryMiB"].as_u64().unwrap_or(0);
+                let is_busy = row["activity"]["idleSeconds"].is_null();
+                ensure!((load.mib..load.mib + 1024).contains(&memory) && is_busy == load.is_busy, "{table}");
             }
             Ok(table)
         })?;
-        self.cluster.clear().map(|()| table)
+        self.cluster.clear()?;
+        Ok(table)
     }
 
     fn top(&self) -> Result<String> {
@@ -177,11 +202,13 @@ impl Check<'_> {
             let devices = self.share(json!({"memory": "16Gi", "strategy": strategy}));
             self.start("busy", &devices, "$WORK fill 6144")?;
             self.start("idle", &devices, "$WORK hold 2048")?;
-            tables += &self.top_shows(&[("busy", true, 6144), ("idle", false, 2048)])?;
+            let busy = Load { pod: "busy", is_busy: true, mib: 6144 };
+            let idle = Load { pod: "idle", is_busy: false, mib: 2048 };
+            tables += &self.top_shows(&[busy, idle])?;
         }
-        for (name, script, busy) in [("busy", "$WORK fill 4096", true), ("idle", "$WORK hold 4096", false)] {
+        for (name, script, is_busy) in [("busy", "$WORK fill 4096", true), ("idle", "$WORK hold 4096", false)] {
             self.start(name, &whole(1), script)?;
-            tables += &self.top_shows(&[(name, busy, 4096)])?;
+            tables += &self.top_shows(&[Load { pod: name, is_busy, mib: 4096 }])?;
         }
         Ok(format!(
             "it tells busy pods from idle ones\n{tables}{}",
@@ -204,16 +231,16 @@ impl Check<'_> {
             .lines()
             .filter_map(|line| line.split_once("Profile ID"))
             .map(|(_, rest)| rest.replace("Placements", "Placement").replace(' ', ""));
-        let ours = items(&gpu["mig"]["profiles"]).iter().map(|it| {
+        let ours = items(&gpu["mig"]["profiles"]).iter().map(|profile| {
             format!(
                 "{}Placement:{}:{}",
-                it["id"],
-                it["starts"].to_string().replace('[', "{").replace(']', "}"),
-                it["memorySlices"]
+                profile["id"],
+                profile["starts"].to_string().replace('[', "{").replace(']', "}"),
+                profile["memorySlices"]
             )
         });
-        let (theirs, ours) =
-            (std::collections::BTreeSet::from_iter(theirs), std::collections::BTreeSet::from_iter(ours));
+        let theirs = BTreeSet::from_iter(theirs);
+        let ours = BTreeSet::from_iter(ours);
         ensure!(theirs == ours, "nvidia-smi has {theirs:?}, and the plugin {ours:?}");
         Ok(format!(
             "the plugin's {} MIG profiles and their placements are those of `nvidia-smi mig -lgipp`",
@@ -222,7 +249,7 @@ impl Check<'_> {
     }
 
     fn prepare_time(&self) -> Result<String> {
-        let (prepare, floor, memory) = bench::prepare_times(self.cluster)?;
+        let bench::PrepareTimes { prepare, floor, memory } = bench::prepare_times(self.cluster)?;
         let figures = format!("median prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
         Ok(format!("{figures}; the plugin's peak memory is {memory:.0} MiB"))
     }
@@ -246,13 +273,13 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
     let (python, prefix) = found.trim().split_once('\n').context("python3 gave no paths")?;
     type Step = fn(&Check) -> Result<String>;
     let steps: [(&str, Step); 14] = [
-        ("geometry", |it| it.geometry()),
-        ("prepare", |it| it.prepare_time()),
-        ("frameworks", |it| it.frameworks()),
-        ("memory-limits", |it| it.memory_limits()),
-        ("claim-limits", |it| it.claim_limits()),
-        ("small-kernels", |it| it.small_kernels()),
-        ("top", |it| it.top()),
+        ("geometry", |check| check.geometry()),
+        ("prepare", |check| check.prepare_time()),
+        ("frameworks", |check| check.frameworks()),
+        ("memory-limits", |check| check.memory_limits()),
+        ("claim-limits", |check| check.claim_limits()),
+        ("small-kernels", |check| check.small_kernels()),
+        ("top", |check| check.top()),
         ("view-frameworks", |check| check.view_frameworks()),
         ("view-ways", |check| check.view_ways()),
         ("view-times", |check| check.view_times()),
@@ -272,13 +299,15 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
         );
         let check = Check {
             cluster,
-            python: [python.into(), prefix.into()],
+            python: python.into(),
+            python_prefix: prefix.into(),
             first_gpu: one_of("parentUUID", &[text(&status["gpus"][0]["uuid"])]),
         };
         let mut failed = 0;
-        for (name, step) in
-            steps.iter().filter(|(name, _)| only.is_empty() || only.iter().any(|word| name.contains(word)))
-        {
+        for (name, step) in steps {
+            if !only.is_empty() && !only.iter().any(|word| name.contains(word)) {
+                continue;
+            }
             cluster.clear()?;
             match step(&check) {
                 Ok(figures) => println!("ok      {name}: {figures}"),
@@ -289,7 +318,8 @@ pub fn run(machine: &Machine, only: &[String]) -> Result<()> {
                 }
             }
         }
-        cluster.clear().and_then(|()| agreement::settle(cluster))?;
+        cluster.clear()?;
+        agreement::settle(cluster)?;
         holds!(failed == 0, "{failed} checks failed")
     })
 }

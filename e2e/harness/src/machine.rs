@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use itertools::Itertools;
 
 const PROGRAMS: [&str; 6] = [
     "tessera-harness",
@@ -48,26 +49,33 @@ pub struct Machine {
     provided: bool,
 }
 
+/// The absolute path in an environment variable, unless that is unset or empty.
+fn path_from_env(name: &str) -> Option<PathBuf> {
+    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    std::path::absolute(value).ok()
+}
+
 impl Machine {
     pub fn find() -> anyhow::Result<Machine> {
-        let path =
-            |name: &str| env::var_os(name).filter(|it| !it.is_empty()).and_then(|it| std::path::absolute(it).ok());
-        let repo = path("TESSERA_REPO").context("run the harness through ./dev")?;
-        let provided = path("TESSERA_TOOLS").or(path("TESSERA_BUNDLE").map(|bundle| bundle.join("tools")));
-        let cache =
-            path("XDG_CACHE_HOME").or(path("HOME").map(|home| home.join(".cache"))).unwrap_or(repo.join(".dev"));
+        let repo = path_from_env("TESSERA_REPO").context("run the harness through ./dev")?;
+        let provided =
+            path_from_env("TESSERA_TOOLS").or(path_from_env("TESSERA_BUNDLE").map(|bundle| bundle.join("tools")));
+        let cache = path_from_env("XDG_CACHE_HOME")
+            .or(path_from_env("HOME").map(|home| home.join(".cache")))
+            .unwrap_or(repo.join(".dev"));
         Ok(Machine {
             programs: env::current_exe()?.parent().context("the harness has no folder")?.into(),
             provided: provided.is_some(),
             tools: provided.unwrap_or(cache.join("tessera")),
-            state: path("TESSERA_STATE").unwrap_or(repo.join(".dev/cluster")),
+            state: path_from_env("TESSERA_STATE").unwrap_or(repo.join(".dev/cluster")),
             repo,
         })
     }
 
     /// Fetches one part of the tools, unless this version of the script has done so.
     pub fn fetch(&self, part: &str) -> anyhow::Result<()> {
-        let (script, mark) = (self.repo.join("e2e/cluster/tools.sh"), self.tools.join(format!("{part}.done")));
+        let script = self.repo.join("e2e/cluster/tools.sh");
+        let mark = self.tools.join(format!("{part}.done"));
         if !self.provided && fs::read(&mark).ok() != Some(fs::read(&script)?) {
             println!("Fetching the {part} programs into {}", self.tools.display());
             Command::new(&script).arg(&self.tools).arg(part).output_of()?;
@@ -104,7 +112,9 @@ impl Machine {
             (self.tools.join("cni"), "tools/cni", &["bridge", "host-local", "loopback"]),
         ] {
             fs::create_dir_all(folder.join(to))?;
-            names.iter().try_for_each(|name| fs::copy(from.join(name), folder.join(to).join(name)).map(drop))?;
+            for name in names {
+                fs::copy(from.join(name), folder.join(to).join(name))?;
+            }
         }
         Ok(())
     }
@@ -140,7 +150,7 @@ pub trait Run {
 
 fn title(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args().take(4));
-    words.map(|word| word.to_string_lossy().chars().take(80).collect::<String>()).collect::<Vec<_>>().join(" ")
+    words.map(|word| word.to_string_lossy().chars().take(80).collect::<String>()).join(" ")
 }
 
 impl Run for Command {
@@ -149,9 +159,17 @@ impl Run for Command {
         let mut child = child.with_context(|| format!("starting {}", title(self)))?;
         child.stdin.take().context("no standard input")?.write_all(input.as_bytes())?;
         let output = child.wait_with_output()?;
-        let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-        ensure!(output.status.success(), "{} failed ({}): {}{}", title(self), output.status, out.trim(), err.trim());
-        Ok(out.into())
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success(),
+            "{} failed ({}): {}{}",
+            title(self),
+            output.status,
+            stdout.trim(),
+            stderr.trim()
+        );
+        Ok(stdout.into())
     }
 
     fn shown(&mut self) -> anyhow::Result<()> {
@@ -167,7 +185,8 @@ pub fn eventually<T>(what: &str, attempt: impl FnMut() -> anyhow::Result<T>) -> 
 }
 
 pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
-    let limit = env::var("TESSERA_PATIENCE").ok().and_then(|it| it.parse().ok()).map_or(limit, Duration::from_secs);
+    let limit =
+        env::var("TESSERA_PATIENCE").ok().and_then(|seconds| seconds.parse().ok()).map_or(limit, Duration::from_secs);
     let start = Instant::now();
     loop {
         match attempt() {

@@ -19,7 +19,6 @@ mod direct;
 mod fuzz;
 mod golden;
 mod gpu_check;
-mod hollow;
 mod images;
 mod machine;
 mod probe;
@@ -32,6 +31,7 @@ mod workloads;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
@@ -110,9 +110,13 @@ enum Fault {
     Condition(tessera_simulator::Condition),
 }
 
-fn fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Result<()> {
+fn inject_fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Result<()> {
     let node = node.as_deref().unwrap_or(cluster.node());
-    anyhow::ensure!(cluster.nodes().iter().any(|it| it == node), "--node: use one of {}", cluster.nodes().join(", "));
+    anyhow::ensure!(
+        cluster.nodes().iter().any(|known| known == node),
+        "--node: use one of {}",
+        cluster.nodes().join(", ")
+    );
     match fault {
         Fault::Reboot => cluster.backend.reboot(node),
         Fault::RestartKubelet => cluster.backend.restart_kubelet(node),
@@ -122,7 +126,8 @@ fn fault(cluster: &Cluster, node: Option<String>, fault: &Fault) -> anyhow::Resu
 }
 
 fn run() -> anyhow::Result<()> {
-    let (command, machine) = (Command::parse(), Machine::find()?);
+    let command = Command::parse();
+    let machine = Machine::find()?;
     match command {
         Command::Demo => demo::run(&machine),
         Command::Test { quick: true, .. } => checks::quick(&machine),
@@ -135,31 +140,36 @@ fn run() -> anyhow::Result<()> {
         }
         Command::Compat(options) => compat::run(&machine, &options),
         Command::Up(options) => {
-            cluster::up(&machine, &options).map(|()| println!("Try: ./dev exec kubectl get gpunodes"))
+            cluster::up(&machine, &options)?;
+            println!("Try: ./dev exec kubectl get gpunodes");
+            Ok(())
         }
         Command::Exec { command } => cluster::enter(&machine, |cluster| {
             Err(cluster.command(&command[0]).args(&command[1..]).exec())
                 .with_context(|| format!("running {}", command[0]))
         }),
-        Command::Fault { node, fault: it } => cluster::enter(&machine, |cluster| fault(cluster, node, &it)),
+        Command::Fault { node, fault } => cluster::enter(&machine, |cluster| inject_fault(cluster, node, &fault)),
         Command::Bench { bench } => bench::run(&machine, &bench),
         Command::Fuzz(options) => fuzz::run(&machine, &options),
         Command::GpuCheck { only } => gpu_check::run(&machine, &only),
         Command::Bundle { folder } => machine.bundle(&folder),
         Command::Release(options) => release::run(&machine, &options),
         Command::Generate => {
-            checks::generated(&machine)?.iter().try_for_each(|(path, content)| Ok(std::fs::write(path, content)?))
+            for (path, content) in checks::generated(&machine)? {
+                std::fs::write(path, content)?;
+            }
+            Ok(())
         }
         Command::Down => cluster::down(&machine),
     }
 }
 
-fn main() -> std::process::ExitCode {
-    run().map_or_else(
-        |error| {
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("error: {error:#}");
-            std::process::ExitCode::FAILURE
-        },
-        |()| std::process::ExitCode::SUCCESS,
-    )
+            ExitCode::FAILURE
+        }
+    }
 }

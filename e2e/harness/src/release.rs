@@ -64,7 +64,8 @@ fn image(machine: &Machine, repository: &str, files: &Files) -> Result<()> {
 fn chart(machine: &Machine, repository: &str, files: &Files) -> Result<()> {
     let work = tempfile::tempdir()?;
     Command::new("cp").arg("-r").arg(machine.repo.join("deploy/helm/tessera")).arg(work.path()).output_of()?;
-    let (chart, default) = (work.path().join("tessera"), "\n  repository: tessera\n");
+    let chart = work.path().join("tessera");
+    let default = "\n  repository: tessera\n";
     let values = fs::read_to_string(chart.join("values.yaml"))?;
     ensure!(values.contains(default), "values.yaml has another image.repository");
     fs::write(chart.join("values.yaml"), values.replace(default, &format!("\n  repository: {}\n", json!(repository))))?;
@@ -86,8 +87,9 @@ fn chart(machine: &Machine, repository: &str, files: &Files) -> Result<()> {
 /// A Rust target's system and architecture, by krew's names.
 fn platform(target: &str) -> Result<(&'static str, &'static str)> {
     let os = ["linux", "darwin", "windows"].into_iter().find(|os| target.contains(os));
-    let arch = [("x86_64-", "amd64"), ("aarch64-", "arm64")].into_iter().find(|(start, _)| target.starts_with(start));
-    os.zip(arch.map(|(_, arch)| arch)).context("--target: use one for Linux, macOS or Windows, on x86_64 or aarch64")
+    let architectures = [("x86_64-", "amd64"), ("aarch64-", "arm64")];
+    let arch = architectures.into_iter().find(|(start, _)| target.starts_with(start)).map(|(_, arch)| arch);
+    os.zip(arch).context("--target: use one for Linux, macOS or Windows, on x86_64 or aarch64")
 }
 
 fn host() -> String {
@@ -100,7 +102,8 @@ fn archive(target: &str) -> Result<String> {
 
 /// Packs the program for one target, and returns its entry for the krew manifest.
 fn plugin(machine: &Machine, program: &Path, target: &str, url: &str, files: &Files) -> Result<Value> {
-    let ((os, arch), name) = (platform(target)?, archive(target)?);
+    let (os, arch) = platform(target)?;
+    let name = archive(target)?;
     let bin = if os == "windows" { "kubectl-gpu.exe" } else { "kubectl-gpu" };
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "-czf"])
@@ -112,9 +115,8 @@ fn plugin(machine: &Machine, program: &Path, target: &str, url: &str, files: &Fi
         .arg("LICENSE")
         .output_of()?;
     let sha256 = images::sha256(&files.0.join(&name))?;
-    Ok(
-        json!({"selector": {"matchLabels": {"os": os, "arch": arch}}, "uri": format!("{}/{name}", url.trim_end_matches('/')), "sha256": sha256, "bin": bin}),
-    )
+    let uri = format!("{}/{name}", url.trim_end_matches('/'));
+    Ok(json!({"selector": {"matchLabels": {"os": os, "arch": arch}}, "uri": uri, "sha256": sha256, "bin": bin}))
 }
 
 fn krew(machine: &Machine, options: &Options, files: &Files) -> Result<()> {
@@ -159,10 +161,13 @@ pub fn run(machine: &Machine, options: &Options) -> Result<()> {
     image(machine, &options.image, &files)?;
     chart(machine, &options.image, &files)?;
     krew(machine, options, &files)?;
-    let mut written = fs::read_dir(&files.0)?.map(|it| Ok(it?.path())).collect::<Result<Vec<_>>>()?;
+    let mut written = fs::read_dir(&files.0)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     written.sort();
     for path in written {
         println!("{:>8.2} MiB  {}", fs::metadata(&path)?.len() as f64 / f64::from(1 << 20), path.display());
     }
-    if options.verify { verify::run(machine, &files) } else { Ok(()) }
+    if options.verify {
+        verify::run(machine, &files)?;
+    }
+    Ok(())
 }

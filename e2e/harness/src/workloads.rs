@@ -10,6 +10,7 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tessera_api::names::{ANNOTATION_OBSTACLE, CONTROLLER, GATE, LABEL_CHECK, LABEL_TRANSLATE};
 
+pub use crate::cluster::is_ready;
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::golden::output;
 use crate::images::{IDLE, WORKLOAD};
@@ -19,6 +20,7 @@ use crate::machine::eventually;
 pub const NAMESPACES: [&str; 2] = ["default", "other"];
 pub const GPU_BUDGETS: &str = "/apis/tessera.dev/v1alpha1/gpubudgets";
 
+/// The namespace and the object's own name.
 fn split(name: &str) -> (&str, &str) {
     name.split_once('/').unwrap_or(("default", name))
 }
@@ -35,13 +37,19 @@ pub fn path(kind: &str, name: &str) -> String {
 
 /// A container that runs `script` and then waits, with these claims.
 pub fn container(name: &str, script: &str, claims: Value) -> Value {
-    json!({"name": name, "image": WORKLOAD, "command": ["sh", "-c", format!("{script}\n{IDLE}")], "resources": {"claims": claims}})
+    let command = json!(["sh", "-c", format!("{script}\n{IDLE}")]);
+    json!({"name": name, "image": WORKLOAD, "command": command, "resources": {"claims": claims}})
 }
 
 /// A pod whose one container has all of `claims`.
 pub fn pod(name: &str, claims: Value) -> Value {
     let used = Value::from_iter(items(&claims).iter().map(|claim| json!({"name": claim["name"]})));
-    let spec = json!({"containers": [container("main", "", used)], "resourceClaims": claims, "terminationGracePeriodSeconds": 2, "automountServiceAccountToken": false});
+    let spec = json!({
+        "containers": [container("main", "", used)],
+        "resourceClaims": claims,
+        "terminationGracePeriodSeconds": 2,
+        "automountServiceAccountToken": false,
+    });
     json!({"metadata": {"name": split(name).1}, "spec": spec})
 }
 
@@ -64,11 +72,6 @@ pub fn long_time_slice() -> Value {
     gpu_config(json!({"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}))
 }
 
-pub fn is_ready(pod: &Value) -> bool {
-    pod["metadata"]["deletionTimestamp"].is_null()
-        && items(&pod["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
-}
-
 /// A scheduling gate of someone other than Tessera. [`Cluster::lift_foreign_gate`] takes it off.
 pub fn foreign_gate() -> Value {
     json!([{"name": "example.com/hold"}])
@@ -84,16 +87,19 @@ pub fn devices(claim: &Value) -> Vec<String> {
 
 /// Whether the API server says that Tessera's controller wrote the claim's allocation.
 pub fn by_controller(claim: &Value) -> bool {
-    let wrote = |it: &Value| it["manager"] == CONTROLLER && !it["fieldsV1"]["f:status"]["f:allocation"].is_null();
+    let wrote =
+        |entry: &Value| entry["manager"] == CONTROLLER && !entry["fieldsV1"]["f:status"]["f:allocation"].is_null();
     items(&claim["metadata"]["managedFields"]).iter().any(wrote)
 }
 
 impl Cluster {
-    /// Admission does not check it, so that scenarios can see what becomes of a bad claim that got past that.
+    /// Creates a ResourceClaimTemplate. Admission does not check it, so that scenarios can see what becomes of a bad
+    /// claim that got past admission.
     pub fn template(&self, name: &str, devices: &Value) -> anyhow::Result<()> {
         let metadata = json!({"name": split(name).1, "labels": {LABEL_CHECK: "false"}});
         let template = json!({"metadata": metadata, "spec": {"spec": {"devices": devices}}});
-        self.api.create(&collection("resourceclaimtemplates", name), &template).map(drop)
+        self.api.create(&collection("resourceclaimtemplates", name), &template)?;
+        Ok(())
     }
 
     /// Creates a template and a pod that uses it, after `adjust` has changed the pod.
@@ -102,7 +108,8 @@ impl Cluster {
         let mut pod = pod_of(name, name);
         pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": self.node()});
         adjust(&mut pod);
-        self.api.create(&collection("pods", name), &pod).map(drop)
+        self.api.create(&collection("pods", name), &pod)?;
+        Ok(())
     }
 
     /// Submits a pod for the first node.
@@ -138,7 +145,8 @@ impl Cluster {
 
     /// Leaves the pod with no scheduling gate but Tessera's.
     pub fn lift_foreign_gate(&self, name: &str) -> anyhow::Result<()> {
-        self.api.patch(&path("pods", name), &json!({"spec": {"schedulingGates": [{"name": GATE}]}})).map(drop)
+        self.api.patch(&path("pods", name), &json!({"spec": {"schedulingGates": [{"name": GATE}]}}))?;
+        Ok(())
     }
 
     /// Waits until the pod no longer exists.
@@ -149,6 +157,7 @@ impl Cluster {
         })
     }
 
+    /// Deletes the pod, and does not wait.
     pub fn end(&self, name: &str) -> anyhow::Result<()> {
         self.api.delete(&path("pods", name))
     }
@@ -175,6 +184,7 @@ impl Cluster {
         Ok(self.exec(name, container, "nvidia-smi -L")?.lines().map(|line| line.trim().to_owned()).collect())
     }
 
+    /// As [`Cluster::sees_in`], for the pod's first container.
     pub fn sees(&self, name: &str) -> anyhow::Result<Vec<String>> {
         self.sees_in(name, "")
     }
@@ -213,7 +223,7 @@ impl Cluster {
         })
     }
 
-    /// Waits until the pod is told that it waits for this obstacle, and returns the message.
+    /// Waits for an event that says that the pod waits for this obstacle, and returns its message.
     pub fn hindered_by(&self, name: &str, obstacle: &str) -> anyhow::Result<String> {
         let query = format!("{}?fieldSelector=involvedObject.name={}", collection("events", name), split(name).1);
         eventually(&format!("{name} to be told of the obstacle {obstacle}"), || {
@@ -273,18 +283,18 @@ impl Cluster {
 
     /// Gives a namespace the label for translation, or takes it away.
     pub fn translate(&self, namespace: &str, on: bool) -> anyhow::Result<()> {
-        let patch = json!({"metadata": {"labels": {LABEL_TRANSLATE: on.then_some("true")}}});
-        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch).map(drop)
+        let label = if on { Some("true") } else { None };
+        let patch = json!({"metadata": {"labels": {LABEL_TRANSLATE: label}}});
+        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch)?;
+        Ok(())
     }
 
     /// Waits until a pod with this label exists and passes `test`, and returns its name.
     pub fn pod_labelled(&self, label: &str, test: impl Fn(&Value) -> bool) -> anyhow::Result<String> {
         eventually(&format!("a pod with {label}"), || {
             let pods = self.api.list(&format!("{}?labelSelector={label}", collection("pods", "")))?;
-            Ok(text(
-                &pods.iter().find(|pod| test(pod)).with_context(|| format!("there are {pods:?}"))?["metadata"]["name"],
-            )
-            .into())
+            let pod = pods.iter().find(|pod| test(pod)).with_context(|| format!("there are {pods:?}"))?;
+            Ok(text(&pod["metadata"]["name"]).into())
         })
     }
 

@@ -37,13 +37,16 @@ impl Bindings {
             let mut bound = bound.default_backoff().applied_objects().boxed();
             let mut known = HashSet::new();
             while let Some(pod) = bound.next().await {
-                match pod.map_err(anyhow::Error::from).and_then(|pod| number_of(&pod.name_any())) {
-                    Ok(pod) => {
-                        if known.insert(pod) && sender.send(Binding { at: Instant::now(), pod }).is_err() {
-                            return;
-                        }
+                let pod = match pod.map_err(anyhow::Error::from).and_then(|pod| number_of(&pod.name_any())) {
+                    Ok(number) => number,
+                    Err(error) => {
+                        eprintln!("watching the bindings: {error:#}");
+                        continue;
                     }
-                    Err(error) => eprintln!("watching the bindings: {error:#}"),
+                };
+                let is_new = known.insert(pod);
+                if is_new {
+                    let Ok(()) = sender.send(Binding { at: Instant::now(), pod }) else { return };
                 }
             }
         });

@@ -5,7 +5,7 @@
 
 mod mix;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -63,7 +63,7 @@ struct Report {
     pods: usize,
     claims: usize,
     forced_deletes: usize,
-    faults: std::collections::BTreeMap<Fault, usize>,
+    faults: BTreeMap<Fault, usize>,
     /// The resident MiB of the largest controller and of the plugin, at [`MEMORY_AT`] and at the end.
     memory: Vec<[f64; 2]>,
     findings: Findings,
@@ -82,14 +82,22 @@ fn inject(cluster: &Cluster, local: &Local, fault: Fault) -> Result<()> {
             Ok(())
         }),
     })?;
-    eventually("the API server", || cluster.api.get_text("/readyz").map(drop))
+    eventually("the API server", || cluster.api.get_text("/readyz"))?;
+    Ok(())
+}
+
+/// The resident MiB of the largest process that runs `program`.
+fn largest_mib(local: &Local, program: &str) -> Result<f64> {
+    let mut largest: f64 = 0.0;
+    for pid in local.pids(program) {
+        let status = std::fs::read_to_string(local.file(&format!("/proc/{pid}/status")))?;
+        largest = largest.max(memory_mib(&status, "VmRSS")?);
+    }
+    Ok(largest)
 }
 
 fn memory(local: &Local) -> Result<[f64; 2]> {
-    let of = |pid| memory_mib(&std::fs::read_to_string(local.file(&format!("/proc/{pid}/status")))?, "VmRSS");
-    let largest =
-        |program| local.pids(program).into_iter().try_fold(0.0, |most: f64, pid| of(pid).map(|it| most.max(it)));
-    Ok([largest(PROGRAMS[0])?, largest(PROGRAMS[1])?])
+    Ok([largest_mib(local, PROGRAMS[0])?, largest_mib(local, PROGRAMS[1])?])
 }
 
 fn name_of(pod: &Value) -> String {
@@ -130,9 +138,10 @@ fn reap(cluster: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, re
                 .iter()
                 .any(|other| other["metadata"]["labels"][LABEL_GANG] == labels[LABEL_GANG] && !has_ended(other));
         let is_forced = life.is_doomed && !has_ended(pod) && !items(&pod["status"]["containerStatuses"]).is_empty();
-        if is_forced || has_ended(pod) && !is_needed {
+        if is_forced || (has_ended(pod) && !is_needed) {
             match cluster.api.delete(&format!("{}?gracePeriodSeconds=0", path("pods", &name))) {
-                Ok(()) => report.forced_deletes += usize::from(is_forced),
+                Ok(()) if is_forced => report.forced_deletes += 1,
+                Ok(()) => {}
                 Err(error) if is_not_found(&error) => {}
                 Err(error) => eprintln!("{name} will be deleted in the next round: {error:#}"),
             }
@@ -142,13 +151,23 @@ fn reap(cluster: &Cluster, pods: &[Value], lives: &mut HashMap<String, Life>, re
 }
 
 /// Each kind of fault so many times, in rounds of a random order.
-fn deck(rounds: usize, random: &mut StdRng) -> Vec<Fault> {
-    let round = |_| {
-        let mut faults = FAULTS;
-        faults.shuffle(random);
-        faults
-    };
-    (0..rounds).flat_map(round).collect()
+fn shuffled_faults(rounds: usize, random: &mut StdRng) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    for _ in 0..rounds {
+        let mut round = FAULTS;
+        round.shuffle(random);
+        faults.extend(round);
+    }
+    faults
+}
+
+/// Has the webhook that gates pods leave out those with the label [`UNGATED`].
+fn exempt_ungated_pods(cluster: &Cluster) -> Result<()> {
+    let path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
+    let mut webhooks = cluster.api.get(path)?["webhooks"].take();
+    webhooks[0]["objectSelector"] = json!({"matchExpressions": [{"key": UNGATED, "operator": "DoesNotExist"}]});
+    cluster.api.patch(path, &json!({"webhooks": webhooks}))?;
+    Ok(())
 }
 
 fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
@@ -156,11 +175,8 @@ fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
     let witness = Witness::start(cluster, PROGRAM, LOAN_PROGRAM)?;
     let mut report = Report::default();
     let mut random = StdRng::seed_from_u64(plan.seed * 2);
-    let mut faults = deck(plan.rounds, &mut StdRng::seed_from_u64(plan.seed * 2 + 1));
-    let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
-    let mut hooks = cluster.api.get(webhooks)?["webhooks"].take();
-    hooks[0]["objectSelector"] = json!({"matchExpressions": [{"key": UNGATED, "operator": "DoesNotExist"}]});
-    cluster.api.patch(webhooks, &json!({"webhooks": hooks}))?;
+    let mut faults = shuffled_faults(plan.rounds, &mut StdRng::seed_from_u64(plan.seed * 2 + 1));
+    exempt_ungated_pods(cluster)?;
     mix::prepare(cluster, plan.mix)?;
 
     let mut lives = HashMap::new();
@@ -191,9 +207,8 @@ fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
         let progress = report.claims as f64 / plan.claims as f64;
         let total = plan.rounds * FAULTS.len();
         let due = (progress / KILLS_UNTIL * total as f64) as usize;
-        if total - faults.len() < due
-            && let Some(fault) = faults.pop()
-        {
+        let next_fault = if total - faults.len() < due { faults.pop() } else { None };
+        if let Some(fault) = next_fault {
             inject(cluster, &local, fault)?;
             *report.faults.entry(fault).or_default() += 1;
             if plan.rounds > 1 && faults.len().is_multiple_of(FAULTS.len()) {
@@ -208,12 +223,19 @@ fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
     report.memory.push(memory(&local)?);
     report.findings = witness.finish();
 
+    check_aftermath(cluster, &report)?;
+    Ok(report)
+}
+
+/// Checks that nothing is left of the run, and that no device was in two containers during it.
+fn check_aftermath(cluster: &Cluster, report: &Report) -> Result<()> {
     cluster.wait_until_serving()?;
     eventually("every claim and holder to go by itself", || {
         let left = cluster.api.list("/apis/resource.k8s.io/v1/resourceclaims")?;
         holds!(left.is_empty(), "{} remain, such as {}", left.len(), left[0])
     })?;
-    agreement::settle(cluster).and_then(|()| agreement::check_whole(cluster))?;
+    agreement::settle(cluster)?;
+    agreement::check_whole(cluster)?;
     let used_twice = report.findings.in_two_containers();
     ensure!(used_twice.is_empty(), "these were in two containers at once: {used_twice:#?}");
     ensure!(
@@ -222,7 +244,7 @@ fn play(cluster: &Cluster, plan: &Plan) -> Result<Report> {
         report.findings.containers_seen,
         report.pods
     );
-    Ok(report)
+    Ok(())
 }
 
 fn show(Report { pods, claims, forced_deletes, faults, findings, .. }: &Report) {
@@ -248,7 +270,9 @@ fn show_features(cluster: &Cluster) -> Result<bool> {
         let events = cluster.api.list(&format!("/api/v1/events?fieldSelector=reason={reason}"))?;
         let count = events.iter().filter(|event| text(&event["message"]).contains(words)).count();
         println!("        {count} {what}");
-        has_all &= count > 0;
+        if count == 0 {
+            has_all = false;
+        }
     }
     Ok(has_all)
 }
@@ -263,28 +287,43 @@ fn show_unchecked(cluster: &Cluster, findings: &Findings) -> Result<bool> {
     for claims in &findings.double_allocations {
         let missed = Vec::from_iter(claims.intersection(&unchecked));
         println!("        a double allocation among {claims:?}, of which no leader saw {missed:?}");
-        explains_all &= !missed.is_empty();
+        if missed.is_empty() {
+            explains_all = false;
+        }
     }
     Ok(explains_all)
+}
+
+/// The results of a run with the ledger's webhook and of one without it.
+struct Runs {
+    with: Report,
+    /// What [`show_unchecked`] and [`show_features`] found in the first.
+    ledger_held: bool,
+    has_all_features: bool,
+    without: Report,
 }
 
 pub fn run(machine: &Machine, claims: usize, rounds: usize, seed: u64) -> Result<()> {
     ensure!(rounds > 0, "--faults: use at least 1");
     let values = "--set=controller.preemption=On,controller.minimumRunSeconds=2,controller.saveAfterSeconds=10";
     let options = Options { audited: true, ..Options::of(&[&format!("--gpus=h100:{GPUS}"), values]) };
-    let (with, ledger_held, has_all_features, without) = cluster::with(machine, &options, |cluster| {
+    let Runs { with, ledger_held, has_all_features, without } = cluster::with(machine, &options, |cluster| {
         cluster.clear()?;
         println!("With the ledger's webhook:");
-        let with = play(cluster, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full }).inspect(show)?;
+        let with = play(cluster, &Plan { claims, seed, pods: 20, rounds, mix: Mix::Full })?;
+        show(&with);
         let ledger_held = show_unchecked(cluster, &with.findings)?;
         let has_all_features = show_features(cluster)?;
         cluster.clear()?;
         println!("Without it, and with no faults, until the third double allocation:");
         cluster.api.delete("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/tessera")?;
         let plan = Plan { claims: claims.min(1000), seed, pods: 24, rounds: 0, mix: Mix::Plain { ungated: 0.7 } };
-        Ok((with, ledger_held, has_all_features, play(cluster, &plan).inspect(show)?))
+        let without = play(cluster, &plan)?;
+        show(&without);
+        Ok(Runs { with, ledger_held, has_all_features, without })
     })?;
-    let (before, after) = (with.memory[0], with.memory[with.memory.len() - 1]);
+    let before = with.memory[0];
+    let after = with.memory[with.memory.len() - 1];
     println!("Resident MiB from {:.0}% of the run to its end:", MEMORY_AT[0] * 100.0);
     for (position, program) in ["controller", "plugin"].into_iter().enumerate() {
         let readings = Vec::from_iter(with.memory.iter().map(|reading| format!("{:.1}", reading[position])));

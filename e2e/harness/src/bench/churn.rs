@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rand::rngs::StdRng;
@@ -29,35 +29,43 @@ fn exponential(rng: &mut StdRng, mean: f64) -> Duration {
     Duration::from_secs_f64(-mean * (1.0 - rng.random::<f64>()).ln())
 }
 
+#[derive(Clone, Copy)]
+struct Arrival {
+    pod: Replica,
+    at: Instant,
+    runs_for: Duration,
+}
+
 /// The seconds that each pod waited, with its kind.
 fn waits(settings: &Settings, seed: u64) -> Result<Vec<(Kind, f64)>> {
     let mut rng = StdRng::seed_from_u64(seed);
     let mut rig = Rig::new(NODES, settings.clone())?;
     let between = MEAN_RUN_SECONDS * Kind::mean_slices() / (LOAD * f64::from(NODES * SLICES_PER_NODE));
     let mut next_arrival = rig.now;
-    // By number: the pod, when it came and how long it runs.
-    let mut arrivals: Vec<(Replica, _, Duration)> = Vec::new();
-    let mut departures = BinaryHeap::<Reverse<(_, usize)>>::new();
+    // By the pod's number.
+    let mut arrivals: Vec<Arrival> = Vec::new();
+    let mut departures = BinaryHeap::<Reverse<(Instant, usize)>>::new();
     let mut waits = Vec::new();
     // Arrivals go on until every measured pod has started, so that none is helped by the end of the run.
     while waits.len() < PODS - WARM_UP {
         let departure = departures.peek().map(|&Reverse((when, _))| when);
         rig.now = departure.unwrap_or(next_arrival).min(next_arrival).min(rig.now + TICK);
-        if departure == Some(rig.now)
-            && let Some(Reverse((_, number))) = departures.pop()
+        if let Some(&Reverse((when, number))) = departures.peek()
+            && when == rig.now
         {
-            rig.finish(&arrivals[number].0);
+            departures.pop();
+            rig.finish(&arrivals[number].pod);
         } else if next_arrival == rig.now {
             let pod = Replica::bare(arrivals.len(), Kind::draw(&mut rng));
-            arrivals.push((pod, rig.now, exponential(&mut rng, MEAN_RUN_SECONDS)));
+            arrivals.push(Arrival { pod, at: rig.now, runs_for: exponential(&mut rng, MEAN_RUN_SECONDS) });
             rig.submit(pod)?;
             next_arrival += exponential(&mut rng, between);
         }
         for pod in rig.settle()? {
-            let (_, arrival, run) = arrivals[pod.number];
-            departures.push(Reverse((rig.now + run, pod.number)));
+            let arrival = arrivals[pod.number];
+            departures.push(Reverse((rig.now + arrival.runs_for, pod.number)));
             if (WARM_UP..PODS).contains(&pod.number) {
-                waits.push((pod.kind, (rig.now - arrival).as_secs_f64()));
+                waits.push((pod.kind, (rig.now - arrival.at).as_secs_f64()));
             }
         }
     }
@@ -85,13 +93,15 @@ pub fn run() -> Result<()> {
         ("best fit", without_reservations(Policy::BestFit)),
     ] {
         let all = (1..=3).map(|seed| waits(&settings, seed)).collect::<Result<Vec<_>>>()?.concat();
-        let of = |slices: Range<u32>| {
+        let waits_of = |slices: Range<u32>| {
             Vec::from_iter(all.iter().filter(|(kind, _)| slices.contains(&kind.slices)).map(|(_, wait)| *wait))
         };
-        let [several, one, slices] = [of(8..99), of(7..8), of(0..7)]
-            .map(|waits| (mean(&waits), format!("{:.0} ({:.0})", mean(&waits), quantile(&waits, 0.95))));
-        println!("{name:28} {:>16} {:>16} {:>16}", several.1, one.1, slices.1);
-        large.push(several.0);
+        let several_gpus = waits_of(8..99);
+        let one_gpu = waits_of(7..8);
+        let slices = waits_of(0..7);
+        let cell = |waits: &[f64]| format!("{:.0} ({:.0})", mean(waits), quantile(waits, 0.95));
+        println!("{name:28} {:>16} {:>16} {:>16}", cell(&several_gpus), cell(&one_gpu), cell(&slices));
+        large.push(mean(&several_gpus));
     }
     let ratio = large[0] / large[2].min(large[3]);
     println!("Large requests wait {ratio:.2} times as long as under the better of first fit and best fit");

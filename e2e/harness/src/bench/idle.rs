@@ -79,7 +79,9 @@ fn read(folder: &Path) -> Result<Vec<Owner>> {
         let owner = owners.get_mut(&row.pod).with_context(|| format!("genai_pods.csv has no pod {}", row.pod))?;
         owner.busy.push(span(row.start_s, row.end_s));
     }
-    owners.values_mut().for_each(|owner| owner.busy.sort_by_key(|busy| busy.start));
+    for owner in owners.values_mut() {
+        owner.busy.sort_by_key(|busy| busy.start);
+    }
     Ok(owners.into_values().collect())
 }
 
@@ -114,31 +116,32 @@ fn replay(owners: &[Owner], pace: Pace) -> Result<Tally> {
     let end = owners.iter().map(|owner| owner.held.end.as_secs()).max().unwrap_or(0);
     for now in (0..=end).map(Duration::from_secs) {
         rig.set_time(now);
-        let mut has_news = false;
+        let mut has_changed = false;
         for (number, owner) in owners.iter().enumerate() {
             if owner.held.start == now {
                 rig.add_owner(number)?;
                 gpus.insert(number, Gpu::new(owner, pace));
-                has_news = true;
+                has_changed = true;
             }
             let Some(gpu) = gpus.get_mut(&number) else { continue };
             if let Some(guest) = gpu.advance_to(now, &mut tally) {
                 rig.remove(guest);
-                has_news = true;
+                has_changed = true;
             }
             if owner.held.end == now {
-                gpus.remove(&number)
-                    .and_then(|gpu| gpu.finish(&mut tally))
-                    .into_iter()
-                    .for_each(|guest| rig.remove(guest));
+                if let Some(guest) = gpus.remove(&number).and_then(|gpu| gpu.finish(&mut tally)) {
+                    rig.remove(guest);
+                }
                 rig.remove_owner(number);
-            } else if let Some(is_lendable) = gpu.take_news() {
+            } else if let Some(is_lendable) = gpu.take_lendable_change() {
                 rig.report(number, is_lendable)?;
-                has_news = true;
+                has_changed = true;
             }
         }
-        while has_news {
-            guests.by_ref().take(BACKLOG - waiting).try_for_each(|guest| rig.add_guest(guest))?;
+        while has_changed {
+            for guest in guests.by_ref().take(BACKLOG - waiting) {
+                rig.add_guest(guest)?;
+            }
             let mut started = rig.settle()?.started;
             started.retain(|job| *job >= owners.len());
             for &guest in &started {
@@ -146,7 +149,7 @@ fn replay(owners: &[Owner], pace: Pace) -> Result<Tally> {
                 gpu.add_guest(guest, GUEST_GIB[guest % GUEST_GIB.len()] << 30);
             }
             waiting = BACKLOG - started.len();
-            has_news = !started.is_empty();
+            has_changed = !started.is_empty();
         }
     }
     Ok(tally)

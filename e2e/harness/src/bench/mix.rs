@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub use tessera_allocator::pod::ZONE_LABEL;
 use tessera_allocator::requests::{slice, whole};
 
-pub use self::replica::{Replica, Replicas, describe, number_of};
+pub use self::replica::{Owner, Replica, Replicas, describe, number_of};
 use crate::workloads::pod_of;
 
 pub const SLICES_PER_NODE: u32 = 56;

@@ -20,19 +20,32 @@ const ROUNDS: usize = 400;
 
 fn millis(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
-    work().map(|()| start.elapsed().as_secs_f64() * 1e3)
+    work()?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
 }
 
-/// The median milliseconds of a prepare and of its floor, taken in turns, and the plugin's peak memory in MiB.
-pub fn prepare_times(cluster: &Cluster) -> Result<(f64, f64, f64)> {
+pub struct PrepareTimes {
+    /// The median milliseconds of a prepare.
+    pub prepare: f64,
+    /// The same for one claim read and one synced write, which no prepare can beat.
+    pub floor: f64,
+    /// The plugin's peak memory in MiB.
+    pub memory: f64,
+}
+
+/// Times prepares and their floor in turns.
+pub fn prepare_times(cluster: &Cluster) -> Result<PrepareTimes> {
     let names = direct::gpu_names(cluster)?;
     let claims: Vec<Value> = names
         .iter()
         .map(|gpu| direct::allocate(cluster, gpu, cluster.node(), &requests::whole(1), gpu))
         .collect::<Result<_>>()?;
-    let (kubelet, runtime, local) = (Kubelet::connect(cluster)?, &cluster.api.runtime, Local::find(&cluster.machine)?);
+    let kubelet = Kubelet::connect(cluster)?;
+    let runtime = &cluster.api.runtime;
+    let local = Local::find(&cluster.machine)?;
     let file = local.file(&cluster.plugin_dir()).join("floor.json");
-    let (mut prepares, mut floors) = (Vec::new(), Vec::new());
+    let mut prepares = Vec::new();
+    let mut floors = Vec::new();
     // The runtime reloads the specs after each change, which must not fall into the next measurement.
     let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
     for (name, claim) in names.iter().zip(&claims).cycle().take(ROUNDS) {
@@ -49,11 +62,11 @@ pub fn prepare_times(cluster: &Cluster) -> Result<(f64, f64, f64)> {
     let pid = local.pids("tessera-kubelet-plugin\0serve").pop().context("the plugin is not running")?;
     let memory = memory_mib(&std::fs::read_to_string(local.file(&format!("/proc/{pid}/status")))?, "VmHWM")?;
     runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim))))?;
-    Ok((quantile(&prepares, 0.5), quantile(&floors, 0.5), memory))
+    Ok(PrepareTimes { prepare: quantile(&prepares, 0.5), floor: quantile(&floors, 0.5), memory })
 }
 
 pub fn whole(machine: &Machine) -> Result<()> {
-    let (prepare, floor, memory) = cluster::with(machine, &Options::of(&[]), prepare_times)?;
+    let PrepareTimes { prepare, floor, memory } = cluster::with(machine, &Options::of(&[]), prepare_times)?;
     println!("Median of {ROUNDS}: prepare {prepare:.2} ms, floor {floor:.2} ms, ratio {:.2}", prepare / floor);
     println!("The plugin's peak resident memory on eight GPUs: {memory:.1} MiB");
     targets(&[
@@ -68,20 +81,27 @@ pub fn slices(machine: &Machine) -> Result<()> {
             .into_iter()
             .flat_map(|gpu| (0..7).map(move |start| format!("{gpu}-mig-1g10gb-19-{start}")));
         let claims: Vec<Value> = devices
-            .map(|it| direct::allocate(cluster, &it, cluster.node(), &requests::slice("1g.10gb"), &it))
+            .map(|device| direct::allocate(cluster, &device, cluster.node(), &requests::slice("1g.10gb"), &device))
             .collect::<Result<_>>()?;
-        let (kubelet, runtime) = (Kubelet::connect(cluster)?, &cluster.api.runtime);
+        let kubelet = Kubelet::connect(cluster)?;
+        let runtime = &cluster.api.runtime;
         let time = |claims: &[Value]| {
             cluster.fault(Fault::Latency { millis: 100 })?;
             let taken = millis(|| {
-                runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().prepare(claim)))).map(drop)
+                runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().prepare(claim))))?;
+                Ok(())
             })?;
             cluster.fault(Fault::Latency { millis: 0 })?;
-            runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim)))).map(|_| taken)
+            runtime.block_on(try_join_all(claims.iter().map(|claim| kubelet.clone().unprepare(claim))))?;
+            anyhow::Ok(taken)
         };
-        let rounds =
-            (0..3).map(|_| Ok((time(&claims[..7])?, time(&claims)?))).collect::<Result<(Vec<f64>, Vec<f64>)>>()?;
-        Ok((quantile(&rounds.0, 0.5), quantile(&rounds.1, 0.5)))
+        let mut on_one_gpu = Vec::new();
+        let mut on_eight_gpus = Vec::new();
+        for _ in 0..3 {
+            on_one_gpu.push(time(&claims[..7])?);
+            on_eight_gpus.push(time(&claims)?);
+        }
+        Ok((quantile(&on_one_gpu, 0.5), quantile(&on_eight_gpus, 0.5)))
     })?;
     println!(
         "Median of 3, with 100 ms for each change: 7 slices on one GPU {one:.0} ms, 56 on eight {eight:.0} ms, ratio {:.2}",

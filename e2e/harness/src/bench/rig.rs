@@ -63,10 +63,18 @@ impl Rig {
             spent: Spent::default(),
         };
         rig.show::<Namespace>(json!({"metadata": {"name": NAMESPACE}}))?;
-        standard_classes().iter().for_each(|class| rig.observe(class));
-        storage::classes().into_iter().try_for_each(|class| rig.show::<StorageClass>(class))?;
-        storage::drivers().into_iter().try_for_each(|driver| rig.show::<CSIDriver>(driver))?;
-        (0..nodes).try_for_each(|number| rig.add_node(number, 8))?;
+        for class in &standard_classes() {
+            rig.observe(class);
+        }
+        for class in storage::classes() {
+            rig.show::<StorageClass>(class)?;
+        }
+        for driver in storage::drivers() {
+            rig.show::<CSIDriver>(driver)?;
+        }
+        for number in 0..nodes {
+            rig.add_node(number, 8)?;
+        }
         rig.scheduler.lead(rig.now);
         Ok(rig)
     }
@@ -75,7 +83,9 @@ impl Rig {
         let name = node_name(number);
         let node: Node = self.stamp(objects::node(&name, zone_of(number)))?;
         let status = h100_node(&name, gpus);
-        pool(&node, &status, Layout::Plain, false, &BTreeSet::new()).iter().for_each(|slice| self.observe(slice));
+        for slice in &pool(&node, &status, Layout::Plain, false, &BTreeSet::new()) {
+            self.observe(slice);
+        }
         self.observe(&node);
         self.observe(&GpuNode { status: Some(status), ..GpuNode::new(&name, Default::default()) });
         self.show::<CSINode>(storage::csi_node(&name))?;
@@ -184,13 +194,15 @@ impl Rig {
     fn serve(&mut self, serve: Serve) -> Result<Option<Replica>> {
         let number = number_of(serve.pod.key.name())?;
         let pod = *self.waiting.get(&number).with_context(|| format!("{} does not wait", serve.pod.key))?;
-        serve.holders.into_iter().for_each(|gpu| self.sync_holder(gpu));
+        for gpu in serve.holders {
+            self.sync_holder(gpu);
+        }
         let mut node = None;
         for write in serve.writes {
             node = Some(self.write(&pod, write)?);
         }
         let without_gate: Pod = self.stamp(objects::pod(&pod, Stage::Ungated))?;
-        let ungated = (serve.ungate != Ungate::Never).then_some(self.version);
+        let ungated = if serve.ungate == Ungate::Never { None } else { Some(self.version) };
         self.complete(Outcome::Served { ticket: serve.ticket, ungated, failure: None });
         if ungated.is_some() {
             self.observe(&without_gate);
@@ -206,6 +218,11 @@ impl Rig {
         self.spent.deciding += self.spent.in_all - before;
     }
 
+    /// Empties the scheduler's queue of events, which nothing here writes.
+    fn discard_events(&mut self) {
+        while self.scheduler.take_event().is_some() {}
+    }
+
     /// Decides until nothing is left to do, and returns the pods that have started.
     pub fn settle(&mut self) -> Result<Vec<Replica>> {
         let mut started = Vec::new();
@@ -214,7 +231,7 @@ impl Rig {
             self.decide();
             let effects = self.scheduler.take_effects();
             if effects.is_empty() {
-                while self.scheduler.take_event().is_some() {}
+                self.discard_events();
                 return Ok(started);
             }
             for effect in effects {

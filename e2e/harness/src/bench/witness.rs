@@ -1,13 +1,14 @@
 //! Watches for a device in two places: in two allocations, and in two containers.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use crate::agreement::{Device, clash};
@@ -49,10 +50,6 @@ pub struct Witness {
     tasks: [JoinHandle<()>; 2],
 }
 
-fn lock(findings: &Mutex<Findings>) -> MutexGuard<'_, Findings> {
-    findings.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Whether the devices of these allocations cannot all be allocated.
 ///
 /// A guest is allocated beside its owner, and an ordinary pod before the guest has left. Two guests clash.
@@ -73,7 +70,9 @@ impl Findings {
                 self.note(&claim, now);
                 self.compare();
             }
-            Event::Delete(claim) => drop(self.allocated_now.remove(&claim.uid().unwrap_or_default())),
+            Event::Delete(claim) => {
+                self.allocated_now.remove(&claim.uid().unwrap_or_default());
+            }
         }
     }
 
@@ -143,54 +142,64 @@ fn claims_of(local: &Local, pid: u32) -> Vec<String> {
     mounts.split(' ').filter_map(|word| word.strip_prefix("/run/tessera/claims/")).map(String::from).collect()
 }
 
+async fn watch_claims(claims: Api<ResourceClaim>, findings: Arc<Mutex<Findings>>) {
+    let of_pods = watcher::Config::default().fields(&format!("metadata.namespace!={NAMESPACE}"));
+    let mut events = watcher::watcher(claims, of_pods).boxed();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(event) => findings.lock().event(event, Instant::now()),
+            Err(_) => tokio::time::sleep(LOOK_EVERY).await,
+        }
+    }
+}
+
+async fn watch_containers(local: Local, program: &str, loan_program: &str, findings: Arc<Mutex<Findings>>) {
+    let mut claims_by_pid: HashMap<u32, Vec<String>> = HashMap::new();
+    loop {
+        tokio::time::sleep(LOOK_EVERY).await;
+        // Only those that two scans in a row find were certainly there at one moment.
+        let ordinary = local.pids(program);
+        let first = [ordinary.clone(), local.pids(loan_program)].concat();
+        let second = [local.pids(program), local.pids(loan_program)].concat();
+        let mut findings = findings.lock();
+        claims_by_pid.retain(|pid, _| first.contains(pid) && second.contains(pid));
+        for pid in first {
+            if !second.contains(&pid) || claims_by_pid.contains_key(&pid) {
+                continue;
+            }
+            findings.containers_seen += 1;
+            let claims = claims_of(&local, pid);
+            if ordinary.contains(&pid) {
+                findings.ordinary.extend(claims.clone());
+            }
+            claims_by_pid.insert(pid, claims);
+        }
+        findings.together.insert(claims_by_pid.values().flatten().cloned().collect());
+    }
+}
+
 impl Witness {
     /// The programs are how the command line of an ordinary container starts, and that of an owner or a guest.
     pub fn start(cluster: &Cluster, program: &'static str, loan_program: &'static str) -> anyhow::Result<Witness> {
-        let (findings, local) = (Arc::<Mutex<Findings>>::default(), Local::find(&cluster.machine)?);
-        let (of_claims, of_containers) = (findings.clone(), findings.clone());
-        let of_pods = watcher::Config::default().fields(&format!("metadata.namespace!={NAMESPACE}"));
-        let mut events = watcher::watcher(Api::<ResourceClaim>::all(cluster.api.client.clone()), of_pods).boxed();
-        let claims = async move {
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(event) => lock(&of_claims).event(event, Instant::now()),
-                    Err(_) => tokio::time::sleep(LOOK_EVERY).await,
-                }
-            }
-        };
-        let containers = async move {
-            let mut known: HashMap<u32, Vec<String>> = HashMap::new();
-            loop {
-                tokio::time::sleep(LOOK_EVERY).await;
-                // Only those that two scans in a row find were certainly there at one moment.
-                let ordinary = local.pids(program);
-                let first = [ordinary.clone(), local.pids(loan_program)].concat();
-                let second = [local.pids(program), local.pids(loan_program)].concat();
-                let mut findings = lock(&of_containers);
-                known.retain(|pid, _| first.contains(pid) && second.contains(pid));
-                for pid in first.into_iter().filter(|pid| second.contains(pid)) {
-                    known.entry(pid).or_insert_with(|| {
-                        findings.containers_seen += 1;
-                        let claims = claims_of(&local, pid);
-                        if ordinary.contains(&pid) {
-                            findings.ordinary.extend(claims.clone());
-                        }
-                        claims
-                    });
-                }
-                findings.together.insert(known.values().flatten().cloned().collect());
-            }
-        };
-        Ok(Witness { findings, tasks: [cluster.api.runtime.spawn(claims), cluster.api.runtime.spawn(containers)] })
+        let findings = Arc::<Mutex<Findings>>::default();
+        let local = Local::find(&cluster.machine)?;
+        let runtime = &cluster.api.runtime;
+        let tasks = [
+            runtime.spawn(watch_claims(Api::all(cluster.api.client.clone()), findings.clone())),
+            runtime.spawn(watch_containers(local, program, loan_program, findings.clone())),
+        ];
+        Ok(Witness { findings, tasks })
     }
 
     pub fn doubles_so_far(&self) -> usize {
-        lock(&self.findings).double_allocations.len()
+        self.findings.lock().double_allocations.len()
     }
 
     pub fn finish(self) -> Findings {
-        self.tasks.iter().for_each(JoinHandle::abort);
-        std::mem::take(&mut lock(&self.findings))
+        for task in &self.tasks {
+            task.abort();
+        }
+        std::mem::take(&mut self.findings.lock())
     }
 }
 

@@ -23,7 +23,9 @@ pub fn check(machine: &Machine) -> Result<()> {
     let view = folder.path();
     let shim = view.join(CONTAINER_FILES[0]);
     fs::copy(machine.container_files().join(CONTAINER_FILES[0]), &shim)?;
-    ["accounts", "driver"].into_iter().try_for_each(|name| fs::create_dir(view.join(name)))?;
+    for name in ["accounts", "driver"] {
+        fs::create_dir(view.join(name))?;
+    }
     fs::write(view.join("accounts").join(ACCOUNT), "")?;
 
     let mut program = compile("program.c");
@@ -42,7 +44,8 @@ pub fn check(machine: &Machine) -> Result<()> {
     run(&sysroot, view, &[view], "")?;
 
     if cfg!(target_arch = "x86_64") {
-        let (front, driver) = (view.join("libcuda.so.1"), view.join("driver/libcuda.so.1"));
+        let front = view.join("libcuda.so.1");
+        let driver = view.join("driver/libcuda.so.1");
         let needed = [shim.display().to_string(), driver.display().to_string()];
         let plain = fs::read(&front)?;
         fs::write(&front, write_gated_library(&driver, "libcuda.so.1", &[&needed[0], &needed[1]])?)?;

@@ -23,6 +23,12 @@ pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+/// Whether a pod or a node has the condition `Ready`, and is not being deleted.
+pub fn is_ready(object: &Value) -> bool {
+    let says_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+    object["metadata"]["deletionTimestamp"].is_null() && items(&object["status"]["conditions"]).iter().any(says_ready)
+}
+
 impl Api {
     /// The runtime's threads are in the network namespace of the calling thread.
     pub fn connect(kubeconfig: &Path) -> anyhow::Result<Api> {
@@ -38,9 +44,10 @@ impl Api {
     }
 
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Value> {
-        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
-        let request = http::Request::builder().method(method).uri(path).header("content-type", kind).body(body)?;
+        let request =
+            http::Request::builder().method(method).uri(path).header("content-type", content_type).body(body)?;
         self.client.request(request).await.with_context(|| format!("{method} {path}"))
     }
 
@@ -67,6 +74,7 @@ impl Api {
 
     /// Deletes an object or a collection.
     pub fn delete(&self, path: &str) -> anyhow::Result<()> {
-        self.runtime.block_on(self.send("DELETE", path, &Value::Null)).map(drop)
+        self.runtime.block_on(self.send("DELETE", path, &Value::Null))?;
+        Ok(())
     }
 }

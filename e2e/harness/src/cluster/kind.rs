@@ -13,13 +13,13 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 pub use engine::{Engine, has_docker};
+use itertools::Itertools;
 use serde_json::json;
 use tessera_simulator::{Fault, Spec, State};
 
 use super::local::{self, Local};
-use super::{Backend, Options};
+use super::{Backend, Options, is_ready};
 use crate::machine::{Machine, Run, eventually, is_root};
-use crate::workloads::is_ready;
 
 const SECOND_WORKERS_GPUS: &str = "t4:2";
 const ARCHIVES: [&str; 2] = ["tessera.tar", "workload.tar"];
@@ -37,7 +37,8 @@ fn engine_file(machine: &Machine) -> PathBuf {
 
 pub fn check_options(options: &Options) -> anyhow::Result<()> {
     ensure!(!options.is_real(), "kind's nodes have only simulated GPUs; leave out --kind or --gpus real");
-    config::feature_gates(&options.feature_gates).map(drop)
+    config::feature_gates(&options.feature_gates)?;
+    Ok(())
 }
 
 pub fn start(machine: &Machine, options: &Options, engine: Engine) -> anyhow::Result<()> {
@@ -45,7 +46,9 @@ pub fn start(machine: &Machine, options: &Options, engine: Engine) -> anyhow::Re
     fs::write(machine.state.join("base-spec.json"), local::base_spec(machine, true)?.to_string())?;
     let kind = Kind::find(machine)?;
     for node in kind.all_nodes() {
-        ["kernel", "root"].into_iter().try_for_each(|it| fs::create_dir_all(kind.folder(&node).join(it)))?;
+        for part in ["kernel", "root"] {
+            fs::create_dir_all(kind.folder(&node).join(part))?;
+        }
     }
     engine.start(machine, &kind.name)?;
     for (node, gpus) in kind.workers().iter().zip([&options.gpus, SECOND_WORKERS_GPUS]) {
@@ -54,7 +57,7 @@ pub fn start(machine: &Machine, options: &Options, engine: Engine) -> anyhow::Re
     let config = config::cluster(&kind, options)?.to_string();
     kind.command("kind")?.args(["create", "cluster", "--retain", "--config", "-"]).output_with(&config)?;
     if engine == Engine::Installed {
-        for archive in ARCHIVES.map(|it| machine.state.join("images").join(it)) {
+        for archive in ARCHIVES.map(|name| machine.state.join("images").join(name)) {
             kind.command("kind")?.args(["load", "image-archive", "--name", &kind.name]).arg(archive).output_of()?;
         }
     }
@@ -65,11 +68,12 @@ pub fn start(machine: &Machine, options: &Options, engine: Engine) -> anyhow::Re
         }
         eventually("the workers", || {
             cluster.api.get("/api/v1/namespaces/default/serviceaccounts/default")?;
-            cluster.nodes().iter().try_for_each(|node| {
+            for node in cluster.nodes() {
                 let path = format!("/api/v1/nodes/{node}");
                 ensure!(is_ready(&cluster.api.get(&path)?), "{node} is not ready");
-                cluster.api.patch(&path, &json!({"spec": {"taints": null}})).map(drop)
-            })
+                cluster.api.patch(&path, &json!({"spec": {"taints": null}}))?;
+            }
+            Ok(())
         })
     })
 }
@@ -85,7 +89,8 @@ impl Kind {
     /// As [`Kind::find`], but fails if the cluster's private engine has ended.
     pub fn reach(machine: &Machine) -> anyhow::Result<Kind> {
         let kind = Kind::find(machine)?;
-        kind.command("docker").map(|_| kind)
+        kind.command("docker")?;
+        Ok(kind)
     }
 
     fn control_plane(&self) -> String {
@@ -132,7 +137,8 @@ impl Kind {
     pub fn without_node<T>(&self, node: &str, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
         self.docker(&["kill", node])?;
         self.docker(&["wait", node])?;
-        let (result, folder) = (work(), self.folder(node));
+        let result = work();
+        let folder = self.folder(node);
         if is_root() {
             tessera_simulator::reboot(&folder.join("kernel"), &folder.join("root"))?;
         } else {
@@ -146,7 +152,9 @@ impl Kind {
     pub fn copy_logs(&self, folder: &Path) {
         for node in self.all_nodes() {
             let _ = self.docker(&["cp", &format!("{node}:/var/log"), &folder.join(&node).to_string_lossy()]);
-            if let Ok(console) = self.command("docker").and_then(|mut it| Ok(it.args(["logs", &node]).output()?)) {
+            if let Ok(mut docker) = self.command("docker")
+                && let Ok(console) = docker.args(["logs", &node]).output()
+            {
                 let _ = fs::write(folder.join(format!("{node}.log")), [console.stdout, console.stderr].concat());
             }
         }
@@ -156,7 +164,10 @@ impl Kind {
     pub fn stop(&self) -> anyhow::Result<()> {
         self.engine.remove(&self.machine, &self.name)?;
         if !is_root() && self.machine.state.join("nodes").exists() {
-            self.as_root(Path::new("rm"))?.arg("-rf").args(self.all_nodes().map(|it| self.folder(&it))).output_of()?;
+            self.as_root(Path::new("rm"))?
+                .arg("-rf")
+                .args(self.all_nodes().map(|node| self.folder(&node)))
+                .output_of()?;
         }
         Ok(())
     }
@@ -176,13 +187,14 @@ impl Backend for Kind {
     }
 
     fn install_gpus(&self, spec: &Spec) -> anyhow::Result<()> {
-        let (folder, gpusim) = (self.folder(&spec.node), self.machine.programs.join("gpusim"));
+        let folder = self.folder(&spec.node);
+        let gpusim = self.machine.programs.join("gpusim");
         if is_root() {
             let library = self.machine.programs.join("libtessera_simulator.so");
             return tessera_simulator::install(spec, &folder.join("kernel"), &folder.join("root"), &library, &gpusim);
         }
         // `gpusim install` has no flag for the CUDA version, so that stays the default.
-        let gpus = spec.gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let gpus = spec.gpus.iter().join(",");
         let mut install = self.as_root(&gpusim)?;
         install.arg("install").arg(folder).args([
             &gpus,
@@ -192,7 +204,11 @@ impl Backend for Kind {
             &spec.driver_version,
         ]);
         install.args(["--virtualization", &format!("{:?}", spec.virtualization).to_lowercase()]);
-        install.args(spec.nvlink_pairs.then_some("--nvlink-pairs")).output_of().map(drop)
+        if spec.nvlink_pairs {
+            install.arg("--nvlink-pairs");
+        }
+        install.output_of()?;
+        Ok(())
     }
 
     fn gpus(&self, node: &str) -> anyhow::Result<State> {
@@ -208,7 +224,8 @@ impl Backend for Kind {
             Engine::Installed => "systemctl restart kubelet",
             Engine::Private => "kill -9 $(cat /run/kubelet.pid)",
         };
-        self.shell(node, script).map(drop)
+        self.shell(node, script)?;
+        Ok(())
     }
 
     fn reboot(&self, node: &str) -> anyhow::Result<()> {

@@ -42,15 +42,6 @@ fn cgroup_name(machine: &Machine) -> String {
     format!("tessera-dev-{:08x}", hasher.finish() as u32)
 }
 
-/// Where the cgroup `name` below this process's own is, in each hierarchy.
-pub fn cgroup_folders(name: &str) -> anyhow::Result<Vec<PathBuf>> {
-    let folder = |line: &str| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        Some(Path::new(&format!("/sys/fs/cgroup/{}{path}", controllers.trim_start_matches("name="))).join(name))
-    };
-    Ok(fs::read_to_string("/proc/self/cgroup")?.lines().filter_map(folder).collect())
-}
-
 /// containerd's default runtime spec. With simulated GPUs every container also sees the simulated kernel.
 pub fn base_spec(machine: &Machine, simulated: bool) -> anyhow::Result<Value> {
     let mut spec: Value = serde_json::from_str(&machine.command("ctr").args(["oci", "spec"]).output_of()?)?;
@@ -58,11 +49,10 @@ pub fn base_spec(machine: &Machine, simulated: bool) -> anyhow::Result<Value> {
     spec["process"]["rlimits"] = json!([]);
     let mounts = spec["mounts"].as_array_mut().context("the runtime spec has no mounts")?;
     mounts.retain(|mount| mount["destination"] != "/run");
-    mounts.extend(
-        simulated.then(
-            || json!({"destination": KERNEL_DIR, "source": KERNEL_DIR, "type": "bind", "options": ["bind", "rw"]}),
-        ),
-    );
+    if simulated {
+        mounts
+            .push(json!({"destination": KERNEL_DIR, "source": KERNEL_DIR, "type": "bind", "options": ["bind", "rw"]}));
+    }
     Ok(spec)
 }
 
@@ -91,7 +81,8 @@ pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
     if !options.is_real() {
         Local { machine: machine.clone(), pid: 0 }.install_gpus(&Spec::parse(NODE, &options.gpus)?)?;
     }
-    let (script, cgroup) = (machine.repo.join("e2e/cluster/node.sh"), cgroup_name(machine));
+    let script = machine.repo.join("e2e/cluster/node.sh");
+    let cgroup = cgroup_name(machine);
     let environment = [
         ("GATES", options.feature_gates.as_str()),
         ("CGROUP", &cgroup),
@@ -108,12 +99,10 @@ pub fn start(machine: &Machine, options: &Options) -> anyhow::Result<()> {
         eventually("the node", || {
             cluster.api.get("/api/v1/namespaces/default/serviceaccounts/default")?;
             let node = cluster.api.get(&format!("/api/v1/nodes/{NODE}"))?;
-            ensure!(
-                super::items(&node["status"]["conditions"])
-                    .iter()
-                    .any(|it| it["type"] == "Ready" && it["status"] == "True")
-            );
-            cluster.api.patch(&format!("/api/v1/nodes/{NODE}"), &json!({"spec": {"taints": null}})).map(drop)
+            let conditions = super::items(&node["status"]["conditions"]);
+            ensure!(conditions.iter().any(|condition| condition["type"] == "Ready" && condition["status"] == "True"));
+            cluster.api.patch(&format!("/api/v1/nodes/{NODE}"), &json!({"spec": {"taints": null}}))?;
+            Ok(())
         })
     })
 }
@@ -128,7 +117,7 @@ fn remove_cgroup(folder: &Path) -> std::io::Result<()> {
 fn remove_cgroups(machine: &Machine) -> anyhow::Result<()> {
     let folders: Vec<PathBuf> = fs::read(machine.state.join("cgroups.json"))
         .ok()
-        .and_then(|it| serde_json::from_slice(&it).ok())
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
         .unwrap_or_default();
     for folder in folders.iter().filter(|folder| folder.exists()) {
         eventually("its cgroups to empty", || Ok(remove_cgroup(folder)?))?;
@@ -150,7 +139,8 @@ pub struct Cleaner(Child);
 
 impl Drop for Cleaner {
     fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
@@ -175,22 +165,28 @@ impl NodeProcess {
 
 impl Drop for NodeProcess {
     fn drop(&mut self) {
-        let _ = self.pid().ok().and_then(Pid::from_raw).map(|pid| kill_process(pid, Signal::TERM));
+        if let Some(pid) = self.pid().ok().and_then(Pid::from_raw) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
         let _ = self.0.wait();
     }
 }
 
+/// The first process of the cluster's namespaces, which is the only child of `unshare`.
+fn first_process(machine: &Machine) -> Option<i32> {
+    let unshare = fs::read_to_string(machine.state.join("unshare.pid")).ok()?;
+    // The number may have gone to another process since.
+    let working_folder = fs::read_link(format!("/proc/{unshare}/cwd")).ok()?;
+    if working_folder != machine.state.canonicalize().ok()? {
+        return None;
+    }
+    fs::read_to_string(format!("/proc/{unshare}/task/{unshare}/children")).ok()?.trim().parse().ok()
+}
+
 impl Local {
     pub fn find(machine: &Machine) -> anyhow::Result<Local> {
-        let find = || {
-            let unshare = fs::read_to_string(machine.state.join("unshare.pid")).ok()?;
-            // The number may have gone to another process since.
-            fs::read_link(format!("/proc/{unshare}/cwd"))
-                .ok()
-                .filter(|cwd| Some(cwd) == machine.state.canonicalize().ok().as_ref())?;
-            fs::read_to_string(format!("/proc/{unshare}/task/{unshare}/children")).ok()?.trim().parse().ok()
-        };
-        let pid = find().context("the cluster has stopped, or is root's; run ./dev down and ./dev up, as root")?;
+        let pid = first_process(machine)
+            .context("the cluster has stopped, or is root's; run ./dev down and ./dev up, as root")?;
         Ok(Local { machine: machine.clone(), pid })
     }
 
@@ -204,7 +200,8 @@ impl Local {
         let all = fs::read_dir(self.file("/proc")).into_iter().flatten().flatten();
         let pids = all.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
         pids.filter(|pid| {
-            fs::read(self.file(&format!("/proc/{pid}/cmdline"))).is_ok_and(|it| it.starts_with(words.as_bytes()))
+            fs::read(self.file(&format!("/proc/{pid}/cmdline")))
+                .is_ok_and(|command_line| command_line.starts_with(words.as_bytes()))
         })
         .collect()
     }
@@ -221,7 +218,8 @@ impl Local {
     pub fn mount_sysfs(&self) -> anyhow::Result<NodeProcess> {
         let folder = format!("{DRIVER_DIR}/sys");
         let daemon = NodeProcess(self.command("gpusim").args(["sysfs", "--kernel", KERNEL_DIR, &folder]).spawn()?);
-        eventually("the sysfs", || self.shell(NODE, &format!("test -e {folder}/bus/pci/drivers_probe"))).map(|_| daemon)
+        eventually("the sysfs", || self.shell(NODE, &format!("test -e {folder}/bus/pci/drivers_probe")))?;
+        Ok(daemon)
     }
 
     pub fn join_clique(&self, id: u32) -> anyhow::Result<()> {
@@ -243,20 +241,22 @@ impl Local {
 
     /// Mounts the simulated driver where GPU Operator's driver container mounts its own.
     pub fn mount_as_gpu_operator(&self) -> anyhow::Result<()> {
-        self.shell(NODE, &format!("mkdir -p /run/nvidia/driver; mount --bind {DRIVER_DIR} /run/nvidia/driver"))
-            .map(drop)
+        self.shell(NODE, &format!("mkdir -p /run/nvidia/driver; mount --bind {DRIVER_DIR} /run/nvidia/driver"))?;
+        Ok(())
     }
 
+    /// Where the state folder keeps what the node has at `path`.
     fn stored(&self, path: &str) -> PathBuf {
         self.machine.state.join(path.trim_start_matches('/'))
     }
 
     /// Kills one of `node.sh`'s services and keeps it down while `work` runs.
     pub fn without<T>(&self, service: &str, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let (hold, pid) = (self.stored(&format!("hold/{service}")), self.stored(&format!("pid/{service}")));
+        let hold = self.stored(&format!("hold/{service}"));
+        let pid_file = self.stored(&format!("pid/{service}"));
         fs::write(&hold, "")?;
         eventually("the service to stop", || {
-            let Ok(pid) = fs::read_to_string(&pid) else { return Ok(()) };
+            let Ok(pid) = fs::read_to_string(&pid_file) else { return Ok(()) };
             self.shell(NODE, &format!("kill -9 {pid}"))?;
             anyhow::bail!("it is running")
         })?;
@@ -281,8 +281,10 @@ impl Backend for Local {
 
     fn install_gpus(&self, spec: &Spec) -> anyhow::Result<()> {
         let programs = &self.machine.programs;
-        let (kernel, root) = (self.stored(KERNEL_DIR), self.stored(DRIVER_DIR));
-        [&kernel, &root].into_iter().try_for_each(fs::create_dir_all)?;
+        let kernel = self.stored(KERNEL_DIR);
+        let root = self.stored(DRIVER_DIR);
+        fs::create_dir_all(&kernel)?;
+        fs::create_dir_all(&root)?;
         tessera_simulator::install(
             spec,
             &kernel,
@@ -317,10 +319,9 @@ impl Backend for Local {
                 remove_cgroups(&self.machine)?;
                 let simulated = self.stored(DRIVER_DIR).exists();
                 if simulated {
-                    tessera_simulator::reboot(&self.stored(KERNEL_DIR), &self.stored(DRIVER_DIR))
-                } else {
-                    Ok(())
+                    tessera_simulator::reboot(&self.stored(KERNEL_DIR), &self.stored(DRIVER_DIR))?;
                 }
+                Ok(())
             })
         })
     }

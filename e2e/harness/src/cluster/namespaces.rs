@@ -3,12 +3,22 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::ensure;
 
-use super::local::cgroup_folders;
 use crate::machine::{Machine, eventually};
+
+/// Where the cgroup `name` below this process's own is, in each hierarchy.
+fn cgroup_folders(name: &str) -> anyhow::Result<Vec<PathBuf>> {
+    let folder = |line: &str| {
+        let (_hierarchy, rest) = line.split_once(':')?;
+        let (controllers, path) = rest.split_once(':')?;
+        Some(Path::new(&format!("/sys/fs/cgroup/{}{path}", controllers.trim_start_matches("name="))).join(name))
+    };
+    Ok(fs::read_to_string("/proc/self/cgroup")?.lines().filter_map(folder).collect())
+}
 
 /// Runs `words` in new network, mount and PID namespaces, in the state folder, and waits until `is_up`. It notes the
 /// process and its cgroup there, so that they can be found and removed.
@@ -19,7 +29,8 @@ pub fn launch(
     environment: &[(&str, &str)],
     is_up: impl Fn() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (state, log_file) = (&machine.state, machine.state.join("log/first.log"));
+    let state = &machine.state;
+    let log_file = machine.state.join("log/first.log");
     fs::create_dir_all(state.join("log"))?;
     fs::write(state.join("cgroups.json"), serde_json::to_vec(&cgroup_folders(cgroup)?)?)?;
     let log = File::create(&log_file)?;

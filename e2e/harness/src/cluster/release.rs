@@ -8,11 +8,24 @@ use tessera_api::names::{GATE, LABEL_OUTDATED};
 use tessera_simulator::Spec;
 
 use super::local::Local;
-use super::{Cluster, DRIVER_DIR, NAMESPACE, items, text};
+use super::{Cluster, DRIVER_DIR, NAMESPACE, is_ready, items, text};
+use crate::images::{self, IDLE, WORKLOAD};
 use crate::machine::{Run, eventually};
-use crate::{images, workloads};
 
 pub const CONTROLLER_PROGRAM: &str = "tessera-controller\0serve";
+
+/// A pod with a claim, which the webhook must give its gate.
+fn probe_pod() -> Value {
+    let command = json!(["sh", "-c", format!("\n{IDLE}")]);
+    let resources = json!({"claims": [{"name": "gpu"}]});
+    let spec = json!({
+        "containers": [{"name": "main", "image": WORKLOAD, "command": command, "resources": resources}],
+        "resourceClaims": [{"name": "gpu", "resourceClaimName": "probe"}],
+        "terminationGracePeriodSeconds": 2,
+        "automountServiceAccountToken": false,
+    });
+    json!({"metadata": {"name": "probe"}, "spec": spec})
+}
 
 impl Cluster {
     /// Installs or upgrades the chart with the cluster's values and then `values`, and waits until it serves.
@@ -26,7 +39,8 @@ impl Cluster {
     pub fn upgrade(&self, values: &[&str]) -> anyhow::Result<()> {
         let mut helm =
             self.chart_command("helm", &["upgrade", "--install", "--create-namespace", "--reset-values"], values);
-        helm.args(self.helm_flags()).output_of().map(drop)
+        helm.args(self.helm_flags()).output_of()?;
+        Ok(())
     }
 
     /// For an upgrade or a rollback.
@@ -63,62 +77,58 @@ impl Cluster {
             ensure!(status["observedGeneration"] == set["metadata"]["generation"]);
             ensure!(status["updatedNumberScheduled"] == status["desiredNumberScheduled"], "{status}");
             let pods = self.own_pods("tessera-mps")?;
-            let is_current =
-                |pod: &Value| workloads::is_ready(pod) && pod["metadata"]["labels"][LABEL_OUTDATED].is_null();
+            let is_current = |pod: &Value| is_ready(pod) && pod["metadata"]["labels"][LABEL_OUTDATED].is_null();
             holds!(status["desiredNumberScheduled"] == pods.len() && pods.iter().all(is_current), "one is outdated")
         })
     }
 
     /// Waits until the chart's pods are those that it asks for, the webhook answers, and each node's GPUs are listed.
     pub fn wait_until_serving(&self) -> anyhow::Result<()> {
-        let replicas = eventually("Tessera's pods", || {
-            let deployment =
-                self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/deployments/tessera-controller"))?;
-            let plugins =
-                self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"))?;
-            let number = |value: &Value| value.as_u64().unwrap_or(0);
-            let (replicas, nodes) =
-                (number(&deployment["spec"]["replicas"]), number(&plugins["status"]["desiredNumberScheduled"]));
-            ensure!(
-                [&deployment, &plugins]
-                    .iter()
-                    .all(|it| it["status"]["observedGeneration"] == it["metadata"]["generation"])
-            );
-            ensure!(
-                number(&deployment["status"]["updatedReplicas"]) == replicas
-                    && number(&plugins["status"]["updatedNumberScheduled"]) == nodes
-            );
-            let pods = self.api.list(&format!(
-                "/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/part-of=tessera"
-            ))?;
-            if let Some(pod) = pods.iter().find(|pod| !workloads::is_ready(pod)) {
-                anyhow::bail!("{} is not ready: {}", pod["metadata"]["name"], pod["status"]);
-            }
-            ensure!(nodes > 0 && pods.len() as u64 == replicas + 2 * nodes, "there are {} pods", pods.len());
-            Ok(replicas)
-        })?;
+        let replicas = eventually("Tessera's pods", || self.check_rolled_out())?;
         for node in &self.nodes {
-            eventually("the node's GPUs", || {
-                let status = self.gpu_node(node)?;
-                ensure!(
-                    status["driver"]["version"] != "" && !items(&status["gpus"]).is_empty(),
-                    "{}",
-                    status["summary"]
-                );
-                ensure!(!self.slices(node)?.is_empty(), "{}", status["summary"]);
-                let lease = self
-                    .api
-                    .get(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{node}.plugin"))?;
-                ensure!(!lease["spec"]["renewTime"].is_null(), "the plugin has no heartbeat");
-                Ok(())
-            })?;
+            eventually("the node's GPUs", || self.check_gpus_published(node))?;
         }
         eventually("the webhook", || {
-            let probe = workloads::pod("probe", json!([{"name": "gpu", "resourceClaimName": "probe"}]));
-            let admitted = self.api.create("/api/v1/namespaces/default/pods?dryRun=All", &probe)?;
+            let admitted = self.api.create("/api/v1/namespaces/default/pods?dryRun=All", &probe_pod())?;
             ensure!(replicas == 0 || admitted["spec"]["schedulingGates"][0]["name"] == GATE, "the pod got no gate");
             Ok(())
         })
+    }
+
+    /// Checks that the chart's pods are all current and ready, and returns the number of the controller's replicas.
+    fn check_rolled_out(&self) -> anyhow::Result<u64> {
+        let deployment =
+            self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/deployments/tessera-controller"))?;
+        let plugins =
+            self.api.get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"))?;
+        let number = |value: &Value| value.as_u64().unwrap_or(0);
+        let replicas = number(&deployment["spec"]["replicas"]);
+        let nodes = number(&plugins["status"]["desiredNumberScheduled"]);
+        for workload in [&deployment, &plugins] {
+            ensure!(workload["status"]["observedGeneration"] == workload["metadata"]["generation"]);
+        }
+        ensure!(number(&deployment["status"]["updatedReplicas"]) == replicas);
+        ensure!(number(&plugins["status"]["updatedNumberScheduled"]) == nodes);
+        let pods = self
+            .api
+            .list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/part-of=tessera"))?;
+        if let Some(pod) = pods.iter().find(|pod| !is_ready(pod)) {
+            anyhow::bail!("{} is not ready: {}", pod["metadata"]["name"], pod["status"]);
+        }
+        // Each node has a plugin and an MPS supervisor.
+        ensure!(nodes > 0 && pods.len() as u64 == replicas + 2 * nodes, "there are {} pods", pods.len());
+        Ok(replicas)
+    }
+
+    /// Checks that the node's plugin has written its `GpuNode`, its ResourceSlices and its heartbeat.
+    fn check_gpus_published(&self, node: &str) -> anyhow::Result<()> {
+        let status = self.gpu_node(node)?;
+        ensure!(status["driver"]["version"] != "" && !items(&status["gpus"]).is_empty(), "{}", status["summary"]);
+        ensure!(!self.slices(node)?.is_empty(), "{}", status["summary"]);
+        let lease =
+            self.api.get(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{node}.plugin"))?;
+        ensure!(!lease["spec"]["renewTime"].is_null(), "the plugin has no heartbeat");
+        Ok(())
     }
 
     /// The status of a node's `GpuNode`.
@@ -150,15 +160,18 @@ impl Cluster {
 
     /// Stops the plugins while `work` runs, and starts them again.
     pub fn without_plugins<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let place = |value: Value| {
+        // No node has the label `paused`.
+        let select_nodes = |value: Value| {
             let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {"paused": value}}}}});
             self.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
         };
-        place("true".into())?;
+        select_nodes("true".into())?;
         eventually("the plugins to stop", || holds!(self.own_pods("tessera-kubelet-plugin")?.is_empty()))?;
         let result = work();
-        place(Value::Null)?;
-        result.and_then(|value| self.wait_until_serving().map(|()| value))
+        select_nodes(Value::Null)?;
+        let value = result?;
+        self.wait_until_serving()?;
+        Ok(value)
     }
 
     /// Gives a node other GPUs, as on a new machine.
@@ -189,7 +202,9 @@ impl Cluster {
         self.scale_controller(0)?;
         let result = work();
         self.scale_controller(2)?;
-        result.and_then(|value| self.wait_until_serving().map(|()| value))
+        let value = result?;
+        self.wait_until_serving()?;
+        Ok(value)
     }
 
     /// Kills a program of one of Tessera's pods on a local cluster, and has the pod replaced, since restarts back off for
@@ -213,6 +228,7 @@ impl Cluster {
     pub fn leader(&self) -> anyhow::Result<String> {
         let lease =
             self.api.get(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/tessera-controller"))?;
-        Ok(text(&lease["spec"]["holderIdentity"]).split_once('_').context("there is no leader")?.0.into())
+        let (pod, _) = text(&lease["spec"]["holderIdentity"]).split_once('_').context("there is no leader")?;
+        Ok(pod.into())
     }
 }

@@ -40,8 +40,13 @@ fn switched_on(values: &Value) -> Value {
 /// The lines that only one of the two has. The controller's own default for the topology's labels is the chart's.
 fn differing_lines<'a>(with_new_defaults: &'a str, without: &'a str) -> Vec<&'a str> {
     let lines = |text: &'a str| BTreeSet::from_iter(text.lines().map(str::trim));
-    let (one, other) = (lines(with_new_defaults), lines(without));
-    one.symmetric_difference(&other).copied().filter(|line| !line.contains("TESSERA_TOPOLOGY_LABELS")).collect()
+    let of_fresh = lines(with_new_defaults);
+    let of_reused = lines(without);
+    of_fresh
+        .symmetric_difference(&of_reused)
+        .copied()
+        .filter(|line| !line.contains("TESSERA_TOPOLOGY_LABELS"))
+        .collect()
 }
 
 /// Nodes keep an image by its tag, so with the release's version an upgrade would start the old programs with new flags.
@@ -137,7 +142,8 @@ mod tests {
 
     #[test]
     fn what_an_absent_value_changes_is_found() {
-        let (fresh, reused) = ("- --root=\n- --limit=5\n- --new", "- --root=\n- --limit=0");
+        let fresh = "- --root=\n- --limit=5\n- --new";
+        let reused = "- --root=\n- --limit=0";
         assert_eq!(differing_lines(fresh, reused), ["- --limit=0", "- --limit=5", "- --new"]);
     }
 

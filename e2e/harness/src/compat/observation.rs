@@ -84,7 +84,7 @@ fn ask_without_cluster(answers: &mut Answers, tree: &ReleasedTree) -> Result<()>
     Ok(())
 }
 
-fn ask_while_sound(answers: &mut Answers) -> Result<()> {
+fn ask_while_healthy(answers: &mut Answers) -> Result<()> {
     for command in ["status", "top", "why", "doctor"] {
         answers.note(command, &[])?;
     }
@@ -124,7 +124,7 @@ pub fn make(machine: &Machine, inputs: &Path, tree: &ReleasedTree) -> Result<Obs
         let mut answers = Answers { cluster, inputs, by_command: BTreeMap::new() };
         ask_without_cluster(&mut answers, tree)?;
         start_workloads(cluster, inputs)?;
-        ask_while_sound(&mut answers)?;
+        ask_while_healthy(&mut answers)?;
         let metrics = scrape(cluster)?;
         ask_during_faults(&mut answers)?;
         let output = answers.by_command.into_iter().map(|(command, all)| (command, shape_of(&all))).collect();

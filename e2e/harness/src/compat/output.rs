@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -82,7 +83,7 @@ fn is_readable(released: &BTreeSet<Kind>, today: &BTreeSet<Kind>) -> bool {
 }
 
 fn words(kinds: &BTreeSet<Kind>) -> String {
-    Vec::from_iter(kinds.iter().map(|kind| format!("{kind:?}").to_lowercase())).join(" or ")
+    kinds.iter().map(|kind| format!("{kind:?}").to_lowercase()).join(" or ")
 }
 
 pub fn breaks(released: &Shapes, today: &Shapes) -> Vec<Break> {

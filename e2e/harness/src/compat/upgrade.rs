@@ -24,7 +24,8 @@ fn ask_as_under_hami(cluster: &Cluster, name: &str) -> Result<()> {
     pod["spec"]["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 10240}});
     set_script(&mut pod, LOAD);
     cluster.api.create(&collection("pods", name), &pod)?;
-    cluster.logged(name, "holding").map(drop)
+    cluster.logged(name, "holding")?;
+    Ok(())
 }
 
 fn start_pods(cluster: &Cluster) -> Result<()> {
@@ -35,11 +36,14 @@ fn start_pods(cluster: &Cluster) -> Result<()> {
     cluster.submit_running("sliced", &share(json!({"memory": "4Gi", "strategy": "TimeSlicing"}), &[]), LOAD)?;
     cluster.submit_running("slice", &slice("1g.10gb"), LOAD)?;
     ask_as_under_hami(cluster, "hami")?;
-    PODS.into_iter().try_for_each(|name| cluster.logged(name, "holding").map(drop))
+    for name in PODS {
+        cluster.logged(name, "holding")?;
+    }
+    Ok(())
 }
 
 /// For each pod its processes, what it sees, its warnings and its record, once the plugin has written its spec anew.
-fn traces(cluster: &Cluster) -> Result<Vec<String>> {
+fn fingerprints(cluster: &Cluster) -> Result<Vec<String>> {
     let specs = cluster.shell("ls /run/cdi/tessera*")?;
     cluster.shell("rm /run/cdi/tessera*")?;
     eventually("the specs", || holds!(cluster.shell("ls /run/cdi/tessera*")? == specs))?;
@@ -56,9 +60,13 @@ fn traces(cluster: &Cluster) -> Result<Vec<String>> {
 }
 
 fn changes(cluster: &Cluster, before: &[String], step: &str) -> Result<Vec<Break>> {
-    let pairs = PODS.iter().zip(before.iter().zip(traces(cluster)?));
-    let changed = pairs.filter(|(_, (before, now))| *before != now);
-    Ok(changed.map(|(name, (before, now))| format!("{step} changed pod {name} from {before} to {now}")).collect())
+    let mut breaks = Vec::new();
+    for ((name, before), now) in PODS.iter().zip(before).zip(fingerprints(cluster)?) {
+        if *before != now {
+            breaks.push(format!("{step} changed pod {name} from {before} to {now}"));
+        }
+    }
+    Ok(breaks)
 }
 
 fn roll_back(cluster: &Cluster) -> Result<String> {
@@ -66,7 +74,7 @@ fn roll_back(cluster: &Cluster) -> Result<String> {
 }
 
 /// Leaves a gang waiting and the last GPU on loan, and then does what the refusal of a rollback says.
-fn be_refused(cluster: &Cluster) -> Result<()> {
+fn follow_refused_rollback(cluster: &Cluster) -> Result<()> {
     cluster.allow_guests("other", true)?;
     cluster.submit_owner("owner", &whole(1), NOTEBOOK)?;
     cluster.logged("owner", "holding")?;
@@ -86,7 +94,8 @@ fn be_refused(cluster: &Cluster) -> Result<()> {
     }
     cluster.gone("other/guest")?;
     // The plugin must restore it by itself when it is replaced.
-    cluster.says("gpu suspend owner", &["pod default/owner suspended"]).map(drop)
+    cluster.says("gpu suspend owner", &["pod default/owner suspended"])?;
+    Ok(())
 }
 
 pub fn check(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>> {
@@ -106,7 +115,7 @@ pub fn check(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>> {
         )?;
         cluster::enter(&released, |old| old.install(&["image.tag=released"]))?;
         start_pods(cluster)?;
-        let before = traces(cluster)?;
+        let before = fingerprints(cluster)?;
 
         cluster.install(&[])?;
         let mut breaks = changes(cluster, &before, "the upgrade")?;
@@ -114,13 +123,14 @@ pub fn check(machine: &Machine, tree: &ReleasedTree) -> Result<Vec<Break>> {
         ask_as_under_hami(cluster, "newcomer")?;
         ensure!(cluster.exec("newcomer", "", SIZE)? == "10240\n", "a share that started after the upgrade has no view");
 
-        be_refused(cluster)?;
+        follow_refused_rollback(cluster)?;
         roll_back(cluster)?;
         cluster.wait_until_serving()?;
         breaks.extend(changes(cluster, &before, "the rollback")?);
         ensure!(cluster.exec("newcomer", "", SIZE)? == "10240\n", "the rollback took a running share's view");
         ensure!(cluster.demand("owner", 1)?.contains("round 1 with 2048 MiB"), "the rollback cost an owner its state");
         ask_as_under_hami(cluster, "latecomer")?;
-        cluster.clear().map(|()| breaks)
+        cluster.clear()?;
+        Ok(breaks)
     })
 }

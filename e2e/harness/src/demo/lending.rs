@@ -1,4 +1,4 @@
-//! A loan and a return.
+//! The part of the demo in which an idle GPU is lent, and comes back.
 
 use anyhow::Result;
 use tessera_allocator::requests::whole;

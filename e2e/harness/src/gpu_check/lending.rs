@@ -23,7 +23,8 @@ const LARGE_GUEST_GB: u64 = 70;
 const OWNER_AND_OVERHEAD_GB: u64 = 25;
 
 fn digest(log: &str, round: u32) -> Result<&str> {
-    let rest = log.split_once(&format!("round {round} gave ")).with_context(|| format!("no round {round} in {log}"))?.1;
+    let (_, rest) =
+        log.split_once(&format!("round {round} gave ")).with_context(|| format!("no round {round} in {log}"))?;
     rest.split(' ').next().context("no digest")
 }
 
@@ -42,7 +43,7 @@ fn output_of(process: Child) -> Result<String> {
 
 impl Check<'_> {
     fn start_on_host(&self, run: &str, mode: &str) -> Result<Child> {
-        let mut python = Command::new(&self.python[0]);
+        let mut python = Command::new(&self.python);
         python.arg("-u").arg(self.cluster.machine.repo.join("e2e/gpu/lending.py")).args(run.split(' ')).arg(mode);
         Ok(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
     }
@@ -53,7 +54,8 @@ impl Check<'_> {
             self.confine(pod, &format!("$TRAIN {run} on-demand"));
             pod["metadata"]["annotations"][ANNOTATION_SUSPEND_AFTER] = idle_time.into();
         })?;
-        check_round(&self.cluster.logged("owner", "round 1 ")?, baseline, 1).map(drop)
+        check_round(&self.cluster.logged("owner", "round 1 ")?, baseline, 1)?;
+        Ok(())
     }
 
     /// Returns once the guest has finished its first round in the owner's place.
@@ -64,7 +66,8 @@ impl Check<'_> {
         })?;
         self.cluster.stands("owner", "suspended")?;
         self.cluster.stands(name, "running")?;
-        self.cluster.logged(name, "round 1 ").map(drop)
+        self.cluster.logged(name, "round 1 ")?;
+        Ok(())
     }
 
     fn lend_to_a_large_guest(&self, name: &str) -> Result<()> {
@@ -90,6 +93,7 @@ impl Check<'_> {
         println!("        {}", baseline.lines().last().unwrap_or_default());
         self.start_owner(OWNER, "1s", &baseline)?;
 
+        // Returns whether the owner was quick enough, which counts only where it fits beside the guest.
         let come_back = |round, guest_gb| -> Result<bool> {
             let wait = check_round(&self.cluster.demand("owner", round)?, &baseline, round)?;
             let fits = guest_gb + OWNER_AND_OVERHEAD_GB <= total_gb;
@@ -101,19 +105,22 @@ impl Check<'_> {
             Ok(!fits || wait <= 1.25 * bare + 1.0)
         };
         self.lend_to("other/moved", "suspend", MOVED_GUEST)?;
-        let mut is_quick = come_back(2, 8)?;
+        let is_quick_beside_small = come_back(2, 8)?;
         self.cluster.told("other/moved", &["GpuSuspended"])?;
         check_round(&self.output("other/moved")?, &of_guest, 100)?;
         println!("        the guest was moved out while it trained, and went on to the baseline's result");
 
         self.lend_to_a_large_guest("other/large")?;
-        is_quick &= come_back(3, LARGE_GUEST_GB)?;
+        let is_quick_beside_large = come_back(3, LARGE_GUEST_GB)?;
         self.cluster.told("other/large", &["GpuLoanEnded"])?;
         if LARGE_GUEST_GB + OWNER_AND_OVERHEAD_GB <= total_gb {
             self.lend_to("other/huge", "suspend", &format!("pytorch {} 1000000", total_gb - 10))?;
             come_back(4, total_gb - 10)?;
         }
-        ensure!(is_quick, "where both fit, the owner waited for more than 1.25 bare restores and a second");
+        ensure!(
+            is_quick_beside_small && is_quick_beside_large,
+            "where both fit, the owner waited for more than 1.25 bare restores and a second"
+        );
         Ok("an owner of 20 GB was lent and came back, each time with the baseline's results bit for bit".into())
     }
 

@@ -34,7 +34,9 @@ impl Check<'_> {
 
     fn frameworks_in(&self, strategy: &str) -> Result<String> {
         let devices = self.viewed(strategy);
-        GROWERS.iter().try_for_each(|(name, script, _)| self.start(name, &devices, script))?;
+        for (name, script, _) in &GROWERS {
+            self.start(name, &devices, script)?;
+        }
         self.start("pair", &devices, &format!("{SMI} && $FRAMEWORKS two-processes"))?;
         self.start("features", &devices, "$WORK frameworks && $FRAMEWORKS features")?;
 
@@ -76,7 +78,8 @@ impl Check<'_> {
         self.cluster.running("probe")?;
         let result = work(&|steps| self.cluster.exec("probe", "", &format!("cuda-probe {steps}")))?;
         self.check_not_stopped("probe")?;
-        self.cluster.clear().map(|()| result)
+        self.cluster.clear()?;
+        Ok(result)
     }
 
     pub fn view_ways(&self) -> Result<String> {
@@ -109,12 +112,15 @@ impl Check<'_> {
     pub fn decoy(&self) -> Result<String> {
         decoy::import_image(self.cluster)?;
         let logs = decoy::check(self.cluster, &self.viewed("TimeSlicing"), &decoy::cases())?;
-        logs.iter().try_for_each(|log| free_of(log, SIZE_MIB).map(drop))?;
+        for log in &logs {
+            free_of(log, SIZE_MIB)?;
+        }
         Ok(format!("an image with its own libcuda got the node's in the {} cases that can be helped", logs.len()))
     }
 
     pub fn mps_fault(&self) -> Result<String> {
-        let (cluster, devices) = (self.cluster, self.viewed("MPS"));
+        let cluster = self.cluster;
+        let devices = self.viewed("MPS");
         cluster.submit_running("idle", &devices, "cuda-probe info wait")?;
         self.start("busy", &devices, "$WORK fill 1024")?;
         cluster.submit("culprit", &devices)?;
@@ -128,7 +134,9 @@ impl Check<'_> {
         self.start("new", &devices, "touch /tmp/stop; $WORK fill 1024")?;
         self.output("new").context("the new share")?;
         let seconds = start.elapsed().as_secs_f64();
-        ["idle", "busy"].into_iter().try_for_each(|name| cluster.told(name, &["GpuMpsFault"]).map(drop))?;
+        for name in ["idle", "busy"] {
+            cluster.told(name, &["GpuMpsFault"])?;
+        }
         ensure!(seconds <= MOST_SECONDS_AFTER_A_FAULT, "a new share took {seconds:.1} s");
         Ok(format!("an idle and a busy neighbour were told, and a new share had run its kernels after {seconds:.1} s"))
     }

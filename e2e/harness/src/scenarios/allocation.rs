@@ -7,10 +7,10 @@ use tessera_api::fixtures::h100_node;
 use tessera_api::names::GATE;
 
 use super::{Scenario, scenario};
-use crate::cluster::{Cluster, text};
+use crate::cluster::{Cluster, hollow, text};
+use crate::direct;
 use crate::machine::eventually;
 use crate::workloads::{by_controller, collection, devices, path, pod, volumes};
-use crate::{direct, hollow};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -24,21 +24,22 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn nodes_fill_one_at_a_time(cluster: &Cluster) -> Result<()> {
-    ["hollow-0", "hollow-1", "hollow-2"]
-        .into_iter()
-        .try_for_each(|name| hollow::add(cluster, name, &h100_node(name, 4)))?;
+    for name in ["hollow-0", "hollow-1", "hollow-2"] {
+        hollow::add(cluster, name, &h100_node(name, 4))?;
+    }
     let mut nodes = Vec::new();
     for name in (0..6).map(|number| format!("pod-{number}")) {
         cluster.submit_with(&name, &whole(1), |pod| {
-            (pod["spec"]["nodeSelector"], pod["spec"]["terminationGracePeriodSeconds"]) =
-                (hollow::selector(), 0.into());
+            pod["spec"]["nodeSelector"] = hollow::selector();
+            pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
             pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
         })?;
         nodes.push(eventually("a binding", || {
             Ok(serde_json::from_value::<String>(cluster.pod(&name)?["spec"]["nodeName"].take())?)
         })?);
     }
-    ensure!(nodes.chunk_by(PartialEq::eq).map(<[_]>::len).eq([4, 2]), "{nodes:?}");
+    let pods_per_node = Vec::from_iter(nodes.chunk_by(PartialEq::eq).map(|run| run.len()));
+    ensure!(pods_per_node == [4, 2], "{nodes:?}");
     Ok(())
 }
 
@@ -62,9 +63,10 @@ fn a_higher_priority_goes_first(cluster: &Cluster) -> Result<()> {
 }
 
 fn gpus_are_saved_for_a_large_pod(cluster: &Cluster) -> Result<()> {
-    ["one", "two"]
-        .into_iter()
-        .try_for_each(|name| cluster.submit(name, &whole(1)).and_then(|()| cluster.running(name).map(drop)))?;
+    for name in ["one", "two"] {
+        cluster.submit(name, &whole(1))?;
+        cluster.running(name)?;
+    }
     cluster.submit_with("large", &whole(2), |pod| {
         pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": 8080}]);
     })?;
@@ -82,11 +84,11 @@ fn gpus_are_saved_for_a_large_pod(cluster: &Cluster) -> Result<()> {
 
 fn a_double_allocation_is_refused_or_its_loser_evicted(cluster: &Cluster) -> Result<()> {
     cluster.submit("owner", &whole(1))?;
-    let (seen, gpu) = (cluster.sees("owner")?, devices(&cluster.claim_of("owner")?).remove(0));
+    let seen = cluster.sees("owner")?;
+    let gpu = devices(&cluster.claim_of("owner")?).remove(0);
     // The API server picks a replica for each connection, and a standby forwards to the leader.
-    let refused = direct::allocate(cluster, "refused", cluster.node(), &whole(1), &gpu)
-        .map(drop)
-        .map_err(|error| format!("{error:#}"));
+    let refused =
+        direct::allocate(cluster, "refused", cluster.node(), &whole(1), &gpu).map_err(|error| format!("{error:#}"));
     ensure!(refused.as_ref().is_err_and(|message| message.contains("is taken")), "{refused:?}");
 
     cluster.without_controller(|| direct::allocate(cluster, "slipped", cluster.node(), &whole(1), &gpu))?;
@@ -105,9 +107,10 @@ fn a_double_allocation_is_refused_or_its_loser_evicted(cluster: &Cluster) -> Res
 
 fn a_pod_whose_list_of_claims_flaps_runs(cluster: &Cluster) -> Result<()> {
     cluster.template("one", &whole(1))?;
-    let mut it = pod("a", json!(["x", "y"].map(|name| json!({"name": name, "resourceClaimTemplateName": "one"}))));
-    it["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
-    cluster.api.create(&collection("pods", "a"), &it)?;
+    let mut flapping =
+        pod("a", json!(["x", "y"].map(|name| json!({"name": name, "resourceClaimTemplateName": "one"}))));
+    flapping["spec"]["schedulingGates"] = json!([{"name": "example.com/hold"}]);
+    cluster.api.create(&collection("pods", "a"), &flapping)?;
     let listed = eventually("both claims", || {
         Ok(serde_json::from_value::<[Value; 2]>(cluster.pod("a")?["status"]["resourceClaimStatuses"].take())?)
     })?;

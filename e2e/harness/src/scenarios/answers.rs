@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 use tessera_allocator::requests::{share, whole};
 
 use super::{Scenario, scenario};
-use crate::cluster::{Cluster, text};
-use crate::hollow;
+use crate::cluster::{Cluster, hollow, text};
 use crate::workloads::{is_ready, pod, pod_of, volumes};
 
 pub fn all() -> Vec<Scenario> {
@@ -27,7 +26,8 @@ fn why_takes_a_deployment_or_a_job(cluster: &Cluster) -> Result<()> {
         let answer = cluster.says(&format!("gpu why {kind}/{name}"), &words)?;
         ensure!(!answer.contains(&format!("default/{other}-")), "it answers for {other} too: {answer}");
     }
-    cluster.says("gpu why deployment/nobody", &["nobody", "[exit 2]"]).map(drop)
+    cluster.says("gpu why deployment/nobody", &["nobody", "[exit 2]"])?;
+    Ok(())
 }
 
 fn why_knows_that_a_rollout_is_stuck(cluster: &Cluster) -> Result<()> {
@@ -39,7 +39,8 @@ fn why_knows_that_a_rollout_is_stuck(cluster: &Cluster) -> Result<()> {
     cluster.kubectl(&["rollout", "restart", "deployment/model"])?;
     let new = cluster.pod_labelled("app=model", |pod| pod["metadata"]["name"] != old)?;
     cluster.hindered_by(&new, "RolloutStuck")?;
-    cluster.says("gpu why deployment/model", &[&new, "Waiting will not help", "Recreate", "maxSurge"]).map(drop)
+    cluster.says("gpu why deployment/model", &[&new, "Waiting will not help", "Recreate", "maxSurge"])?;
+    Ok(())
 }
 
 /// A pod with one GPU, for hollow nodes.

@@ -32,17 +32,10 @@ fn start(cluster: &Cluster, name: &str, devices: Value, script: &str) -> Result<
         &collection("resourceclaims", name),
         &json!({"metadata": {"name": own}, "spec": {"devices": devices}}),
     )?;
-    let mut it = pod(name, json!([{"name": "gpu", "resourceClaimName": own}]));
-    set_script(&mut it, script);
-    cluster.api.create(&collection("pods", name), &it).map(drop)
-}
-
-/// Waits until `kubectl` says all of `words`.
-fn says(cluster: &Cluster, command: &str, words: &[&str]) -> Result<()> {
-    eventually(&format!("`{command}` to say {words:?}"), || {
-        let said = output(cluster, command)?;
-        holds!(words.iter().all(|word| said.contains(word)), "it says: {said}")
-    })
+    let mut pod = pod(name, json!([{"name": "gpu", "resourceClaimName": own}]));
+    set_script(&mut pod, script);
+    cluster.api.create(&collection("pods", name), &pod)?;
+    Ok(())
 }
 
 /// Fills three of four GPUs with busy and idle pods of each kind.
@@ -61,7 +54,8 @@ pub fn populate(cluster: &Cluster) -> Result<()> {
         start(cluster, name, devices, &script)?;
         cluster.told(name, &["GpuAllocated"])?;
     }
-    says(cluster, "gpu top -A", &["6Gi/", "90%", "3Gi/", "45%", "2Gi/"])
+    cluster.says("gpu top -A", &["6Gi/", "90%", "3Gi/", "45%", "2Gi/"])?;
+    Ok(())
 }
 
 fn status_why_fit_and_top_answer(cluster: &Cluster) -> Result<()> {
@@ -77,47 +71,54 @@ fn status_why_fit_and_top_answer(cluster: &Cluster) -> Result<()> {
         "-f",
         &cluster.machine.repo.join("deploy/examples/old-style.yaml").to_string_lossy(),
     ])?;
-    ["train", "huge", "old-style"]
-        .into_iter()
-        .try_for_each(|pod| cluster.told(pod, &["FailedScheduling"]).map(drop))?;
-    ["train", "huge"].into_iter().try_for_each(|pod| cluster.told(pod, &["GpuPending"]).map(drop))?;
+    for pod in ["train", "huge", "old-style"] {
+        cluster.told(pod, &["FailedScheduling"])?;
+    }
+    for pod in ["train", "huge"] {
+        cluster.told(pod, &["GpuPending"])?;
+    }
 
-    let mut it = Transcript::new(cluster);
-    it.run(&["gpu status", "gpu status -n other -o wide", "gpu status -n other -o yaml", "gpu status node-9"])?
-        .is("status")?;
-    it.run(&["gpu top -A", "gpu top --idle -n other", "gpu top chat -o yaml", "gpu top --idle 1h"])?.is("top")?;
-    it.run(&[
+    let mut transcript = Transcript::new(cluster);
+    transcript
+        .run(&["gpu status", "gpu status -n other -o wide", "gpu status -n other -o yaml", "gpu status node-9"])?
+        .compare_with("status")?;
+    transcript
+        .run(&["gpu top -A", "gpu top --idle -n other", "gpu top chat -o yaml", "gpu top --idle 1h"])?
+        .compare_with("top")?;
+    transcript.run(&[
         "gpu fit",
         "gpu fit 1g.10gb",
         "gpu fit 10Gi --compute 25 -o json",
         "gpu fit 2 --at-least 1",
         "gpu fit --model t4,",
     ])?;
-    it.run(&["gpu fit -f deploy/examples/mig-pair.yaml", "gpu fit -f deploy/examples/old-style.yaml", "gpu fit ten"])?
-        .is("fit")?;
+    transcript
+        .run(&["gpu fit -f deploy/examples/mig-pair.yaml", "gpu fit -f deploy/examples/old-style.yaml", "gpu fit ten"])?
+        .compare_with("fit")?;
 
     // This user may read pods and events of one namespace, and nothing else.
     cluster.kubectl(&["create", "role", "tenant", "--verb=get,list", "--resource=pods,events"])?;
     cluster.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", "--user=tenant"])?;
-    it.run(&[
-        "gpu why train",
-        "gpu why huge --as tenant -o json",
-        "gpu why lost",
-        "gpu why old-style",
-        "gpu why pod/notebook",
-        "gpu why nobody",
-    ])?
-    .is("why")?;
+    transcript
+        .run(&[
+            "gpu why train",
+            "gpu why huge --as tenant -o json",
+            "gpu why lost",
+            "gpu why old-style",
+            "gpu why pod/notebook",
+            "gpu why nobody",
+        ])?
+        .compare_with("why")?;
     ensure!(output(cluster, "gpu why train --as tenant")? == output(cluster, "gpu why train")?);
-    says(cluster, "gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
+    cluster.says("gpu why -A", &["default/train", "default/huge", "default/lost", "default/old-style"])?;
     cluster.submit_running("crashing", &whole(1), "exit 1;")?;
-    says(cluster, "gpu why crashing", &["keeps ending", "logs --previous"])?;
+    cluster.says("gpu why crashing", &["keeps ending", "logs --previous"])?;
     let mut slip = pod("slip", Value::Null);
     slip["spec"]["containers"][0]["resources"] = json!({"limits": {"nvidia.com/gpus": "1"}});
     cluster.api.create(&collection("pods", "slip"), &slip)?;
-    says(cluster, "gpu why", &["did you mean nvidia.com/gpu?"])?;
-    says(cluster, "gpu fit 1g.5gb", &["profiles of NVIDIA H100", "1g.10gb, "])?;
-    says(cluster, "gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
+    cluster.says("gpu why", &["did you mean nvidia.com/gpu?"])?;
+    cluster.says("gpu fit 1g.5gb", &["profiles of NVIDIA H100", "1g.10gb, "])?;
+    cluster.says("gpu status --as tenant", &["tessera-viewer", "[exit 2]"])?;
     cluster.kubectl(&["create", "clusterrolebinding", "tenant", "--clusterrole=tessera-viewer", "--user=tenant"])?;
     cluster.kubectl(&[
         "create",
@@ -128,19 +129,21 @@ fn status_why_fit_and_top_answer(cluster: &Cluster) -> Result<()> {
         "--role=tessera-top",
         "--user=tenant",
     ])?;
-    ["status", "fit", "top -A", "doctor"].into_iter().try_for_each(|it| {
-        cluster.command("kubectl").arg("gpu").args(it.split(' ')).arg("--as=tenant").output_of().map(drop)
-    })?;
+    for command in ["status", "fit", "top -A", "doctor"] {
+        cluster.command("kubectl").arg("gpu").args(command.split(' ')).arg("--as=tenant").output_of()?;
+    }
     cluster.kubectl(&["delete", "clusterrolebinding", "tenant"])?;
 
-    it.run(&[
-        "gpu __complete -- d",
-        "gpu __complete -- why -n other ",
-        "gpu __complete -- top -o j",
-        "gpu completion kubectl",
-    ])?
-    .is("completion")?;
-    let (kubeconfig, mut bare) = (cluster.machine.state.join("kubeconfig"), cluster.machine.command("kubectl-gpu"));
+    transcript
+        .run(&[
+            "gpu __complete -- d",
+            "gpu __complete -- why -n other ",
+            "gpu __complete -- top -o j",
+            "gpu completion kubectl",
+        ])?
+        .compare_with("completion")?;
+    let kubeconfig = cluster.machine.state.join("kubeconfig");
+    let mut bare = cluster.machine.command("kubectl-gpu");
     let status =
         bare.env_remove("KUBECONFIG").args(["status", "--context=dev", "--kubeconfig"]).arg(kubeconfig).output_of()?;
     ensure!(
@@ -175,8 +178,8 @@ fn draining_a_gpu_keeps_to_disruption_budgets(cluster: &Cluster) -> Result<()> {
     let small = |selectors: &[&str]| share(json!({"memory": "1Gi"}), selectors);
     start(cluster, "bare", small(&[&one_of("parentUUID", &[&gpus[0].uuid])]), "")?;
     cluster.running("bare")?;
-    let mut it = Transcript::new(cluster);
-    it.run(&[
+    let mut transcript = Transcript::new(cluster);
+    transcript.run(&[
         "gpu cordon node-1 1",
         "gpu cordon node-1/1",
         &format!("gpu cordon {}", gpus[2].uuid),
@@ -193,61 +196,64 @@ fn draining_a_gpu_keeps_to_disruption_budgets(cluster: &Cluster) -> Result<()> {
     cluster.told("kept-off", &["GpuPending", "cordoned"])?;
     cluster.end("kept-off")?;
 
-    it.run(&["gpu uncordon node-1 1", "gpu drain node-1 0", "gpu drain node-1 0 --force --dry-run"])?;
-    says(
-        cluster,
+    transcript.run(&["gpu uncordon node-1 1", "gpu drain node-1 0", "gpu drain node-1 0 --force --dry-run"])?;
+    cluster.says(
         "gpu drain node-1 0 --force --timeout 1s",
         &["disruption budget", "still on it: default/web", "[exit 1]"],
     )?;
     cluster.gone("bare")?;
     cluster.running(&web)?;
     cluster.kubectl(&["delete", "pdb", "web"])?;
-    it.run(&["gpu drain node-1 0"])?;
+    transcript.run(&["gpu drain node-1 0"])?;
     ensure!(cluster.sees(&cluster.pod_labelled("app=web", is_ready)?)?[0].contains(&gpus[1].uuid));
-    it.run(&["gpu status", "gpu uncordon node-1 0", "gpu uncordon node-1 2", "gpu uncordon node-1 3"])?.is("drain")
+    transcript
+        .run(&["gpu status", "gpu uncordon node-1 0", "gpu uncordon node-1 2", "gpu uncordon node-1 3"])?
+        .compare_with("drain")
 }
 
 fn lint_and_admission_find_the_same_mistakes(cluster: &Cluster) -> Result<()> {
     let file = "e2e/golden/mistakes.yaml";
-    let mut it = Transcript::new(cluster);
-    it.run(&["gpu lint --strict deploy/examples deploy/examples/virtual-machines", &format!("gpu lint {file}")])?;
-    it.run(&[&format!("apply --dry-run=server -f {file}"), "gpu lint missing.yaml"])?.is("lint")?;
+    let mut transcript = Transcript::new(cluster);
+    transcript
+        .run(&["gpu lint --strict deploy/examples deploy/examples/virtual-machines", &format!("gpu lint {file}")])?;
+    transcript.run(&[&format!("apply --dry-run=server -f {file}"), "gpu lint missing.yaml"])?.compare_with("lint")?;
     cluster.without_controller(|| {
         holds!(!output(cluster, &format!("apply --dry-run=server -f {file}"))?.contains("denied"))
     })
 }
 
 fn doctor_names_each_fault_and_its_fix(cluster: &Cluster) -> Result<()> {
-    let (local, config, mut it) =
-        (Local::find(&cluster.machine)?, cluster.machine.state.join("containerd.toml"), Transcript::new(cluster));
-    says(cluster, "gpu doctor", &["0 errors, 0 warnings"])?;
-    it.run(&["gpu doctor --smoke"])?;
+    let local = Local::find(&cluster.machine)?;
+    let config = cluster.machine.state.join("containerd.toml");
+    let mut transcript = Transcript::new(cluster);
+    cluster.says("gpu doctor", &["0 errors, 0 warnings"])?;
+    transcript.run(&["gpu doctor --smoke"])?;
 
-    let sound = fs::read_to_string(&config)?;
+    let original = fs::read_to_string(&config)?;
     let nvidia = "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.nvidia]\nruntime_type = \"io.containerd.runc.v2\"\n\
                   options = { BinaryName = \"/usr/bin/nvidia-container-runtime\" }\n";
     local.without("containerd", || {
-        Ok(fs::write(&config, sound.replace("enable_cdi = true", "enable_cdi = false") + nvidia)?)
+        Ok(fs::write(&config, original.replace("enable_cdi = true", "enable_cdi = false") + nvidia)?)
     })?;
     cluster.fault(Fault::Xid { gpu: 2, code: 79 })?;
     cluster.without_controller(|| {
-        says(cluster, "gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "it is off"])?;
-        it.run(&["gpu doctor"])?.is("doctor")?;
+        cluster.says("gpu doctor", &["CDI off", "NVIDIA_VISIBLE_DEVICES", "XID 79", "it is off"])?;
+        transcript.run(&["gpu doctor"])?.compare_with("doctor")?;
         ensure!(
             cluster.devices(cluster.node())?.is_empty()
                 && text(&cluster.gpu_node(cluster.node())?["summary"]).contains("enable_cdi")
         );
         cluster.fault(Fault::Recover { gpu: 2 })?;
-        local.without("containerd", || Ok(fs::write(&config, &sound)?))
+        local.without("containerd", || Ok(fs::write(&config, &original)?))
     })?;
 
     let webhooks = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/tessera";
-    let sound = cluster.api.get(webhooks)?["webhooks"].take();
-    let mut astray = sound.clone();
-    astray[0]["clientConfig"]["service"]["path"] = "/nowhere".into();
-    cluster.api.patch(webhooks, &json!({"webhooks": astray}))?;
-    says(cluster, "gpu doctor", &["does not reach"])?;
-    cluster.api.patch(webhooks, &json!({"webhooks": sound}))?;
+    let original = cluster.api.get(webhooks)?["webhooks"].take();
+    let mut misdirected = original.clone();
+    misdirected[0]["clientConfig"]["service"]["path"] = "/nowhere".into();
+    cluster.api.patch(webhooks, &json!({"webhooks": misdirected}))?;
+    cluster.says("gpu doctor", &["does not reach"])?;
+    cluster.api.patch(webhooks, &json!({"webhooks": original}))?;
 
     let policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
     let bindings = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
@@ -267,7 +273,10 @@ fn doctor_names_each_fault_and_its_fix(cluster: &Cluster) -> Result<()> {
     for pod in cluster.own_pods("tessera-kubelet-plugin")? {
         cluster.api.delete(&format!("/api/v1/namespaces/{NAMESPACE}/pods/{}", text(&pod["metadata"]["name"])))?;
     }
-    says(cluster, "gpu doctor", &["refused the ResourceSlices", "no slices"])?;
-    [bindings, policies].into_iter().try_for_each(|all| cluster.api.delete(&format!("{all}/deny")))?;
-    says(cluster, "gpu doctor", &["0 errors, 0 warnings"])
+    cluster.says("gpu doctor", &["refused the ResourceSlices", "no slices"])?;
+    for collection in [bindings, policies] {
+        cluster.api.delete(&format!("{collection}/deny"))?;
+    }
+    cluster.says("gpu doctor", &["0 errors, 0 warnings"])?;
+    Ok(())
 }

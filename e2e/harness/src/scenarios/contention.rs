@@ -1,4 +1,4 @@
-//! Pods that stand in each other's way: by priority, by quota, and by GPUs that are saved for one of them.
+//! Pods that stand in each other's way: by priority, by quota, and by GPUs that are reserved for one of them.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};

@@ -14,9 +14,9 @@ use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::names::{CLASS_GPU, CLASS_MIG};
 
 use super::{Scenario, scenario};
-use crate::cluster::{Cluster, items};
+use crate::cluster::{Cluster, hollow, items};
+use crate::direct;
 use crate::machine::eventually;
-use crate::{direct, hollow};
 
 const SEED: u64 = 1;
 const CASES: usize = 200;
@@ -31,12 +31,10 @@ fn one<'a>(rng: &mut StdRng, choices: &[&'a str]) -> &'a str {
 
 /// `A` and `C` stand for the driver's attributes and capacities.
 fn term(rng: &mut StdRng, mig: bool) -> String {
-    let (compare, model) =
-        (one(rng, &["<", "<=", ">", ">=", "==", "!="]), one(rng, &["H100", "A100", "L4", "T4", "NVIDIA"]));
-    let (memory, profile) = (
-        one(rng, &["9984Mi", "16Gi", "20G", "0.04Ti", "81559Mi"]),
-        one(rng, &["1g.10gb", "1g.10gb+me", "3g.40gb", "4g.40gb"]),
-    );
+    let compare = one(rng, &["<", "<=", ">", ">=", "==", "!="]);
+    let model = one(rng, &["H100", "A100", "L4", "T4", "NVIDIA"]);
+    let memory = one(rng, &["9984Mi", "16Gi", "20G", "0.04Ti", "81559Mi"]);
+    let profile = one(rng, &["1g.10gb", "1g.10gb+me", "3g.40gb", "4g.40gb"]);
     match rng.random_range(0..if mig { 16 } else { 13 }) {
         0 => format!("A.productName.contains('{model}')"),
         1 => format!("A.productName.lowerAscii().matches('^.*{}( .*)?$')", model.to_lowercase()),
@@ -67,7 +65,10 @@ fn selector(rng: &mut StdRng, mig: bool) -> Value {
         4..=7 => format!("({}) {} ({})", term(rng, mig), one(rng, &["&&", "||"]), term(rng, mig)),
         _ => term(rng, mig),
     };
-    json!({"cel": {"expression": expression.replace("A.", "device.attributes['gpu.nvidia.com'].").replace("C.", "device.capacity['gpu.nvidia.com'].")}})
+    let expression = expression
+        .replace("A.", "device.attributes['gpu.nvidia.com'].")
+        .replace("C.", "device.capacity['gpu.nvidia.com'].");
+    json!({"cel": {"expression": expression}})
 }
 
 fn entry(rng: &mut StdRng) -> Value {
@@ -81,19 +82,22 @@ fn entry(rng: &mut StdRng) -> Value {
     entry
 }
 
+fn request(rng: &mut StdRng, index: usize) -> Value {
+    let name = format!("r{index}");
+    if rng.random_bool(0.2) {
+        let alternatives = ["x", "y"].map(|name| {
+            let mut alternative = entry(rng);
+            alternative["name"] = name.into();
+            alternative
+        });
+        json!({"name": name, "firstAvailable": alternatives})
+    } else {
+        json!({"name": name, "exactly": entry(rng)})
+    }
+}
+
 fn claim(rng: &mut StdRng) -> Value {
-    let request = |index| match rng.random_bool(0.2) {
-        true => {
-            let entries = ["x", "y"].map(|name| {
-                Value::from_iter(
-                    entry(rng).as_object().cloned().into_iter().flatten().chain([("name".into(), name.into())]),
-                )
-            });
-            json!({"name": format!("r{index}"), "firstAvailable": entries})
-        }
-        false => json!({"name": format!("r{index}"), "exactly": entry(rng)}),
-    };
-    let mut requests: Vec<Value> = (0..2).map(request).collect();
+    let mut requests = vec![request(rng, 0), request(rng, 1)];
     requests.truncate(rng.random_range(1..=2));
     let attribute = one(
         rng,
@@ -104,8 +108,28 @@ fn claim(rng: &mut StdRng) -> Value {
             "resource.kubernetes.io/numaNode",
         ],
     );
-    let constraints = Value::from_iter(rng.random_bool(0.3).then(|| json!({"matchAttribute": attribute})));
+    let constraints = if rng.random_bool(0.3) { json!([{"matchAttribute": attribute}]) } else { json!([]) };
     json!({"requests": requests, "constraints": constraints})
+}
+
+/// A claim, and the name of its hollow node and of its pod.
+struct Case {
+    name: String,
+    devices: Value,
+    /// Whether Tessera's allocator finds devices for it.
+    fits: bool,
+}
+
+/// Whether kube-scheduler has bound the pod, and its message. It fails until the pod is bound or its claim is refused.
+fn scheduler_verdict(cluster: &Cluster, name: &str) -> Result<(bool, String)> {
+    let pod = cluster.pod(name)?;
+    let conditions = items(&pod["status"]["conditions"]);
+    let verdict = conditions.iter().find(|condition| condition["type"] == "PodScheduled").context("there is none")?;
+    let is_bound = verdict["status"] == "True";
+    let message = verdict["message"].to_string();
+    let is_refused = message.contains("cannot allocate") || message.contains("running \\\"DynamicResources");
+    ensure!(is_bound || is_refused, "{message}");
+    Ok((is_bound, message))
 }
 
 fn tessera_and_kube_scheduler_agree(cluster: &Cluster) -> Result<()> {
@@ -118,7 +142,8 @@ fn tessera_and_kube_scheduler_agree(cluster: &Cluster) -> Result<()> {
     cluster.without_controller(|| {
         let mut cases = Vec::new();
         for name in (0..CASES).map(|case| format!("case-{case}")) {
-            let (devices, mut allocator) = (claim(&mut rng), Allocator::new(Policy::Tessera));
+            let devices = claim(&mut rng);
+            let mut allocator = Allocator::new(Policy::Tessera);
             hollow::add(cluster, &name, &status)?;
             allocator.fleet.set_gpus(&name, &status);
             if rng.random_bool(0.3) {
@@ -126,40 +151,26 @@ fn tessera_and_kube_scheduler_agree(cluster: &Cluster) -> Result<()> {
                 direct::allocate(cluster, &name, &name, &whole(1), &status.gpus[gpu].name)?;
                 allocator.fleet.update(&name, |node| node.take(gpu, Part::Whole));
             }
-            let need = catalog.need(&devices.to_string(), None).with_context(|| devices.to_string())?;
-            let fits = allocator.place(&PodRequest { needs: vec![need], ..Default::default() }, &[]).is_some();
-            cases.push((name, devices, fits));
+            let compiled = catalog.need(&devices.to_string(), None).with_context(|| devices.to_string())?;
+            let fits = allocator.place(&PodRequest { needs: vec![compiled], ..Default::default() }, &[]).is_some();
+            cases.push(Case { name, devices, fits });
         }
-        for (name, devices, _) in &cases {
+        for Case { name, devices, .. } in &cases {
             cluster.submit_with(name, devices, |pod| {
-                (pod["spec"]["nodeSelector"], pod["spec"]["terminationGracePeriodSeconds"]) =
-                    (json!({"kubernetes.io/hostname": name}), 0.into());
+                pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": name});
+                pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
                 pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
             })?;
         }
         let mut disagreements = Vec::new();
-        for (name, devices, fits) in &cases {
-            let (bound, message) = eventually("kube-scheduler's verdict", || {
-                let pod = cluster.pod(name)?;
-                let verdict = items(&pod["status"]["conditions"])
-                    .iter()
-                    .find(|it| it["type"] == "PodScheduled")
-                    .context("there is none")?;
-                let message = verdict["message"].to_string();
-                ensure!(
-                    verdict["status"] == "True"
-                        || message.contains("cannot allocate")
-                        || message.contains("running \\\"DynamicResources"),
-                    "{message}"
-                );
-                Ok((verdict["status"] == "True", message))
-            })?;
+        for Case { name, devices, fits } in &cases {
+            let (bound, message) = eventually("kube-scheduler's verdict", || scheduler_verdict(cluster, name))?;
             if bound != *fits {
                 disagreements.push(format!("Tessera says {fits}, kube-scheduler {message}: {devices}"));
             }
         }
         ensure!(disagreements.is_empty(), "{}", disagreements.join("\n"));
-        let fitting = cases.iter().filter(|(.., fits)| *fits).count();
+        let fitting = cases.iter().filter(|case| case.fits).count();
         println!("        they agree on {CASES} claims, of which {fitting} can be allocated");
         holds!((CASES / 4..CASES * 3 / 4).contains(&fitting), "the cases are too one-sided to show much")
     })

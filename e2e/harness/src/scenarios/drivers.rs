@@ -60,7 +60,8 @@ fn containers_get_the_sockets_and_devices_that_the_node_has_now(cluster: &Cluste
     cluster.submit("asked", &small)?;
     ensure!(has("asked", EXTRAS)? == EXTRAS);
     cluster.shell(&format!("rm {DRIVER_DIR}/dev/gdrdrv /dev/gdrdrv"))?;
-    cluster.says("gpu doctor", &["gpus.extraDevices asks for gdrdrv", "modprobe gdrdrv"]).map(drop)
+    cluster.says("gpu doctor", &["gpus.extraDevices asks for gdrdrv", "modprobe gdrdrv"])?;
+    Ok(())
 }
 
 fn gpus_wait_for_fabric_manager(cluster: &Cluster) -> Result<()> {
@@ -80,7 +81,8 @@ fn gpus_wait_for_fabric_manager(cluster: &Cluster) -> Result<()> {
     impose(cluster, Condition::Unsupported { call: "nvmlDeviceGetGpuFabricInfoV".into() })?;
     cluster.says("gpu doctor --smoke", &["CUDA failed in a pod", "error 802", "start nvidia-fabricmanager"])?;
     impose(cluster, Condition::Fabric { state: Fabric::Up })?;
-    cluster.says("gpu doctor --smoke", &["CUDA made a context"]).map(drop)
+    cluster.says("gpu doctor --smoke", &["CUDA made a context"])?;
+    Ok(())
 }
 
 fn a100s_on_an_nvswitch_are_warned_of_a_missing_fabric_manager(cluster: &Cluster) -> Result<()> {
@@ -88,7 +90,8 @@ fn a100s_on_an_nvswitch_are_warned_of_a_missing_fabric_manager(cluster: &Cluster
     cluster.shell(&format!("rm {DRIVER_DIR}/run/nvidia-fabricmanager/socket"))?;
     cluster.says("gpu doctor", &["no Fabric Manager was found", "0 errors, 1 warning"])?;
     cluster.submit("a", &whole(1))?;
-    cluster.running("a").map(drop)
+    cluster.running("a")?;
+    Ok(())
 }
 
 fn a_drained_gpu_can_be_reset_beside_one_in_use(cluster: &Cluster) -> Result<()> {
@@ -116,7 +119,8 @@ fn a_drained_gpu_can_be_reset_beside_one_in_use(cluster: &Cluster) -> Result<()>
     cluster.fault(Fault::Xid { gpu, code: 110 })?;
     cluster.told("beside", &["GpuUnhealthy", "XID 110"])?;
     cluster.fault(Fault::Recover { gpu })?;
-    cluster.told("beside", &["GpuRecovered"]).map(drop)
+    cluster.told("beside", &["GpuRecovered"])?;
+    Ok(())
 }
 
 fn a_gpu_that_lacks_a_call_is_used_without_it_or_named(cluster: &Cluster) -> Result<()> {
@@ -140,7 +144,10 @@ fn a_gpu_that_lacks_a_call_is_used_without_it_or_named(cluster: &Cluster) -> Res
 
     // The plugin that starts next has never seen these GPUs.
     let fail = |times| cluster.fault(Fault::Fail { call: "nvmlDeviceGetName".into(), times });
-    let forget = || fail(u32::MAX).and_then(|()| cluster.api.delete("/apis/tessera.dev/v1alpha1/gpunodes"));
+    let forget = || {
+        fail(u32::MAX)?;
+        cluster.api.delete("/apis/tessera.dev/v1alpha1/gpunodes")
+    };
     std::thread::scope(|scope| {
         // It returns once the GPUs are offered again.
         let restart = scope.spawn(|| cluster.without_plugins(forget));
@@ -203,7 +210,8 @@ fn memory_that_no_claim_holds_is_shown_and_avoided(cluster: &Cluster) -> Result<
     cluster.submit("waiting", &share(json!({"memory": "20Gi"}), &[]))?;
     cluster.told("waiting", &["GpuPending", "no claim"])?;
     cluster.end("outsider")?;
-    cluster.running("waiting").map(drop)
+    cluster.running("waiting")?;
+    Ok(())
 }
 
 fn blackwells_slices_keep_its_rules_and_are_seldom_listed(cluster: &Cluster) -> Result<()> {

@@ -5,6 +5,7 @@
 //! the next seed, so a cluster's own seed replays it.
 
 mod dice;
+mod names;
 mod nodes;
 mod plan;
 mod pods;
@@ -21,10 +22,9 @@ use anyhow::{Context, Result};
 
 use self::plan::Plan;
 use self::tally::Tally;
-use self::verdict::Court;
+use self::verdict::Comparison;
 use super::{Scenario, scenario};
-use crate::cluster::Cluster;
-use crate::hollow;
+use crate::cluster::{Cluster, hollow};
 use crate::workloads::nics;
 
 const PODS: usize = 120;
@@ -44,10 +44,10 @@ fn setting(name: &str, default: usize) -> Result<usize> {
 
 fn play(cluster: &Cluster, plan: &Plan, tally: &mut Tally) -> Result<()> {
     stage::build(cluster, plan)?;
-    let mut court = Court::open(cluster)?;
-    stage::wait_until_seen(cluster, &mut court, plan)?;
+    let mut comparison = Comparison::start(cluster)?;
+    stage::wait_until_seen(cluster, &mut comparison, plan)?;
     for pod in &plan.offered {
-        let verdicts = court.offer(pod)?;
+        let verdicts = comparison.offer(pod)?;
         if !verdicts.is_bound() {
             stage::withdraw(cluster, pod)?;
         }

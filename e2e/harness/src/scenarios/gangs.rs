@@ -12,8 +12,7 @@ use super::priorities::{PREEMPTING, apply_example};
 use super::{Scenario, scenario};
 use crate::cluster::local::Local;
 use crate::cluster::stall::Write;
-use crate::cluster::{Cluster, NAMESPACE, items, text};
-use crate::hollow;
+use crate::cluster::{Cluster, NAMESPACE, hollow, items, text};
 use crate::machine::eventually;
 use crate::workloads::{collection, devices, is_ready, nics, pod, pod_of};
 
@@ -56,7 +55,9 @@ fn two_jobs_that_arrive_interleaved_both_finish(cluster: &Cluster) -> Result<()>
     for name in names {
         cluster
             .says(&format!("gpu why job/{name}"), &["GangIncomplete", "starts only with 4 pods, and has 3 ready"])?;
-        cluster.pods_of(name, 3)?.iter().try_for_each(|pod| holds_nothing(cluster, name_of(pod)))?;
+        for pod in &cluster.pods_of(name, 3)? {
+            holds_nothing(cluster, name_of(pod))?;
+        }
     }
     for name in names {
         cluster.api.patch(&format!("{JOBS}/{name}"), &json!({"spec": {"parallelism": 4}}))?;
@@ -79,12 +80,13 @@ fn two_jobs_that_arrive_interleaved_both_finish(cluster: &Cluster) -> Result<()>
 }
 
 fn submit_gang(cluster: &Cluster, gang: &str, size: usize, class: &str) -> Result<()> {
-    (0..size).try_for_each(|member| {
+    for member in 0..size {
         cluster.submit_with(&format!("{gang}-{member}"), &whole(1), |pod| {
             join(pod, gang, size);
             pod["spec"]["priorityClassName"] = class.into();
-        })
-    })
+        })?;
+    }
+    Ok(())
 }
 
 /// In each round an urgent gang of two evicts a gang of two, beside a more important pod. Each stalled write is a step.
@@ -126,12 +128,18 @@ fn the_leader_is_killed_at_each_step_of_a_gang(cluster: &Cluster) -> Result<()> 
     ];
     for (of_commit, of_preemption) in commit.iter().zip(&preemption) {
         cluster.stall(of_commit, || submit_gang(cluster, "low", 2, ""), || cluster.kill_leader())?;
-        ["low-0", "low-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
+        for name in ["low-0", "low-1"] {
+            cluster.running(name)?;
+        }
         cluster.wait_until_serving()?;
 
         cluster.stall(of_preemption, || submit_gang(cluster, "high", 2, "urgent"), || cluster.kill_leader())?;
-        ["high-0", "high-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
-        ["low-0", "low-1"].iter().try_for_each(|name| cluster.gone(name))?;
+        for name in ["high-0", "high-1"] {
+            cluster.running(name)?;
+        }
+        for name in ["low-0", "low-1"] {
+            cluster.gone(name)?;
+        }
         ensure!(is_ready(&cluster.pod("spared")?), "a needless victim after {}", of_preemption.condition);
         cluster.delete_all(&format!("{}?labelSelector={LABEL_GANG}", collection("pods", "")))?;
         cluster.delete_all(&collection("resourceclaimtemplates", ""))?;
@@ -140,7 +148,7 @@ fn the_leader_is_killed_at_each_step_of_a_gang(cluster: &Cluster) -> Result<()> 
     cluster.api.delete("/apis/scheduling.k8s.io/v1/priorityclasses/spared")
 }
 
-fn placeholders(cluster: &Cluster, count: usize) -> Result<()> {
+fn wait_for_placeholders(cluster: &Cluster, count: usize) -> Result<()> {
     let query = format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}");
     eventually(&format!("{count} placeholders"), || {
         let pods = cluster.api.list(&query)?;
@@ -154,9 +162,8 @@ fn placeholders(cluster: &Cluster, count: usize) -> Result<()> {
 /// One member has its NIC in a claim of its own, one in that of its GPUs, and one has no claim.
 fn a_gang_with_nics_starts_whole_in_one_clique(cluster: &Cluster) -> Result<()> {
     let clique_of_node = || {
-        Ok::<_, anyhow::Error>(
-            cluster.api.get(&format!("/api/v1/nodes/{}", cluster.node()))?["metadata"]["labels"][LABEL_CLIQUE].take(),
-        )
+        let mut node = cluster.api.get(&format!("/api/v1/nodes/{}", cluster.node()))?;
+        anyhow::Ok(node["metadata"]["labels"][LABEL_CLIQUE].take())
     };
     ensure!(clique_of_node()?.is_null());
     Local::find(&cluster.machine)?.join_clique(7)?;
@@ -183,7 +190,9 @@ fn a_gang_with_nics_starts_whole_in_one_clique(cluster: &Cluster) -> Result<()> 
             cluster.api.create(&collection("pods", ""), &member)?;
         }
         cluster.says("gpu why launcher", &["Gang g starts only with 3 pods", "there is room for 1 of the 3"])?;
-        ["apart", "together"].iter().try_for_each(|name| holds_nothing(cluster, name))?;
+        for name in ["apart", "together"] {
+            holds_nothing(cluster, name)?;
+        }
         nics::publish(cluster, "hollow-2", &[400])?;
         let nodes = BTreeSet::from([cluster.bound("apart")?, cluster.bound("together")?, cluster.bound("launcher")?]);
         ensure!(nodes.iter().eq(["hollow-1", "hollow-2"]), "{nodes:?}");
@@ -216,7 +225,9 @@ fn other_projects_groups_are_gangs(cluster: &Cluster) -> Result<()> {
     let mut without_gpu = pod("v-1", Value::Null);
     of_volcano(&mut without_gpu);
     cluster.api.create(&collection("pods", ""), &without_gpu)?;
-    ["v-0", "v-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
+    for name in ["v-0", "v-1"] {
+        cluster.running(name)?;
+    }
 
     for name in ["k-0", "k-1"] {
         cluster.submit_with(name, &whole(1), |pod| {
@@ -226,9 +237,11 @@ fn other_projects_groups_are_gangs(cluster: &Cluster) -> Result<()> {
     }
     cluster.hindered_by("k-1", "Gang")?;
     holds_nothing(cluster, "k-0")?;
-    placeholders(cluster, 1)?;
+    wait_for_placeholders(cluster, 1)?;
     cluster.end("v-0")?;
-    ["k-0", "k-1"].iter().try_for_each(|name| cluster.running(name).map(drop))?;
-    placeholders(cluster, 0)?;
+    for name in ["k-0", "k-1"] {
+        cluster.running(name)?;
+    }
+    wait_for_placeholders(cluster, 0)?;
     cluster.api.delete(&format!("{CRDS}/podgroups.scheduling.volcano.sh"))
 }

@@ -1,4 +1,4 @@
-//! Sick GPUs.
+//! GPUs that become unhealthy, and recover.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -24,9 +24,10 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Waits until exactly the GPUs at these indexes are unhealthy, and are tainted or withdrawn.
-fn sick(cluster: &Cluster, expected: &[usize]) -> Result<()> {
+fn wait_for_unhealthy(cluster: &Cluster, expected: &[usize]) -> Result<()> {
     eventually(&format!("GPUs {expected:?} to be out of service"), || {
-        let (status, devices) = (cluster.gpu_node(cluster.node())?, cluster.devices(cluster.node())?);
+        let status = cluster.gpu_node(cluster.node())?;
+        let devices = cluster.devices(cluster.node())?;
         ensure!(items(&status["gpus"]).len() == 8, "{}", status["summary"]);
         for (index, gpu) in items(&status["gpus"]).iter().enumerate() {
             let mut own = devices.iter().filter(|device| text(&device["name"]).starts_with(text(&gpu["name"])));
@@ -43,14 +44,15 @@ fn sick(cluster: &Cluster, expected: &[usize]) -> Result<()> {
 
 fn on_gpu(cluster: &Cluster, name: &str, index: usize) -> Result<()> {
     cluster.submit(name, &request(CLASS_GPU, 1, &[&one_of("uuid", &[&cluster.gpus()?.gpus[index].uuid])]))?;
-    cluster.running(name).map(drop)
+    cluster.running(name)?;
+    Ok(())
 }
 
 fn xid_79_takes_one_of_eight_gpus_out_until_it_recovers(cluster: &Cluster) -> Result<()> {
     on_gpu(cluster, "victim", 3)?;
     cluster.fault(Fault::Xid { gpu: 3, code: 79 })?;
     cluster.told("victim", &["GpuUnhealthy", "XID 79"])?;
-    sick(cluster, &[3])?;
+    wait_for_unhealthy(cluster, &[3])?;
     if !cluster.options.feature_gates.is_empty() {
         ensure!(
             cluster.devices(cluster.node())?.iter().any(|device| device["taints"][0]["key"] == "tessera.dev/unhealthy")
@@ -77,30 +79,41 @@ fn xid_79_takes_one_of_eight_gpus_out_until_it_recovers(cluster: &Cluster) -> Re
 }
 
 fn only_faults_of_the_gpu_mark_it_and_they_reach_every_share(cluster: &Cluster) -> Result<()> {
-    let (pods, gpus) = (["a", "b", "other/c"], cluster.gpus()?.gpus);
+    let pods = ["a", "b", "other/c"];
+    let gpus = cluster.gpus()?.gpus;
     let on_first = share(json!({"memory": "1Gi"}), &[&one_of("parentUUID", &[&gpus[0].uuid])]);
-    pods.into_iter().try_for_each(|pod| cluster.submit(pod, &on_first))?;
-    pods.into_iter().try_for_each(|pod| cluster.running(pod).map(drop))?;
+    for pod in pods {
+        cluster.submit(pod, &on_first)?;
+    }
+    for pod in pods {
+        cluster.running(pod)?;
+    }
     for (gpu, code) in [(1, 43), (2, 94), (0, 109)] {
         cluster.fault(Fault::Xid { gpu, code })?;
     }
     cluster.fault(Fault::Ecc { gpu: 4 })?;
-    pods.into_iter().try_for_each(|pod| cluster.told(pod, &["GpuUnhealthy", "XID 109"]).map(drop))?;
-    sick(cluster, &[0, 4])?;
-    [0, 4].into_iter().try_for_each(|gpu| cluster.fault(Fault::Recover { gpu }))?;
+    for pod in pods {
+        cluster.told(pod, &["GpuUnhealthy", "XID 109"])?;
+    }
+    wait_for_unhealthy(cluster, &[0, 4])?;
+    for gpu in [0, 4] {
+        cluster.fault(Fault::Recover { gpu })?;
+    }
     cluster.told("a", &["GpuRecovered"])?;
-    sick(cluster, &[])
+    wait_for_unhealthy(cluster, &[])
 }
 
 fn each_xid_that_needs_a_reset_takes_its_gpu_out(cluster: &Cluster) -> Result<()> {
     let codes = [110, 136, 155, 156, 158];
-    codes.into_iter().enumerate().try_for_each(|(gpu, code)| cluster.fault(Fault::Xid { gpu, code }))?;
-    sick(cluster, &[0, 1, 2, 3, 4])?;
+    for (gpu, code) in codes.into_iter().enumerate() {
+        cluster.fault(Fault::Xid { gpu, code })?;
+    }
+    wait_for_unhealthy(cluster, &[0, 1, 2, 3, 4])?;
     for (gpu, code) in codes.into_iter().enumerate() {
         cluster.says("gpu doctor", &[&format!("GPU {gpu}: XID {code}")])?;
         cluster.fault(Fault::Recover { gpu })?;
     }
-    sick(cluster, &[])
+    wait_for_unhealthy(cluster, &[])
 }
 
 fn lost_and_hung_gpus_leave_the_others_in_service(cluster: &Cluster) -> Result<()> {
@@ -109,16 +122,18 @@ fn lost_and_hung_gpus_leave_the_others_in_service(cluster: &Cluster) -> Result<(
     cluster.fault(Fault::Lose { gpu: 0 })?;
     cluster.fault(Fault::Hang { gpu: 1 })?;
     cluster.told("victim", &["GpuUnhealthy"])?;
-    sick(cluster, &[0, 1])?;
+    wait_for_unhealthy(cluster, &[0, 1])?;
     cluster.restart_plugins()?;
     cluster.submit("rest", &whole(6))?;
     cluster.running("rest")?;
-    sick(cluster, &[0, 1])?;
+    wait_for_unhealthy(cluster, &[0, 1])?;
     ensure!(gpu_names(cluster)? == names, "a GPU has another name");
     cluster.end("victim")?;
     cluster.gone("victim")?;
-    [0, 1].into_iter().try_for_each(|gpu| cluster.fault(Fault::Recover { gpu }))?;
-    sick(cluster, &[])
+    for gpu in [0, 1] {
+        cluster.fault(Fault::Recover { gpu })?;
+    }
+    wait_for_unhealthy(cluster, &[])
 }
 
 /// The replicas name their claim, so a replacement could keep that on the lost GPU.
@@ -140,5 +155,5 @@ fn a_replica_that_crashes_on_a_lost_gpu_moves_to_a_sound_one(cluster: &Cluster) 
     let second = cluster.pod_labelled("app=server", is_ready)?;
     ensure!(devices(&cluster.claim_of(&second)?) != [device], "the replacement has the lost GPU");
     cluster.fault(Fault::Recover { gpu })?;
-    sick(cluster, &[])
+    wait_for_unhealthy(cluster, &[])
 }

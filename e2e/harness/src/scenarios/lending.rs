@@ -33,7 +33,8 @@ fn lend(cluster: &Cluster, departure: &str, memory: &str) -> Result<()> {
     cluster.submit_owner("owner", &whole(1), NOTEBOOK)?;
     cluster.logged("owner", "holding")?;
     cluster.submit_guest(GUEST, departure, memory)?;
-    cluster.logged(GUEST, "holding").map(drop)
+    cluster.logged(GUEST, "holding")?;
+    Ok(())
 }
 
 fn an_idle_gpu_is_lent_and_comes_back(cluster: &Cluster) -> Result<()> {
@@ -112,7 +113,8 @@ fn commands_and_a_drain_end_loans(cluster: &Cluster) -> Result<()> {
     cluster.stands("owner", "suspended")?;
     let said = cluster.kubectl(&["gpu", "drain", cluster.node(), "0", "--force"])?;
     ensure!(said.contains("pod default/owner resumed\nevicting pod default/owner"), "{said}");
-    cluster.kubectl(&["gpu", "uncordon", cluster.node(), "0"]).map(drop)
+    cluster.kubectl(&["gpu", "uncordon", cluster.node(), "0"])?;
+    Ok(())
 }
 
 fn time_sliced_shares_lend_their_gpu_together(cluster: &Cluster) -> Result<()> {
@@ -140,7 +142,8 @@ fn time_sliced_shares_lend_their_gpu_together(cluster: &Cluster) -> Result<()> {
     cluster.logged("new", "holding")?;
     cluster.gone(GUEST)?;
     cluster.told("a", &["GpuNotLendable", "another pod on its GPU has not agreed"])?;
-    cluster.demand("b", 1).map(drop)
+    cluster.demand("b", 1)?;
+    Ok(())
 }
 
 fn with_lending_switched_off_owners_and_guests_are_told(cluster: &Cluster) -> Result<()> {
@@ -167,7 +170,9 @@ fn what_cannot_be_suspended_is_told_and_left_alone(cluster: &Cluster) -> Result<
         ("mig", slice("1g.10gb"), NOTEBOOK.into(), "MIG slice"),
         ("mps", share(json!({"memory": "4Gi"}), &[]), NOTEBOOK.into(), "MPS client"),
     ];
-    kinds.iter().try_for_each(|(name, devices, script, _)| cluster.submit_owner(name, devices, script))?;
+    for (name, devices, script, _) in &kinds {
+        cluster.submit_owner(name, devices, script)?;
+    }
     cluster.submit_with("small", &whole(1), |pod| {
         confine(pod, NOTEBOOK);
         agree_to_lend(pod);
@@ -175,11 +180,15 @@ fn what_cannot_be_suspended_is_told_and_left_alone(cluster: &Cluster) -> Result<
     })?;
     cluster.submit_with("silent", &whole(1), |pod| confine(pod, NOTEBOOK))?;
     let names = Vec::from_iter(kinds.iter().map(|(name, ..)| *name).chain(["small", "silent"]));
-    names.iter().try_for_each(|name| cluster.logged(name, "holding").map(drop))?;
+    for name in &names {
+        cluster.logged(name, "holding")?;
+    }
     cluster.allow_guests("other", true)?;
     cluster.submit_guest(GUEST, "evict", "1Gi")?;
 
-    kinds.iter().try_for_each(|(name, _, _, words)| cluster.told(name, &["GpuNotLendable", words]).map(drop))?;
+    for (name, _, _, words) in &kinds {
+        cluster.told(name, &["GpuNotLendable", words])?;
+    }
     cluster.told("small", &["GpuNotLendable", "resources.limits.memory of container main to 3Gi"])?;
     cluster.gone(GUEST)?;
     cluster.says(

@@ -7,7 +7,7 @@ use tessera_api::names::{DRIVER, GATE};
 
 use super::recovery::{containers, run_one_of_each};
 use super::{Scenario, scenario};
-use crate::cluster::{Api, Cluster, NAMESPACE, text};
+use crate::cluster::{Api, Cluster, NAMESPACE, hollow, text};
 use crate::machine::{Run, eventually};
 use crate::workloads::{by_controller, collection, path};
 
@@ -24,9 +24,8 @@ pub fn all() -> Vec<Scenario> {
 pub fn an_upgrade_and_a_rollback_restart_no_workload(cluster: &Cluster) -> Result<()> {
     let before = run_one_of_each(cluster)?;
     let image = || {
-        Ok::<_, anyhow::Error>(
-            text(&cluster.own_pods("tessera-kubelet-plugin")?[0]["spec"]["containers"][0]["image"]).to_owned(),
-        )
+        let plugins = cluster.own_pods("tessera-kubelet-plugin")?;
+        anyhow::Ok(text(&plugins[0]["spec"]["containers"][0]["image"]).to_owned())
     };
     cluster.install(&["image.tag=next"])?;
     ensure!(image()?.ends_with(":next") && containers(cluster)? == before);
@@ -85,7 +84,8 @@ fn a_standby_takes_over_and_a_deposed_leader_is_refused(cluster: &Cluster) -> Re
         &json!({"metadata": {"name": "b"}, "spec": {"devices": whole(1)}}),
     )?;
     let free = crate::direct::gpu_names(cluster)?.pop().context("there is no GPU")?;
-    let status = json!({"status": {"allocation": {"devices": {"results": [{"request": "gpu", "driver": DRIVER, "pool": cluster.node(), "device": free}]}}}});
+    let result = json!({"request": "gpu", "driver": DRIVER, "pool": cluster.node(), "device": free});
+    let status = json!({"status": {"allocation": {"devices": {"results": [result]}}}});
     let request = http::Request::patch(format!("{}/status", path("resourceclaims", "b")))
         .header("content-type", "application/merge-patch+json")
         .header("impersonate-user", format!("system:serviceaccount:{NAMESPACE}:tessera-controller"));
@@ -99,7 +99,7 @@ fn a_standby_takes_over_and_a_deposed_leader_is_refused(cluster: &Cluster) -> Re
 }
 
 fn a_plugin_can_write_only_its_own_nodes_objects(cluster: &Cluster) -> Result<()> {
-    crate::hollow::add_copies(cluster, 0..1)?;
+    hollow::add_copies(cluster, 0..1)?;
     let pod = cluster
         .own_pods("tessera-kubelet-plugin")?
         .into_iter()
@@ -131,7 +131,7 @@ fn a_plugin_can_write_only_its_own_nodes_objects(cluster: &Cluster) -> Result<()
     };
     let gpu_node = |node: &str| format!("/apis/tessera.dev/v1alpha1/gpunodes/{node}");
     let slice = |node: &str| {
-        Ok::<_, anyhow::Error>(format!(
+        anyhow::Ok(format!(
             "/apis/resource.k8s.io/v1/resourceslices/{}",
             text(&cluster.slices(node)?[0]["metadata"]["name"])
         ))
@@ -168,7 +168,8 @@ fn a_plugin_can_write_only_its_own_nodes_objects(cluster: &Cluster) -> Result<()
         )
     };
     let mut spec = cluster.own_pods("tessera-controller")?.remove(0)["spec"].take();
-    (spec["serviceAccountName"], spec["serviceAccount"]) = ("default".into(), "default".into());
+    spec["serviceAccountName"] = "default".into();
+    spec["serviceAccount"] = "default".into();
     spec["priorityClassName"].take();
     spec["priority"].take();
     enforce("restricted")?;
@@ -176,7 +177,8 @@ fn a_plugin_can_write_only_its_own_nodes_objects(cluster: &Cluster) -> Result<()
         &format!("{}?dryRun=All", collection("pods", "other/")),
         &json!({"metadata": {"name": "controller"}, "spec": spec}),
     )?;
-    enforce("privileged").map(drop)
+    enforce("privileged")?;
+    Ok(())
 }
 
 fn uninstalling_waits_for_claims_and_leaves_nothing(cluster: &Cluster) -> Result<()> {
@@ -213,7 +215,7 @@ fn uninstalling_waits_for_claims_and_leaves_nothing(cluster: &Cluster) -> Result
         holds!(
             !left.contains("tessera") && !left.contains(".plugin"),
             "{}",
-            left.lines().filter(|it| !it.contains("system:")).collect::<String>()
+            left.lines().filter(|line| !line.contains("system:")).collect::<String>()
         )
     })?;
     ensure!(!cluster.kubectl(&["get", "nodes", "--show-labels"])?.contains("tessera.dev/cuda"));

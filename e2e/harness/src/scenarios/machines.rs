@@ -6,7 +6,7 @@ use tessera_allocator::requests::{configured, one_of, request, share, whole};
 use tessera_api::names::{CLASS_VFIO, CLASS_VGPU};
 use tessera_simulator::{Condition, Fault, Spec, Virtualization};
 
-use super::crashes::{SYSFS, kill_at_every_step};
+use super::crashes::{Case, SYSFS, kill_at_every_step};
 use super::{Scenario, scenario};
 use crate::cluster::local::{Local, NodeProcess};
 use crate::cluster::{Cluster, items, text};
@@ -84,7 +84,8 @@ fn a_gpu_goes_from_a_container_to_a_vm_and_back(cluster: &Cluster) -> Result<()>
     cluster.submit("again", &request("gpu.nvidia.com", 1, &[&uuids[0]]))?;
     cluster.told("again", &["FailedScheduling", "cannot allocate"])?;
     cluster.restart_plugins()?;
-    agreement::settle(cluster).and_then(|()| offered(cluster, "VFIO", &[true, true]))?;
+    agreement::settle(cluster)?;
+    offered(cluster, "VFIO", &[true, true])?;
 
     cluster.end("vm")?;
     ensure!(cluster.sees("again")? == seen && cluster.exec("beside", "", "pidof gpu-load").is_ok());
@@ -94,10 +95,12 @@ fn a_gpu_goes_from_a_container_to_a_vm_and_back(cluster: &Cluster) -> Result<()>
     cluster.submit("both", &configured(request(CLASS_VFIO, 2, &[]), config))?;
     ensure!(handed(cluster, "both")?.0 == "/dev/iommu /dev/vfio/devices/vfioN /dev/vfio/devices/vfioN");
     cluster.restart_plugins()?;
-    cluster.clear().and_then(|()| agreement::settle(cluster))?;
+    cluster.clear()?;
+    agreement::settle(cluster)?;
 
-    let kinds = [("passthrough", request(CLASS_VFIO, 1, &[]), format!("{}-vfio", direct::gpu_names(cluster)?[0]))];
-    kill_at_every_step(cluster, &kinds, &["fsync", "fdatasync", SYSFS], 6)?;
+    let device = format!("{}-vfio", direct::gpu_names(cluster)?[0]);
+    let case = Case { name: "passthrough", devices: request(CLASS_VFIO, 1, &[]), device };
+    kill_at_every_step(cluster, &[case], &["fsync", "fdatasync", SYSFS], 6)?;
     cluster.clear()
 }
 
@@ -107,22 +110,24 @@ fn vgpus_of_each_kind_are_made_and_removed(cluster: &Cluster) -> Result<()> {
     let _sysfs = allow(cluster, json!(["Whole", "VGPU"]))?;
     let of_type = |name: &str| request(CLASS_VGPU, 1, &[&one_of("profile", &[name])]);
     let pods = [("t4-a", "T4-4Q"), ("t4-b", "T4-4A"), ("a10", "A10-8Q"), ("l4-a", "L4-8Q"), ("l4-b", "L4-8Q")];
-    pods.into_iter().try_for_each(|(pod, name)| cluster.submit(pod, &of_type(name)))?;
+    for (pod, name) in pods {
+        cluster.submit(pod, &of_type(name))?;
+    }
     for (pod, name) in pods {
         let (nodes, attributes) = handed(cluster, pod)?;
-        let by = if name.starts_with("L4") { PCI_BUS_ID } else { "mdevUUID" };
-        let named = [PCI_BUS_ID, "mdevUUID"].into_iter().filter(|it| !attributes[it].is_null());
-        ensure!(nodes == "/dev/vfio/N /dev/vfio/vfio" && named.eq([by]), "{pod}: {nodes} {attributes}");
-        let path = if by == "mdevUUID" { "mdev" } else { "pci" };
+        let id_attribute = if name.starts_with("L4") { PCI_BUS_ID } else { "mdevUUID" };
+        let named = [PCI_BUS_ID, "mdevUUID"].into_iter().filter(|attribute| !attributes[attribute].is_null());
+        ensure!(nodes == "/dev/vfio/N /dev/vfio/vfio" && named.eq([id_attribute]), "{pod}: {nodes} {attributes}");
+        let path = if id_attribute == "mdevUUID" { "mdev" } else { "pci" };
         cluster.shell(&format!(
             "test -e {}/sys/bus/{path}/devices/{}/vfio-dev",
             crate::cluster::DRIVER_DIR,
-            text(&attributes[by]["string"])
+            text(&attributes[id_attribute]["string"])
         ))?;
     }
     let made = || {
         anyhow::Ok(Vec::from_iter(
-            cluster.gpus()?.gpus.iter().flat_map(|gpu| &gpu.vgpus).map(|it| it.type_name.clone()),
+            cluster.gpus()?.gpus.iter().flat_map(|gpu| &gpu.vgpus).map(|vgpu| vgpu.type_name.clone()),
         ))
     };
     ensure!(
@@ -134,9 +139,12 @@ fn vgpus_of_each_kind_are_made_and_removed(cluster: &Cluster) -> Result<()> {
     // Another size waits until the GPU is empty.
     cluster.submit("larger", &of_type("T4-8Q"))?;
     cluster.told("larger", &["GpuPending", "Waiting can help"])?;
-    ["t4-a", "t4-b"].into_iter().try_for_each(|pod| cluster.end(pod))?;
+    for pod in ["t4-a", "t4-b"] {
+        cluster.end(pod)?;
+    }
     handed(cluster, "larger")?;
-    cluster.clear().and_then(|()| agreement::settle(cluster))?;
+    cluster.clear()?;
+    agreement::settle(cluster)?;
 
     cluster.fault(Fault::Vgpu { gpu: 0, name: "T4-2Q".into() })?;
     offered(cluster, "VGPU", &[false, true, true])?;
@@ -144,16 +152,14 @@ fn vgpus_of_each_kind_are_made_and_removed(cluster: &Cluster) -> Result<()> {
     offered(cluster, "VGPU", &[true; 3])?;
 
     let status = cluster.gpu_node(cluster.node())?;
-    let kinds = [(0, "T4-4Q"), (2, "L4-4Q")].map(|(index, name)| {
+    let cases = [("mdev", 0, "T4-4Q"), ("sr-iov", 2, "L4-4Q")].map(|(name, index, type_name)| {
         let gpu = &status["gpus"][index];
-        let id = items(&gpu["vgpuTypes"]).iter().find(|it| it["name"] == name).map_or(&Value::Null, |it| &it["id"]);
-        (
-            ["mdev", "", "sr-iov"][index],
-            of_type(name),
-            format!("{}-vgpu-{}-{id}-1", text(&gpu["name"]), name.to_lowercase()),
-        )
+        let vgpu_type = items(&gpu["vgpuTypes"]).iter().find(|vgpu_type| vgpu_type["name"] == type_name);
+        let id = &vgpu_type.unwrap_or(&Value::Null)["id"];
+        let device = format!("{}-vgpu-{}-{id}-1", text(&gpu["name"]), type_name.to_lowercase());
+        Case { name, devices: of_type(type_name), device }
     });
-    kill_at_every_step(cluster, &kinds, &["fsync", "fdatasync", SYSFS], 3)?;
+    kill_at_every_step(cluster, &cases, &["fsync", "fdatasync", SYSFS], 3)?;
     cluster.clear()
 }
 
@@ -169,7 +175,8 @@ fn a_gpu_that_nvidia_drm_would_never_let_go_is_not_passed_through(cluster: &Clus
             cluster.says("gpu doctor", &["nvidia-drm runs with modeset=1", "580.105"])?;
             cluster.told("vm", &["GpuPending", "no GPU is offered for VFIO"])?;
         }
-        cluster.clear().and_then(|()| agreement::settle(cluster))?;
+        cluster.clear()?;
+        agreement::settle(cluster)?;
     }
     Ok(())
 }

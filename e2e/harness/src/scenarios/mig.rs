@@ -30,28 +30,32 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-fn seven_slices(cluster: &Cluster, controller: bool) -> Result<()> {
+fn seven_slices(cluster: &Cluster, has_controller: bool) -> Result<()> {
     let names: Vec<String> = (1..=7).map(|number| format!("slice-{number}")).collect();
     for name in &names {
         cluster.submit(name, &slice("1g.10gb"))?;
         // kube-scheduler 1.34.3 can allocate one device twice when it binds pods in quick succession.
-        eventually("an allocation", || holds!(controller || !devices(&cluster.claim_of(name)?).is_empty()))?;
+        eventually("an allocation", || holds!(has_controller || !devices(&cluster.claim_of(name)?).is_empty()))?;
     }
     let seen: Vec<Vec<String>> = names.iter().map(|name| cluster.sees(name)).collect::<Result<_>>()?;
-    ensure!(seen.iter().all(|it| it.len() == 2 && it[0] == seen[0][0] && it[1].contains("1g.10gb")), "{seen:#?}");
-    ensure!(BTreeSet::from_iter(&seen).len() == 7 && by_controller(&cluster.claim_of("slice-1")?) == controller);
-    ensure!(cluster.exec("slice-1", "", "ls /dev/nvidia-caps | wc -l")?.trim() == "2");
-    let published = cluster.gpu_node(cluster.node())?["partitionable"] == true;
     ensure!(
-        published != cluster.options.feature_gates.is_empty() && cluster.holders()?.len() == usize::from(!published)
+        seen.iter().all(|lines| lines.len() == 2 && lines[0] == seen[0][0] && lines[1].contains("1g.10gb")),
+        "{seen:#?}"
     );
+    ensure!(BTreeSet::from_iter(&seen).len() == 7 && by_controller(&cluster.claim_of("slice-1")?) == has_controller);
+    ensure!(cluster.exec("slice-1", "", "ls /dev/nvidia-caps | wc -l")?.trim() == "2");
+    let has_counters = cluster.gpu_node(cluster.node())?["partitionable"] == true;
+    let expected_holders = if has_counters { 0 } else { 1 };
+    ensure!(has_counters != cluster.options.feature_gates.is_empty() && cluster.holders()?.len() == expected_holders);
 
     cluster.submit("whole", &whole(1))?;
     let other = cluster.sees("whole")?;
     ensure!(other.len() == 1 && other[0] != seen[0][0], "{other:?}");
     cluster.submit("second", &whole(1))?;
     cluster.told("second", &["FailedScheduling"])?;
-    names.iter().try_for_each(|name| cluster.end(name))?;
+    for name in &names {
+        cluster.end(name)?;
+    }
     ensure!(cluster.sees("second")? == seen[0][..1]);
     check_whole(cluster)
 }
@@ -66,20 +70,22 @@ fn seven_slices_fill_one_gpu_with_the_controller_stopped(cluster: &Cluster) -> R
 
 fn a_create_that_fails_halfway_leaks_nothing(cluster: &Cluster) -> Result<()> {
     let device = format!("{}-mig-2g20gb-14-2", direct::gpu_names(cluster)?[0]);
-    let (claim, kubelet) =
-        (direct::allocate(cluster, "a", cluster.node(), &slice("2g.20gb"), &device)?, Kubelet::connect(cluster)?);
+    let claim = direct::allocate(cluster, "a", cluster.node(), &slice("2g.20gb"), &device)?;
+    let kubelet = Kubelet::connect(cluster)?;
     let prepare = || cluster.api.runtime.block_on(kubelet.clone().prepare(&claim));
     let fail = |call: &str| cluster.fault(Fault::Fail { call: call.into(), times: 1 });
 
     fail("nvmlGpuInstanceCreateComputeInstance")?;
     ensure!(prepare().is_err_and(|error| error.to_string().contains("creating the compute instance")));
-    agreement::check_claims(cluster, cluster.node(), &[]).and_then(|()| check_whole(cluster))?;
+    agreement::check_claims(cluster, cluster.node(), &[])?;
+    check_whole(cluster)?;
 
     // If the undoing fails as well, it is retried with no further call.
     fail("nvmlGpuInstanceCreateComputeInstance")?;
     fail("nvmlGpuInstanceDestroy")?;
     ensure!(prepare().is_err());
-    agreement::settle(cluster).and_then(|()| check_whole(cluster))?;
+    agreement::settle(cluster)?;
+    check_whole(cluster)?;
 
     prepare()?;
     agreement::check_claims(cluster, cluster.node(), std::slice::from_ref(&claim))?;
@@ -87,7 +93,7 @@ fn a_create_that_fails_halfway_leaks_nothing(cluster: &Cluster) -> Result<()> {
     check_whole(cluster)
 }
 
-fn uses(cluster: &Cluster, expected: Value) -> Result<()> {
+fn wait_for_uses(cluster: &Cluster, expected: Value) -> Result<()> {
     eventually("the GPUs' uses", || {
         let uses =
             Value::from_iter(items(&cluster.gpu_node(cluster.node())?["gpus"]).iter().map(|gpu| gpu["uses"].clone()));
@@ -105,7 +111,7 @@ fn a_gpu_that_cannot_switch_mode_sends_the_pod_away(cluster: &Cluster) -> Result
     cluster.told("a", &["GpuEvicted", "MIG mode", "could not be switched on"])?;
     cluster.gone("a")?;
     ensure!(!cluster.gpus()?.gpus[0].mig_pending, "the pending mode was left behind");
-    uses(cluster, json!([["Whole", "MPS", "TimeSlicing"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
+    wait_for_uses(cluster, json!([["Whole", "MPS", "TimeSlicing"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
     cluster.submit("b", &slice("1g.10gb"))?;
     ensure!(cluster.sees("b")?[0].contains(&cluster.gpus()?.gpus[1].uuid));
     Ok(())
@@ -113,10 +119,11 @@ fn a_gpu_that_cannot_switch_mode_sends_the_pod_away(cluster: &Cluster) -> Result
 
 fn a_change_of_policy_disturbs_no_pod(cluster: &Cluster) -> Result<()> {
     cluster.submit("old", &request(CLASS_MIG, 1, &[&on_gpu(cluster, 0)?]))?;
-    let (seen, gpus) = (cluster.sees("old")?, direct::gpu_names(cluster)?);
+    let seen = cluster.sees("old")?;
+    let gpus = direct::gpu_names(cluster)?;
     let spec = json!({"uses": ["TimeSlicing"], "gpus": [{"gpu": gpus[0], "exclude": true}, {"gpu": "gpu-7"}]});
     cluster.api.patch(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()), &json!({"spec": spec}))?;
-    uses(cluster, json!([[], ["TimeSlicing"]]))?;
+    wait_for_uses(cluster, json!([[], ["TimeSlicing"]]))?;
     ensure!(text(&cluster.gpu_node(cluster.node())?["summary"]).contains("spec.gpus[1].gpu matches no GPU"));
     cluster.submit("mps", &share(json!({"memory": "1Gi"}), &[]))?;
     cluster.submit("sliced", &share(json!({"memory": "1Gi", "strategy": "TimeSlicing"}), &[]))?;
@@ -128,7 +135,7 @@ fn a_change_of_policy_disturbs_no_pod(cluster: &Cluster) -> Result<()> {
 
 fn read_only_changes_nothing(cluster: &Cluster) -> Result<()> {
     cluster.install(&["hardware.readOnly=true", "gpus.uses={Whole,MIG,MPS}"])?;
-    uses(cluster, json!([["Whole", "MPS"], ["Whole", "MPS"]]))?;
+    wait_for_uses(cluster, json!([["Whole", "MPS"], ["Whole", "MPS"]]))?;
     let changes = cluster.gpus()?.changes;
     cluster.submit("whole", &whole(1))?;
     cluster.submit_running("share", &share(json!({"memory": "2Gi"}), &[]), "gpu-load --memory 1Gi &")?;
@@ -146,7 +153,7 @@ fn an_administrators_instances_are_offered_and_kept(cluster: &Cluster) -> Result
     cluster.fault(Fault::Instance { gpu: 0, profile: "3g.40gb".into(), start: 4 })?;
     let made = cluster.gpus()?.gpus.remove(0).instances;
     cluster.restart_plugins()?;
-    uses(cluster, json!([["MIG"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
+    wait_for_uses(cluster, json!([["MIG"], ["Whole", "MIG", "MPS", "TimeSlicing"]]))?;
     cluster.submit("theirs", &slice("3g.40gb"))?;
     ensure!(cluster.sees("theirs")?[1].contains(&made[0].compute[0].uuid));
     cluster.submit("beside", &request(CLASS_MIG, 1, &[&on_gpu(cluster, 0)?, &one_of("profile", &["4g.40gb"])]))?;
@@ -160,7 +167,7 @@ fn an_administrators_instances_are_offered_and_kept(cluster: &Cluster) -> Result
 fn a_mixed_node_works_under_one_configuration(cluster: &Cluster) -> Result<()> {
     cluster.fault(Fault::Mig { gpu: 2, on: true })?;
     let unsliced = json!(["Whole", "MPS", "TimeSlicing"]);
-    uses(cluster, json!([["Whole", "MIG", "MPS", "TimeSlicing"], unsliced, ["MIG"], unsliced]))?;
+    wait_for_uses(cluster, json!([["Whole", "MIG", "MPS", "TimeSlicing"], unsliced, ["MIG"], unsliced]))?;
     let model = |name: &str| format!("device.attributes['gpu.nvidia.com'].productName.contains('{name}')");
     let at_least = "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('20Gi')) >= 0";
     cluster.submit("h100", &request(CLASS_MIG, 1, &[&model("H100"), at_least]))?;

@@ -25,7 +25,8 @@ fn on_gpu(cluster: &Cluster, index: usize) -> Result<Value> {
 
 fn run_client(cluster: &Cluster, name: &str, devices: &Value) -> Result<()> {
     cluster.submit_running(name, devices, "until gpu-load --memory 1Gi; do sleep 1; done &")?;
-    cluster.logged(name, "(MPS").map(drop)
+    cluster.logged(name, "(MPS")?;
+    Ok(())
 }
 
 fn a_fault_under_mps_is_told_and_repaired(cluster: &Cluster) -> Result<()> {
@@ -55,7 +56,8 @@ fn a_fault_under_mps_is_told_and_repaired(cluster: &Cluster) -> Result<()> {
         ensure!(cluster.events(name)?.iter().all(|event| !event.contains("GpuMpsFault")), "{name} was not harmed");
     }
     ensure!(cluster.exec("bystander", "", "gpu-load --memory 1Gi --seconds 0")?.contains("(MPS"));
-    cluster.says("gpu doctor", &["0 errors, 0 warnings"]).map(drop)
+    cluster.says("gpu doctor", &["0 errors, 0 warnings"])?;
+    Ok(())
 }
 
 fn mps_copes_with_debians_layout_selinux_and_an_old_driver(cluster: &Cluster) -> Result<()> {
@@ -82,7 +84,8 @@ fn mps_copes_with_debians_layout_selinux_and_an_old_driver(cluster: &Cluster) ->
         &share(json!({"memory": "4Gi", "strategy": "TimeSlicing"}), &[]),
         "gpu-load --memory 1Gi &",
     )?;
-    cluster.logged("sliced", "(no MPS)").map(drop)
+    cluster.logged("sliced", "(no MPS)")?;
+    Ok(())
 }
 
 fn a_gpu_that_was_found_with_mig_on_gets_it_back_after_mps(cluster: &Cluster) -> Result<()> {

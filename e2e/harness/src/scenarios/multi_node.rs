@@ -42,12 +42,14 @@ fn prefer(pod: &mut Value, node: &str) {
 fn runs_on(cluster: &Cluster, name: &str, node: &str) -> Result<()> {
     let pod = cluster.running(name)?;
     ensure!(pod["spec"]["nodeName"] == node, "{name} runs on {}, not {node}", pod["spec"]["nodeName"]);
-    let (seen, gpus) = (cluster.sees(name)?, cluster.backend.gpus(node)?.gpus);
+    let seen = cluster.sees(name)?;
+    let gpus = cluster.backend.gpus(node)?.gpus;
     holds!(seen.len() == 1 && gpus.iter().any(|gpu| seen[0].contains(&gpu.uuid)), "{name} sees {seen:?}")
 }
 
 fn a_pod_that_fails_a_filter_runs_on_another_worker(cluster: &Cluster) -> Result<()> {
-    let (first, second) = (cluster.node(), &cluster.nodes()[1]);
+    let first = cluster.node();
+    let second = &cluster.nodes()[1];
     // But for the port, the second share would be packed onto the GPU that has one already.
     let take_port = |pod: &mut Value| {
         pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 8080, "hostPort": 8080}]);
@@ -66,7 +68,8 @@ fn a_pod_that_fails_a_filter_runs_on_another_worker(cluster: &Cluster) -> Result
 
 fn a_dead_workers_pods_get_gpus_on_the_other(cluster: &Cluster) -> Result<()> {
     // The leader's worker dies, unless the standby is there too.
-    let (leader, controllers) = (eventually("a leader", || cluster.leader())?, cluster.own_pods("tessera-controller")?);
+    let leader = eventually("a leader", || cluster.leader())?;
+    let controllers = cluster.own_pods("tessera-controller")?;
     let standby = controllers.iter().find(|pod| pod["metadata"]["name"] != leader).context("there is no standby")?;
     let survivor = text(&standby["spec"]["nodeName"]);
     let victim = cluster.nodes().iter().find(|node| *node != survivor).context("there is one worker")?;
@@ -91,7 +94,10 @@ fn a_dead_workers_pods_get_gpus_on_the_other(cluster: &Cluster) -> Result<()> {
             ensure!(names.len() == 3, "{}", cluster.kubectl(&["get", "pods,events", "-o", "wide"])?);
             Ok(names)
         })?;
-        names.iter().try_for_each(|name| runs_on(cluster, name, node))
+        for name in &names {
+            runs_on(cluster, name, node)?;
+        }
+        Ok(())
     };
     all_run_on(victim)?;
     Kind::find(&cluster.machine)?.without_node(victim, || all_run_on(survivor))?;
@@ -122,7 +128,8 @@ fn an_upgrade_restarts_no_pod_on_either_worker(cluster: &Cluster) -> Result<()> 
     let before = workloads()?;
     cluster.install(&["image.tag=next"])?;
     for pod in [cluster.own_pods("tessera-kubelet-plugin")?, cluster.own_pods("tessera-controller")?].concat() {
-        let upgraded = items(&pod["spec"]["containers"]).iter().all(|it| text(&it["image"]).ends_with(":next"));
+        let upgraded =
+            items(&pod["spec"]["containers"]).iter().all(|container| text(&container["image"]).ends_with(":next"));
         ensure!(upgraded, "{} was not upgraded", pod["metadata"]["name"]);
     }
     for (index, node) in cluster.nodes().iter().enumerate() {
@@ -134,7 +141,8 @@ fn an_upgrade_restarts_no_pod_on_either_worker(cluster: &Cluster) -> Result<()> 
 }
 
 fn a_worker_whose_plugin_is_stopped_is_avoided(cluster: &Cluster) -> Result<()> {
-    let (silent, other) = (cluster.node(), &cluster.nodes()[1]);
+    let stopped = cluster.node();
+    let other = &cluster.nodes()[1];
     let place_plugins = |node: Value| {
         let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {HOSTNAME: node}}}}});
         cluster.api.patch(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/tessera-kubelet-plugin"), &patch)
@@ -143,17 +151,21 @@ fn a_worker_whose_plugin_is_stopped_is_avoided(cluster: &Cluster) -> Result<()> 
     // A plugin that stops takes the time out of its Lease.
     eventually("the plugin to stop", || {
         let leases = cluster.api.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"))?;
-        ensure!(leases.iter().any(|it| it["spec"]["holderIdentity"] == silent && it["spec"]["renewTime"].is_null()));
-        holds!(cluster.own_pods("tessera-kubelet-plugin")?.iter().all(|pod| pod["spec"]["nodeName"] != silent))
+        ensure!(
+            leases
+                .iter()
+                .any(|lease| lease["spec"]["holderIdentity"] == stopped && lease["spec"]["renewTime"].is_null())
+        );
+        holds!(cluster.own_pods("tessera-kubelet-plugin")?.iter().all(|pod| pod["spec"]["nodeName"] != stopped))
     })?;
 
     cluster.submit("pinned", &small_share())?;
-    cluster.submit_with("free", &small_share(), |pod| prefer(pod, silent))?;
-    cluster.told("pinned", &["GpuPending", silent, "has a plugin that stopped reporting"])?;
+    cluster.submit_with("free", &small_share(), |pod| prefer(pod, stopped))?;
+    cluster.told("pinned", &["GpuPending", stopped, "has a plugin that stopped reporting"])?;
     runs_on(cluster, "free", other)?;
     ensure!(cluster.claim_of("pinned")?["status"]["allocation"].is_null(), "the pinned pod got a device");
 
     place_plugins(Value::Null)?;
-    runs_on(cluster, "pinned", silent)?;
+    runs_on(cluster, "pinned", stopped)?;
     cluster.wait_until_serving()
 }

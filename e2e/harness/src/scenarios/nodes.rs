@@ -13,9 +13,9 @@ use tessera_api::names::{DRIVER, LABEL_PLACEHOLDER};
 
 use super::{Scenario, scenario};
 use crate::cluster::local::Local;
-use crate::cluster::{Cluster, NAMESPACE, items, text};
+use crate::cluster::{Cluster, NAMESPACE, hollow, items, text};
+use crate::images;
 use crate::machine::{Run, eventually};
-use crate::{hollow, images};
 
 const KEEP: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
@@ -38,18 +38,24 @@ fn summary_has(cluster: &Cluster, words: &str) -> Result<()> {
 }
 
 fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
-    let (libc, multiarch) =
-        (cluster.machine.tools.join("libc"), format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+    let libc = cluster.machine.tools.join("libc");
+    let multiarch = format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     // Red Hat's loader looks in /lib64 alone.
     let red_hat = |root: &Path| {
         fs::remove_dir_all(root.join(&multiarch))?;
-        fs::read_dir(libc.join("redhat"))?
-            .flatten()
-            .try_for_each(|it| fs::copy(it.path(), root.join("usr/lib64").join(it.file_name())).map(drop))?;
+        for library in fs::read_dir(libc.join("redhat"))?.flatten() {
+            fs::copy(library.path(), root.join("usr/lib64").join(library.file_name()))?;
+        }
         anyhow::Ok(())
     };
-    let debian = |root: &Path| std::process::Command::new("/sbin/ldconfig").arg("-r").arg(root).output_of().map(drop);
-    let musl = |root: &Path| Ok(fs::copy(libc.join("ld-musl"), root.join("usr/bin/ld-musl")).map(drop)?);
+    let debian = |root: &Path| {
+        std::process::Command::new("/sbin/ldconfig").arg("-r").arg(root).output_of()?;
+        Ok(())
+    };
+    let musl = |root: &Path| {
+        fs::copy(libc.join("ld-musl"), root.join("usr/bin/ld-musl"))?;
+        Ok(())
+    };
     type Finish<'a> = &'a dyn Fn(&Path) -> Result<()>;
     let styles: [(&str, Finish, &str); 4] = [
         ("debian", &debian, "-linux-gnu/"),
@@ -57,9 +63,11 @@ fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
         ("distroless", &|_| Ok(()), "-linux-gnu/"),
         ("musl", &musl, "/usr/local/lib/"),
     ];
-    let (folder, libraries) = (tempfile::tempdir()?, ["libcuda.so.1", "libnvidia-ml.so.1"]);
+    let folder = tempfile::tempdir()?;
+    let libraries = ["libcuda.so.1", "libnvidia-ml.so.1"];
     for (style, finish, _) in styles {
-        let (image, archive) = (format!("localhost/{style}:dev"), folder.path().join(style));
+        let image = format!("localhost/{style}:dev");
+        let archive = folder.path().join(style);
         images::build(
             &cluster.machine,
             &["/usr/bin/true".into()],
@@ -77,7 +85,8 @@ fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
             } else {
                 json!(["nvidia-smi", "-L"])
             };
-            (container["image"], container["command"]) = (image.into(), command);
+            container["image"] = image.into();
+            container["command"] = command;
             container["env"] =
                 json!([{"name": "LD_PRELOAD", "value": libraries.join(" ")}, {"name": "LD_DEBUG", "value": "libs"}]);
             container["securityContext"] = json!({"runAsUser": 1000, "readOnlyRootFilesystem": true});
@@ -85,9 +94,9 @@ fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
         })?;
     }
     for (style, _, found_in) in styles {
-        let (end, loaded) =
-            if style == "musl" { ("libnvidia-ml.so.1 =>", "=>") } else { ("GPU 0: NVIDIA", "calling init:") };
-        let log = cluster.logged(style, end)?;
+        let last_words = if style == "musl" { "libnvidia-ml.so.1 =>" } else { "GPU 0: NVIDIA" };
+        let loaded = if style == "musl" { "=>" } else { "calling init:" };
+        let log = cluster.logged(style, last_words)?;
         for library in libraries {
             ensure!(
                 log.lines().any(|line| line.contains(loaded) && line.contains(&format!("{found_in}{library}"))),
@@ -99,10 +108,11 @@ fn libraries_load_in_each_style_of_image(cluster: &Cluster) -> Result<()> {
 }
 
 fn a_node_is_left_to_another_plugin_until_that_has_gone(cluster: &Cluster) -> Result<()> {
-    let (local, status) = (Local::find(&cluster.machine)?, format!("/api/v1/nodes/{}/status", cluster.node()));
+    let local = Local::find(&cluster.machine)?;
+    let status = format!("/api/v1/nodes/{}/status", cluster.node());
     let withdrawn = |words| {
-        summary_has(cluster, words)
-            .and_then(|()| eventually("the slices to go", || holds!(cluster.devices(cluster.node())?.is_empty())))
+        summary_has(cluster, words)?;
+        eventually("the slices to go", || holds!(cluster.devices(cluster.node())?.is_empty()))
     };
     cluster.submit("before", &whole(1))?;
     cluster.running("before")?;
@@ -121,8 +131,10 @@ fn a_node_is_left_to_another_plugin_until_that_has_gone(cluster: &Cluster) -> Re
 
     // NVIDIA's DRA driver is known by its socket, and then by the spec of a claim that it prepared.
     let registry = local.file(&format!("{}/plugins_registry", cluster.options.kubelet_dir));
-    let (theirs, ours) = (registry.join(format!("{DRIVER}-reg.sock")), registry.join(format!("{DRIVER}@reg.sock")));
-    let (listener, spec) = (UnixListener::bind(&theirs)?, local.file("/run/cdi/k8s.gpu.nvidia.com-claim_1.yaml"));
+    let theirs = registry.join(format!("{DRIVER}-reg.sock"));
+    let ours = registry.join(format!("{DRIVER}@reg.sock"));
+    let listener = UnixListener::bind(&theirs)?;
+    let spec = local.file("/run/cdi/k8s.gpu.nvidia.com-claim_1.yaml");
     fs::write(&spec, "")?;
     advertise(Value::Null)?;
     withdrawn("NVIDIA's DRA driver hands out")?;
@@ -130,8 +142,10 @@ fn a_node_is_left_to_another_plugin_until_that_has_gone(cluster: &Cluster) -> Re
     drop(listener);
     withdrawn("still have GPUs from another plugin")?;
     ensure!(cluster.claim_of("during")?["status"]["allocation"].is_null() && cluster.sees("before")?.len() == 1);
-    [theirs, spec].iter().try_for_each(fs::remove_file)?;
-    cluster.running("during").map(drop)
+    fs::remove_file(theirs)?;
+    fs::remove_file(spec)?;
+    cluster.running("during")?;
+    Ok(())
 }
 
 fn a_driver_container_comes_30_seconds_late(cluster: &Cluster) -> Result<()> {
@@ -140,11 +154,8 @@ fn a_driver_container_comes_30_seconds_late(cluster: &Cluster) -> Result<()> {
     cluster.submit("early", &whole(1))?;
     cluster.told("early", &["GpuPending", "no GPU driver found"])?;
     let plugin = || {
-        anyhow::Ok(
-            cluster.own_pods("tessera-kubelet-plugin")?.pop().context("there is no plugin")?["status"]["containerStatuses"]
-                [0]
-            .take(),
-        )
+        let mut pod = cluster.own_pods("tessera-kubelet-plugin")?.pop().context("there is no plugin")?;
+        anyhow::Ok(pod["status"]["containerStatuses"][0].take())
     };
     let before = plugin()?;
     std::thread::sleep(Duration::from_secs(30));
@@ -165,11 +176,17 @@ fn autoscalers_see_shares_and_nodes_get_labels(cluster: &Cluster) -> Result<()> 
     let metadata = || anyhow::Ok(cluster.api.get(&format!("/api/v1/nodes/{}", cluster.node()))?["metadata"].take());
     let placeholders =
         || cluster.api.list(&format!("/api/v1/namespaces/{NAMESPACE}/pods?labelSelector={LABEL_PLACEHOLDER}"));
-    let (large, names) = (share(json!({"memory": "60Gi"}), &[]), ["a", "b"]);
-    names.into_iter().try_for_each(|name| cluster.submit(name, &large))?;
-    names.into_iter().try_for_each(|name| cluster.running(name).map(drop))?;
+    let large = share(json!({"memory": "60Gi"}), &[]);
+    let names = ["a", "b"];
+    for name in names {
+        cluster.submit(name, &large)?;
+    }
+    for name in names {
+        cluster.running(name)?;
+    }
     eventually("the node's marks", || {
-        let (labels, annotations) = (metadata()?["labels"].take(), metadata()?["annotations"].take());
+        let labels = metadata()?["labels"].take();
+        let annotations = metadata()?["annotations"].take();
         let got = ["product", "count", "memory", "family"].map(|name| text(&labels[format!("nvidia.com/gpu.{name}")]));
         holds!(
             got == ["NVIDIA-H100-80GB-HBM3", "2", "81559", "theirs"] && annotations[KEEP] == "true",
@@ -180,13 +197,14 @@ fn autoscalers_see_shares_and_nodes_get_labels(cluster: &Cluster) -> Result<()> 
     // A pod for a whole GPU is one that autoscalers see by themselves.
     cluster.submit("whole", &whole(1))?;
     cluster.submit_with("waiting", &large, |pod| {
-        (pod["spec"]["nodeSelector"], pod["spec"]["tolerations"]) = (Value::Null, json!([{"operator": "Exists"}]));
+        pod["spec"]["nodeSelector"] = Value::Null;
+        pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
         pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
     })?;
     let placeholder = eventually("an unschedulable placeholder", || {
         let [pod] = &placeholders()?[..] else { anyhow::bail!("there is not exactly one") };
         ensure!(
-            items(&pod["status"]["conditions"]).iter().any(|it| it["reason"] == "Unschedulable"),
+            items(&pod["status"]["conditions"]).iter().any(|condition| condition["reason"] == "Unschedulable"),
             "{}",
             pod["status"]
         );
@@ -227,7 +245,8 @@ fn classes_of_another_release_are_left_to_it(cluster: &Cluster) -> Result<()> {
     ensure!(cluster.api.get(path)?["metadata"]["annotations"]["meta.helm.sh/release-name"] == "nvidia");
     cluster.api.delete(path)?;
     cluster.install(&[])?;
-    cluster.api.get(path).map(drop)
+    cluster.api.get(path)?;
+    Ok(())
 }
 
 fn the_chart_runs_under_pod_security_in_another_kubelet_folder(cluster: &Cluster) -> Result<()> {

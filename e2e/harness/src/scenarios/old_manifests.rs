@@ -22,12 +22,21 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn container(name: &str, script: &str, limits: Value) -> Value {
-    json!({"name": name, "image": "nvidia/cuda:12.4.1-base-ubuntu22.04", "command": ["sh", "-c", script], "resources": {"limits": limits}})
+    json!({
+        "name": name,
+        "image": "nvidia/cuda:12.4.1-base-ubuntu22.04",
+        "command": ["sh", "-c", script],
+        "resources": {"limits": limits},
+    })
 }
 
 /// The spec of a pod for the first node.
 fn spec(cluster: &Cluster, script: &str, limits: Value) -> Value {
-    json!({"containers": [container("main", script, limits)], "nodeSelector": {"kubernetes.io/hostname": cluster.node()}, "terminationGracePeriodSeconds": 2})
+    json!({
+        "containers": [container("main", script, limits)],
+        "nodeSelector": {"kubernetes.io/hostname": cluster.node()},
+        "terminationGracePeriodSeconds": 2,
+    })
 }
 
 fn one_gpu() -> Value {
@@ -63,8 +72,8 @@ fn old_manifests_run_unchanged(cluster: &Cluster) -> Result<()> {
         spec(cluster, &load, json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 3000, "nvidia.com/gpucores": 30})),
     )?;
     let mut staged = spec(cluster, IDLE, json!({"nvidia.com/gpu": 2}));
-    (staged["initContainers"], staged["nodeName"]) =
-        (json!([container("init", "nvidia-smi -L", one_gpu())]), cluster.node().into());
+    staged["initContainers"] = json!([container("init", "nvidia-smi -L", one_gpu())]);
+    staged["nodeName"] = cluster.node().into();
     create(cluster, "staged", staged)?;
 
     for pod in ["plain", &cluster.pod_labelled("app=web", is_ready)?] {
@@ -75,7 +84,8 @@ fn old_manifests_run_unchanged(cluster: &Cluster) -> Result<()> {
     ensure!(cluster.logged(&job, "GPU 0")?.lines().count() == 1);
     ensure!(matches!(&cluster.sees("mig")?[..], [_, slice] if slice.contains("1g.10gb")));
     ensure!(cluster.logged("hami", "(MPS, 30% of threads)")?.contains("out of memory"));
-    let (later, first) = (cluster.sees("staged")?.concat(), cluster.kubectl(&["logs", "staged", "-c", "init"])?);
+    let later = cluster.sees("staged")?.concat();
+    let first = cluster.kubectl(&["logs", "staged", "-c", "init"])?;
     let uuid = first.trim().split_once("UUID").unwrap_or_default().1;
     ensure!(
         first.lines().count() == 1 && later.matches("UUID").count() == 2 && later.contains(uuid),
@@ -87,7 +97,8 @@ fn old_manifests_run_unchanged(cluster: &Cluster) -> Result<()> {
         refused.as_ref().is_err_and(|error| format!("{error:#}").contains("gpumem]: 4Gi is not allowed")),
         "{refused:?}"
     );
-    cluster.kubectl(&["taint", "node", cluster.node(), "nvidia.com/gpu-"]).map(drop)
+    cluster.kubectl(&["taint", "node", cluster.node(), "nvidia.com/gpu-"])?;
+    Ok(())
 }
 
 fn quotas_hold_on_old_names_and_on_classes(cluster: &Cluster) -> Result<()> {
@@ -126,7 +137,8 @@ fn a_pod_that_the_webhook_missed_is_replaced(cluster: &Cluster) -> Result<()> {
         cluster.pod_labelled("app=web", |pod| pod["spec"]["resourceClaims"].is_null())
     })?;
     ensure!(cluster.pod_labelled("app=web", is_ready)? != missed);
-    cluster.told("bare", &["GpuNotTranslated", "Create it again"]).map(drop)
+    cluster.told("bare", &["GpuNotTranslated", "Create it again"])?;
+    Ok(())
 }
 
 fn a_pod_is_kept_off_a_driver_too_old_for_it(cluster: &Cluster) -> Result<()> {
@@ -136,7 +148,9 @@ fn a_pod_is_kept_off_a_driver_too_old_for_it(cluster: &Cluster) -> Result<()> {
     needing("old", "12.4")?;
     needing("same", "13.0.2")?;
     needing("new", "13.1")?;
-    ["old", "same"].into_iter().try_for_each(|pod| cluster.running(pod).map(drop))?;
+    for pod in ["old", "same"] {
+        cluster.running(pod)?;
+    }
     cluster.told("new", &["GpuPending", "has a driver for CUDA 13.0, and the pod needs 13.1"])?;
     cluster.told("new", &["FailedScheduling", "node affinity"])?;
     holds!(needing("bad", "latest").is_err_and(|error| format!("{error:#}").contains("not a CUDA version")))

@@ -33,7 +33,8 @@ fn annotated(cluster: &Cluster, name: &str, annotations: Value) -> Value {
 }
 
 fn ask(cluster: &Cluster, name: &str, annotations: Value) -> Result<()> {
-    cluster.api.create(&collection("pods", name), &annotated(cluster, name, annotations)).map(drop)
+    cluster.api.create(&collection("pods", name), &annotated(cluster, name, annotations))?;
+    Ok(())
 }
 
 fn has_a_gpu(cluster: &Cluster, name: &str, container: &str) -> Result<bool> {
@@ -87,7 +88,8 @@ fn one_line_with_a_mistake_or_no_controller_never_passes_in_silence(cluster: &Cl
         admission_says(cluster, json!({GPU: "1"}), &["failed calling webhook", "[exit 1]"])?;
         admission_says(cluster, json!({}), &["created"])?;
         let with_claim = pod("trial", json!([{"name": "gpu", "resourceClaimName": "any"}]));
-        cluster.api.create(&format!("{}?dryRun=All", collection("pods", "")), &with_claim).map(drop)
+        cluster.api.create(&format!("{}?dryRun=All", collection("pods", "")), &with_claim)?;
+        Ok(())
     })
 }
 

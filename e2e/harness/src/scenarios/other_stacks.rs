@@ -71,7 +71,8 @@ fn other_stacks_annotations_are_obeyed_or_named(cluster: &Cluster) -> Result<()>
         pod(cluster, "none", json!({}), json!({"nvidia.com/gpu": 0, "nvidia.com/gpumem": 2000})),
     )?;
     ensure!(said.contains("the container gets no GPU"), "{said}");
-    cluster.running("none").map(drop)
+    cluster.running("none")?;
+    Ok(())
 }
 
 fn a_limit_range_holds_and_a_pod_can_be_applied_again(cluster: &Cluster) -> Result<()> {

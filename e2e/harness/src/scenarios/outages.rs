@@ -41,7 +41,10 @@ fn a_share_runs_however_its_json_is_spelt(cluster: &Cluster) -> Result<()> {
             .api
             .create(&collection("pods", name), &pod(name, json!([{"name": "gpu", "resourceClaimName": name}])))?;
     }
-    names.into_iter().try_for_each(|name| holds!(cluster.sees(name)?.len() == 1))
+    for name in names {
+        ensure!(cluster.sees(name)?.len() == 1);
+    }
+    Ok(())
 }
 
 fn a_refused_write_is_told_to_the_pod_and_tried_again(cluster: &Cluster) -> Result<()> {

@@ -133,7 +133,8 @@ fn impose_security_context_constraints(cluster: &Cluster) -> Result<()> {
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
     cluster.api.create(POLICIES, &json!({"metadata": {"name": "scc"}, "spec": spec}))?;
     let binding = json!({"policyName": "scc", "validationActions": ["Deny"]});
-    cluster.api.create(BINDINGS, &json!({"metadata": {"name": "scc"}, "spec": binding})).map(drop)
+    cluster.api.create(BINDINGS, &json!({"metadata": {"name": "scc"}, "spec": binding}))?;
+    Ok(())
 }
 
 /// The strict profile has GKE's rule for critical pods.
@@ -184,7 +185,10 @@ fn pods_are_admitted_under_the_rules_of_openshift_and_gke(cluster: &Cluster) -> 
     cluster.end("all")?;
     cluster.running("waiting")?;
     cluster.clear()?;
-    [BINDINGS, POLICIES].iter().try_for_each(|collection| cluster.api.delete(&format!("{collection}/scc")))
+    for collection in [BINDINGS, POLICIES] {
+        cluster.api.delete(&format!("{collection}/scc"))?;
+    }
+    Ok(())
 }
 
 fn callers_can_be_made_to_authenticate(cluster: &Cluster) -> Result<()> {
@@ -213,7 +217,9 @@ fn callers_can_be_made_to_authenticate(cluster: &Cluster) -> Result<()> {
         ensure!(!log.contains("forwarding a review"), "{log}");
     }
     let plugin = format!("{}:10250", text(&cluster.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]));
-    ["/metrics", tessera_api::activity::PATH].iter().try_for_each(|path| is_unauthorized(&plugin, path))?;
+    for path in ["/metrics", tessera_api::activity::PATH] {
+        is_unauthorized(&plugin, path)?;
+    }
     cluster.clear()?;
 
     // The API server has no certificate from this one.
@@ -238,5 +244,6 @@ fn counters_can_be_turned_off(cluster: &Cluster) -> Result<()> {
     cluster.install(&["kubeletPlugin.counters=Off"])?;
     eventually("the counters to go", || holds!(!has_counters()?))?;
     cluster.submit("slice", &tessera_allocator::requests::slice("1g.10gb"))?;
-    cluster.running("slice").map(drop)
+    cluster.running("slice")?;
+    Ok(())
 }

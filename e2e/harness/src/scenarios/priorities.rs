@@ -21,7 +21,8 @@ pub fn all() -> Vec<Scenario> {
 }
 
 pub fn apply_example(cluster: &Cluster, file: &str) -> Result<()> {
-    cluster.kubectl(&["apply", "-f", &cluster.machine.repo.join(EXAMPLES).join(file).to_string_lossy()]).map(drop)
+    cluster.kubectl(&["apply", "-f", &cluster.machine.repo.join(EXAMPLES).join(file).to_string_lossy()])?;
+    Ok(())
 }
 
 /// The steps of docs/urgent-work.md. The Job allows no failure, so its second pod shows that the first had the condition

@@ -9,11 +9,11 @@ use tessera_api::fixtures::h100_node;
 use tessera_api::names::{CLASS_GPU, DRIVER};
 
 use super::{Scenario, scenario};
-use crate::cluster::{Cluster, NAMESPACE, items, text};
+use crate::cluster::{Cluster, NAMESPACE, hollow, items, text};
+use crate::direct;
 use crate::machine::eventually;
 use crate::workloads::history::History;
 use crate::workloads::{by_controller, devices, nics, pod_of, volumes};
-use crate::{direct, hollow};
 
 const TAINT_RULES: &str = "/apis/resource.k8s.io/v1alpha3/devicetaintrules";
 const TAINT: &str = "example.com/burn-in";
@@ -151,5 +151,6 @@ fn a_taint_rule_keeps_pods_off_a_gpu(cluster: &Cluster) -> Result<()> {
 
     is_kept_waiting(cluster, "share")?;
     cluster.delete_all(TAINT_RULES)?;
-    cluster.running("share").map(drop)
+    cluster.running("share")?;
+    Ok(())
 }

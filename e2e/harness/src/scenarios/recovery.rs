@@ -31,9 +31,9 @@ pub fn all() -> Vec<Scenario> {
 /// Runs a pod on a whole GPU, a slice and a share, and returns each one's containers.
 pub fn run_one_of_each(cluster: &Cluster) -> Result<Vec<Value>> {
     let claims = [whole(1), slice("2g.20gb"), share(json!({"memory": "4Gi"}), &[])];
-    PODS.into_iter()
-        .zip(&claims)
-        .try_for_each(|(name, devices)| cluster.submit_running(name, devices, "gpu-load --memory 1Gi &"))?;
+    for (name, devices) in PODS.into_iter().zip(&claims) {
+        cluster.submit_running(name, devices, "gpu-load --memory 1Gi &")?;
+    }
     containers(cluster)
 }
 
@@ -47,16 +47,13 @@ pub fn containers(cluster: &Cluster) -> Result<Vec<Value>> {
 }
 
 fn specs_records_and_slices_come_back(cluster: &Cluster) -> Result<()> {
-    let (before, hardware) = (run_one_of_each(cluster)?, cluster.gpus()?.gpus);
+    let before = run_one_of_each(cluster)?;
+    let hardware = cluster.gpus()?.gpus;
     cluster.shell("rm -r /var/run/cdi")?;
     agreement::settle(cluster)?;
 
     let record = |pod| {
-        Ok::<_, anyhow::Error>(format!(
-            "{}/claims/{}.json",
-            cluster.plugin_dir(),
-            text(&cluster.claim_of(pod)?["metadata"]["uid"])
-        ))
+        anyhow::Ok(format!("{}/claims/{}.json", cluster.plugin_dir(), text(&cluster.claim_of(pod)?["metadata"]["uid"])))
     };
     let damage = format!(
         "truncate -s 100 {}; sed -i s/gpu-/gpv-/ {}; rm {}",
@@ -65,21 +62,27 @@ fn specs_records_and_slices_come_back(cluster: &Cluster) -> Result<()> {
         record("whole")?
     );
     cluster.without_plugins(|| cluster.shell(&damage))?;
-    PODS.into_iter().try_for_each(|pod| cluster.told(pod, &["GpuRecordRebuilt"]).map(drop))?;
+    for pod in PODS {
+        cluster.told(pod, &["GpuRecordRebuilt"])?;
+    }
     agreement::settle(cluster)?;
 
     let slice = cluster.slices(cluster.node())?.remove(0);
     cluster.backend.restart_kubelet(cluster.node())?;
     eventually("new slices", || {
         holds!(
-            cluster.slices(cluster.node())?.first().is_some_and(|it| it["metadata"]["uid"] != slice["metadata"]["uid"])
+            cluster
+                .slices(cluster.node())?
+                .first()
+                .is_some_and(|new| new["metadata"]["uid"] != slice["metadata"]["uid"])
         )
     })?;
     cluster.submit("later", &whole(1))?;
     cluster.running("later")?;
     ensure!(containers(cluster)? == before && cluster.gpus()?.gpus == hardware, "a workload was disturbed");
     cluster.clear()?;
-    agreement::settle(cluster).and_then(|()| check_whole(cluster))
+    agreement::settle(cluster)?;
+    check_whole(cluster)
 }
 
 fn pods_end_with_no_driver_and_no_claim(cluster: &Cluster) -> Result<()> {
@@ -95,7 +98,8 @@ fn pods_end_with_no_driver_and_no_claim(cluster: &Cluster) -> Result<()> {
     eventually("the specs to go", || holds!(cluster.shell("ls /var/run/cdi")?.is_empty()))?;
     cluster.shell(&format!("mv {DRIVER_DIR}/away {DRIVER_DIR}/usr"))?;
     cluster.wait_until_serving()?;
-    agreement::settle(cluster).and_then(|()| check_whole(cluster))
+    agreement::settle(cluster)?;
+    check_whole(cluster)
 }
 
 fn a_claim_that_the_kubelet_forgot_makes_way(cluster: &Cluster) -> Result<()> {
@@ -110,7 +114,7 @@ fn a_claim_that_the_kubelet_forgot_makes_way(cluster: &Cluster) -> Result<()> {
 
 /// The pod is slow to stop, and its owner loses patience. Within a minute the kubelet asks to release the claim.
 fn a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops(cluster: &Cluster) -> Result<()> {
-    const SAVING: &str = "sleep\x00987";
+    const SLOW_PROGRAM: &str = "sleep\x00987";
     cluster.submit_with("old", &whole(4), |pod| {
         pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", "trap '' TERM; sleep 987; true"]);
         pod["spec"]["terminationGracePeriodSeconds"] = 200.into();
@@ -127,10 +131,10 @@ fn a_pod_that_is_deleted_by_force_keeps_its_gpus_until_it_stops(cluster: &Cluste
         let log = cluster.kubectl(&["logs", "-n", NAMESPACE, text(&plugin["metadata"]["name"])])?;
         holds!(log.contains("the claim keeps its devices while") || is_ready(&cluster.pod("next")?))
     })?;
-    let saving = local.pids(SAVING);
-    ensure!(saving.len() == 1, "the old container has stopped by itself");
+    let still_running = local.pids(SLOW_PROGRAM);
+    ensure!(still_running.len() == 1, "the old container has stopped by itself");
     ensure!(!is_ready(&cluster.pod("next")?), "both pods have the GPUs");
-    cluster.shell(&format!("kill -KILL {}", saving[0]))?;
+    cluster.shell(&format!("kill -KILL {}", still_running[0]))?;
     ensure!(cluster.sees("next")?.len() == 4);
     agreement::settle(cluster)
 }
@@ -157,13 +161,9 @@ fn a_claim_in_use_outlasts_an_unprepare_and_can_be_prepared_again(cluster: &Clus
 
 fn the_driver_is_replaced_under_a_running_plugin(cluster: &Cluster) -> Result<()> {
     let plugins = || {
-        Ok::<_, anyhow::Error>(
-            cluster
-                .own_pods("tessera-kubelet-plugin")?
-                .iter()
-                .map(|it| it["status"]["containerStatuses"][0]["containerID"].clone())
-                .collect::<Vec<_>>(),
-        )
+        let pods = cluster.own_pods("tessera-kubelet-plugin")?;
+        let containers = pods.iter().map(|pod| pod["status"]["containerStatuses"][0]["containerID"].clone());
+        anyhow::Ok(Vec::from_iter(containers))
     };
     let before = plugins()?;
     cluster.kubectl(&["cordon", cluster.node()])?;
@@ -189,8 +189,10 @@ fn the_driver_is_replaced_under_a_running_plugin(cluster: &Cluster) -> Result<()
 fn pods_come_back_after_a_reboot(cluster: &Cluster) -> Result<()> {
     let before = run_one_of_each(cluster)?;
     let look = |script: &str| PODS.into_iter().map(|pod| cluster.exec(pod, "", script)).collect::<Result<Vec<_>>>();
-    let (gpu, numbers) = ("nvidia-smi -L | grep -o 'GPU-.*'", "stat -c '%n %t:%T' /dev/nvidia[0-9]* /dev/nvidia-uvm");
-    let (gpus, old_numbers) = (look(gpu)?, look(numbers)?);
+    let gpu = "nvidia-smi -L | grep -o 'GPU-.*'";
+    let numbers = "stat -c '%n %t:%T' /dev/nvidia[0-9]* /dev/nvidia-uvm";
+    let gpus = look(gpu)?;
+    let old_numbers = look(numbers)?;
     cluster.backend.reboot(cluster.node())?;
     eventually("new containers", || holds!(containers(cluster)?.iter().zip(&before).all(|(new, old)| new != old)))?;
     ensure!(look(gpu)? == gpus, "a pod has another GPU");

@@ -9,10 +9,10 @@ use tessera_simulator::Spec;
 use super::leftovers::Inventory;
 use super::order::Order;
 use super::{Scenario, all};
-use crate::cluster::{self, Cluster, Options};
+use crate::agreement;
+use crate::cluster::{self, Cluster, Options, hollow};
 use crate::machine::{Machine, eventually};
 use crate::workloads::volumes;
-use crate::{agreement, hollow};
 
 /// The gates that are on by default from Kubernetes 1.36.
 const BETA_GATES: &str = "DRAPartitionableDevices=true,DRADeviceTaints=true,DRAConsumableCapacity=true,DRADeviceBindingConditions=true,ResourceHealthStatus=true,DRAExtendedResource=true";
@@ -37,20 +37,14 @@ fn fingerprint(cluster: &Cluster) -> anyhow::Result<Fingerprint> {
     let spec = &cluster.api.get(&format!("/apis/tessera.dev/v1alpha1/gpunodes/{}", cluster.node()))?["spec"];
     let failing = state.failures.values().any(|&times| times > 0);
     let loans = cluster.loans()?;
-    let node = format!(
-        "{:?} {spec} {loans}",
-        (
-            state
-                .gpus
-                .iter()
-                .map(|gpu| (gpu.mig_enabled, gpu.instances.len(), gpu.busy, gpu.ecc_errors, gpu.virtualization))
-                .collect::<Vec<_>>(),
-            state.has_conditions(),
-            state.driver_version,
-            state.boots,
-            failing
-        )
+    let gpus = Vec::from_iter(
+        state
+            .gpus
+            .iter()
+            .map(|gpu| (gpu.mig_enabled, gpu.instances.len(), gpu.busy, gpu.ecc_errors, gpu.virtualization)),
     );
+    let hardware = (gpus, state.has_conditions(), state.driver_version, state.boots, failing);
+    let node = format!("{hardware:?} {spec} {loans}");
     let releases = cluster
         .api
         .list(&format!("/api/v1/namespaces/{}/secrets?labelSelector=owner=helm,status=deployed", cluster::NAMESPACE))?;
@@ -90,8 +84,9 @@ fn play_until_failure(
     let mut gpus = first.gpus;
     let mut clean = fingerprint(cluster)?;
     let inventory = Inventory::of(cluster)?;
-    let is_alike =
-        |other: &Scenario| (other.multi_node, other.beta, other.strict) == (first.multi_node, first.beta, first.strict);
+    let is_alike = |other: &Scenario| {
+        other.multi_node == first.multi_node && other.beta == first.beta && other.strict == first.strict
+    };
     let take_next = || waiting.iter().position(is_alike).map(|position| waiting.remove(position));
     let place = cluster.machine.state.file_name().unwrap_or_default().display();
     for scenario in std::iter::once(first).chain(std::iter::from_fn(take_next)) {
@@ -162,7 +157,9 @@ fn play_local(machine: &Machine, [first, second]: [Vec<Scenario>; 2]) -> anyhow:
 pub fn run(machine: &Machine, only: &[String], kind: bool, seed: Option<u64>) -> anyhow::Result<()> {
     let mut chosen = all();
     chosen.retain(|scenario| only.is_empty() || only.iter().any(|word| scenario.title().contains(word)));
-    chosen.retain(|scenario| !(kind && scenario.local_only));
+    if kind {
+        chosen.retain(|scenario| !scenario.local_only);
+    }
     let count = chosen.len();
     ensure!(count > 0, "no scenario has such a name");
     machine.fetch("cluster")?;

@@ -25,9 +25,14 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn a_fifth_share_waits_for_one_to_end(cluster: &Cluster) -> Result<()> {
-    let (names, thirty) = (["a", "other/b", "c", "other/d"], share(json!({"memory": "30Gi"}), &[]));
-    names.into_iter().try_for_each(|name| cluster.submit_running(name, &thirty, "gpu-load --memory 29Gi &"))?;
-    names.into_iter().try_for_each(|name| cluster.logged(name, "holding 29696 MiB").map(drop))?;
+    let names = ["a", "other/b", "c", "other/d"];
+    let thirty = share(json!({"memory": "30Gi"}), &[]);
+    for name in names {
+        cluster.submit_running(name, &thirty, "gpu-load --memory 29Gi &")?;
+    }
+    for name in names {
+        cluster.logged(name, "holding 29696 MiB")?;
+    }
     cluster.submit("fifth", &thirty)?;
     cluster.told("fifth", &["GpuPending", "Waiting can help"])?;
     ensure!(cluster.holders()?.len() == 2);
@@ -39,7 +44,10 @@ fn a_fifth_share_waits_for_one_to_end(cluster: &Cluster) -> Result<()> {
     let freed = cluster.sees("other/b")?;
     cluster.end("other/b")?;
     ensure!(cluster.sees("fifth")? == freed);
-    ["a", "c", "other/d"].into_iter().try_for_each(|name| cluster.exec(name, "", "pidof gpu-load").map(drop))
+    for name in ["a", "c", "other/d"] {
+        cluster.exec(name, "", "pidof gpu-load")?;
+    }
+    Ok(())
 }
 
 fn capacity_requests_size_a_share(cluster: &Cluster) -> Result<()> {

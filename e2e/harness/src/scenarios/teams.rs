@@ -21,15 +21,15 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn set_teams(cluster: &Cluster, teams: [Option<&str>; 2]) -> Result<()> {
-    ["default", "other"].iter().zip(teams).try_for_each(|(namespace, team)| {
+    for (namespace, team) in ["default", "other"].into_iter().zip(teams) {
         cluster
             .api
-            .patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": {"team": team}}}))
-            .map(drop)
-    })
+            .patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": {"team": team}}}))?;
+    }
+    Ok(())
 }
 
-fn running(cluster: &Cluster, namespace: &str, count: usize) -> Result<()> {
+fn wait_for_running(cluster: &Cluster, namespace: &str, count: usize) -> Result<()> {
     eventually(&format!("{count} running pods in {namespace}"), || {
         let pods = cluster.api.list(&collection("pods", &format!("{namespace}/")))?;
         let ready = pods.iter().filter(|pod| is_ready(pod)).count();
@@ -46,11 +46,11 @@ fn a_team_borrows_idle_gpus_and_gives_them_back(cluster: &Cluster) -> Result<()>
     cluster.says(r#"patch gpubudget serving --type=merge -p {"spec":{"limit":1}}"#, &["spec.limit", "raise it"])?;
 
     cluster.says(&format!("apply -f {EXAMPLES}/sweep.yaml"), &["sweep"])?;
-    running(cluster, "default", 4)?;
+    wait_for_running(cluster, "default", 4)?;
     cluster.says("get gpubudgets", &["research   2                    4      2          0         Ready"])?;
     cluster.says(&format!("apply -n other -f {EXAMPLES}/chat.yaml"), &["chat"])?;
-    running(cluster, "other", 2)?;
-    running(cluster, "default", 3)?;
+    wait_for_running(cluster, "other", 2)?;
+    wait_for_running(cluster, "default", 3)?;
     cluster.says("get events --field-selector reason=GpuPreempted", &["its team has borrowed GPUs"])?;
     cluster.says("gpu status -n other", &["serving  2           3      0.76  0         0"])?;
 
@@ -62,7 +62,7 @@ fn a_team_borrows_idle_gpus_and_gives_them_back(cluster: &Cluster) -> Result<()>
     cluster.submit("other/slice", &slice("7g.80gb"))?;
     cluster.told("other/slice", &["deleted only after 4 s"])?;
     cluster.running("other/slice")?;
-    running(cluster, "default", 2)?;
+    wait_for_running(cluster, "default", 2)?;
 
     cluster.submit("other/over", &whole(2))?;
     cluster.says("gpu why -n other over", &["(Budget)", "GpuBudget serving has a limit of 3, with 1.76 in use"])?;
@@ -80,8 +80,9 @@ fn scatter(cluster: &Cluster, is_movable: bool) -> Result<()> {
         replica["metadata"]["annotations"][ANNOTATION_MOVABLE] = "true".into();
     }
     cluster.deploy(&replica, 2)?;
-    running(cluster, "default", 2)?;
-    cluster.says("gpu fit 1", &["No room now"]).map(drop)
+    wait_for_running(cluster, "default", 2)?;
+    cluster.says("gpu fit 1", &["No room now"])?;
+    Ok(())
 }
 
 fn pods_are_moved_to_free_a_gpu(cluster: &Cluster) -> Result<()> {
@@ -91,11 +92,12 @@ fn pods_are_moved_to_free_a_gpu(cluster: &Cluster) -> Result<()> {
     let applied = output(cluster, "gpu defrag 1 --apply")?;
     ensure!(applied.ends_with("now has room for 1 whole GPU\n"), "{applied}");
     cluster.submit("large", &whole(1))?;
-    running(cluster, "default", 3)?;
+    wait_for_running(cluster, "default", 3)?;
     cluster.clear()?;
 
     scatter(cluster, true)?;
     cluster.submit("large", &whole(1))?;
-    running(cluster, "default", 3)?;
-    cluster.says("get events --field-selector reason=GpuMoved", &["it is movable and fits elsewhere"]).map(drop)
+    wait_for_running(cluster, "default", 3)?;
+    cluster.says("get events --field-selector reason=GpuMoved", &["it is movable and fits elsewhere"])?;
+    Ok(())
 }

@@ -6,7 +6,7 @@ use tessera_allocator::requests::share;
 
 use super::{Scenario, scenario};
 use crate::cluster::Cluster;
-use crate::decoy::{self, Library};
+use crate::decoy::{self, Case, Library};
 use crate::machine::eventually;
 use crate::probe::{check_churn, check_ways, free_of, numbers};
 use crate::workloads::{collection, container, pod, set_script};
@@ -109,8 +109,8 @@ fn a_view_goes_to_those_who_ask_and_can_refuse_nothing(cluster: &Cluster) -> Res
     ask("one-line", json!({"tessera.dev/gpu": "10Gi"}), Value::Null)?;
     ask("hami", Value::Null, json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 3000}))?;
     ask("replica", Value::Null, json!({"nvidia.com/gpu.shared": 1}))?;
-    let silent = share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]);
-    cluster.submit("before", &silent)?;
+    let unspecified = share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]);
+    cluster.submit("before", &unspecified)?;
     sees("one-line", "10240", "10240")?;
     sees("hami", "3000", "3000")?;
     sees("before", H100_MIB, "2048")?;
@@ -120,7 +120,7 @@ fn a_view_goes_to_those_who_ask_and_can_refuse_nothing(cluster: &Cluster) -> Res
     cluster.told("replica", &["GpuMemoryExceeded", "nvidia.com/gpumem", "TESSERA_GPU_MEMORY_MIB"])?;
 
     cluster.install(&["shares.view=true", "shares.onOverrun=Report"])?;
-    cluster.submit("after", &silent)?;
+    cluster.submit("after", &unspecified)?;
     cluster.submit("declined", &share(json!({"memory": "2Gi", "strategy": "TimeSlicing", "view": false}), &[]))?;
     sees("after", "2048", "2048")?;
     sees("declined", H100_MIB, "2048")?;
@@ -137,5 +137,7 @@ fn an_images_own_libcuda_gives_way_to_the_nodes(cluster: &Cluster) -> Result<()>
     let plain = share(json!({"memory": "2Gi", "strategy": "TimeSlicing"}), &[]);
     decoy::check(cluster, &plain, &decoy::cases()[..3])?;
     cluster.install(&["kubeletPlugin.driverFirst=false"])?;
-    decoy::check(cluster, &plain, &[("root", json!({}), "", Library::Images)]).map(drop)
+    let gets_its_own = Case { pod: "root", security_context: json!({}), library_path: "", expected: Library::Images };
+    decoy::check(cluster, &plain, &[gets_its_own])?;
+    Ok(())
 }

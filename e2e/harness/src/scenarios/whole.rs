@@ -1,4 +1,4 @@
-//! Whole GPUs.
+//! Claims for whole GPUs: isolation, selectors, waiting, and the shipped examples.
 
 use std::collections::BTreeSet;
 
@@ -32,13 +32,15 @@ fn examples_run(cluster: &Cluster) -> Result<()> {
         ensure!(by_controller(&cluster.claim_of(&pod)?), "the allocation of {pod} is not the controller's");
     }
     cluster.told("whole-gpu", &["GpuAllocated", "a whole NVIDIA", &devices(&cluster.claim_of("whole-gpu")?)[0]])?;
-    let (own, shared) = (cluster.sees("whole-gpu")?, cluster.sees("shared-claim-1")?);
+    let own = cluster.sees("whole-gpu")?;
+    let shared = cluster.sees("shared-claim-1")?;
     ensure!(
         own.len() == 1 && shared.len() == 1 && own != shared && shared == cluster.sees("shared-claim-2")?,
         "{own:?} {shared:?}"
     );
     ensure!(cluster.sees_in("mps-containers", "first")? == cluster.sees_in("mps-containers", "second")?);
-    let (first, second) = (cluster.sees_in("mig-pair", "first")?, cluster.sees_in("mig-pair", "second")?);
+    let first = cluster.sees_in("mig-pair", "first")?;
+    let second = cluster.sees_in("mig-pair", "second")?;
     ensure!(
         first.len() == 2 && first[0] == second[0] && first[1] != second[1] && first[1].contains("1g.10gb"),
         "{first:?} {second:?}"
@@ -52,8 +54,9 @@ fn pods_cannot_open_each_others_gpus(cluster: &Cluster) -> Result<()> {
         pod["spec"]["containers"][0]["securityContext"] = json!({"runAsUser": 1000, "readOnlyRootFilesystem": true})
     })?;
     cluster.api.create(&collection("pods", "none"), &pod("none", json!([])))?;
-    let (a, b) = (cluster.sees("a")?, cluster.sees("b")?);
-    ensure!(a.len() == 1 && b.len() == 1 && a != b, "{a:?} {b:?}");
+    let seen_by_a = cluster.sees("a")?;
+    let seen_by_b = cluster.sees("b")?;
+    ensure!(seen_by_a.len() == 1 && seen_by_b.len() == 1 && seen_by_a != seen_by_b, "{seen_by_a:?} {seen_by_b:?}");
     // A simulated node has no driver behind it, so one that may be opened gives "No such device".
     let open = |pod: &str, owner: &str| {
         let numbers = cluster.exec(owner, "", "stat -c '$((0x%t)) $((0x%T))' /dev/nvidia[0-9]*")?;
@@ -101,7 +104,9 @@ fn specs_are_valid_and_run_no_hook_on_the_node(cluster: &Cluster) -> Result<()> 
 
 fn a_ninth_pod_waits_for_one_to_end(cluster: &Cluster) -> Result<()> {
     let names: Vec<String> = (1..=8).map(|number| format!("pod-{number}")).collect();
-    names.iter().try_for_each(|name| cluster.submit(name, &whole(1)))?;
+    for name in &names {
+        cluster.submit(name, &whole(1))?;
+    }
     let seen: Vec<Vec<String>> = names.iter().map(|name| cluster.sees(name)).collect::<Result<_>>()?;
     ensure!(BTreeSet::from_iter(&seen).len() == 8);
     cluster.submit("ninth", &whole(1))?;
@@ -118,25 +123,22 @@ fn several_claims_and_a_request_per_container(cluster: &Cluster) -> Result<()> {
     let constraint = json!({"matchAttribute": "resource.kubernetes.io/numaNode"});
     cluster.template("pair", &json!({"requests": [first, whole(1)["requests"][0]], "constraints": [constraint]}))?;
     cluster.template("one", &whole(1))?;
-    let mut it = pod(
+    let mut two_containers = pod(
         "a",
         json!([{"name": "pair", "resourceClaimTemplateName": "pair"}, {"name": "one", "resourceClaimTemplateName": "one"}]),
     );
-    it["spec"]["containers"] = json!([
+    two_containers["spec"]["containers"] = json!([
         container("first", "", json!([{"name": "pair", "request": "first"}])),
         container("rest", "", json!([{"name": "pair", "request": "gpu"}, {"name": "one"}])),
     ]);
-    it["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
-    cluster.api.create(&collection("pods", "a"), &it)?;
-    let uuids = |container| {
-        Ok(cluster
-            .sees_in("a", container)?
-            .iter()
-            .filter_map(|line| Some(line.split_once("UUID")?.1.to_owned()))
-            .collect())
+    two_containers["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.node()});
+    cluster.api.create(&collection("pods", "a"), &two_containers)?;
+    let uuids = |container| -> Result<BTreeSet<String>> {
+        let lines = cluster.sees_in("a", container)?;
+        Ok(lines.iter().filter_map(|line| line.split_once("UUID")).map(|(_, uuid)| uuid.to_owned()).collect())
     };
-    let (first, rest): (Result<BTreeSet<String>>, Result<BTreeSet<String>>) = (uuids("first"), uuids("rest"));
-    let (first, rest) = (first?, rest?);
+    let first = uuids("first")?;
+    let rest = uuids("rest")?;
     ensure!(first.len() == 2 && rest.len() == 2 && first.is_disjoint(&rest), "{first:?} {rest:?}");
 
     // Admin access sees every GPU, the busy ones too, and takes none.

@@ -38,7 +38,12 @@ impl<'a> History<'a> {
     pub fn start(cluster: &'a Cluster) -> Result<Self> {
         let claims = kube::Api::all(cluster.api.client.clone());
         let mut watch = watcher::watcher(claims, watcher::Config::default()).boxed();
-        while !matches!(cluster.api.runtime.block_on(watch.try_next())?.context("the watch ended")?, Event::InitDone) {}
+        loop {
+            let event = cluster.api.runtime.block_on(watch.try_next())?.context("the watch ended")?;
+            if matches!(event, Event::InitDone) {
+                break;
+            }
+        }
         Ok(History { cluster, watch, versions: HashMap::new() })
     }
 

@@ -1,4 +1,4 @@
-//! Owners and guests.
+//! Pods that lend their GPUs (owners), and pods that borrow them (guests).
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -11,8 +11,9 @@ use super::{set_script, split};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::machine::eventually;
 
-/// A program that holds memory, and calls CUDA only when this file appears.
+/// The file whose appearance makes a [`NOTEBOOK`] call CUDA.
 pub const DEMAND: &str = "/tmp/work";
+/// A program that holds memory, and is idle until then.
 pub const NOTEBOOK: &str = "gpu-load --memory 2Gi --on-demand /tmp/work";
 
 /// Has the pod run `script` as a user who is not root, on a read-only root.
@@ -35,8 +36,10 @@ pub fn agree_to_borrow(pod: &mut Value, departure: &str) {
 
 impl Cluster {
     pub fn allow_guests(&self, namespace: &str, on: bool) -> Result<()> {
-        let patch = json!({"metadata": {"labels": {LABEL_ALLOW_OPPORTUNISTIC: on.then_some("true")}}});
-        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch).map(drop)
+        let label = if on { Some("true") } else { None };
+        let patch = json!({"metadata": {"labels": {LABEL_ALLOW_OPPORTUNISTIC: label}}});
+        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch)?;
+        Ok(())
     }
 
     pub fn submit_owner(&self, name: &str, devices: &Value, script: &str) -> Result<()> {
@@ -62,7 +65,7 @@ impl Cluster {
         Ok(serde_json::from_str(lease["metadata"]["annotations"][ANNOTATION_LENDING].as_str().unwrap_or("{}"))?)
     }
 
-    /// Waits until that says that the pod is, for example, `suspended`.
+    /// Waits until the plugin reports that the pod is, for example, `suspended`.
     pub fn stands(&self, name: &str, standing: &str) -> Result<()> {
         eventually(&format!("{name} to be {standing}"), || {
             let report = self.loans()?;

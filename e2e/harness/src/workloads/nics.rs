@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
-use crate::hollow::LABEL;
+use crate::cluster::hollow::LABEL;
 
 /// The name of the driver and of its class.
 const DRIVER: &str = "nic.example.com";
@@ -31,7 +31,8 @@ pub fn publish(cluster: &Cluster, node: &str, speeds: &[u32]) -> Result<()> {
             "devices": Value::from_iter(speeds.iter().enumerate().map(device)),
         },
     });
-    cluster.api.create("/apis/resource.k8s.io/v1/resourceslices", &slice).map(drop)
+    cluster.api.create("/apis/resource.k8s.io/v1/resourceslices", &slice)?;
+    Ok(())
 }
 
 /// One entry of a claim's `requests`, for NICs of at least this speed.

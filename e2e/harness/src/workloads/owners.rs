@@ -9,7 +9,9 @@ use crate::cluster::Cluster;
 use crate::machine::eventually;
 
 fn template(pod: &Value) -> Value {
-    json!({"metadata": {"labels": {"app": pod["metadata"]["name"]}, "annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]})
+    let metadata = &pod["metadata"];
+    let labels = json!({"app": metadata["name"]});
+    json!({"metadata": {"labels": labels, "annotations": metadata["annotations"]}, "spec": pod["spec"]})
 }
 
 impl Cluster {
@@ -17,13 +19,15 @@ impl Cluster {
         let name = &pod["metadata"]["name"];
         let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template(pod)});
         let deployment = json!({"metadata": {"name": name}, "spec": spec});
-        self.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment).map(drop)
+        self.api.create("/apis/apps/v1/namespaces/default/deployments", &deployment)?;
+        Ok(())
     }
 
     pub fn start_job(&self, pod: &Value) -> Result<()> {
         let mut job = json!({"metadata": {"name": pod["metadata"]["name"]}, "spec": {"template": template(pod)}});
         job["spec"]["template"]["spec"]["restartPolicy"] = "Never".into();
-        self.api.create("/apis/batch/v1/namespaces/default/jobs", &job).map(drop)
+        self.api.create("/apis/batch/v1/namespaces/default/jobs", &job)?;
+        Ok(())
     }
 
     /// Waits until `count` pods have this value of the label `app`, and returns them.

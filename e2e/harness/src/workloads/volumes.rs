@@ -39,7 +39,8 @@ pub fn provision(cluster: &Cluster, claim: &Value, mut spec: Value) -> Result<()
     for field in ["accessModes", "storageClassName", "volumeMode"] {
         spec[field] = claim["spec"][field].clone();
     }
-    cluster.api.create(VOLUMES, &volume(&provisioned_name(claim), spec)).map(drop)
+    cluster.api.create(VOLUMES, &volume(&provisioned_name(claim), spec))?;
+    Ok(())
 }
 
 pub fn wait_until_bound(cluster: &Cluster, claim: &str) -> Result<()> {

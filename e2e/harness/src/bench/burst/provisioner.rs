@@ -29,7 +29,8 @@ fn provision(cluster: &Cluster, claim: &Claim, node: &str) -> Result<()> {
     let disk = VolumeClaim { name: claim.name_any(), storage: Storage::NewDisk, zone: Some(zone_of(number)) };
     let mut volume = disk.volume("default");
     volume["spec"]["claimRef"]["uid"] = claim.uid().into();
-    cluster.api.create(VOLUMES, &volume).map(drop)
+    cluster.api.create(VOLUMES, &volume)?;
+    Ok(())
 }
 
 fn provision_until(cluster: &Cluster, stopped: Receiver<()>) -> Result<()> {
@@ -43,8 +44,9 @@ fn provision_until(cluster: &Cluster, stopped: Receiver<()>) -> Result<()> {
             Ok(claim) => {
                 if let Some(node) = claim.annotations().get(SELECTED_NODE)
                     && claim.annotations().contains_key(PROVISIONER)
-                    && made.insert(claim.name_any())
+                    && !made.contains(&claim.name_any())
                 {
+                    made.insert(claim.name_any());
                     provision(cluster, &claim, node)?;
                 }
             }

@@ -62,8 +62,10 @@ impl<'a> Stage<'a> {
 
     fn post(&self, path: &str, objects: impl IntoIterator<Item = Value>) -> Result<()> {
         let api = &self.cluster.api;
-        let creations =
-            objects.into_iter().map(|object| async move { api.send("POST", path, &object).await.map(drop) });
+        let creations = objects.into_iter().map(|object| async move {
+            api.send("POST", path, &object).await?;
+            Ok(())
+        });
         api.runtime.block_on(futures::stream::iter(creations).buffered(2).try_collect())
     }
 
@@ -108,7 +110,9 @@ impl<'a> Stage<'a> {
     pub fn prepare(&mut self, pods: &[Replica]) -> Result<()> {
         self.clear()?;
         self.has_workloads = true;
-        KINDS.iter().try_for_each(|kind| self.cluster.template(kind.name, &kind.devices()))?;
+        for kind in &KINDS {
+            self.cluster.template(kind.name, &kind.devices())?;
+        }
         let path = collection("persistentvolumeclaims", "");
         let claims = Vec::from_iter(pods.iter().filter_map(Replica::new_volume_claim));
         let with_volumes = Vec::from_iter(claims.iter().filter(|claim| claim.storage != Storage::NewDisk));
@@ -138,7 +142,7 @@ impl<'a> Stage<'a> {
         eventually("the claims", || holds!(self.cluster.api.list(&collection("pods", ""))?.iter().all(has_claim)))
     }
 
-    /// Stops the installed contender while `work` runs. That is told how to create pods that wait for its return.
+    /// Stops the installed contender while `work` runs. Its argument says how to create pods that wait for the contender.
     pub fn while_stopped<T>(&self, work: impl FnOnce(Gating) -> Result<T>) -> Result<T> {
         if self.installed != Contender::Tessera {
             return self.local.without("kube-scheduler", || work(Gating::ByWebhook));

@@ -51,7 +51,9 @@ pub fn prepare(cluster: &Cluster, mix: Mix) -> Result<()> {
         ("time-sliced", share(json!({"memory": "3Gi", "strategy": "TimeSlicing"}), &[])),
     ];
     for namespace in NAMESPACES {
-        templates.iter().try_for_each(|(name, devices)| cluster.template(&format!("{namespace}/{name}"), devices))?;
+        for (name, devices) in &templates {
+            cluster.template(&format!("{namespace}/{name}"), devices)?;
+        }
         if mix == Mix::Full {
             let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
             let spec = json!({"namespaceSelector": selector, "guaranteed": GPUS / 2});
@@ -114,7 +116,7 @@ pub fn next_pods(mix: Mix, name: &str, random: &mut StdRng) -> Vec<Value> {
         return vec![ordinary(NAMESPACES[0], name, random, ungated)];
     }
     // The first team asks for more than its guarantee, so that it borrows.
-    let namespace = NAMESPACES[usize::from(random.random_bool(0.3))];
+    let namespace = if random.random_bool(0.3) { NAMESPACES[1] } else { NAMESPACES[0] };
     let mut pod = ordinary(namespace, name, random, 0.2);
     match random.random_range(0..100) {
         0..6 => {

@@ -74,7 +74,8 @@ impl<'a> Gpu<'a> {
     fn follow_owner(&mut self) {
         if self.owner.busy.get(self.begun).is_some_and(|busy| busy.start <= self.model.now) {
             self.begun += 1;
-            self.model.ask(Role::Owner, self.owner.grows.then_some(0), CALL);
+            let new_bytes = if self.owner.grows { Some(0) } else { None };
+            self.model.ask(Role::Owner, new_bytes, CALL);
         }
         let idle_since = self.owner.busy[..self.begun].last().map_or(self.owner.held.start, |busy| busy.end);
         self.model.wish = if self.model.now >= idle_since + SUSPEND_AFTER + NOTICING { Wish::Lend } else { Wish::Stay };
@@ -137,7 +138,7 @@ impl<'a> Gpu<'a> {
     }
 
     /// Whether the GPU can take a guest, if that has changed.
-    pub fn take_news(&mut self) -> Option<bool> {
+    pub fn take_lendable_change(&mut self) -> Option<bool> {
         let is_lendable = self.model.wish == Wish::Lend && self.model.guest.is_none();
         let was_lendable = std::mem::replace(&mut self.is_reported_lendable, is_lendable);
         (is_lendable != was_lendable).then_some(is_lendable)

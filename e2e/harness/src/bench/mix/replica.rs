@@ -7,10 +7,10 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use super::rule::{Rule, Strength, Wish};
+use super::rule::{Constraint, Rule, Strength};
 use super::storage::{Storage, VolumeClaim};
 use super::{Kind, Mix, weighted, zone_of};
-use crate::hollow;
+use crate::cluster::hollow;
 use crate::workloads::volumes;
 
 const NAME_START: &str = "training-run-";
@@ -47,6 +47,13 @@ pub struct Replica {
     disk_zone: Option<&'static str>,
 }
 
+/// The workload object that would own a pod.
+pub struct Owner {
+    pub api_version: &'static str,
+    pub kind: &'static str,
+    pub name: String,
+}
+
 /// The number of the pod that has this name.
 pub fn number_of(name: &str) -> Result<usize> {
     let digits = name.strip_prefix(NAME_START).and_then(|rest| rest.strip_suffix(NAME_END));
@@ -76,15 +83,14 @@ impl Replica {
         (is_first || claim.storage != Storage::SharedFiles).then_some(claim)
     }
 
-    /// The group, kind and name of what would own the pod.
-    pub fn owner(&self) -> Option<(&'static str, &'static str, String)> {
+    pub fn owner(&self) -> Option<Owner> {
         let workload = self.workload?;
-        let (group, kind) = match workload.storage {
+        let (api_version, kind) = match workload.storage {
             _ if workload.replicas == 1 => ("batch/v1", "Job"),
             Some(Storage::BoundDisk | Storage::NewDisk) => ("apps/v1", "StatefulSet"),
             Some(Storage::SharedFiles) | None => ("apps/v1", "ReplicaSet"),
         };
-        Some((group, kind, workload.name()))
+        Some(Owner { api_version, kind, name: workload.name() })
     }
 
     /// The pod, for hollow nodes. It takes its claim from the template that is named after its kind.
@@ -94,7 +100,7 @@ impl Replica {
         pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
         let Some(workload) = self.workload else { return pod };
         pod["metadata"]["labels"]["app"] = workload.name().into();
-        if matches!(self.owner(), Some((_, "StatefulSet", _))) {
+        if self.owner().is_some_and(|owner| owner.kind == "StatefulSet") {
             pod["metadata"]["labels"]["statefulset.kubernetes.io/pod-name"] = self.name().into();
         }
         if let Some(claim) = self.volume_claim() {
@@ -134,17 +140,17 @@ impl Replicas {
             number: self.made,
             replicas,
             storage: Storage::draw(&mut self.rng),
-            rule: has_rule.then(|| Rule::draw(&mut self.rng)),
+            rule: if has_rule { Some(Rule::draw(&mut self.rng)) } else { None },
             home: self.rng.random_range(0..self.nodes),
         }
     }
 
     /// A bound disk lies where its pod ran before, which was a place that the pod's rule allowed.
     fn disk_zone(&mut self, workload: Workload, ordinal: u32) -> &'static str {
-        zone_of(match workload.rule.map(|rule| rule.wish) {
-            Some(Wish::SpreadOverZones) => workload.home + ordinal,
-            Some(Wish::ShareAZone | Wish::InZone) => workload.home,
-            Some(Wish::OnePerNode) | None => self.rng.random_range(0..self.nodes),
+        zone_of(match workload.rule.map(|rule| rule.constraint) {
+            Some(Constraint::SpreadOverZones) => workload.home + ordinal,
+            Some(Constraint::ShareAZone | Constraint::InZone) => workload.home,
+            Some(Constraint::OnePerNode) | None => self.rng.random_range(0..self.nodes),
         })
     }
 
@@ -159,7 +165,9 @@ impl Replicas {
                 replica.disk_zone = Some(self.disk_zone(workload, ordinal));
             }
             replica.workload = Some(workload);
-            self.ruled += usize::from(workload.rule.is_some());
+            if workload.rule.is_some() {
+                self.ruled += 1;
+            }
         }
         self.made += 1;
         replica

@@ -16,7 +16,7 @@ pub enum Strength {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wish {
+pub enum Constraint {
     /// Topology spread over zones, with a skew of 1.
     SpreadOverZones,
     /// Pod anti-affinity by hostname, between the replicas.
@@ -29,18 +29,22 @@ pub enum Wish {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rule {
-    pub wish: Wish,
+    pub constraint: Constraint,
     pub strength: Strength,
 }
 
-/// Each wish with its weight as a hard rule and as a soft one. Keeping replicas apart is the commonest.
-const WEIGHTS: [(Wish, u32, u32); 4] =
-    [(Wish::SpreadOverZones, 15, 25), (Wish::OnePerNode, 10, 25), (Wish::ShareAZone, 5, 5), (Wish::InZone, 10, 5)];
+/// Each constraint with its weight as a hard rule and as a soft one. Keeping replicas apart is the commonest.
+const WEIGHTS: [(Constraint, u32, u32); 4] = [
+    (Constraint::SpreadOverZones, 15, 25),
+    (Constraint::OnePerNode, 10, 25),
+    (Constraint::ShareAZone, 5, 5),
+    (Constraint::InZone, 10, 5),
+];
 
 impl Rule {
     pub fn draw(rng: &mut StdRng) -> Rule {
-        let (wish, hard, soft) = weighted(rng, &WEIGHTS.map(|row| (row, row.1 + row.2)));
-        Rule { wish, strength: weighted(rng, &[(Strength::Hard, hard), (Strength::Soft, soft)]) }
+        let (constraint, hard, soft) = weighted(rng, &WEIGHTS.map(|row @ (_, hard, soft)| (row, hard + soft)));
+        Rule { constraint, strength: weighted(rng, &[(Strength::Hard, hard), (Strength::Soft, soft)]) }
     }
 
     fn pod_term(self, selector: &Value, key: &str) -> Value {
@@ -62,16 +66,16 @@ impl Rule {
     /// Writes the rule into the spec of a pod whose replicas have this value of the label `app`.
     pub fn add_to(self, spec: &mut Value, app: &str, zone: &str) {
         let selector = json!({"matchLabels": {"app": app}});
-        match self.wish {
-            Wish::SpreadOverZones => {
+        match self.constraint {
+            Constraint::SpreadOverZones => {
                 let otherwise = if self.strength == Strength::Hard { "DoNotSchedule" } else { "ScheduleAnyway" };
                 spec["topologySpreadConstraints"] = json!([
                     {"maxSkew": 1, "topologyKey": ZONE_LABEL, "whenUnsatisfiable": otherwise, "labelSelector": selector}
                 ]);
             }
-            Wish::OnePerNode => spec["affinity"]["podAntiAffinity"] = self.pod_term(&selector, HOST_LABEL),
-            Wish::ShareAZone => spec["affinity"]["podAffinity"] = self.pod_term(&selector, ZONE_LABEL),
-            Wish::InZone => spec["affinity"]["nodeAffinity"] = self.node_term(zone),
+            Constraint::OnePerNode => spec["affinity"]["podAntiAffinity"] = self.pod_term(&selector, HOST_LABEL),
+            Constraint::ShareAZone => spec["affinity"]["podAffinity"] = self.pod_term(&selector, ZONE_LABEL),
+            Constraint::InZone => spec["affinity"]["nodeAffinity"] = self.node_term(zone),
         }
     }
 }

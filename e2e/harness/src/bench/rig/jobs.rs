@@ -32,9 +32,15 @@ struct Member {
     claim: Value,
 }
 
+struct Job {
+    pods: Vec<Key>,
+    /// How many of them have no node yet.
+    unbound: usize,
+}
+
 /// The jobs that something has happened to.
 #[derive(Default)]
-pub struct News {
+pub struct Changes {
     pub started: Vec<usize>,
     pub evicted: BTreeSet<usize>,
 }
@@ -43,14 +49,14 @@ pub struct JobRig {
     rig: Rig,
     began: Instant,
     members: BTreeMap<Key, Member>,
-    /// By job: its pods, and how many of them have no node yet.
-    jobs: BTreeMap<usize, (Vec<Key>, usize)>,
+    /// By number.
+    jobs: BTreeMap<usize, Job>,
 }
 
 /// The GPUs of each pod of a job. As few pods as fit on nodes share them evenly.
 fn sizes_of_pods(gpus: u32) -> Vec<u32> {
     let pods = gpus.div_ceil(GPUS_PER_NODE);
-    (0..pods).map(|position| gpus / pods + u32::from(position < gpus % pods)).collect()
+    (0..pods).map(|position| if position < gpus % pods { gpus / pods + 1 } else { gpus / pods }).collect()
 }
 
 impl JobRig {
@@ -58,7 +64,7 @@ impl JobRig {
         let began = Instant::now();
         let mut settings = Settings::new(OWN_NAMESPACE);
         settings.gang_placeholders = false;
-        // A node reports only when it has news.
+        // A node reports only when something has changed.
         settings.heartbeat_limit = Duration::MAX;
         settings.minimum_run = Some(MinimumRun::new(MINIMUM_RUN_SECONDS, began, Timestamp::UNIX_EPOCH));
         let mut rig = Rig::new(nodes, settings)?;
@@ -123,13 +129,14 @@ impl JobRig {
             keys.push(Key::new(namespace, &name));
             self.members.insert(Key::new(namespace, &name), Member { job, pod, claim });
         }
-        self.jobs.insert(job, (keys, sizes.len()));
+        self.jobs.insert(job, Job { pods: keys, unbound: sizes.len() });
         Ok(())
     }
 
     /// Removes the job's pods and claims.
     pub fn remove(&mut self, job: usize) {
-        for key in self.jobs.remove(&job).into_iter().flat_map(|(keys, _)| keys) {
+        let Some(job) = self.jobs.remove(&job) else { return };
+        for key in job.pods {
             self.members.remove(&key);
             self.rig.forget::<Pod>(key.namespace(), key.name());
             self.rig.forget::<ResourceClaim>(key.namespace(), key.name());
@@ -137,11 +144,13 @@ impl JobRig {
     }
 
     /// A pod is bound as soon as it has an allocation and no gate.
-    fn serve(&mut self, serve: Serve, news: &mut News) -> Result<()> {
+    fn serve(&mut self, serve: Serve, changes: &mut Changes) -> Result<()> {
         let time = self.time()?;
         let JobRig { rig, members, jobs, .. } = self;
         let member = members.get_mut(&serve.pod.key).with_context(|| format!("there is no pod {}", serve.pod.key))?;
-        serve.holders.into_iter().for_each(|gpu| rig.sync_holder(gpu));
+        for gpu in serve.holders {
+            rig.sync_holder(gpu);
+        }
         for write in serve.writes {
             member.claim["metadata"]["finalizers"] = json!([CLAIM_FINALIZER]);
             member.claim["metadata"]["managedFields"] = json!([{"manager": CONTROLLER, "subresource": "status"}]);
@@ -168,39 +177,43 @@ impl JobRig {
         member.pod["status"]["phase"] = "Running".into();
         member.pod["status"]["conditions"] = json!([scheduled]);
         rig.show::<Pod>(member.pod.clone())?;
-        let (_, unbound) = jobs.get_mut(&member.job).context("a pod has no job")?;
-        *unbound -= 1;
-        news.started.extend((*unbound == 0).then_some(member.job));
+        let job = jobs.get_mut(&member.job).context("a pod has no job")?;
+        job.unbound -= 1;
+        if job.unbound == 0 {
+            changes.started.push(member.job);
+        }
         Ok(())
     }
 
     /// The pod stays until its job is removed.
-    fn evict(&mut self, pod: &Key, news: &mut News) -> Result<()> {
+    fn evict(&mut self, pod: &Key, changes: &mut Changes) -> Result<()> {
         let time = self.time()?;
         let member = self.members.get_mut(pod).with_context(|| format!("there is no pod {pod}"))?;
         member.pod["metadata"]["deletionTimestamp"] = time.into();
         member.pod["metadata"]["deletionGracePeriodSeconds"] = 30.into();
-        news.evicted.insert(member.job);
+        changes.evicted.insert(member.job);
         self.rig.show::<Pod>(member.pod.clone())
     }
 
     /// Decides until nothing is left to do.
-    pub fn settle(&mut self) -> Result<News> {
-        let mut news = News::default();
+    pub fn settle(&mut self) -> Result<Changes> {
+        let mut changes = Changes::default();
         loop {
             self.rig.call(Scheduler::reconcile);
             self.rig.decide();
             let effects = self.rig.scheduler.take_effects();
             if effects.is_empty() {
-                while self.rig.scheduler.take_event().is_some() {}
-                return Ok(news);
+                self.rig.discard_events();
+                return Ok(changes);
             }
             for effect in effects {
                 match effect {
-                    Effect::Serve(serve) => self.serve(serve, &mut news)?,
+                    Effect::Serve(serve) => self.serve(serve, &mut changes)?,
                     Effect::SyncHolder(gpu) => self.rig.sync_holder(gpu),
                     Effect::EvictTogether(evictions) => {
-                        evictions.victims.iter().try_for_each(|victim| self.evict(&victim.key, &mut news))?;
+                        for victim in &evictions.victims {
+                            self.evict(&victim.key, &mut changes)?;
+                        }
                     }
                     Effect::CreateRecord(record) => self.rig.show_record(&record),
                     Effect::DeleteRecord(name) => self.rig.forget::<Lease>(OWN_NAMESPACE, &name),

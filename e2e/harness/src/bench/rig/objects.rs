@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tessera_api::names::{CLAIM_FINALIZER, GATE};
 
 use crate::bench::mix::storage::{DISK_DRIVER, VolumeClaim};
-use crate::bench::mix::{Replica, ZONE_LABEL};
-use crate::hollow;
+use crate::bench::mix::{Owner, Replica, ZONE_LABEL};
+use crate::cluster::hollow;
 
 pub const NAMESPACE: &str = "machine-learning";
 
@@ -35,9 +35,9 @@ pub fn pod(replica: &Replica, stage: Stage) -> Value {
     let mut pod = replica.pod();
     pod["metadata"]["namespace"] = NAMESPACE.into();
     pod["metadata"]["uid"] = pod_uid(replica).into();
-    if let Some((group, kind, name)) = replica.owner() {
+    if let Some(Owner { api_version, kind, name }) = replica.owner() {
         pod["metadata"]["ownerReferences"] =
-            json!([{"apiVersion": group, "kind": kind, "name": name, "uid": name, "controller": true}]);
+            json!([{"apiVersion": api_version, "kind": kind, "name": name, "uid": name, "controller": true}]);
     }
     pod["spec"]["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": replica.name()}]);
     pod["status"]["phase"] = "Pending".into();

@@ -12,8 +12,7 @@ use super::costly;
 use crate::bench::bindings::Bindings;
 use crate::bench::mix::{KINDS, Kind, Replica};
 use crate::bench::{Target, quantile};
-use crate::cluster::{self, Cluster, NAMESPACE, Options};
-use crate::hollow;
+use crate::cluster::{self, Cluster, NAMESPACE, Options, hollow};
 use crate::machine::{Machine, eventually};
 use crate::workloads::{self, collection};
 
@@ -36,7 +35,8 @@ async fn submit(cluster: &Cluster, name: &str, devices: Value, nodes: Value) -> 
     pod["spec"]["nodeSelector"] = nodes;
     let claim = json!({"metadata": {"name": own_name, "labels": {LABEL_CHECK: "false"}}, "spec": {"devices": devices}});
     cluster.api.send("POST", &collection("resourceclaims", name), &claim).await?;
-    cluster.api.send("POST", &collection("pods", name), &pod).await.map(drop)
+    cluster.api.send("POST", &collection("pods", name), &pod).await?;
+    Ok(())
 }
 
 /// Puts another share on each node, so that no node's answer holds for the next.
@@ -47,7 +47,10 @@ fn make_nodes_differ(cluster: &Cluster) -> Result<()> {
         let node = json!({"kubernetes.io/hostname": format!("hollow-{number}")});
         cluster.api.runtime.block_on(submit(cluster, &name, devices, node))?;
     }
-    (0..NODES).try_for_each(|number| cluster.bound(&format!("other/share-{number}")).map(drop))
+    for number in 0..NODES {
+        cluster.bound(&format!("other/share-{number}"))?;
+    }
+    Ok(())
 }
 
 /// Returns once the controller has seen them all. It serves pods in order, so a plain pod after them shows that.

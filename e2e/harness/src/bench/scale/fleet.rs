@@ -82,14 +82,18 @@ fn costs(nodes: u32, decisions: u32) -> Result<Costs> {
     };
     let mut refused = 0;
     while fleet.taken <= fleet.most {
-        refused += u32::from(!fleet.offer()?);
+        let has_started = fleet.offer()?;
+        if !has_started {
+            refused += 1;
+        }
         ensure!(refused < fleet.most, "the fleet does not get 90% full");
     }
     let mut costs = Costs::default();
     for _ in 0..decisions {
         fleet.rig.spent = Spent::default();
         fleet.make_room();
-        let of_its_kind = if fleet.offer()? { &mut costs.placing } else { &mut costs.refusing };
+        let has_started = fleet.offer()?;
+        let of_its_kind = if has_started { &mut costs.placing } else { &mut costs.refusing };
         of_its_kind.push(fleet.rig.spent.deciding.as_secs_f64() * 1e6);
         costs.in_all.push(fleet.rig.spent.in_all.as_secs_f64() * 1e6);
     }
@@ -107,7 +111,9 @@ fn memory(nodes: u32) -> Result<f64> {
     println!("{}", mix::describe(&pods));
     let mut running = 0;
     for batch in pods.chunks(BATCH) {
-        batch.iter().try_for_each(|pod| rig.submit(*pod))?;
+        for pod in batch {
+            rig.submit(*pod)?;
+        }
         running += rig.settle()?.len();
     }
     let mib = memory_mib(&std::fs::read_to_string("/proc/self/status")?, "VmHWM")?;

@@ -79,16 +79,15 @@ impl Replay<'_> {
 
     /// Returns whether a job has started or been evicted.
     fn settle(&mut self, now: u64) -> Result<bool> {
-        let news = self.rig.settle()?;
-        for &position in &news.started {
-            if self.stages.insert(position, Stage::Running { since: now })
-                == Some(Stage::Waiting { is_guaranteed: true })
-            {
+        let changes = self.rig.settle()?;
+        for &position in &changes.started {
+            let previous = self.stages.insert(position, Stage::Running { since: now });
+            if previous == Some(Stage::Waiting { is_guaranteed: true }) {
                 self.figures.waits_within_guarantee.push((now - self.jobs[position].arrival_s) as f64);
             }
             self.events.insert((now + self.left[position], Event::Finishes, position));
         }
-        for &position in &news.evicted {
+        for &position in &changes.evicted {
             let Some(Stage::Running { since }) = self.stages.remove(&position) else { continue };
             self.events.remove(&(since + self.left[position], Event::Finishes, position));
             self.events.insert((now + GRACE, Event::HasLeft, position));
@@ -97,7 +96,7 @@ impl Replay<'_> {
             self.figures.evictions += 1;
             self.figures.lost_gpu_seconds += f64::from(self.jobs[position].gpus) * (lost + GRACE) as f64;
         }
-        Ok(!news.started.is_empty() || !news.evicted.is_empty())
+        Ok(!changes.started.is_empty() || !changes.evicted.is_empty())
     }
 }
 
@@ -111,12 +110,16 @@ pub fn replay(jobs: &[Job], guarantees: &Guarantees) -> Result<Figures> {
         left: jobs.iter().map(|job| job.duration_s).collect(),
         figures: Figures { delays: vec![0.0; jobs.len()], ..Figures::default() },
     };
-    guarantees.iter().try_for_each(|(team, guaranteed)| replay.rig.add_team(team, *guaranteed))?;
-    let (mut now, mut tick) = (0, FIRST_TICK);
+    for (team, guaranteed) in guarantees {
+        replay.rig.add_team(team, *guaranteed)?;
+    }
+    let mut now = 0;
+    let mut tick = FIRST_TICK;
     loop {
         let has_waiting = replay.stages.values().any(|stage| matches!(stage, Stage::Waiting { .. }));
         let next_event = replay.events.first().map(|(time, ..)| *time);
-        let Some(next) = next_event.into_iter().chain(has_waiting.then_some(now + tick)).min() else {
+        let next_tick = if has_waiting { Some(now + tick) } else { None };
+        let Some(next) = next_event.into_iter().chain(next_tick).min() else {
             return Ok(replay.figures);
         };
         ensure!(next_event.is_some() || tick < STUCK_AFTER, "a job does not start on an empty cluster");

@@ -16,12 +16,13 @@ pub fn feature_gates(list: &str) -> anyhow::Result<Map<String, Value>> {
     };
     let entries = list.split(',').filter(|entry| !entry.is_empty());
     entries
-        .map(|it| gate(it).with_context(|| format!("--feature-gates: {it:?} is not NAME=true or NAME=false")))
+        .map(|entry| gate(entry).with_context(|| format!("--feature-gates: {entry:?} is not NAME=true or NAME=false")))
         .collect()
 }
 
 fn node(kind: &Kind, name: &str, role: &str) -> Value {
-    let (state, gpus) = (&kind.machine.state, kind.folder(name));
+    let state = &kind.machine.state;
+    let gpus = kind.folder(name);
     let mount = |from: PathBuf, to: &str| json!({"hostPath": from, "containerPath": to});
     let mut mounts = vec![
         mount(gpus.join("kernel"), KERNEL_DIR),
@@ -42,7 +43,7 @@ fn node(kind: &Kind, name: &str, role: &str) -> Value {
 }
 
 pub fn cluster(kind: &Kind, options: &Options) -> anyhow::Result<Value> {
-    let built = kind.engine == Engine::Private;
+    let is_private = kind.engine == Engine::Private;
     let mut kubeadm = json!({
         "kind": "ClusterConfiguration",
         "apiServer": {"extraArgs": {"enable-aggregator-routing": "true"}},
@@ -58,7 +59,7 @@ pub fn cluster(kind: &Kind, options: &Options) -> anyhow::Result<Value> {
     if options.watchful {
         manager["node-monitor-grace-period"] = "20s".into();
     }
-    if built {
+    if is_private {
         // kubeadm picks etcd's flags by this tag.
         kubeadm["etcd"]["local"]["imageTag"] = "3.5.16-0".into();
         kubeadm["imageRepository"] = "localhost".into();
@@ -76,7 +77,7 @@ pub fn cluster(kind: &Kind, options: &Options) -> anyhow::Result<Value> {
         "featureGates": feature_gates(&options.feature_gates)?,
         // With DRADeviceTaints on, the scheduler waits for this API.
         "runtimeConfig": {"resource.k8s.io/v1alpha3": "true"},
-        "networking": if built { json!({"disableDefaultCNI": true, "kubeProxyMode": "none"}) } else { json!({}) },
+        "networking": if is_private { json!({"disableDefaultCNI": true, "kubeProxyMode": "none"}) } else { json!({}) },
         "kubeadmConfigPatches": [kubeadm.to_string(), kubelet.to_string()],
         "nodes": nodes,
     }))

@@ -31,14 +31,19 @@ pub fn has_docker() -> bool {
     docker_succeeds(&["version"])
 }
 
+/// Pulls kind's node image unless the installed engine has it. Returns whether it is there now.
+fn fetch_kinds_image() -> bool {
+    if docker_succeeds(&["image", "inspect", KINDS_IMAGE]) {
+        return true;
+    }
+    println!("Pulling {KINDS_IMAGE}");
+    docker_succeeds(&["pull", KINDS_IMAGE])
+}
+
 impl Engine {
     /// Picks the engine, and fetches what its node image needs.
     pub fn choose(machine: &Machine) -> anyhow::Result<Engine> {
-        let pull = || {
-            println!("Pulling {KINDS_IMAGE}");
-            docker_succeeds(&["pull", KINDS_IMAGE])
-        };
-        if has_docker() && (docker_succeeds(&["image", "inspect", KINDS_IMAGE]) || pull()) {
+        if has_docker() && fetch_kinds_image() {
             return Ok(Engine::Installed);
         }
         ensure!(
@@ -46,7 +51,8 @@ impl Engine {
             "kind needs a Docker engine that can pull {KINDS_IMAGE}, or root: run `sudo -E env PATH=\"$PATH\" ./dev ...`"
         );
         require(&[("unshare", "util-linux"), ("mount", "mount"), ("tar", "tar")])?;
-        machine.fetch("kind").map(|()| Engine::Private)
+        machine.fetch("kind")?;
+        Ok(Engine::Private)
     }
 
     pub fn image(self) -> &'static str {
@@ -79,21 +85,26 @@ impl Engine {
         }
         let scripts = machine.repo.join("e2e/cluster");
         let words = [scripts.join("in-cgroup.sh"), name.into(), scripts.join("kind-engine.sh")];
-        let answers = || self.command(machine, "docker")?.arg("version").output_of().map(drop);
-        namespaces::launch(machine, name, &words.each_ref().map(|it| it.as_os_str()), &[], answers)?;
+        let answers = || {
+            self.command(machine, "docker")?.arg("version").output_of()?;
+            Ok(())
+        };
+        namespaces::launch(machine, name, &words.each_ref().map(|word| word.as_os_str()), &[], answers)?;
 
         let import = r#"tar -c -C "$1" . -C "$2" kind-node.sh node-common.sh |
             docker import -c 'ENTRYPOINT ["/kind-node.sh"]' -c 'ENV PATH=/usr/bin:/usr/sbin' - "$3""#;
         let mut bash = self.command(machine, "bash")?;
         bash.args(["-o", "pipefail", "-c", import, "import"]).args([machine.tools.join("kind/root"), scripts]);
-        bash.arg(BUILT_IMAGE).output_of().map(drop)
+        bash.arg(BUILT_IMAGE).output_of()?;
+        Ok(())
     }
 
     /// Removes the kind cluster `name`, and a private engine with it.
     pub fn remove(self, machine: &Machine, name: &str) -> anyhow::Result<()> {
         match self {
             Engine::Installed => {
-                self.command(machine, "kind")?.args(["delete", "cluster", "--name", name]).output_of().map(drop)
+                self.command(machine, "kind")?.args(["delete", "cluster", "--name", name]).output_of()?;
+                Ok(())
             }
             Engine::Private => local::stop(machine),
         }

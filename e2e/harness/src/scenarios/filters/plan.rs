@@ -3,13 +3,10 @@
 use serde_json::Value;
 
 use super::dice::Dice;
+use super::names::name;
 use super::nodes::{self, Node};
 use super::pods::{self, Resident};
 use super::storage::Storage;
-
-/// Each namespace, with the value of its label `tier` if it has one.
-pub const NAMESPACES: [(&str, Option<&str>); 3] =
-    [("research", Some("batch")), ("serving", Some("online")), ("sandbox", None)];
 
 pub struct Plan {
     pub seed: u64,
@@ -17,11 +14,6 @@ pub struct Plan {
     pub storage: Storage,
     pub residents: Vec<Resident>,
     pub offered: Vec<Value>,
-}
-
-/// A name that no other seed's cluster has, so that nothing stale can be taken for it.
-pub fn name(seed: u64, what: &str) -> String {
-    format!("s{seed}-{what}")
 }
 
 impl Plan {

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use tessera_allocator::requests::whole;
 
 use super::dice::Dice;
+use super::names::NAMESPACES;
 use super::nodes::{self, DONGLE, GENERATED, NIC_SPEEDS, Node};
-use super::plan::NAMESPACES;
 use super::rules::{self, APPS, PREFERRED, REQUIRED};
 use super::storage::Storage;
 use crate::cluster::text;
@@ -143,9 +143,9 @@ pub fn drop_repeated_ports(residents: &mut [Resident]) {
         let node = text(&spec["nodeName"]).to_owned();
         for list in ["containers", "initContainers"] {
             for container in spec[list].as_array_mut().into_iter().flatten() {
-                if let Some(port) = container["ports"][0]["hostPort"].as_u64()
-                    && !taken.insert((node.clone(), port))
-                {
+                let Some(port) = container["ports"][0]["hostPort"].as_u64() else { continue };
+                let is_first = taken.insert((node.clone(), port));
+                if !is_first {
                     container["ports"] = Value::Null;
                 }
             }

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::dice::Dice;
+use super::names::NAMESPACES;
 use super::nodes::{self, CORDON, HOST, Node, RACK, RACKS, TAINT_EFFECTS, TAINT_KEYS, TAINT_VALUES, ZONE, ZONES};
-use super::plan::NAMESPACES;
 
 pub const APPS: [&str; 3] = ["chat", "embed", "train"];
 pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";

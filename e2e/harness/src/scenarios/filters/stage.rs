@@ -4,13 +4,13 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tessera_api::fixtures::h100_node;
 
+use super::names::{NAMESPACES, name};
 use super::nodes::{HOST, NIC_SPEEDS, Node};
-use super::plan::{NAMESPACES, Plan, name};
+use super::plan::Plan;
 use super::pods::{self, Resident, State, full_name};
 use super::storage::{self, ATTACHMENTS, CAPACITIES, CLASSES, CSI_NODES, DRIVERS};
-use super::verdict::Court;
-use crate::cluster::{Cluster, text};
-use crate::hollow;
+use super::verdict::Comparison;
+use crate::cluster::{Cluster, hollow, text};
 use crate::images::WORKLOAD;
 use crate::machine::eventually;
 use crate::workloads::volumes::{self, VOLUMES};
@@ -43,7 +43,8 @@ pub fn remove_namespaces(cluster: &Cluster) -> Result<()> {
 
 fn create_storage_object(cluster: &Cluster, kind: &str, mut object: Value) -> Result<()> {
     object["metadata"]["labels"] = hollow::selector();
-    cluster.api.create(&format!("{STORAGE}/{kind}"), &object).map(drop)
+    cluster.api.create(&format!("{STORAGE}/{kind}"), &object)?;
+    Ok(())
 }
 
 fn add_node(cluster: &Cluster, node: &Node) -> Result<()> {
@@ -80,28 +81,36 @@ fn add_resident(cluster: &Cluster, resident: &Resident) -> Result<()> {
     let report =
         |status: Value| cluster.api.patch(&format!("{}/status", path("pods", &name)), &json!({"status": status}));
     match resident.state {
-        State::Plain => Ok(()),
+        State::Plain => {}
         // No kubelet ever confirms that it has ended.
-        State::Terminating => cluster.end(&name),
-        State::Succeeded => report(json!({"phase": "Succeeded"})).map(drop),
+        State::Terminating => cluster.end(&name)?,
+        State::Succeeded => {
+            report(json!({"phase": "Succeeded"}))?;
+        }
         State::Shrinking => {
             let held = json!({"cpu": "6"});
             let container =
                 json!({"name": "main", "image": WORKLOAD, "allocatedResources": held, "resources": {"requests": held}});
-            report(json!({"phase": "Running", "containerStatuses": [container]})).map(drop)
+            report(json!({"phase": "Running", "containerStatuses": [container]}))?;
         }
     }
+    Ok(())
 }
 
 pub fn build(cluster: &Cluster, plan: &Plan) -> Result<()> {
-    // Drivers, limits and attachments only ever keep a pod out, so no pod that fits can show that they were seen.
-    // They come before everything that it can.
+    // A probe that fits cannot show that drivers, limits and attachments were seen, since those only keep pods out.
+    // So they are created first.
     for (kind, object) in &plan.storage.objects {
         create_storage_object(cluster, kind, object.clone())?;
     }
-    plan.nodes.iter().try_for_each(|node| add_node(cluster, node))?;
+    for node in &plan.nodes {
+        add_node(cluster, node)?;
+    }
     add_volumes(cluster, plan)?;
-    plan.residents.iter().try_for_each(|resident| add_resident(cluster, resident))
+    for resident in &plan.residents {
+        add_resident(cluster, resident)?;
+    }
+    Ok(())
 }
 
 /// Adds one more node with its GPU and NIC, a class with its capacity, and a bound volume. Returns a pod that needs
@@ -131,13 +140,13 @@ fn add_markers(cluster: &Cluster, seed: u64) -> Result<Value> {
 
 /// Waits until the controller and kube-scheduler have both seen the cluster. Each watch keeps its order, so whoever
 /// finds room for a pod that needs the newest object of each kind has seen the older ones.
-pub fn wait_until_seen(cluster: &Cluster, court: &mut Court, plan: &Plan) -> Result<()> {
+pub fn wait_until_seen(cluster: &Cluster, comparison: &mut Comparison, plan: &Plan) -> Result<()> {
     let mut probe = add_markers(cluster, plan.seed)?;
     let mut attempts = 0;
     eventually("both to find room for a pod that has it", || {
         attempts += 1;
         probe["metadata"]["name"] = name(plan.seed, &format!("probe-{attempts}")).into();
-        let verdicts = court.offer(&probe)?;
+        let verdicts = comparison.offer(&probe)?;
         let seen = verdicts.agree() && verdicts.is_bound();
         if !seen {
             withdraw(cluster, &probe)?;

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::dice::Dice;
+use super::names::name;
 use super::nodes::{self, HOST, Node, REGION, REGIONS, ZONE, ZONES};
-use super::plan::name;
 use crate::cluster::text;
 use crate::workloads::volumes::{affinity, volume};
 

@@ -99,15 +99,16 @@ fn ephemeral_claims(pod: &Value) -> Vec<String> {
     ephemeral.map(|volume| format!("{}-{}", full_name(pod), text(&volume["name"]))).collect()
 }
 
-pub struct Court<'a> {
+/// Offers pods to the controller and kube-scheduler, and collects both verdicts.
+pub struct Comparison<'a> {
     cluster: &'a Cluster,
     history: History<'a>,
     provisioner: Provisioner,
 }
 
-impl<'a> Court<'a> {
-    pub fn open(cluster: &'a Cluster) -> Result<Self> {
-        Ok(Court { cluster, history: History::start(cluster)?, provisioner: Provisioner::default() })
+impl<'a> Comparison<'a> {
+    pub fn start(cluster: &'a Cluster) -> Result<Self> {
+        Ok(Comparison { cluster, history: History::start(cluster)?, provisioner: Provisioner::default() })
     }
 
     /// A pod is held back until its ephemeral volumes have their claims, so that both judge it with those.
@@ -116,7 +117,8 @@ impl<'a> Court<'a> {
         let name = full_name(pod);
         let claims = ephemeral_claims(pod);
         if claims.is_empty() {
-            return api.create(&collection("pods", &name), pod).map(drop);
+            api.create(&collection("pods", &name), pod)?;
+            return Ok(());
         }
         let mut held = pod.clone();
         held["spec"]["schedulingGates"] = foreign_gate();
@@ -127,7 +129,7 @@ impl<'a> Court<'a> {
         self.cluster.lift_foreign_gate(&name)
     }
 
-    fn told(&self, pod: &Value) -> Result<Tessera> {
+    fn verdict_in_events(&self, pod: &Value) -> Result<Tessera> {
         let events = collection("events", &full_name(pod));
         let query = format!("{events}?fieldSelector=involvedObject.uid={}", text(&pod["metadata"]["uid"]));
         let events = self.cluster.api.list(&query)?;
@@ -139,7 +141,7 @@ impl<'a> Court<'a> {
         Ok(if delegated { Tessera::Delegated } else { Tessera::Silent })
     }
 
-    fn look(&mut self, name: &str) -> Result<Verdicts> {
+    fn current_verdicts(&mut self, name: &str) -> Result<Verdicts> {
         let pod = self.cluster.pod(name)?;
         self.provisioner.serve(self.cluster, &pod)?;
         let allocation = self.history.first_allocation(&pod)?;
@@ -147,7 +149,7 @@ impl<'a> Court<'a> {
             Some(allocation) if by_controller(&allocation.claim) => {
                 Tessera::Allocated { node: allocation.node().into() }
             }
-            _ => self.told(&pod)?,
+            _ => self.verdict_in_events(&pod)?,
         };
         Ok(Verdicts { tessera, scheduler: scheduler_verdict(&pod, allocation.as_ref()), unfinished: None })
     }
@@ -157,7 +159,7 @@ impl<'a> Court<'a> {
         self.create(pod).map_err(|error| error.context(pod.to_string()))?;
         let mut verdicts = Verdicts::default();
         let waited = eventually("both verdicts", || {
-            verdicts = self.look(&full_name(pod))?;
+            verdicts = self.current_verdicts(&full_name(pod))?;
             ensure!(verdicts.are_final(), "one is missing, or may still change");
             Ok(())
         });

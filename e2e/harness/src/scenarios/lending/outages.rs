@@ -31,13 +31,16 @@ fn kill_at_every_step(cluster: &Cluster, last: &str) -> Result<usize> {
         let (sender, steps) = mpsc::channel();
         let step_in = |line: String| Some(line.split_once("step: ")?.1.to_owned());
         std::thread::spawn(move || {
-            log.lines().map_while(Result::ok).filter_map(step_in).try_for_each(|step| sender.send(step))
+            for step in log.lines().map_while(Result::ok).filter_map(step_in) {
+                let Ok(()) = sender.send(step) else { break };
+            }
         });
         let pid = eventually("the plugin", || plugin.pid())?;
         let step = loop {
             let step = steps.recv_timeout(LONGEST_PAUSE).with_context(|| format!("no step follows {seen:?}"))?;
             ensure!(!step.starts_with("End") && !step.starts_with("Kill"), "{step} follows {seen:?}");
-            if seen.insert(step.clone()) {
+            let is_new = seen.insert(step.clone());
+            if is_new {
                 break step;
             }
         };
@@ -54,7 +57,8 @@ fn kill_at_every_step(cluster: &Cluster, last: &str) -> Result<usize> {
 fn demand_on_node(cluster: &Cluster) -> Result<()> {
     let pid =
         Local::find(&cluster.machine)?.pids("gpu-load\0--memory\x002Gi").pop().context("the owner is not running")?;
-    cluster.shell(&format!("touch /proc/{pid}/root{DEMAND}")).map(drop)
+    cluster.shell(&format!("touch /proc/{pid}/root{DEMAND}"))?;
+    Ok(())
 }
 
 fn has_finished_on_node(cluster: &Cluster, round: u32) -> Result<()> {
@@ -77,7 +81,8 @@ pub fn a_loan_outlasts_a_plugin_that_is_killed_at_every_step(cluster: &Cluster) 
     cluster.stands(GUEST, "running")?;
     ensure!(!cluster.logged(GUEST, "holding")?.contains("ended"));
     cluster.end(GUEST)?;
-    cluster.demand("owner", 3).map(drop)
+    cluster.demand("owner", 3)?;
+    Ok(())
 }
 
 pub fn an_owner_returns_without_the_control_plane_and_after_a_reboot(cluster: &Cluster) -> Result<()> {
@@ -96,5 +101,6 @@ pub fn an_owner_returns_without_the_control_plane_and_after_a_reboot(cluster: &C
     cluster.told(GUEST, &["its node has restarted"])?;
     cluster.gone(GUEST)?;
     cluster.stands("owner", "lendable")?;
-    eventually("the owner to run again", || cluster.exec("owner", "", "gpu-load --memory 70Gi --seconds 0")).map(drop)
+    eventually("the owner to run again", || cluster.exec("owner", "", "gpu-load --memory 70Gi --seconds 0"))?;
+    Ok(())
 }

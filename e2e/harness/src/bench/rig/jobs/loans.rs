@@ -42,8 +42,10 @@ impl JobRig {
         })
     }
 
+    /// The UID of the job's first claim, and the first device that it was allocated.
     fn allocated(&self, job: usize) -> Result<(&Value, &Value)> {
-        let claim = &self.members[&self.jobs.get(&job).context("there is no such job")?.0[0]].claim;
+        let job = self.jobs.get(&job).context("there is no such job")?;
+        let claim = &self.members[&job.pods[0]].claim;
         Ok((&claim["metadata"]["uid"], &claim["status"]["allocation"]["devices"]["results"][0]))
     }
 

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tessera_api::gpunode::GpuNodeStatus;
 use tessera_api::slices::{Layout, pool};
 
-use crate::cluster::{Cluster, text};
+use super::{Cluster, text};
 
 /// The label of hollow nodes, and of all that [`remove_all`] removes with them.
 pub const LABEL: &str = "tessera.dev/hollow";
@@ -71,11 +71,14 @@ pub fn publish_gpus(cluster: &Cluster, node: &Node, status: &GpuNodeStatus) -> a
 /// Adds the nodes `hollow-N`, each with GPUs like those of the first real node.
 pub fn add_copies(cluster: &Cluster, numbers: Range<u32>) -> anyhow::Result<()> {
     let model: GpuNodeStatus = serde_json::from_value(cluster.gpu_node(cluster.node())?)?;
-    numbers.into_iter().try_for_each(|number| {
+    for number in numbers {
         let mut status = model.clone();
-        status.gpus.iter_mut().for_each(|gpu| gpu.uuid.replace_range(4..12, &format!("{number:08x}")));
-        add(cluster, &format!("hollow-{number}"), &status)
-    })
+        for gpu in &mut status.gpus {
+            gpu.uuid.replace_range(4..12, &format!("{number:08x}"));
+        }
+        add(cluster, &format!("hollow-{number}"), &status)?;
+    }
+    Ok(())
 }
 
 pub fn remove_all(cluster: &Cluster) -> anyhow::Result<()> {
@@ -85,7 +88,10 @@ pub fn remove_all(cluster: &Cluster) -> anyhow::Result<()> {
         "/api/v1/nodes",
         heartbeat::LEASES,
     ];
-    kinds.iter().try_for_each(|kind| cluster.api.delete(&format!("{kind}?labelSelector={LABEL}")))
+    for kind in &kinds {
+        cluster.api.delete(&format!("{kind}?labelSelector={LABEL}"))?;
+    }
+    Ok(())
 }
 
 /// The node selector that keeps a pod on hollow nodes.

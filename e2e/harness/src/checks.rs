@@ -1,5 +1,6 @@
 //! The part of `./dev test` that needs no cluster.
 
+mod module_rings;
 mod oldest_libc;
 
 use std::path::PathBuf;
@@ -106,6 +107,8 @@ pub fn quick(machine: &Machine) -> anyhow::Result<()> {
     machine.fetch("cluster")?;
     machine.fetch("linters")?;
     step(machine, "cargo fmt --all --check")?;
+    println!("== modules that need each other");
+    module_rings::check(machine)?;
     println!("== the generated files and the reference pages against the code");
     for (path, content) in generated(machine)? {
         ensure!(std::fs::read_to_string(&path)? == content, "{} is out of date; run ./dev generate", path.display());

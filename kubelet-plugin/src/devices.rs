@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 pub use self::node::Node;
+use crate::host::nvml::Slice;
 use crate::record::{ClaimUid, GpuSettings, Record};
 
 pub trait Devices {
@@ -40,16 +41,6 @@ pub struct GpuState {
     pub settings: GpuSettings,
     /// All of its MIG instances, if the record has a MIG device on it.
     pub slices: Vec<Slice>,
-}
-
-/// A MIG GPU instance.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Slice {
-    pub id: u32,
-    pub profile: u32,
-    pub start: u32,
-    /// The IDs of its compute instances. They are read only for the record's own.
-    pub compute: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -14,10 +14,11 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use crate::metrics::call_labels;
+use crate::host::cdi;
 use crate::plugin::Plugin;
 use crate::record::ClaimUid;
-use crate::{cdi, prepare, storage};
+use crate::state::metrics::call_labels;
+use crate::{prepare, storage};
 
 /// The DRA protocol, with a client for tools that stand in for the kubelet.
 pub mod dra {
@@ -60,7 +61,7 @@ fn listen(path: &Path) -> anyhow::Result<(SocketFile, UnixListenerStream)> {
 pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     // A prepare that came before the first look at the GPUs would fail, and the kubelet is slow to retry.
     let _ = tokio::time::timeout(Duration::from_secs(30), plugin.scanned()).await;
-    let (mut starts, mut stops) = (plugin.yields.subscribe(), plugin.yields.subscribe());
+    let (mut starts, mut stops) = (plugin.yields_kubelet.subscribe(), plugin.yields_kubelet.subscribe());
     loop {
         starts.wait_for(|yields| *yields == Some(false)).await?;
         tokio::select! {

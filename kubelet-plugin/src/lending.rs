@@ -3,9 +3,8 @@
 //! `pods` follows what pods agree to, and enters their `terms` in the claims' records. A claim that can be suspended gets
 //! a `gate` when it is prepared. Each GPU that has such a claim has a `lender`, a thread that takes the steps which
 //! [`tessera_lending`] decides. It needs only the records, the gates and the driver, which it calls through a `helper`.
-//! The lenders and the rest of the plugin meet at the `board`.
+//! The lenders and the rest of the plugin meet at the [`Board`](crate::state::loans::Board).
 
-mod board;
 mod calls;
 mod gate;
 mod helper;
@@ -26,16 +25,15 @@ use k8s_openapi::jiff::Timestamp;
 use tessera_lending::{Gate, Intent};
 use tokio::time::sleep;
 
-pub use self::board::{Arrival, Board};
 pub use self::gate::remove_unless as remove_gates_unless;
 pub use self::helper::answer_checkpoint_calls;
 use self::lender::Lender;
 use crate::devices::Refusal;
-use crate::driver::Mount;
+use crate::host::cdi::Mount;
+use crate::host::selinux;
 use crate::plugin::Plugin;
-use crate::prepare::Found;
-use crate::record::{Lending, Record};
-use crate::selinux;
+use crate::record::{ClaimHistory, Lending, Record};
+use crate::state::loans::Arrival;
 
 const LOOK_FOR_GPUS_EVERY: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(10);
@@ -77,19 +75,19 @@ pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
 }
 
 /// What a claim that has no record starts with. `None` if its pod takes no part.
-pub async fn for_new_record(plugin: &Plugin, record: &Record, found: Found) -> Option<Lending> {
+pub async fn for_new_record(plugin: &Plugin, record: &Record, history: ClaimHistory) -> Option<Lending> {
     let terms = pods::terms_of_new(plugin, record).await;
     let had_gate = gate::exists(&plugin.settings, &record.uid);
     if !record.is_guest() && !terms.offers_gpu() && !had_gate {
         return None;
     }
     let can_have_gate = record.is_guest() || terms.objection.is_none();
-    let (has_gate, intent) = match found {
-        Found::Foreign if record.is_guest() => (true, Intent::Away),
+    let (has_gate, intent) = match history {
+        ClaimHistory::New if record.is_guest() => (true, Intent::Away),
         // Its record was lost, and its processes may be in any state.
         _ if had_gate => (true, Intent::Returning),
-        Found::Foreign => (can_have_gate && hindrance::of_claim(plugin, record).is_none(), Intent::Present),
-        Found::Ours => (record.is_guest(), Intent::Present),
+        ClaimHistory::New => (can_have_gate && hindrance::of_claim(plugin, record).is_none(), Intent::Present),
+        ClaimHistory::RecordLost => (record.is_guest(), Intent::Present),
     };
     let left_at = Timestamp::now().as_second();
     Some(Lending { has_gate, intent, left_at, command: terms.command.clone(), terms, ..Default::default() })

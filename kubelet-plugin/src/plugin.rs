@@ -1,46 +1,43 @@
-//! What the plugin's tasks share.
+//! Wiring: opens each part of the plugin's state, and answers the questions that need several parts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use k8s_openapi::api::core::v1::Event;
-use k8s_openapi::jiff::Timestamp;
-use kube::api::{Api, Patch, PatchParams};
 use parking_lot::Mutex;
 use tessera_api::device_id::Part;
-use tessera_api::event::PodEvent;
-use tessera_api::gpunode::{Check, Eviction, Gpu, Level};
-use tessera_api::names::{ANNOTATION_TOLD_AT, PLUGIN};
+use tessera_api::gpunode::Gpu;
 use tokio::sync::watch;
 
-use crate::activity::Tracker;
-use crate::container_files::Folders;
-use crate::driver::{Driver, NoDriver};
-use crate::health::Marks;
-use crate::inventory::Inventory;
-use crate::lending::Board;
-use crate::locks::Locks;
-use crate::metrics::Metrics;
-use crate::node_pods::NodePods;
-use crate::prepare::Leaving;
-use crate::record::{ClaimUid, Record, Store};
+use crate::host::cdi;
+use crate::host::container_files::Folders;
+use crate::host::loaded_driver::{Driver, NoDriver};
+use crate::record::{ClaimUid, Store};
 use crate::settings::{Options, Settings};
-use crate::usage;
-
-const EVICTION_LIFE: Duration = Duration::from_secs(300);
+use crate::state::activity::Tracker;
+use crate::state::check_results::CheckResults;
+use crate::state::deferred_releases::DeferredReleases;
+use crate::state::events::EventRecorder;
+use crate::state::evictions::Evictions;
+use crate::state::health::FaultMarks;
+use crate::state::inventory::Inventory;
+use crate::state::loans::Board;
+use crate::state::locks::Locks;
+use crate::state::metrics::Metrics;
+use crate::state::node_objects::NodeObjects;
+use crate::state::node_pods::NodePods;
+use crate::state::usage;
 
 pub struct Plugin {
     pub settings: Settings,
     pub options: Options,
     pub client: kube::Client,
     pub records: Store,
-    pub leaving: Leaving,
+    pub deferred_releases: DeferredReleases,
     pub locks: Locks,
-    pub marks: Marks,
+    pub fault_marks: FaultMarks,
     /// The driver, or why there is none.
     pub driver: Mutex<Result<Arc<Driver>, NoDriver>>,
     pub inventory: Mutex<Inventory>,
@@ -49,18 +46,16 @@ pub struct Plugin {
     /// Whether the kubelet has accepted the plugin.
     pub registered: watch::Sender<bool>,
     /// Whether it leaves the kubelet to NVIDIA's DRA driver, which has the same name. Unknown at first.
-    pub yields: watch::Sender<Option<bool>>,
-    /// The node's object and the ResourceSlices on it that another driver published, once they have been read.
-    pub surroundings: Mutex<crate::checks::Surroundings>,
-    /// The outcome of the checks of the node.
-    pub checks: Mutex<Vec<Check>>,
+    pub yields_kubelet: watch::Sender<Option<bool>>,
+    pub node_objects: Mutex<NodeObjects>,
+    pub checks: CheckResults,
     pub activity: Tracker,
     pub loans: Board,
     pub pods: NodePods,
     pub usage: usage::Counters,
     pub metrics: Metrics,
-    evictions: Mutex<BTreeMap<ClaimUid, (Eviction, Instant)>>,
-    runtime: tokio::runtime::Handle,
+    pub events: EventRecorder,
+    pub evictions: Evictions,
     /// Locked for as long as this process owns the records.
     _owner: File,
 }
@@ -74,27 +69,28 @@ impl Plugin {
         }
         let owner = File::create(state.join("tessera.lock"))?;
         owner.try_lock().context("another Tessera plugin is running on this node")?;
+        let changed = watch::Sender::new(());
         let plugin = Plugin {
-            client,
             records: Store::open(state.join("claims"))?,
-            leaving: Leaving::default(),
+            deferred_releases: DeferredReleases::default(),
             locks: Locks::default(),
-            marks: Marks::open(state.join("health.json")),
+            fault_marks: FaultMarks::open(state.join("health.json")),
             driver: Mutex::new(Err(NoDriver::Unavailable("the plugin is starting".into()))),
             inventory: Mutex::default(),
-            changed: watch::Sender::new(()),
             registered: watch::Sender::new(false),
-            yields: watch::Sender::new(None),
-            surroundings: Mutex::default(),
-            checks: Mutex::default(),
+            yields_kubelet: watch::Sender::new(None),
+            node_objects: Mutex::default(),
+            checks: CheckResults::default(),
             activity: Tracker::open(settings.host.run_dir.join("activity.json")),
             loans: Board::open(settings.host.run_dir.join("lending.json")),
             pods: NodePods::default(),
             usage: usage::Counters::open(settings.host.run_dir.join("usage.json")),
             metrics: Metrics::default(),
-            evictions: Mutex::default(),
-            runtime: tokio::runtime::Handle::current(),
+            events: EventRecorder::new(client.clone()),
+            evictions: Evictions::new(changed.clone()),
             _owner: owner,
+            changed,
+            client,
             settings,
             options,
         };
@@ -150,78 +146,20 @@ impl Plugin {
 
     /// The claims that have no record, though a damaged one or a spec shows that they were prepared here.
     pub fn lost_records(&self) -> BTreeSet<ClaimUid> {
-        let known = crate::cdi::claims(&self.settings.cdi_dir).into_iter().chain(self.records.damaged());
+        let known = cdi::claims(&self.settings.cdi_dir).into_iter().chain(self.records.damaged());
         known.filter(|uid| self.records.get(uid).is_none()).collect()
     }
 
     /// Why `gpu` takes no new work, if it does not.
     pub fn unhealthy(&self, gpu: &str) -> Option<String> {
-        self.marks.get(gpu).map(|mark| mark.reason).or_else(|| self.inventory.lock().gpus.get(gpu)?.trouble.clone())
+        self.fault_marks
+            .get(gpu)
+            .map(|mark| mark.reason)
+            .or_else(|| self.inventory.lock().gpus.get(gpu)?.trouble.clone())
     }
 
     /// Whether `gpu` is away from NVIDIA's driver for a virtual machine, or on its way there or back.
     pub fn is_passed_through(&self, gpu: &str) -> bool {
         self.records.all().iter().any(|record| record.held_on(gpu).any(|device| device.id.part == Part::Vfio))
-    }
-
-    /// The failed check for which the node takes no new work, if there is one.
-    pub fn blocker(&self) -> Option<Check> {
-        self.checks.lock().iter().find(|check| check.level == Level::Error).cloned()
-    }
-
-    /// Leaves a warning on each of the claim's pods, in the background.
-    pub fn warn_pods(&self, record: &Record, reason: &'static str, message: &str) {
-        self.tell_pods(record, true, reason, message);
-    }
-
-    /// Leaves an event on each of the claim's pods, in the background.
-    pub fn tell_pods(&self, record: &Record, warning: bool, reason: &'static str, message: &str) {
-        if warning {
-            tracing::warn!(claim = record.name, namespace = record.namespace, reason, "{message}");
-        } else {
-            tracing::info!(claim = record.name, namespace = record.namespace, reason, "{message}");
-        }
-        for pod in &record.pods {
-            let namespace = record.namespace.clone();
-            let api: Api<Event> = Api::namespaced(self.client.clone(), &namespace);
-            let notice =
-                PodEvent { namespace, pod: pod.clone(), warning, reason, message: message.into(), obstacle: None };
-            let now = Timestamp::now();
-            let mut event = notice.event(PLUGIN, now);
-            // An event's own times are in seconds, and `kubectl gpu suspend` must see a repeated answer as a new one.
-            event.metadata.annotations.get_or_insert_default().insert(ANNOTATION_TOLD_AT.into(), now.to_string());
-            self.runtime.spawn(async move {
-                let name = event.metadata.name.as_deref().unwrap_or_default();
-                if let Err(error) = api.patch(name, &PatchParams::apply(PLUGIN).force(), &Patch::Apply(&event)).await {
-                    tracing::warn!("writing an event: {error}");
-                }
-            });
-        }
-    }
-
-    /// Asks the controller to evict the claim's pods.
-    pub fn request_eviction(&self, record: &Record, message: &str, blocked_by: Option<&ClaimUid>) {
-        let eviction = Eviction {
-            namespace: record.namespace.clone(),
-            claim_uid: record.uid.to_string(),
-            pods: record.pods.clone(),
-            message: message.into(),
-            blocked_by_uid: blocked_by.map(ToString::to_string),
-        };
-        self.evictions.lock().insert(record.uid.clone(), (eviction, Instant::now()));
-        self.changed.send_replace(());
-    }
-
-    /// Takes back a request for eviction, if there is one.
-    pub fn withdraw_eviction(&self, uid: &ClaimUid) {
-        self.evictions.lock().remove(uid);
-        self.changed.send_replace(());
-    }
-
-    /// The requests for eviction that still stand.
-    pub fn evictions(&self) -> Vec<Eviction> {
-        let mut evictions = self.evictions.lock();
-        evictions.retain(|_, (_, since)| since.elapsed() < EVICTION_LIFE);
-        evictions.values().map(|(eviction, _)| eviction.clone()).collect()
     }
 }

@@ -1,13 +1,13 @@
 //! Prepare and unprepare.
 //!
 //! `wanted` turns a claim into a record. `plan` turns that and the node's state into steps, `apply` carries them out, and
-//! `edits` writes the spec. `job` does these in order under the GPUs' locks, which this file takes. `leaving`
+//! `edits` writes the spec. `job` does these in order under the GPUs' locks, which this file takes. `deferred`
 //! puts an unprepare off while a container has the claim.
 
 mod apply;
+mod deferred;
 mod edits;
 mod job;
-mod leaving;
 mod plan;
 mod wanted;
 
@@ -18,34 +18,26 @@ use anyhow::{Context, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use tessera_api::device_id::Part;
 
+pub use self::deferred::{release_if_unused, unprepare_once_unused};
 pub use self::edits::SIZE_VARIABLE;
 use self::job::Job;
-pub use self::leaving::{Leaving, release_if_unused, unprepare_once_unused};
 pub use self::wanted::pods_of;
 #[cfg(test)]
 pub use self::wanted::tests::planned;
-use crate::checks::forget_nvidias_claim;
 use crate::devices::Refusal;
-use crate::driver::Sysfs;
-use crate::locks::Held;
+use crate::host::cdi;
+use crate::host::driver::Sysfs;
+use crate::host::vm::passthrough;
+use crate::lending;
 use crate::plugin::Plugin;
-use crate::record::{ClaimUid, Record, Store, Vm};
-use crate::vm::passthrough;
-use crate::{cdi, lending};
+use crate::record::{ClaimHistory, ClaimUid, Record, Store, Vm};
+use crate::state::locks::Held;
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
 const READ_LIMIT: Duration = Duration::from_secs(8);
 const NOT_UNDONE: &str = "an earlier claim's work on this GPU could not be undone yet";
-
-/// Whose the MIG instances are that stand where a claim without a record wants its slices.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Found {
-    Foreign,
-    /// The claim was prepared before, and its record was lost.
-    Ours,
-}
 
 /// A GPU changes its kernel driver with NVML shut down, which concerns every GPU of the node.
 fn gpus_to_lock(plugin: &Plugin, record: &Record) -> Vec<String> {
@@ -78,8 +70,8 @@ pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &Cl
         done.await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     };
     let (claim, ()) = tokio::join!(read_claim(plugin, namespace, name, uid), with_records(Store::make_blank));
-    let found = if plugin.records.was_damaged(uid) { Found::Ours } else { Found::Foreign };
-    let result = async { prepare_claim(plugin, &claim?, found).await }.await;
+    let history = if plugin.records.was_damaged(uid) { ClaimHistory::RecordLost } else { ClaimHistory::New };
+    let result = async { prepare_claim(plugin, &claim?, history).await }.await;
     if result.is_err() {
         with_records(Store::discard_blank).await;
     }
@@ -87,15 +79,19 @@ pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &Cl
 }
 
 /// As [`prepare`], for a claim that has been read.
-pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: Found) -> anyhow::Result<Record> {
+pub async fn prepare_claim(
+    plugin: &Arc<Plugin>,
+    claim: &ResourceClaim,
+    history: ClaimHistory,
+) -> anyhow::Result<Record> {
     plugin.driver()?;
     let mut wanted = wanted::record(claim, &plugin.settings, &plugin.options, &plugin.inventory.lock())?;
     let is_new = plugin.records.get(&wanted.uid).is_none();
     if is_new {
-        wanted.lending = lending::for_new_record(plugin, &wanted, found).await;
+        wanted.lending = lending::for_new_record(plugin, &wanted, history).await;
     }
     let _arrival =
-        if is_new && found == Found::Foreign { Some(lending::make_way(plugin, &wanted).await?) } else { None };
+        if is_new && history == ClaimHistory::New { Some(lending::make_way(plugin, &wanted).await?) } else { None };
     // A change between containers and a virtual machine takes other locks than the claim's own.
     for other in plugin.records.all().iter().filter(|it| it.releasing && (it.is_for_vm() || wanted.is_for_vm())) {
         if other.gpus().iter().any(|gpu| wanted.gpus().contains(gpu)) {
@@ -103,11 +99,11 @@ pub async fn prepare_claim(plugin: &Arc<Plugin>, claim: &ResourceClaim, found: F
         }
     }
     let (shared, record) = (plugin.clone(), wanted.clone());
-    let work = move |held: &mut Held| Job::new(&shared, held).prepare(record, found);
+    let work = move |held: &mut Held| Job::new(&shared, held).prepare(record, history);
     let result = plugin.locks.run(&gpus_to_lock(plugin, &wanted), PREPARE_LIMIT, work).await;
     match result.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
-        Ok(_) => plugin.withdraw_eviction(&wanted.uid),
-        Err(Some(refusal)) => plugin.request_eviction(&wanted, &refusal.message, refusal.blocked_by.as_ref()),
+        Ok(_) => plugin.evictions.withdraw(&wanted.uid),
+        Err(Some(refusal)) => plugin.evictions.request(&wanted, &refusal.message, refusal.blocked_by.as_ref()),
         Err(None) => {}
     }
     result
@@ -139,8 +135,8 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     let forget = move || {
         // The record goes first, so that a repair that is under way removes the spec if it writes it again.
         let unfinished = shared.records.release(&claim)?;
-        shared.leaving.remove(&claim);
-        forget_nvidias_claim(&shared.settings.cdi_dir, &claim)?;
+        shared.deferred_releases.remove(&claim);
+        cdi::remove_nvidias_spec(&shared.settings.cdi_dir, &claim)?;
         cdi::remove(&shared.settings.cdi_dir, &claim).map(|()| unfinished)
     };
     if let Some(record) = tokio::task::spawn_blocking(forget).await??
@@ -148,7 +144,7 @@ pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<(
     {
         tracing::warn!("undoing the claim's work will be retried: {error:#}");
     }
-    plugin.withdraw_eviction(uid);
+    plugin.evictions.withdraw(uid);
     plugin.loans.wake();
     Ok(())
 }

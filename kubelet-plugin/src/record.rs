@@ -55,6 +55,15 @@ impl std::fmt::Display for ClaimUid {
     }
 }
 
+/// Why a claim that is being prepared has no record.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClaimHistory {
+    /// It is new on this node, so a MIG instance that stands where it wants its slice is someone else's.
+    New,
+    /// It was prepared before, and its record was lost.
+    RecordLost,
+}
+
 /// What one claim should have on this node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

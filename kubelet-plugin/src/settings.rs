@@ -7,8 +7,6 @@ use clap::{Args, ValueEnum};
 use tessera_api::accounting::LabelKey;
 use tessera_api::gpunode::Use;
 
-use crate::driver::Extra;
-
 const OCCUPIED_MIB: u32 = 1024;
 const MAX_RETURN_SECONDS: u64 = 15;
 const MAX_SUSPEND_SECONDS: u64 = 1800;
@@ -117,6 +115,19 @@ pub struct Options {
     /// Count the use of GPUs by these labels of pods or their namespaces. For this the plugin reads both.
     #[arg(long, value_delimiter = ',', value_name = "KEY")]
     pub(crate) usage_labels: Vec<LabelKey>,
+}
+
+/// Devices of another kernel module, which containers get only on request.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(crate) enum Extra {
+    /// GPUDirect Storage
+    #[value(name = "GDS")]
+    Gds,
+    #[value(name = "GDRCopy")]
+    GdrCopy,
+    /// The InfiniBand nodes of Mellanox's driver
+    #[value(name = "MOFED")]
+    Mofed,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]

@@ -7,12 +7,12 @@ use tessera_api::device_id::Part;
 use tessera_api::gpunode;
 
 use super::{GpuState, NodeState, Refusal};
-use crate::driver::Unsupported;
-use crate::locks::Held;
-use crate::mps::{self, Daemon};
-use crate::nvml;
+use crate::host::driver::Unsupported;
+use crate::host::mps::{self, Daemon};
+use crate::host::nvml;
 use crate::plugin::Plugin;
 use crate::record::{Device, GpuSettings, Record};
+use crate::state::locks::Held;
 
 /// Runs `work` with what is known of a GPU, and the GPU itself.
 pub fn with_gpu<T>(

@@ -9,12 +9,12 @@ use anyhow::{Context, bail, ensure};
 use tessera_api::device_id::Part;
 
 use super::{MachineState, NodeState, Refusal};
-use crate::driver::{Nodes, Root, Sysfs};
-use crate::locks::Held;
+use crate::host::driver::{Nodes, Root, Sysfs};
+use crate::host::processes::holder_of;
+use crate::host::vm::{passthrough, vgpu};
 use crate::plugin::Plugin;
-use crate::processes::holder_of;
 use crate::record::{Device, Record, Vm};
-use crate::vm::{passthrough, vgpu};
+use crate::state::locks::Held;
 
 /// How long another process may take to close a GPU.
 const HOLDER_LIMIT: Duration = Duration::from_secs(5);

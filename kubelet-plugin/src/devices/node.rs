@@ -3,10 +3,10 @@
 use anyhow::{Context, ensure};
 
 use super::{Devices, NodeState, Step, containers, machines};
-use crate::locks::Held;
-use crate::mps;
+use crate::host::mps;
 use crate::plugin::Plugin;
 use crate::record::Record;
+use crate::state::locks::Held;
 
 pub struct Node<'a> {
     pub plugin: &'a Plugin,

@@ -14,8 +14,8 @@ use rustix::io::Errno;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 use tessera_lending::Gate;
 
-use crate::container_files::VIEW;
-use crate::driver::Mount;
+use crate::host::cdi::Mount;
+use crate::host::container_files::VIEW;
 use crate::record::ClaimUid;
 use crate::settings::Settings;
 use crate::storage;

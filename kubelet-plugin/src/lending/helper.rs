@@ -9,7 +9,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tessera_lending::{Call, State};
 
-use crate::cuda::checkpoint::Checkpoints;
+use crate::host::cuda::checkpoint::Checkpoints;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Answer {

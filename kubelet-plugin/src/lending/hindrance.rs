@@ -7,11 +7,11 @@ use tessera_api::lending::FIRST_DRIVER;
 use tessera_lending::{Call, Pace};
 
 use super::gate::{MANAGED, Meter, SHARED, UNGUARDED};
-use crate::cuda::checkpoint::{NOT_READY, NOT_SUPPORTED};
-use crate::inventory::Inventory;
-use crate::nvml::{COMPUTE_DEFAULT, Virtualization};
+use crate::host::cuda::checkpoint::{NOT_READY, NOT_SUPPORTED};
+use crate::host::nvml::{COMPUTE_DEFAULT, Virtualization};
 use crate::plugin::Plugin;
 use crate::record::Record;
+use crate::state::inventory::Inventory;
 
 fn of_devices(record: &Record, driver_release: u32) -> Option<String> {
     let reason = match record.devices.as_slice() {
@@ -110,8 +110,8 @@ pub fn of_refusal(call: Call, status: u32) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::tests::h100;
     use crate::prepare::planned;
+    use crate::state::inventory::tests::h100;
 
     fn says(hindrance: Option<String>, words: &str) -> bool {
         hindrance.is_some_and(|reason| reason.contains(words))

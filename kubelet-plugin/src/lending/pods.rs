@@ -9,9 +9,9 @@ use kube::Api;
 use tokio::time::{sleep, timeout};
 
 use super::terms;
-use crate::node_pods::Caches;
 use crate::plugin::Plugin;
 use crate::record::{Record, Terms};
+use crate::state::node_pods::Caches;
 
 const READ_LIMIT: Duration = Duration::from_secs(3);
 /// A burst of changes is taken in as one.

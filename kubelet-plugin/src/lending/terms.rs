@@ -7,8 +7,8 @@ use tessera_api::lending::{Departure, allows_guests, parse_suspend_after};
 use tessera_api::names::{ANNOTATION_COMMAND, ANNOTATION_OPPORTUNISTIC, ANNOTATION_SUSPEND_AFTER};
 use tessera_api::quantity::Quantity;
 
-use crate::node_pods::claims_of;
 use crate::record::{Allowance, Terms};
+use crate::state::node_pods::claims_of;
 
 const LONGEST_COMMAND: usize = 80;
 

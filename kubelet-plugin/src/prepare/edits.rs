@@ -3,14 +3,15 @@
 use anyhow::{Context, bail};
 use tessera_api::device_id::{Part, Share, Strategy};
 
-use crate::cdi::{self, Edits};
-use crate::container_files::{accounts, marks};
 use crate::devices::NodeState;
-use crate::driver::{Mount, Nodes, Root, Sysfs};
+use crate::host::cdi::{self, Edits, Mount};
+use crate::host::container_files::{accounts, marks};
+use crate::host::driver::{Nodes, Root, Sysfs};
+use crate::host::mps;
+use crate::host::vm::{Handover, metadata, vgpu};
+use crate::lending;
 use crate::plugin::Plugin;
 use crate::record::{Device, Record};
-use crate::vm::{Handover, metadata, vgpu};
-use crate::{lending, mps};
 
 /// Has the size of a container's share.
 pub const SIZE_VARIABLE: &str = "TESSERA_GPU_MEMORY_MIB";
@@ -107,13 +108,13 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
     Ok((Edits::bare(&record.uid, marks::path(&plugin.settings, &record.uid)), devices))
 }
 
-/// A claim that is leaving or released has no spec, nor has a guest that has been ended. Either can happen meanwhile.
+/// A claim that the kubelet has unprepared has no spec, nor has a guest that has been ended. Either can happen meanwhile.
 pub fn write_spec(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<()> {
     let (common, devices) =
         if record.is_for_vm() { for_machine(plugin, record) } else { for_containers(plugin, record, state) }?;
     let (folder, uid) = (&plugin.settings.cdi_dir, &record.uid);
     let is_usable = || {
-        !plugin.leaving.contains(uid)
+        !plugin.deferred_releases.contains(uid)
             && plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none())
     };
     if is_usable() {

@@ -8,14 +8,15 @@ use tessera_api::gpunode::Gpu;
 
 use super::apply::{Applier, FailedStep, Origin, Patience};
 use super::plan::TimeSlices;
-use super::{Found, edits, wanted};
+use super::{edits, wanted};
 use crate::devices::{Node, Refusal};
-use crate::inventory::FailedRelease;
-use crate::locks::Held;
+use crate::host::cdi;
+use crate::host::vm::metadata;
+use crate::lending;
 use crate::plugin::Plugin;
-use crate::record::Record;
-use crate::vm::metadata;
-use crate::{cdi, lending};
+use crate::record::{ClaimHistory, Record};
+use crate::state::inventory::FailedRelease;
+use crate::state::locks::Held;
 
 pub struct Job<'a> {
     plugin: &'a Plugin,
@@ -23,13 +24,13 @@ pub struct Job<'a> {
 }
 
 /// Refuses a claim that overlaps a prepared one, and new work on a sick GPU or a node that failed a check.
-fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, found: Found) -> anyhow::Result<()> {
+fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, history: ClaimHistory) -> anyhow::Result<()> {
     wanted::check_overlap(record, gpu, &plugin.records.all())?;
-    if found == Found::Foreign && record.held_on(&gpu.name).next().is_some() {
-        if let Some(mark) = plugin.marks.get(&gpu.name) {
+    if history == ClaimHistory::New && record.held_on(&gpu.name).next().is_some() {
+        if let Some(mark) = plugin.fault_marks.get(&gpu.name) {
             bail!(Refusal::new(format!("{} is unhealthy: {}", gpu.name, mark.reason)));
         }
-        if let Some(check) = plugin.blocker() {
+        if let Some(check) = plugin.checks.blocker() {
             bail!(Refusal::new(check.message));
         }
     }
@@ -43,7 +44,7 @@ impl<'a> Job<'a> {
     }
 
     /// Prepares a claim. If it is new here and a step fails, the earlier steps are undone.
-    pub fn prepare(&mut self, mut record: Record, found: Found) -> anyhow::Result<Record> {
+    pub fn prepare(&mut self, mut record: Record, history: ClaimHistory) -> anyhow::Result<Record> {
         let gpus = record.gpus();
         for other in self.plugin.records.all().iter().filter(|other| other.releasing && !other.is_for_vm()) {
             if other.gpus().iter().all(|gpu| gpus.contains(gpu))
@@ -62,7 +63,7 @@ impl<'a> Job<'a> {
             if let Some(ending) = stored.ending() {
                 bail!(Refusal::new(ending.into()));
             }
-            self.plugin.leaving.remove(&record.uid);
+            self.plugin.deferred_releases.remove(&record.uid);
             let repaired = self.repair(Record { pods: record.pods, ..Record::clone(&stored) })?;
             ensure!(
                 self.plugin.records.is_live(&repaired.uid),
@@ -70,11 +71,11 @@ impl<'a> Job<'a> {
             );
             return Ok(repaired);
         }
-        self.plugin.leaving.remove(&record.uid);
+        self.plugin.deferred_releases.remove(&record.uid);
         let known = gpus.iter().map(|name| self.plugin.known_gpu(name)).collect::<anyhow::Result<Vec<_>>>()?;
-        known.iter().try_for_each(|gpu| admit(self.plugin, &record, gpu, found))?;
+        known.iter().try_for_each(|gpu| admit(self.plugin, &record, gpu, history))?;
         lending::enter(self.plugin, &mut record)?;
-        if found == Found::Ours {
+        if history == ClaimHistory::RecordLost {
             return self.converge(record, Origin::Rebuilt);
         }
         let uid = record.uid.clone();
@@ -98,7 +99,10 @@ impl<'a> Job<'a> {
         let converged = self.applier.converge(record, origin)?;
         let record = converged.record;
         self.plugin.inventory.lock().converged.insert(record.uid.clone());
-        converged.replacements.iter().for_each(|message| self.plugin.warn_pods(&record, "GpuReplaced", message));
+        converged
+            .replacements
+            .iter()
+            .for_each(|message| self.plugin.events.record_warning(&record, "GpuReplaced", message));
         edits::write_spec(self.plugin, &record, &converged.state)?;
         Ok(record)
     }

@@ -7,7 +7,7 @@ use tessera_api::device_id::Part;
 use tessera_api::gpunode::Gpu;
 
 use crate::devices::{GpuState, MachineState, NodeState, Refusal, Step};
-use crate::nvml::COMPUTE_DEFAULT;
+use crate::host::nvml::COMPUTE_DEFAULT;
 use crate::record::{GpuSettings, Record};
 
 /// What the driver starts with.

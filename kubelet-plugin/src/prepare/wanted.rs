@@ -17,10 +17,10 @@ use tessera_api::usage::Usage;
 use tessera_api::{legacy, one_line};
 
 use crate::devices::Refusal;
-use crate::inventory::Inventory;
-use crate::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
+use crate::host::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
 use crate::record::{ClaimUid, Device, GpuSettings, Mps, Record, VERSION, Vm};
 use crate::settings::{Options, Settings};
+use crate::state::inventory::Inventory;
 
 /// The pods that have reserved the claim.
 pub fn pods_of(claim: &ResourceClaim) -> Vec<PodRef> {
@@ -218,7 +218,7 @@ pub mod tests {
     use tessera_api::fixtures;
 
     use super::*;
-    use crate::inventory::tests::h100;
+    use crate::state::inventory::tests::h100;
 
     fn claim(digit: char, namespace: &str, part: &str, admin: bool) -> Value {
         let device = format!("gpu-0000-10-00-0{part}");

@@ -10,11 +10,11 @@ use tessera_lending::{Call, Ending, Intent, Role, Side, State, Step};
 use super::assess::Assessment;
 use super::sight::{Member, Sight};
 use super::{Lender, Pending, tell};
-use crate::cuda::checkpoint::{NOT_INITIALIZED, NOT_READY, OUT_OF_MEMORY};
+use crate::host::cuda::checkpoint::{NOT_INITIALIZED, NOT_READY, OUT_OF_MEMORY};
+use crate::host::{cdi, processes};
 use crate::lending::helper::{Answer, Helper};
 use crate::lending::{gate, hindrance};
 use crate::record::{ClaimUid, Lending};
-use crate::{cdi, processes};
 
 const MOST_SPARE_BYTES: u64 = 256 << 20;
 /// A call may take this long, and four times what its move should.
@@ -79,7 +79,7 @@ impl Lender {
             Step::KillGuest => sight.guest.iter().try_for_each(|guest| self.kill(guest))?,
             Step::KillFailed(pid) => {
                 for member in sight.members().filter(|member| member.pids().any(|own| own == pid)) {
-                    self.plugin.warn_pods(&member.record, "GpuStateLost", tell::STATE_LOST);
+                    self.plugin.events.record_warning(&member.record, "GpuStateLost", tell::STATE_LOST);
                 }
                 processes::kill(&[pid])?;
                 std::thread::sleep(RETRY_AFTER);
@@ -114,7 +114,7 @@ impl Lender {
     fn end(&mut self, guest: &Member, ending: Ending, assessment: &Assessment) {
         let uid = &guest.record.uid;
         let message = tell::why_ended(ending, assessment.hindrances.get(uid), &assessment.situation.limits);
-        self.plugin.warn_pods(&guest.record, "GpuLoanEnded", &format!("The pod is evicted: {message}."));
+        self.plugin.events.record_warning(&guest.record, "GpuLoanEnded", &format!("The pod is evicted: {message}."));
         self.plugin.metrics.guests_ended.inc();
         let recorded = self.plugin.records.change_lending(uid, |lending| {
             lending.intent = Intent::Ended;

@@ -8,10 +8,10 @@ use tessera_lending::{Call, Ending, Intent, Limits, Process, Role, Side, Situati
 
 use super::Lender;
 use super::sight::{Member, Sight};
-use crate::lending::board::Requests;
+use crate::host::processes;
 use crate::lending::{hindrance, ram};
-use crate::processes;
 use crate::record::ClaimUid;
+use crate::state::loans::Requests;
 
 /// How long the threads that waited at a gate may take to notice that it has opened.
 const WAKING: Duration = Duration::from_millis(250);

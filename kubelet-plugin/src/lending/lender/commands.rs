@@ -25,7 +25,11 @@ fn read(record: &Record, lending: &Lending, text: &str) -> Result<Command, Strin
 
 impl Lender {
     fn refuse_command(&self, record: &Record, reason: &str) {
-        self.plugin.warn_pods(record, EVENT_REFUSED, &format!("The command was not carried out: {reason}."));
+        self.plugin.events.record_warning(
+            record,
+            EVENT_REFUSED,
+            &format!("The command was not carried out: {reason}."),
+        );
     }
 
     pub(super) fn take_up_commands(&mut self) -> anyhow::Result<()> {
@@ -43,7 +47,7 @@ impl Lender {
                 Some(Ok(Command::Resume)) => {
                     self.memo(&record.uid).watched_from = Instant::now();
                     if lending.intent == Intent::Present {
-                        self.plugin.tell_pods(&record, false, EVENT_RESTORED, "The pod has its GPU.");
+                        self.plugin.events.record_normal(&record, EVENT_RESTORED, "The pod has its GPU.");
                     }
                 }
                 // If it is suspended already, it is told so again.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use tessera_lending::{Gate, Intent, Role};
 
+use crate::host::processes;
 use crate::lending::gate::{self, Meter};
 use crate::plugin::Plugin;
-use crate::processes;
 use crate::record::{Lending, Record};
 
 /// A display server's few MiB do not count.

@@ -9,8 +9,8 @@ use tessera_lending::{Ending, Gate, Intent, Limits, Role, Side, Situation, State
 use super::Lender;
 use super::assess::Assessment;
 use super::sight::{Member, Sight};
-use crate::lending::board::{Posting, Requests};
 use crate::lending::ram;
+use crate::state::loans::{Posting, Requests};
 
 pub const REBOOTED: &str = "its node has restarted, which ends every loan";
 pub const STATE_LOST: &str = "The driver could not restore one of the pod's processes, and what that had on the GPU is lost. \
@@ -97,7 +97,7 @@ impl Lender {
                 "The pod called CUDA while it was suspended, and waited {:.1} s for its GPU.",
                 wait.as_secs_f64()
             );
-            self.plugin.tell_pods(&owner.record, false, "GpuReturned", &message);
+            self.plugin.events.record_normal(&owner.record, "GpuReturned", &message);
         }
     }
 
@@ -116,7 +116,10 @@ impl Lender {
                 suspended.map(|process| process.bytes).sum::<u64>() >> 20,
                 sight.free_bytes >> 20
             );
-            sight.owners.iter().for_each(|owner| self.plugin.warn_pods(&owner.record, "GpuReturnDelayed", &message));
+            sight
+                .owners
+                .iter()
+                .for_each(|owner| self.plugin.events.record_warning(&owner.record, "GpuReturnDelayed", &message));
         }
         self.has_told_of_delay = late.is_some() || (self.has_told_of_delay && self.waiting_since.is_some());
     }
@@ -128,7 +131,7 @@ impl Lender {
             && before != standing
             && let Some((reason, message)) = news(member.role(), before, standing)
         {
-            plugin.tell_pods(&member.record, false, reason, message);
+            plugin.events.record_normal(&member.record, reason, message);
         }
         if let Some(hindrance) = hindrance
             && memo.hindrance.as_ref() != Some(hindrance)
@@ -140,13 +143,13 @@ impl Lender {
                     ("GpuNotSuspendable", "The pod will be evicted, not suspended, when its GPU's owner returns")
                 }
             };
-            plugin.warn_pods(&member.record, reason, &format!("{outcome}: {hindrance}."));
+            plugin.events.record_warning(&member.record, reason, &format!("{outcome}: {hindrance}."));
         }
         if let Some(ending) = &member.lending.ending
             && memo.eviction_asked_at.is_none_or(|asked| asked.elapsed() > ASK_FOR_EVICTION_EVERY)
         {
             memo.eviction_asked_at = Some(Instant::now());
-            plugin.request_eviction(&member.record, ending, None);
+            plugin.evictions.request(&member.record, ending, None);
         }
     }
 

@@ -8,8 +8,8 @@ use proptest::test_runner::RngSeed;
 use tessera_api::fixtures;
 
 use super::*;
-use crate::devices::{GpuState, Slice};
-use crate::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE};
+use crate::devices::GpuState;
+use crate::host::nvml::{COMPUTE_DEFAULT, COMPUTE_EXCLUSIVE, Slice};
 use crate::prepare::wanted::check_overlap;
 use crate::prepare::wanted::tests::planned;
 

@@ -40,28 +40,33 @@ const HEALTH_EVERY: Duration = Duration::from_secs(10);
 const CHECK_SOCKETS_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-struct Service(Arc<Plugin>);
+struct Service {
+    plugin: Arc<Plugin>,
+}
 
 /// A socket's file, removed on drop so that the kubelet sees the plugin go.
-struct SocketFile(PathBuf);
+struct SocketFile {
+    path: PathBuf,
+}
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = storage::remove(&self.0);
+        let _ = storage::remove(&self.path);
     }
 }
 
 fn listen(path: &Path) -> anyhow::Result<(SocketFile, UnixListenerStream)> {
     storage::remove(path)?;
     let listener = tokio::net::UnixListener::bind(path).with_context(|| format!("listening on {}", path.display()))?;
-    Ok((SocketFile(path.into()), UnixListenerStream::new(listener)))
+    Ok((SocketFile { path: path.into() }, UnixListenerStream::new(listener)))
 }
 
-/// Serves the kubelet, unless and until NVIDIA's DRA driver does. The kubelet would send its claims here.
+/// Serves the kubelet while NVIDIA's DRA driver does not. Both have one name, so the kubelet would send its claims here.
 pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     // A prepare that came before the first look at the GPUs would fail, and the kubelet is slow to retry.
     let _ = tokio::time::timeout(Duration::from_secs(30), plugin.scanned()).await;
-    let (mut starts, mut stops) = (plugin.yields_kubelet.subscribe(), plugin.yields_kubelet.subscribe());
+    let mut starts = plugin.yields_kubelet.subscribe();
+    let mut stops = plugin.yields_kubelet.subscribe();
     loop {
         starts.wait_for(|yields| *yields == Some(false)).await?;
         tokio::select! {
@@ -73,7 +78,7 @@ pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
 }
 
 async fn until_one_is_gone(files: [&SocketFile; 2]) {
-    while files.iter().all(|file| file.0.exists()) {
+    while files.iter().all(|file| file.path.exists()) {
         tokio::time::sleep(CHECK_SOCKETS_EVERY).await;
     }
     tracing::warn!("a socket's file was removed, so the plugin registers again");
@@ -81,7 +86,7 @@ async fn until_one_is_gone(files: [&SocketFile; 2]) {
 
 /// Returns if a socket's file is removed, as by a plugin that ends after this one has started.
 async fn register(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
-    let service = Service(plugin.clone());
+    let service = Service { plugin: plugin.clone() };
     let (dra_file, dra) = listen(&plugin.settings.state_dir().join(SOCKET))?;
     // The kubelet sends the escaped path as the HTTP/2 authority, which h2 accepts only as user info, before an `@`.
     let (registry_file, registry) =
@@ -110,7 +115,7 @@ impl registration::registration_server::Registration for Service {
         Ok(Response::new(registration::PluginInfo {
             r#type: "DRAPlugin".into(),
             name: DRIVER.into(),
-            endpoint: self.0.settings.state_dir().join(SOCKET).display().to_string(),
+            endpoint: self.plugin.settings.state_dir().join(SOCKET).display().to_string(),
             supported_versions: vec!["v1.DRAPlugin".into(), "v1alpha1.DRAResourceHealth".into()],
         }))
     }
@@ -119,13 +124,13 @@ impl registration::registration_server::Registration for Service {
         &self,
         request: Request<registration::RegistrationStatus>,
     ) -> Result<Response<registration::RegistrationStatusResponse>, Status> {
-        match request.into_inner() {
-            status if status.plugin_registered => {
-                self.0.registered.send_replace(true);
-                self.0.changed.send_replace(());
-                tracing::info!("registered with the kubelet");
-            }
-            status => tracing::error!("the kubelet refused the plugin: {}", status.error),
+        let status = request.into_inner();
+        if status.plugin_registered {
+            self.plugin.registered.send_replace(true);
+            self.plugin.changed.send_replace(());
+            tracing::info!("registered with the kubelet");
+        } else {
+            tracing::error!("the kubelet refused the plugin: {}", status.error);
         }
         Ok(Response::new(registration::RegistrationStatusResponse {}))
     }
@@ -158,39 +163,41 @@ async fn for_claim<T: Default>(
 impl Service {
     async fn prepare(&self, claim: dra::Claim) -> (String, dra::NodePrepareResourceResponse) {
         let work = async |uid| {
-            let record = prepare::prepare(&self.0, &claim.namespace, &claim.name, &uid).await?;
+            let record = prepare::prepare(&self.plugin, &claim.namespace, &claim.name, &uid).await?;
             let devices = record.devices.iter().enumerate().map(|(index, device)| dra::Device {
                 request_names: vec![device.request.clone()],
-                pool_name: self.0.settings.node.clone(),
+                pool_name: self.plugin.settings.node.clone(),
                 device_name: device.id.to_string(),
                 cdi_device_ids: vec![cdi::device_id(&uid, index)],
             });
             Ok(devices.collect())
         };
-        let (devices, error) = for_claim(&self.0, "prepare", &claim, work).await;
+        let (devices, error) = for_claim(&self.plugin, "prepare", &claim, work).await;
         (claim.uid, dra::NodePrepareResourceResponse { devices, error })
     }
 
     async fn unprepare(&self, claim: dra::Claim) -> (String, dra::NodeUnprepareResourceResponse) {
-        let ((), error) =
-            for_claim(&self.0, "unprepare", &claim, async |uid| prepare::unprepare_once_unused(&self.0, &uid).await)
-                .await;
+        let ((), error) = for_claim(&self.plugin, "unprepare", &claim, async |uid| {
+            prepare::unprepare_once_unused(&self.plugin, &uid).await
+        })
+        .await;
         (claim.uid, dra::NodeUnprepareResourceResponse { error })
     }
 
     /// The health of every prepared device, which is that of its GPU.
     fn health(&self) -> health::NodeWatchResourcesResponse {
-        let records = self.0.records.all();
+        let records = self.plugin.records.all();
         let devices = records.iter().flat_map(|record| &record.devices).map(|device| {
-            let trouble = self.0.unhealthy(&device.id.gpu);
+            let why_unhealthy = self.plugin.unhealthy(&device.id.gpu);
             let status =
-                if trouble.is_some() { health::HealthStatus::Unhealthy } else { health::HealthStatus::Healthy };
-            let (pool_name, device_name) = (self.0.settings.node.clone(), device.id.to_string());
+                if why_unhealthy.is_some() { health::HealthStatus::Unhealthy } else { health::HealthStatus::Healthy };
+            let pool_name = self.plugin.settings.node.clone();
+            let device_name = device.id.to_string();
             health::DeviceHealth {
                 device: Some(health::DeviceIdentifier { pool_name, device_name }),
                 health: status.into(),
                 last_updated_time: k8s_openapi::jiff::Timestamp::now().as_second(),
-                message: trouble.unwrap_or_default(),
+                message: why_unhealthy.unwrap_or_default(),
             }
         });
         health::NodeWatchResourcesResponse { devices: devices.collect() }
@@ -224,7 +231,7 @@ impl health::dra_resource_health_server::DraResourceHealth for Service {
         &self,
         _: Request<health::NodeWatchResourcesRequest>,
     ) -> Result<Response<Self::NodeWatchResourcesStream>, Status> {
-        let mut changed = self.0.changed.subscribe();
+        let mut changed = self.plugin.changed.subscribe();
         changed.mark_changed();
         let updates = futures::stream::unfold((self.clone(), changed), |(service, mut changed)| async move {
             let _ = tokio::time::timeout(HEALTH_EVERY, changed.changed()).await;

@@ -32,7 +32,7 @@ use crate::devices::Refusal;
 use crate::host::cdi::Mount;
 use crate::host::selinux;
 use crate::plugin::Plugin;
-use crate::record::{ClaimHistory, Lending, Record};
+use crate::record::{ClaimHistory, Lending, Record, Store};
 use crate::state::loans::Arrival;
 
 const LOOK_FOR_GPUS_EVERY: Duration = Duration::from_millis(500);
@@ -47,8 +47,8 @@ fn gpus_of(record: &Record) -> impl Iterator<Item = String> {
 }
 
 /// The GPUs of the claims that pass the test.
-fn gpus_with(plugin: &Plugin, test: impl Fn(&Record) -> bool) -> BTreeSet<String> {
-    let records = plugin.records.all();
+fn gpus_with(store: &Store, test: impl Fn(&Record) -> bool) -> BTreeSet<String> {
+    let records = store.all();
     records.iter().filter(|record| !record.releasing && test(record)).flat_map(|record| gpus_of(record)).collect()
 }
 
@@ -59,7 +59,7 @@ async fn keep_lenders(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
         for (gpu, thread) in lenders.extract_if(.., |_, thread| thread.is_finished()) {
             ensure!(thread.join().is_ok(), "the lender of {gpu} has panicked");
         }
-        for gpu in gpus_with(plugin, |record| record.lending.is_some()) {
+        for gpu in gpus_with(&plugin.records, |record| record.lending.is_some()) {
             if let Entry::Vacant(slot) = lenders.entry(gpu.clone()) {
                 let lender = Lender::new(plugin.clone(), gpu);
                 slot.insert(std::thread::Builder::new().name("lender".into()).spawn(|| lender.run())?);
@@ -71,7 +71,8 @@ async fn keep_lenders(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
 
 /// Loans that are on record are seen through even if lending has been switched off.
 pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
-    tokio::try_join!(keep_lenders(&plugin), pods::follow(&plugin)).map(drop)
+    tokio::try_join!(keep_lenders(&plugin), pods::follow(&plugin))?;
+    Ok(())
 }
 
 /// What a claim that has no record starts with. `None` if its pod takes no part.
@@ -99,7 +100,8 @@ pub fn enter(plugin: &Plugin, record: &mut Record) -> anyhow::Result<()> {
         return Ok(());
     }
     if !record.is_guest() {
-        return gate_mount(plugin, record).map(drop);
+        gate_mount(plugin, record)?;
+        return Ok(());
     }
     if let Some(hindrance) = hindrance::of_claim(plugin, record) {
         bail!(Refusal::new(format!("it cannot be a guest: {hindrance}")));
@@ -118,7 +120,7 @@ fn make_gate(plugin: &Plugin, record: &Record, state: Gate) -> anyhow::Result<()
     gate::create(&plugin.settings, &record.uid, state)
 }
 
-/// After a reboot an owner gets an open gate. A guest gets none, for which it is ended.
+/// After a reboot an owner gets an open gate. A guest gets none, and is ended.
 pub fn gate_mount(plugin: &Plugin, record: &Record) -> anyhow::Result<Mount> {
     if !gate::exists(&plugin.settings, &record.uid) {
         ensure!(!record.is_guest(), Refusal::new(lender::REBOOTED.into()));
@@ -129,7 +131,7 @@ pub fn gate_mount(plugin: &Plugin, record: &Record) -> anyhow::Result<Mount> {
 
 async fn until_returned(plugin: &Plugin, arrival: &Arrival<'_>, limit: Duration) -> bool {
     let start = Instant::now();
-    while !arrival.is_welcome_on(&gpus_with(plugin, Record::has_gate)) {
+    while !arrival.is_clear_on(&gpus_with(&plugin.records, Record::has_gate)) {
         if start.elapsed() > limit {
             return false;
         }
@@ -146,12 +148,12 @@ pub async fn make_way<'a>(plugin: &'a Plugin, record: &Record) -> anyhow::Result
     Ok(arrival)
 }
 
-/// For a plugin that stops. Nobody would answer an owner that calls while there is none.
+/// Gives every owner its GPU back before the plugin stops. With no plugin, a suspended owner would wait for good.
 pub async fn restore_owners(plugin: &Plugin) {
     plugin.loans.begin_stopping();
     let start = Instant::now();
     let has_absent_owner =
-        || !gpus_with(plugin, |record| !record.is_guest() && record.intent() != Intent::Present).is_empty();
+        || !gpus_with(&plugin.records, |record| !record.is_guest() && record.intent() != Intent::Present).is_empty();
     while (has_absent_owner() || !plugin.loans.are_all_returned()) && start.elapsed() < STOP_LIMIT {
         sleep(POLL).await;
     }

@@ -41,13 +41,16 @@ async fn main() -> anyhow::Result<()> {
         Command::Checkpoint => tessera_kubelet_plugin::answer_checkpoint_calls(),
         Command::Smoke => {
             // `kubectl gpu doctor` shows this output, so it is no log line.
-            let outcome = tessera_kubelet_plugin::make_context().inspect_err(|error| println!("{error}"));
-            std::process::exit(i32::from(outcome.is_err()))
+            if let Err(error) = tessera_kubelet_plugin::make_context() {
+                println!("{error}");
+                std::process::exit(1);
+            }
+            std::process::exit(0)
         }
     };
     if let Err(error) = &outcome {
         tracing::error!("{error:#}");
     }
     // Returning would wait for threads that are stuck in a hung GPU.
-    std::process::exit(i32::from(outcome.is_err()))
+    std::process::exit(if outcome.is_ok() { 0 } else { 1 })
 }

@@ -30,6 +30,7 @@ use crate::state::node_objects::NodeObjects;
 use crate::state::node_pods::NodePods;
 use crate::state::usage;
 
+/// The lock of the inventory may be held while the records or the fault marks are read, and never the other way round.
 pub struct Plugin {
     pub settings: Settings,
     pub options: Options,
@@ -155,7 +156,7 @@ impl Plugin {
         self.fault_marks
             .get(gpu)
             .map(|mark| mark.reason)
-            .or_else(|| self.inventory.lock().gpus.get(gpu)?.trouble.clone())
+            .or_else(|| self.inventory.lock().gpus.get(gpu)?.why_unresponsive.clone())
     }
 
     /// Whether `gpu` is away from NVIDIA's driver for a virtual machine, or on its way there or back.

@@ -31,7 +31,7 @@ use crate::host::vm::passthrough;
 use crate::lending;
 use crate::plugin::Plugin;
 use crate::record::{ClaimHistory, ClaimUid, Record, Store, Vm};
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 /// The kubelet waits 45 s for a call.
 const PREPARE_LIMIT: Duration = Duration::from_secs(35);
@@ -62,18 +62,27 @@ async fn read_claim(plugin: &Plugin, namespace: &str, name: &str, uid: &ClaimUid
     Ok(claim)
 }
 
+/// Does a step on the records that may wait for the disk. The prepare can do without it, so a failure is only logged.
+async fn try_on_records(plugin: &Arc<Plugin>, uid: &ClaimUid, work: fn(&Store, &ClaimUid) -> anyhow::Result<()>) {
+    let plugin = plugin.clone();
+    let uid = uid.clone();
+    let done = async { tokio::task::spawn_blocking(move || work(&plugin.records, &uid)).await? };
+    if let Err(error) = done.await {
+        tracing::warn!("{error:#}");
+    }
+}
+
 /// Makes the claim's devices ready and returns its record.
 pub async fn prepare(plugin: &Arc<Plugin>, namespace: &str, name: &str, uid: &ClaimUid) -> anyhow::Result<Record> {
-    let with_records = async |work: fn(&Store, &ClaimUid) -> anyhow::Result<()>| {
-        let (plugin, uid) = (plugin.clone(), uid.clone());
-        let done = async { tokio::task::spawn_blocking(move || work(&plugin.records, &uid)).await? };
-        done.await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-    };
-    let (claim, ()) = tokio::join!(read_claim(plugin, namespace, name, uid), with_records(Store::make_blank));
+    let (claim, ()) =
+        tokio::join!(read_claim(plugin, namespace, name, uid), try_on_records(plugin, uid, Store::make_blank));
     let history = if plugin.records.was_damaged(uid) { ClaimHistory::RecordLost } else { ClaimHistory::New };
-    let result = async { prepare_claim(plugin, &claim?, history).await }.await;
+    let result = match claim {
+        Ok(claim) => prepare_claim(plugin, &claim, history).await,
+        Err(error) => Err(error),
+    };
     if result.is_err() {
-        with_records(Store::discard_blank).await;
+        try_on_records(plugin, uid, Store::discard_blank).await;
     }
     result
 }
@@ -93,13 +102,16 @@ pub async fn prepare_claim(
     let _arrival =
         if is_new && history == ClaimHistory::New { Some(lending::make_way(plugin, &wanted).await?) } else { None };
     // A change between containers and a virtual machine takes other locks than the claim's own.
-    for other in plugin.records.all().iter().filter(|it| it.releasing && (it.is_for_vm() || wanted.is_for_vm())) {
+    for other in
+        plugin.records.all().iter().filter(|other| other.releasing && (other.is_for_vm() || wanted.is_for_vm()))
+    {
         if other.gpus().iter().any(|gpu| wanted.gpus().contains(gpu)) {
             repair(plugin, other).await.context(NOT_UNDONE)?;
         }
     }
-    let (shared, record) = (plugin.clone(), wanted.clone());
-    let work = move |held: &mut Held| Job::new(&shared, held).prepare(record, history);
+    let shared = plugin.clone();
+    let record = wanted.clone();
+    let work = move |held: &mut HeldLocks| Job::new(&shared, held).prepare(record, history);
     let result = plugin.locks.run(&gpus_to_lock(plugin, &wanted), PREPARE_LIMIT, work).await;
     match result.as_ref().map_err(|error| error.downcast_ref::<Refusal>()) {
         Ok(_) => plugin.evictions.withdraw(&wanted.uid),
@@ -111,8 +123,9 @@ pub async fn prepare_claim(
 
 /// Makes the hardware and the spec match the claim's record again, or finishes its release.
 pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()> {
-    let (shared, uid) = (plugin.clone(), record.uid.clone());
-    let work = move |held: &mut Held| {
+    let shared = plugin.clone();
+    let uid = record.uid.clone();
+    let work = move |held: &mut HeldLocks| {
         let Some(record) = shared.records.get(&uid).map(Arc::unwrap_or_clone) else { return Ok(()) };
         if record.releasing {
             Job::new(&shared, held).release(&record)
@@ -122,7 +135,8 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
             // To prepare it as the whole GPU that it counts as would give its containers more than they were allocated.
             Ok(())
         } else {
-            Job::new(&shared, held).repair(record).map(drop)
+            Job::new(&shared, held).repair(record)?;
+            Ok(())
         }
     };
     plugin.locks.run(&gpus_to_lock(plugin, record), RELEASE_LIMIT, work).await
@@ -131,7 +145,8 @@ pub async fn repair(plugin: &Arc<Plugin>, record: &Record) -> anyhow::Result<()>
 /// Lets go of the claim. This needs neither the claim object nor a GPU that answers: what cannot be undone now stays
 /// in the record and is retried, so that the pod never hangs in Terminating.
 pub async fn unprepare(plugin: &Arc<Plugin>, uid: &ClaimUid) -> anyhow::Result<()> {
-    let (shared, claim) = (plugin.clone(), uid.clone());
+    let shared = plugin.clone();
+    let claim = uid.clone();
     let forget = move || {
         // The record goes first, so that a repair that is under way removes the spec if it writes it again.
         let unfinished = shared.records.release(&claim)?;

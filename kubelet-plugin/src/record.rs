@@ -10,7 +10,7 @@ mod lending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -42,7 +42,7 @@ impl TryFrom<String> for ClaimUid {
 
     fn try_from(uid: String) -> anyhow::Result<Self> {
         ensure!(
-            uid.len() == 36 && uid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-'),
+            uid.len() == 36 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-'),
             "the claim's UID is no UUID"
         );
         Ok(Self(uid))
@@ -174,9 +174,9 @@ impl GpuSettings {
     /// Those of these settings that `wanted` would change.
     pub fn changed_by(self, wanted: GpuSettings) -> GpuSettings {
         GpuSettings {
-            mig: self.mig.filter(|&now| wanted.mig.is_some_and(|it| it != now)),
-            compute_mode: self.compute_mode.filter(|&now| wanted.compute_mode.is_some_and(|it| it != now)),
-            time_slice: self.time_slice.filter(|&now| wanted.time_slice.is_some_and(|it| it != now)),
+            mig: self.mig.filter(|&now| wanted.mig.is_some_and(|new| new != now)),
+            compute_mode: self.compute_mode.filter(|&now| wanted.compute_mode.is_some_and(|new| new != now)),
+            time_slice: self.time_slice.filter(|&now| wanted.time_slice.is_some_and(|new| new != now)),
         }
     }
 }
@@ -269,6 +269,18 @@ fn decode(bytes: &[u8]) -> anyhow::Result<Record> {
     Ok(serde_json::from_str(envelope.record.get())?)
 }
 
+/// The record in the file of the claim with this UID. `None` if the file never got one.
+fn read_file(path: &Path, uid: &str) -> anyhow::Result<Option<Record>> {
+    ensure!(fs::metadata(path)?.len() <= MAX_BYTES, "it is larger than 1 MiB");
+    let content = fs::read(path)?;
+    if is_blank(&content) {
+        return Ok(None);
+    }
+    let record = decode(&content)?;
+    ensure!(record.uid.0 == uid, "it is about another claim");
+    Ok(Some(record))
+}
+
 /// For the fuzzer: the file that would be written for a record's file, or for a record with no checksum.
 pub fn rewrite(bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
     encode(&decode(bytes).or_else(|error| serde_json::from_slice(bytes).context(error))?)
@@ -294,19 +306,11 @@ impl Store {
                 storage::remove(&path)?;
             }
             let Some(uid) = name.strip_suffix(".json") else { continue };
-            let read = || {
-                ensure!(fs::metadata(&path)?.len() <= MAX_BYTES, "it is larger than 1 MiB");
-                let content = fs::read(&path)?;
-                if is_blank(&content) {
-                    return Ok(None);
-                }
-                let record = decode(&content)?;
-                ensure!(record.uid.0 == uid, "it is about another claim");
-                Ok(Some(record))
-            };
-            match read() {
+            match read_file(&path, uid) {
                 Ok(None) => storage::remove(&path)?,
-                Ok(Some(record)) => drop(records.insert(record.uid.clone(), Arc::new(record))),
+                Ok(Some(record)) => {
+                    records.insert(record.uid.clone(), Arc::new(record));
+                }
                 Err(error) => {
                     tracing::warn!("setting the damaged record {name} aside: {error:#}");
                     fs::rename(&path, path.with_extension("damaged"))?;
@@ -359,7 +363,8 @@ impl Store {
 
     /// Removes the claim's file if it got no record.
     pub fn discard_blank(&self, uid: &ClaimUid) -> anyhow::Result<()> {
-        if self.take_blank(uid).is_some() {
+        let had_blank = self.take_blank(uid).is_some();
+        if had_blank {
             storage::remove(&self.path(uid)).context("removing the file for the claim's record")?;
         }
         Ok(())

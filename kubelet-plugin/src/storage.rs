@@ -25,10 +25,13 @@ pub fn replace_durably(path: &Path, content: &[u8]) -> io::Result<()> {
 
 /// Removes `path`, and what an interrupted write of it left, if they exist.
 pub fn remove(path: &Path) -> io::Result<()> {
-    [&temporary(path), path].into_iter().try_for_each(|path| match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other,
-    })
+    for file in [&temporary(path), path] {
+        match fs::remove_file(file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => other?,
+        }
+    }
+    Ok(())
 }
 
 /// The names in a folder, sorted. A folder that cannot be read has none.

@@ -12,7 +12,7 @@ use crate::host::mps::{self, Daemon};
 use crate::host::nvml;
 use crate::plugin::Plugin;
 use crate::record::{Device, GpuSettings, Record};
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 /// Runs `work` with what is known of a GPU, and the GPU itself.
 pub fn with_gpu<T>(
@@ -49,13 +49,15 @@ pub fn observe(plugin: &Plugin, record: &Record) -> anyhow::Result<NodeState> {
     let mut state = NodeState::default();
     for name in record.gpus() {
         match with_gpu(plugin, &name, |known, gpu| read(record, known, gpu)) {
-            Ok(gpu) => drop(state.gpus.insert(name, gpu)),
+            Ok(gpu) => {
+                state.gpus.insert(name, gpu);
+            }
             Err(error) if nvml::is_absent(&error) || plugin.known_gpu(&name).is_err() => {}
             Err(error) => return Err(error),
         }
     }
     if !record.releasing {
-        // One whose slice does not exist yet cannot be described, and does not run.
+        // A daemon whose slice does not exist yet cannot be described, and does not run.
         let runs = |name: &String| {
             daemon(plugin, record, name).is_ok_and(|daemon| mps::is_running(&plugin.settings.host.run_dir, daemon))
         };
@@ -71,7 +73,10 @@ fn uuid_of(plugin: &Plugin, device: &Device) -> anyhow::Result<String> {
         let profile = known.profile_of(device.id.part).context("the GPU has no such MIG profile")?;
         let instances = gpu.instances(std::slice::from_ref(profile))?;
         let mut found = instances.into_iter().filter(|instance| instance.start == start).flat_map(|own| own.devices);
-        let own = found.find(|mig| !matches!(device.id.part, Part::Static { compute, .. } if compute != mig.id));
+        let own = match device.id.part {
+            Part::Static { compute, .. } => found.find(|mig| mig.id == compute),
+            _ => found.next(),
+        };
         Ok(own.with_context(|| format!("the MIG device {} does not exist", device.id))?.uuid)
     })
 }
@@ -91,7 +96,7 @@ pub fn daemon(plugin: &Plugin, record: &Record, name: &str) -> anyhow::Result<Da
     Ok(daemon)
 }
 
-pub fn switch_mig(plugin: &Plugin, held: &mut Held, name: &str, enabled: bool) -> anyhow::Result<()> {
+pub fn switch_mig(plugin: &Plugin, held: &mut HeldLocks, name: &str, enabled: bool) -> anyhow::Result<()> {
     let is_live = plugin.inventory.lock().gpus.get(name).is_some_and(|entry| entry.observed.switches_mig_live);
     if let Some(handles) = held.handles(name) {
         *handles = Default::default();
@@ -100,8 +105,10 @@ pub fn switch_mig(plugin: &Plugin, held: &mut Held, name: &str, enabled: bool) -
         Ok(if is_live { gpu.set_mig(enabled) } else { Err(anyhow!("this model needs a reset for that")) })
     })?;
     if let Some(entry) = plugin.inventory.lock().gpus.get_mut(name) {
-        entry.mig_switch_failed = result.is_err().then(Instant::now);
-        entry.observed.gpu.mig.iter_mut().for_each(|mig| mig.enabled = enabled == result.is_ok());
+        entry.mig_switch_failed = if result.is_err() { Some(Instant::now()) } else { None };
+        if let Some(mig) = &mut entry.observed.gpu.mig {
+            mig.enabled = if result.is_ok() { enabled } else { !enabled };
+        }
     }
     plugin.changed.send_replace(());
     let state = if enabled { "on" } else { "off" };

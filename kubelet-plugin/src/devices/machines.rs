@@ -1,7 +1,7 @@
 //! Reads and changes the devices of virtual machines, through sysfs.
 //!
-//! None of this needs a loaded driver unless it is about persistence mode, so a GPU can come back when the driver has
-//! none left to serve.
+//! Only persistence mode needs a loaded driver. So a GPU can be taken back even if NVML does not start, as when all
+//! GPUs are passed through.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use crate::host::processes::holder_of;
 use crate::host::vm::{passthrough, vgpu};
 use crate::plugin::Plugin;
 use crate::record::{Device, Record, Vm};
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 /// How long another process may take to close a GPU.
 const HOLDER_LIMIT: Duration = Duration::from_secs(5);
@@ -71,7 +71,7 @@ impl<'a> Machine<'a> {
         self.plugin.driver()?.nvml()?.gpu(&self.vm.address)?.set_persistent(enabled)
     }
 
-    fn without_nvml(&self, held: &mut Held, work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    fn without_nvml(&self, held: &mut HeldLocks, work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
         held.close_all();
         match self.plugin.driver() {
             Ok(driver) => driver.without_nvml(work),
@@ -89,7 +89,7 @@ impl<'a> Machine<'a> {
         Ok(graphics.chain([format!("/dev/nvidia{minor}")]).collect())
     }
 
-    pub fn bind_to_vfio(&self, held: &mut Held) -> anyhow::Result<()> {
+    pub fn bind_to_vfio(&self, held: &mut HeldLocks) -> anyhow::Result<()> {
         if let Some(obstacle) = passthrough::obstacle(&self.sysfs, &self.vm.address, self.root.version()) {
             bail!(Refusal::new(format!("{}; {}", obstacle.message, obstacle.fix)));
         }
@@ -108,7 +108,7 @@ impl<'a> Machine<'a> {
         })
     }
 
-    pub fn bind_to_nvidia(&self, held: &mut Held) -> anyhow::Result<()> {
+    pub fn bind_to_nvidia(&self, held: &mut HeldLocks) -> anyhow::Result<()> {
         self.without_nvml(held, || passthrough::unbind(&self.sysfs, &self.vm.address))
     }
 

@@ -6,11 +6,11 @@ use super::{Devices, NodeState, Step, containers, machines};
 use crate::host::mps;
 use crate::plugin::Plugin;
 use crate::record::Record;
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 pub struct Node<'a> {
     pub plugin: &'a Plugin,
-    pub held: &'a mut Held,
+    pub held: &'a mut HeldLocks,
 }
 
 impl Devices for Node<'_> {

@@ -1,4 +1,5 @@
-//! Tessera's own files for containers: the libraries of a share's view and of a gate, and the hook that refreshes the loader's cache.
+//! Tessera's own files for containers: the libraries of a share's view and of a gate, and the hook that refreshes the
+//! loader's cache. A view makes a share look like a small GPU, and a gate holds back the calls of a suspended pod.
 //!
 //! The runtime mounts files of the node, so the plugin copies them from its image into its own folder there. A file is
 //! replaced by a rename, and running containers keep the one that they have.
@@ -133,10 +134,13 @@ impl ContainerFiles {
 
     /// Whether something has removed one of the files from the node.
     pub fn is_incomplete(&self) -> bool {
-        let of_view = [&self.view, &self.gated].into_iter().flatten().flat_map(|view| {
-            view.fronts.iter().map(|(_, front)| front).chain(view.mounts.first().map(|shim| &shim.host))
-        });
-        of_view.chain(self.hook().map(|hook| &hook.host)).any(|file| !file.exists())
+        let mut files = Vec::new();
+        for view in [&self.view, &self.gated].into_iter().flatten() {
+            files.extend(view.fronts.iter().map(|(_, front)| front));
+            files.extend(view.mounts.first().map(|shim| &shim.host));
+        }
+        files.extend(self.hook().map(|hook| &hook.host));
+        files.iter().any(|file| !file.exists())
     }
 
     /// A finding if containers go without one of them.

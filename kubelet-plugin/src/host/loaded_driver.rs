@@ -130,7 +130,8 @@ impl Driver {
 
     /// Runs `work` with NVML shut down. A session keeps every GPU open, and does not see one that comes back.
     pub fn without_nvml<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let (mut session, start) = (self.session.lock(), Instant::now());
+        let mut session = self.session.lock();
+        let start = Instant::now();
         while session.as_ref().is_some_and(Nvml::is_shared) {
             if start.elapsed() > CLOSE_LIMIT {
                 bail!("NVML cannot be shut down while a call to another GPU is under way; this will be retried");

@@ -100,5 +100,8 @@ pub fn stop(run_dir: &Path, name: &str) -> anyhow::Result<()> {
 /// Stops the daemons whose names start with `prefix`.
 pub fn stop_all(run_dir: &Path, prefix: &str) -> anyhow::Result<()> {
     let names = crate::storage::names_in(&pipes(run_dir, ""));
-    names.iter().filter(|name| name.starts_with(prefix)).try_for_each(|name| stop(run_dir, name))
+    for name in names.iter().filter(|name| name.starts_with(prefix)) {
+        stop(run_dir, name)?;
+    }
+    Ok(())
 }

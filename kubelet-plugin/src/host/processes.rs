@@ -1,6 +1,6 @@
-//! Whose a process on a GPU is, as `/proc` tells.
+//! Finds the claims and the pod of a process in `/proc`, and kills processes.
 //!
-//! It belongs to the claims whose marks are mounted in its container, and to the pod whose files the kubelet mounted
+//! A process belongs to the claims whose marks are mounted in its container, and to the pod whose files the kubelet mounted
 //! there.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -54,7 +54,8 @@ pub fn claims_of(pid: u32) -> BTreeSet<ClaimUid> {
 pub fn pod_in(mountinfo: &str) -> Option<String> {
     mountinfo.lines().find_map(|line| {
         let (uid, file) = line.split(' ').nth(3)?.rsplit_once("/pods/")?.1.split_once('/')?;
-        (file == "etc-hosts" || file.starts_with("containers/")).then(|| uid.into())
+        let is_kubelets = file == "etc-hosts" || file.starts_with("containers/");
+        if is_kubelets { Some(uid.into()) } else { None }
     })
 }
 
@@ -92,7 +93,7 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).starts_with('T')
 }
 
-/// Whether a debugger has.
+/// Whether a debugger has stopped it.
 pub fn is_traced(pid: u32) -> bool {
     stat(pid).starts_with('t')
 }
@@ -165,7 +166,7 @@ pub fn holder_of(paths: &[String]) -> Option<String> {
         let entries = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
         let mut files = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
         let is_holder = files.any(|file| paths.iter().any(|path| file.ends_with(path.trim_start_matches('/'))));
-        is_holder.then(|| describe(&pid))
+        if is_holder { Some(describe(&pid)) } else { None }
     })
 }
 
@@ -204,8 +205,8 @@ mod tests {
 
     #[test]
     fn a_container_has_its_claim_before_it_has_its_root() {
-        let (own, other): (ClaimUid, ClaimUid) =
-            ("a".repeat(36).try_into().unwrap(), "b".repeat(36).try_into().unwrap());
+        let own: ClaimUid = "a".repeat(36).try_into().unwrap();
+        let other: ClaimUid = "b".repeat(36).try_into().unwrap();
         for root in ["", "/run/containerd/task/k8s.io/1f/rootfs"] {
             let mountinfo = format!("1 2 0:9 /tessera/marks/{own} {root}{CLAIM_MARKS}/{own} ro - tmpfs tmpfs rw");
             assert!(has_or_is_getting(&mountinfo, &own) && !has_or_is_getting(&mountinfo, &other));

@@ -19,6 +19,7 @@ pub struct Container {
     pub held_bytes: u64,
 }
 
+/// The node's containers and its available RAM, at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Census {
     pub containers: Vec<Container>,
@@ -40,7 +41,8 @@ fn bytes_in(file: &str, fields: [&str; 2]) -> [u64; 2] {
 fn bytes_in_memory_volumes(pid: u32, mountinfo: &str) -> u64 {
     let writable = mountinfo.lines().filter(|line| line.contains(" - tmpfs ")).filter_map(|line| {
         let fields = Vec::from_iter(line.split(' '));
-        fields.get(5)?.starts_with("rw").then(|| (fields[2], fields[4]))
+        let [_id, _parent, device, _root, mount_point, options, ..] = fields[..] else { return None };
+        options.starts_with("rw").then_some((device, mount_point))
     });
     let used = |path: &str| {
         let status = rustix::fs::statvfs(format!("/proc/{pid}/root{path}")).ok()?;

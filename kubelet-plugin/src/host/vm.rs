@@ -38,11 +38,14 @@ impl Handover {
         let own = self.folder().join("vfio-dev");
         let named = |name: String| sysfs.node(own.join(&name), format!("/dev/vfio/devices/{name}")).ok();
         // A kernel can have iommufd and still give devices no node of their own.
-        if let Some(node) = sysfs.names(&own).pop().filter(|_| vm.iommufd).and_then(named) {
-            return [Ok(node)]
-                .into_iter()
-                .chain(vm.api_device.then(|| sysfs.node(IOMMUFD, "/dev/iommu".into())))
-                .collect();
+        if vm.iommufd
+            && let Some(node) = sysfs.names(&own).pop().and_then(named)
+        {
+            let mut nodes = vec![node];
+            if vm.api_device {
+                nodes.push(sysfs.node(IOMMUFD, "/dev/iommu".into())?);
+            }
+            return Ok(nodes);
         }
         let group = sysfs.target(self.folder().join("iommu_group")).context("the device has no IOMMU group")?;
         Ok(vec![
@@ -55,17 +58,22 @@ impl Handover {
 /// Adds what sysfs says of the GPU's fitness for virtual machines. Tessera has made `own_vgpus` on it.
 pub fn observe(sysfs: &Sysfs, observed: &mut Observed, own_vgpus: usize, driver_version: &str) {
     let gpu = &mut observed.gpu;
-    (gpu.pci_device_id, gpu.iommufd) = (sysfs.read(Sysfs::device(&gpu.pci_bus_id).join("device")), sysfs.has(IOMMUFD));
-    let functions = if gpu.vgpu_types.is_empty() { 0 } else { vgpu::functions(sysfs, &gpu.pci_bus_id).len() as u32 };
-    gpu.vgpu_types
-        .iter_mut()
-        .filter(|_| functions > 0)
-        .for_each(|it| it.max_instances = it.max_instances.min(functions));
-    let foreign = (!gpu.vgpu_types.is_empty()).then(|| vgpu::foreign(sysfs, &gpu.pci_bus_id, own_vgpus)).flatten();
+    gpu.pci_device_id = sysfs.read(Sysfs::device(&gpu.pci_bus_id).join("device"));
+    gpu.iommufd = sysfs.has(IOMMUFD);
+    let mut foreign = None;
+    if !gpu.vgpu_types.is_empty() {
+        // With SR-IOV each vGPU takes a virtual function.
+        let functions = vgpu::functions(sysfs, &gpu.pci_bus_id).len() as u32;
+        if functions > 0 {
+            for vgpu_type in &mut gpu.vgpu_types {
+                vgpu_type.max_instances = vgpu_type.max_instances.min(functions);
+            }
+        }
+        foreign = vgpu::foreign(sysfs, &gpu.pci_bus_id, own_vgpus);
+    }
     let of_passthrough = passthrough::obstacle(sysfs, &gpu.pci_bus_id, driver_version).or(foreign.clone());
     let of_vgpus = vgpu::obstacle(sysfs, gpu).or(foreign);
-    observed.obstacles = [(Use::Vfio, of_passthrough), (Use::Vgpu, of_vgpus)]
-        .into_iter()
-        .filter_map(|(it, why)| Some((it, why?)))
-        .collect();
+    observed.obstacles.clear();
+    observed.obstacles.extend(of_passthrough.map(|check| (Use::Vfio, check)));
+    observed.obstacles.extend(of_vgpus.map(|check| (Use::Vgpu, check)));
 }

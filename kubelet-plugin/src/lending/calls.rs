@@ -30,7 +30,7 @@ impl Calls {
     }
 
     /// Whether they come again and again with no work, and so often that the claim is never idle.
-    pub fn are_a_habit(&self, now: Instant, idle_time: Duration) -> bool {
+    pub fn are_periodic(&self, now: Instant, idle_time: Duration) -> bool {
         let (Some(first), Some(last)) = (self.first_without_work, self.last) else { return false };
         last - first >= LEAST_SPAN && self.quiet_for(now) < idle_time
     }
@@ -43,27 +43,27 @@ mod tests {
     const IDLE_TIME: Duration = Duration::from_secs(300);
 
     /// For calls at these seconds after the GPU's last work.
-    fn is_habit(calls_at: &[u64], asked_at: u64) -> bool {
+    fn are_periodic(calls_at: &[u64], asked_at: u64) -> bool {
         let start = Instant::now();
         let mut calls = Calls::default();
         for seconds in calls_at {
             let since_work = Duration::from_secs(*seconds);
             calls.note(start + since_work, since_work, IDLE_TIME);
         }
-        calls.are_a_habit(start + Duration::from_secs(asked_at), IDLE_TIME)
+        calls.are_periodic(start + Duration::from_secs(asked_at), IDLE_TIME)
     }
 
     #[test]
-    fn a_monitors_calls_are_a_habit_until_they_stop() {
+    fn a_monitors_calls_are_periodic_until_they_stop() {
         let every_minute = [0, 60, 120, 180, 240, 300, 360];
-        assert!(is_habit(&every_minute, 400));
-        assert!(!is_habit(&every_minute, 660));
+        assert!(are_periodic(&every_minute, 400));
+        assert!(!are_periodic(&every_minute, 660));
     }
 
     #[test]
-    fn a_cell_that_is_too_short_to_be_sampled_is_no_habit() {
-        assert!(!is_habit(&[0, 240], 340));
-        assert!(!is_habit(&[0, 400, 401], 410));
-        assert!(!is_habit(&[0, 400, 800], 810));
+    fn a_cell_that_is_too_short_to_be_sampled_is_not_periodic() {
+        assert!(!are_periodic(&[0, 240], 340));
+        assert!(!are_periodic(&[0, 400, 401], 410));
+        assert!(!are_periodic(&[0, 400, 800], 810));
     }
 }

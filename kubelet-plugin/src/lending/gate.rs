@@ -1,4 +1,5 @@
-//! The plugin's side of a claim's gate, at which its processes' calls of CUDA wait. `shim/src/relay/gate.rs` has the other.
+//! The plugin's side of a claim's gate, at which its processes' calls of CUDA wait. The processes' side is in
+//! `shim/src/dispatch/relay/gate.rs`.
 //!
 //! A gate is a file of one byte in the run folder. Each process that has come to it keeps a lock on it, whose length tells
 //! where in the process's memory its meter is.
@@ -32,7 +33,7 @@ pub const MANAGED: u32 = 2;
 pub const SHARED: u32 = 4;
 pub const UNGUARDED: u32 = 8;
 
-/// What one process tells of its calls.
+/// What one process reports of its calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Meter {
     pub pid: u32,
@@ -44,7 +45,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// For a process whose own cannot be read. It is taken to ask for its GPU, and to be unfit to suspend.
+    /// For a process whose meter cannot be read. It is taken to ask for its GPU, and to be unfit to suspend.
     pub fn presumed(pid: u32) -> Meter {
         Meter { pid, is_waiting: true, marks: STARTED | UNGUARDED, ..Default::default() }
     }
@@ -109,7 +110,7 @@ fn read_meter(pid: u32, address: u64) -> Option<Meter> {
     }
 }
 
-/// The kernel tells of one lock in a range at a time.
+/// The meters of the gate's processes. The kernel reports only one lock in a range, so the rest of it is searched again.
 fn meters(gate: &File) -> io::Result<Vec<Meter>> {
     let mut meters = Vec::new();
     let mut unsearched = Vec::from_iter(std::iter::once(0..SLOTS));
@@ -123,7 +124,7 @@ fn meters(gate: &File) -> io::Result<Vec<Meter>> {
         let range = Flock { start: slots.start * SLOT_SIZE, length, ..Flock::from(FlockType::WriteLock) };
         let Some(lock) = fcntl_getlk(gate, &range)? else { continue };
         let slot = (lock.start / SLOT_SIZE).max(slots.start);
-        // A lock of one byte is that of a process which is only taking its slot, and a longer one than a slot is nobody's.
+        // A process that is still taking its slot has a lock of one byte. No process has a lock as long as a slot.
         if (1..SLOT_SIZE).contains(&lock.length) {
             unsearched.extend([slots.start..slot, slot + 1..slots.end]);
         }
@@ -149,7 +150,8 @@ pub fn read(path: &Path) -> anyhow::Result<Option<(Gate, Vec<Meter>)>> {
     Ok(Some((state.unwrap_or(Gate::Closed), meters(&gate).context("listing a gate's processes")?)))
 }
 
-/// Removes the gates of the claims that are no longer prepared. That would let a process through, so one that has any stays.
+/// Removes the gates of the claims that are no longer prepared.
+/// A gate that still has processes stays, since they would pass it.
 pub fn remove_unless(settings: &Settings, is_prepared: impl Fn(&ClaimUid) -> bool) -> anyhow::Result<()> {
     for name in storage::names_in(&folder(settings)) {
         let path = folder(settings).join(&name);

@@ -53,7 +53,12 @@ impl Helper {
         std::thread::spawn(move || {
             // The driver may print lines of its own.
             let lines = BufReader::new(output).lines().map_while(Result::ok);
-            lines.filter_map(|line| serde_json::from_str(&line).ok()).try_for_each(|answer| sender.send(answer))
+            for answer in lines.filter_map(|line| serde_json::from_str(&line).ok()) {
+                // The helper has been dropped.
+                if sender.send(answer).is_err() {
+                    break;
+                }
+            }
         });
         Ok(Helper { child: Some(child), input, answers })
     }

@@ -65,10 +65,11 @@ pub fn of_gpu(inventory: &Inventory, gpu: &str) -> Option<String> {
     Some(reason.into())
 }
 
+/// A stranger is a process on the GPU that has no claim.
 pub fn of_strangers(inventory: &Inventory, gpu: &str) -> Option<String> {
     let reason =
         "a process with no claim is on the GPU, and could take the room for its return; `kubectl gpu status` names it";
-    inventory.gpus.get(gpu)?.unclaimed.is_some().then(|| reason.into())
+    if inventory.gpus.get(gpu)?.unclaimed.is_some() { Some(reason.into()) } else { None }
 }
 
 /// What its processes have done.
@@ -92,11 +93,12 @@ pub fn of_processes(meters: &[Meter], has_strays: bool, has_stopped: bool) -> Op
 pub fn of_liveness(tolerated_seconds: Option<u64>, sizes: impl Iterator<Item = u64>, pace: Pace) -> Option<String> {
     let both_ways = |bytes| pace.time_for(Call::Checkpoint, bytes) + pace.time_for(Call::Restore, bytes);
     let needed = sizes.map(both_ways).sum::<Duration>().as_secs().next_multiple_of(10);
-    (needed > tolerated_seconds?).then(|| {
-        format!(
-            "a return can take {needed} s, in which its liveness probe could have it killed; raise livenessProbe.failureThreshold or periodSeconds to cover that"
-        )
-    })
+    if needed <= tolerated_seconds? {
+        return None;
+    }
+    Some(format!(
+        "a return can take {needed} s, in which its liveness probe could have it killed; raise livenessProbe.failureThreshold or periodSeconds to cover that"
+    ))
 }
 
 pub fn of_refusal(call: Call, status: u32) -> String {
@@ -137,7 +139,9 @@ mod tests {
         assert!(says(of_gpu(&Inventory { never_lent: [gpu.clone()].into(), ..h100() }, &gpu), "TimeSlicing"));
         assert!(says(of_gpu(&Inventory { cordon: vec![gpu.clone()], ..h100() }, &gpu), "cordoned"));
         let mut occupied = h100();
-        occupied.gpus.values_mut().for_each(|entry| entry.unclaimed = Some(Default::default()));
+        for entry in occupied.gpus.values_mut() {
+            entry.unclaimed = Some(Default::default());
+        }
         assert!(says(of_gpu(&occupied, &gpu), "no claim"));
     }
 

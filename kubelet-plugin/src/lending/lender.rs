@@ -1,11 +1,11 @@
-//! The thread that sees to one GPU's loans. It takes a `sight` of the GPU, `assess`es that into a situation, `act`s on
-//! the next step, and `tell`s what has come of it.
+//! The thread that sees to one GPU's loans. In each turn it takes a `snapshot` of the GPU, `assess`es that into a
+//! situation, `report`s where the loan stands, and `act`s on the next step.
 
 mod act;
 mod assess;
 mod commands;
-mod sight;
-mod tell;
+mod report;
+mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,8 +15,8 @@ use tessera_api::lending::Standing;
 use tessera_lending::{Call, Growth, Intent, Pace, Role, State, Step, next};
 
 use self::assess::Assessment;
-use self::sight::Sight;
-pub use self::tell::REBOOTED;
+pub use self::report::REBOOTED;
+use self::snapshot::Snapshot;
 use super::calls::Calls;
 use super::gate;
 use super::helper::Helper;
@@ -29,7 +29,7 @@ const LOOK_EVERY: Duration = tessera_lending::model::LOOK_EVERY;
 const LOOK_AT_REST_EVERY: Duration = Duration::from_secs(1);
 
 /// What is remembered of one claim for as long as the plugin runs.
-struct Memo {
+struct TrackedClaim {
     /// Each process's count of calls, once they have been read.
     counts: Option<Vec<(u32, u32)>>,
     calls: Calls,
@@ -39,7 +39,7 @@ struct Memo {
     watched_from: Instant,
     /// Why the last attempt to suspend it failed, and until when there is no other.
     refusal: Option<(String, Instant)>,
-    /// What its pod has been told.
+    /// The standing and the hindrance that were last reported to its pod.
     standing: Option<Standing>,
     hindrance: Option<String>,
     last_return: Option<Duration>,
@@ -47,7 +47,7 @@ struct Memo {
 }
 
 /// A call that the helper has yet to answer.
-struct Pending {
+struct PendingCall {
     role: Role,
     claim: ClaimUid,
     pid: u32,
@@ -61,31 +61,32 @@ struct Pending {
 pub struct Lender {
     plugin: Arc<Plugin>,
     gpu: String,
-    memos: BTreeMap<ClaimUid, Memo>,
+    claims: BTreeMap<ClaimUid, TrackedClaim>,
     /// What the driver has said of the processes of a side that is not present.
     states: BTreeMap<u32, State>,
     /// The processes of guests that were on the GPU at the last look, those that are ending included.
     guests_pids: BTreeSet<u32>,
-    /// Of the processes that pass no gate, in the time since `started_at`.
+    /// How the memory of processes that pass no gate has grown. Its times count from `started_at`.
     growth: Growth,
     started_at: Instant,
     helper: Option<Helper>,
-    pending: Option<Pending>,
+    pending: Option<PendingCall>,
     /// After a failure, no call is made before this.
     retry_at: Instant,
     pace: Pace,
     looked_at: Instant,
-    /// When there was last a guest, and a change of the owners' gates.
+    /// When there was last a guest.
     wanted_at: Instant,
+    /// When the owners' gates last changed.
     gate_set_at: Instant,
     /// Since when a thread of an owner has waited at its gate.
     waiting_since: Option<Instant>,
-    has_told_of_delay: bool,
+    has_reported_delay: bool,
 }
 
-impl Memo {
-    fn new() -> Memo {
-        Memo {
+impl TrackedClaim {
+    fn new() -> TrackedClaim {
+        TrackedClaim {
             counts: None,
             calls: Calls::default(),
             was_in_call: false,
@@ -105,7 +106,7 @@ impl Lender {
         Lender {
             plugin,
             gpu,
-            memos: BTreeMap::new(),
+            claims: BTreeMap::new(),
             states: BTreeMap::new(),
             guests_pids: BTreeSet::new(),
             growth: Growth::default(),
@@ -118,19 +119,19 @@ impl Lender {
             wanted_at: now,
             gate_set_at: now,
             waiting_since: None,
-            has_told_of_delay: false,
+            has_reported_delay: false,
         }
     }
 
-    fn memo(&mut self, claim: &ClaimUid) -> &mut Memo {
-        self.memos.entry(claim.clone()).or_insert_with(Memo::new)
+    fn tracked(&mut self, claim: &ClaimUid) -> &mut TrackedClaim {
+        self.claims.entry(claim.clone()).or_insert_with(TrackedClaim::new)
     }
 
     /// Ends when no claim on the GPU takes part any more.
     pub fn run(mut self) {
         let _span = tracing::info_span!("lending", gpu = self.gpu).entered();
         let mut last_error = String::new();
-        while super::gpus_with(&self.plugin, |record| record.lending.is_some()).contains(&self.gpu) {
+        while super::gpus_with(&self.plugin.records, |record| record.lending.is_some()).contains(&self.gpu) {
             let error = self.turn().err().map(|error| format!("{error:#}")).unwrap_or_default();
             if !error.is_empty() {
                 if error != last_error {
@@ -146,36 +147,39 @@ impl Lender {
     fn turn(&mut self) -> anyhow::Result<()> {
         let requests = self.plugin.loans.requests_for(&self.gpu);
         self.take_up_commands()?;
-        let sight = Sight::take(&self.plugin, &self.gpu)?;
-        self.note_calls(&sight);
-        self.note_growth(&sight);
-        let assessment = self.assess(&sight, &requests);
-        if self.drop_futile_commands(&sight, &assessment)? {
+        let snapshot = Snapshot::take(&self.plugin, &self.gpu)?;
+        self.note_calls(&snapshot);
+        if let Some(wait) = self.note_owners_wait(&snapshot) {
+            self.report_return(&snapshot, wait);
+        }
+        self.note_growth(&snapshot);
+        let assessment = self.assess(&snapshot, &requests);
+        if self.drop_futile_commands(&snapshot, &assessment)? {
             return Ok(());
         }
-        self.tell(&sight, &assessment, &requests);
+        self.report(&snapshot, &assessment, &requests);
         match next(&assessment.situation) {
             Some(Step::Call(..)) if Instant::now() < self.retry_at => {}
             Some(step) => {
-                self.perform(step, &sight, &assessment)?;
+                self.perform(step, &snapshot, &assessment)?;
                 if step != Step::KillGuest {
                     return Ok(());
                 }
             }
             None => {}
         }
-        self.wait(&sight, &assessment, requests.version);
+        self.wait(&snapshot, &assessment, requests.version);
         Ok(())
     }
 
     /// Returns when something may have changed.
-    fn wait(&mut self, sight: &Sight, assessment: &Assessment, version: u64) {
+    fn wait(&mut self, snapshot: &Snapshot, assessment: &Assessment, version: u64) {
         if self.pending.is_some() {
             return self.take_answer(LOOK_EVERY);
         }
         let situation = &assessment.situation;
         let is_owner_away = situation.owner.as_ref().is_some_and(|owner| owner.intent == Intent::Away);
-        if sight.members().all(|member| member.record.intent() == Intent::Present) {
+        if snapshot.members().all(|member| member.record.intent() == Intent::Present) {
             // It keeps the GPU open, which would be in the way of a reset.
             self.helper = None;
         } else if self.helper.is_none() && Instant::now() >= self.retry_at && is_owner_away {
@@ -193,14 +197,14 @@ impl Lender {
         let start = Instant::now();
         while start.elapsed() < period {
             let slice = if is_owner_away { WATCH_GATE_EVERY } else { period };
-            if self.plugin.loans.wait_for_request(version, slice) || (is_owner_away && self.is_owner_asking(sight)) {
+            if self.plugin.loans.wait_for_request(version, slice) || (is_owner_away && self.is_owner_asking(snapshot)) {
                 return;
             }
         }
     }
 
-    fn is_owner_asking(&self, sight: &Sight) -> bool {
-        sight.owners.iter().any(|owner| match gate::read(&gate::path(&self.plugin.settings, &owner.record.uid)) {
+    fn is_owner_asking(&self, snapshot: &Snapshot) -> bool {
+        snapshot.owners.iter().any(|owner| match gate::read(&gate::path(&self.plugin.settings, &owner.record.uid)) {
             Ok(gate) => gate.is_some_and(|(_, meters)| meters.iter().any(|meter| meter.is_waiting)),
             // The next look reports it.
             Err(_) => true,

@@ -42,16 +42,24 @@ pub async fn terms_of_new(plugin: &Plugin, record: &Record) -> Terms {
     if let Some(terms) = plugin.pods.caches().and_then(|caches| cached_terms(&caches, record)) {
         return terms;
     }
-    let read = read_terms(plugin, record).await;
-    read.inspect_err(|error| tracing::warn!("reading the claim's pod: {error:#}")).ok().flatten().unwrap_or_default()
+    match read_terms(plugin, record).await {
+        Ok(terms) => terms.unwrap_or_default(),
+        Err(error) => {
+            tracing::warn!("reading the claim's pod: {error:#}");
+            Terms::default()
+        }
+    }
 }
 
 fn update_records(plugin: &Plugin, caches: &Caches) {
     for record in plugin.records.all() {
         let Some(terms) = cached_terms(caches, &record) else { continue };
         let takes_part = terms.offers_gpu() || terms.command.is_some();
-        let is_news = record.lending.as_ref().map_or(takes_part, |lending| lending.terms != terms);
-        if is_news && let Err(error) = plugin.records.change_lending(&record.uid, |lending| lending.terms = terms) {
+        let has_changed = record.lending.as_ref().map_or(takes_part, |lending| lending.terms != terms);
+        if !has_changed {
+            continue;
+        }
+        if let Err(error) = plugin.records.change_lending(&record.uid, |lending| lending.terms = terms) {
             tracing::warn!(claim = record.name, namespace = record.namespace, "{error:#}");
         }
     }

@@ -17,8 +17,16 @@ fn whose(allowance: &Allowance) -> String {
     allowance.container.as_ref().map_or("the pod".into(), |name| format!("container {name}"))
 }
 
-/// What the containers under an allowance hold, and what their processes have among `sizes`.
-fn usage(allowance: &Allowance, pod: &str, sizes: &BTreeMap<u32, u64>, census: &Census) -> (u64, u64) {
+/// The memory of the containers under an allowance.
+struct Usage {
+    /// Their RAM.
+    held_bytes: u64,
+    /// What their processes have, or had, on the GPU.
+    gpu_bytes: u64,
+}
+
+/// `sizes` has the GPU memory of the pod's processes, by PID.
+fn usage(allowance: &Allowance, pod: &str, sizes: &BTreeMap<u32, u64>, census: &Census) -> Usage {
     // A container whose name is not known may be any of them.
     let is_covered = |container: &&Container| {
         allowance.container.is_none() || container.name.is_none() || container.name == allowance.container
@@ -26,18 +34,26 @@ fn usage(allowance: &Allowance, pod: &str, sizes: &BTreeMap<u32, u64>, census: &
     let (covered, others): (Vec<_>, Vec<_>) =
         census.containers.iter().filter(|container| container.pod == pod).partition(is_covered);
     let own = sizes.iter().filter(|(pid, _)| !others.iter().any(|other| other.pids.contains(pid)));
-    (covered.iter().map(|container| container.held_bytes).sum(), own.map(|(_, bytes)| bytes).sum())
+    Usage {
+        held_bytes: covered.iter().map(|container| container.held_bytes).sum(),
+        gpu_bytes: own.map(|(_, bytes)| bytes).sum(),
+    }
 }
 
-fn shortfall(allowance: &Allowance, (held_bytes, gpu_bytes): (u64, u64)) -> Option<String> {
+fn shortfall(allowance: &Allowance, Usage { held_bytes, gpu_bytes }: Usage) -> Option<String> {
     let needed = held_bytes + with_margin(gpu_bytes);
     let is_short = |amount: Option<u64>| gpu_bytes > 0 && amount.is_some_and(|bytes| bytes < needed);
-    let fields = match (is_short(allowance.request), is_short(allowance.limit)) {
-        (true, true) => "resources.requests.memory and resources.limits.memory",
-        (true, false) => "resources.requests.memory",
-        (false, true) => "resources.limits.memory",
-        (false, false) => return None,
-    };
+    let mut fields = Vec::new();
+    if is_short(allowance.request) {
+        fields.push("resources.requests.memory");
+    }
+    if is_short(allowance.limit) {
+        fields.push("resources.limits.memory");
+    }
+    if fields.is_empty() {
+        return None;
+    }
+    let fields = fields.join(" and ");
     Some(format!(
         "its RAM could not hold its {}Gi of GPU memory; raise {fields} of {} to {}Gi",
         gpu_bytes.div_ceil(GIB),
@@ -54,17 +70,20 @@ pub fn hindrance(
     others_bytes: u64,
     census: &Census,
 ) -> Option<String> {
-    let of_node = || {
-        let (held, total) = usage(&Allowance::default(), pod, on_gpu, census);
-        (total > 0 && with_margin(total) + others_bytes > census.available_bytes).then(|| {
-            format!(
-                "the node has too little free RAM for its {}Gi of GPU memory; set resources.requests.memory to {}Gi, and free RAM on the node",
-                total.div_ceil(GIB),
-                (held + with_margin(total)).div_ceil(GIB)
-            )
-        })
-    };
-    allowances.iter().find_map(|allowance| shortfall(allowance, usage(allowance, pod, on_gpu, census))).or_else(of_node)
+    if let Some(reason) =
+        allowances.iter().find_map(|allowance| shortfall(allowance, usage(allowance, pod, on_gpu, census)))
+    {
+        return Some(reason);
+    }
+    let Usage { held_bytes, gpu_bytes } = usage(&Allowance::default(), pod, on_gpu, census);
+    if gpu_bytes == 0 || with_margin(gpu_bytes) + others_bytes <= census.available_bytes {
+        return None;
+    }
+    Some(format!(
+        "the node has too little free RAM for its {}Gi of GPU memory; set resources.requests.memory to {}Gi, and free RAM on the node",
+        gpu_bytes.div_ceil(GIB),
+        (held_bytes + with_margin(gpu_bytes)).div_ceil(GIB)
+    ))
 }
 
 /// A suspended program can go on filling its RAM. Once half of the margin is used up, its GPU memory has to go back.
@@ -76,8 +95,8 @@ pub fn pressure(
 ) -> Option<String> {
     let half_margin = |gpu_bytes| (with_margin(gpu_bytes) - gpu_bytes) / 2;
     let is_tight = |allowance: &&Allowance| {
-        let (held, gpu_bytes) = usage(allowance, pod, suspended, census);
-        gpu_bytes > 0 && allowance.limit.is_some_and(|limit| held + half_margin(gpu_bytes) > limit)
+        let Usage { held_bytes, gpu_bytes } = usage(allowance, pod, suspended, census);
+        gpu_bytes > 0 && allowance.limit.is_some_and(|limit| held_bytes + half_margin(gpu_bytes) > limit)
     };
     if let Some(tight) = allowances.iter().find(is_tight) {
         return Some(format!(
@@ -85,8 +104,10 @@ pub fn pressure(
             whose(tight)
         ));
     }
-    (census.available_bytes < half_margin(suspended.values().sum()))
-        .then(|| "the node's RAM ran short while it was suspended".into())
+    if census.available_bytes < half_margin(suspended.values().sum()) {
+        return Some("the node's RAM ran short while it was suspended".into());
+    }
+    None
 }
 
 #[cfg(test)]

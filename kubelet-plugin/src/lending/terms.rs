@@ -1,6 +1,9 @@
 //! Reads what a pod and its namespace say about lending. Nothing here does I/O.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::{Container, Pod, Probe, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use tessera_api::lending::{Departure, allows_guests, parse_suspend_after};
@@ -30,17 +33,20 @@ fn tolerance(probe: &Probe) -> u64 {
         + number(probe.timeout_seconds, 1)
 }
 
+/// The smallest amount of memory in these lists of resources, in bytes. Zero counts as none.
+fn least_memory<'a>(lists: impl Iterator<Item = &'a BTreeMap<String, resource::Quantity>>) -> Option<u64> {
+    let amounts = lists.filter_map(|list| list.get("memory")?.0.parse::<Quantity>().ok());
+    amounts.map(|amount| amount.units().unsigned_abs()).filter(|bytes| *bytes > 0).min()
+}
+
 /// While a pod is being resized, what it has and what it is to have differ, and the smaller counts.
 fn allowance(container: Option<&str>, versions: [Option<&ResourceRequirements>; 2]) -> Option<Allowance> {
-    let least = |of_limits: bool| {
-        let amounts = versions.into_iter().flatten().filter_map(|resources| {
-            let list = if of_limits { &resources.limits } else { &resources.requests };
-            list.as_ref()?.get("memory")?.0.parse::<Quantity>().ok()
-        });
-        amounts.map(|amount| amount.units().unsigned_abs()).filter(|bytes| *bytes > 0).min()
-    };
-    let allowance = Allowance { container: container.map(String::from), request: least(false), limit: least(true) };
-    allowance.request.or(allowance.limit).and(Some(allowance))
+    let request = least_memory(versions.iter().flatten().filter_map(|resources| resources.requests.as_ref()));
+    let limit = least_memory(versions.iter().flatten().filter_map(|resources| resources.limits.as_ref()));
+    if request.is_none() && limit.is_none() {
+        return None;
+    }
+    Some(Allowance { container: container.map(String::from), request, limit })
 }
 
 fn allowances(pod: &Pod) -> Vec<Allowance> {

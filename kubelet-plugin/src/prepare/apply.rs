@@ -73,7 +73,9 @@ impl<D: Devices> Applier<'_, D> {
             Origin::Stored(_) => self.records.amend(&record)?,
             Origin::New(_) | Origin::Rebuilt => self.records.put(&record)?,
         }
-        steps.iter().try_for_each(|step| self.perform(&record, step))?;
+        for step in &steps {
+            self.perform(&record, step)?;
+        }
         if !steps.is_empty() {
             state = self.devices.observe(&record)?;
         }
@@ -111,7 +113,9 @@ impl<D: Devices> Applier<'_, D> {
         for gpu in record.gpus() {
             match self.undo(&record.only_on(|name| name == gpu), patience) {
                 Ok(errors) => left_out.extend(errors),
-                Err(error) => drop(failures.insert(gpu, error)),
+                Err(error) => {
+                    failures.insert(gpu, error);
+                }
             }
         }
         if !failures.is_empty() {

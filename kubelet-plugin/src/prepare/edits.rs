@@ -21,7 +21,9 @@ fn mps_environment(part: Part) -> Vec<String> {
     let mut env = vec![format!("CUDA_MPS_PIPE_DIRECTORY={}", mps::CONTAINER_PIPES)];
     if let Part::Share(Share { strategy: Strategy::Mps, memory_mib, compute }) = part {
         env.push(format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={memory_mib}M"));
-        env.extend((compute > 0).then(|| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={compute}")));
+        if compute > 0 {
+            env.push(format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={compute}"));
+        }
     }
     env
 }
@@ -112,7 +114,8 @@ fn for_machine(plugin: &Plugin, record: &Record) -> anyhow::Result<(Edits, Vec<E
 pub fn write_spec(plugin: &Plugin, record: &Record, state: &NodeState) -> anyhow::Result<()> {
     let (common, devices) =
         if record.is_for_vm() { for_machine(plugin, record) } else { for_containers(plugin, record, state) }?;
-    let (folder, uid) = (&plugin.settings.cdi_dir, &record.uid);
+    let folder = &plugin.settings.cdi_dir;
+    let uid = &record.uid;
     let is_usable = || {
         !plugin.deferred_releases.contains(uid)
             && plugin.records.get(uid).is_some_and(|stored| !stored.releasing && stored.ending().is_none())

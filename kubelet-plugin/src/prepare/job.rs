@@ -14,16 +14,16 @@ use crate::host::cdi;
 use crate::host::vm::metadata;
 use crate::lending;
 use crate::plugin::Plugin;
-use crate::record::{ClaimHistory, Record};
+use crate::record::{ClaimHistory, ClaimUid, Record};
 use crate::state::inventory::FailedRelease;
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 pub struct Job<'a> {
     plugin: &'a Plugin,
     applier: Applier<'a, Node<'a>>,
 }
 
-/// Refuses a claim that overlaps a prepared one, and new work on a sick GPU or a node that failed a check.
+/// Refuses a claim that overlaps a prepared one, and new work on an unhealthy GPU or a node that failed a check.
 fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, history: ClaimHistory) -> anyhow::Result<()> {
     wanted::check_overlap(record, gpu, &plugin.records.all())?;
     if history == ClaimHistory::New && record.held_on(&gpu.name).next().is_some() {
@@ -38,7 +38,7 @@ fn admit(plugin: &Plugin, record: &Record, gpu: &Gpu, history: ClaimHistory) -> 
 }
 
 impl<'a> Job<'a> {
-    pub fn new(plugin: &'a Plugin, held: &'a mut Held) -> Self {
+    pub fn new(plugin: &'a Plugin, held: &'a mut HeldLocks) -> Self {
         let devices = Node { plugin, held };
         Job { plugin, applier: Applier { devices, records: &plugin.records, read_only: plugin.settings.read_only } }
     }
@@ -47,8 +47,11 @@ impl<'a> Job<'a> {
     pub fn prepare(&mut self, mut record: Record, history: ClaimHistory) -> anyhow::Result<Record> {
         let gpus = record.gpus();
         for other in self.plugin.records.all().iter().filter(|other| other.releasing && !other.is_for_vm()) {
-            if other.gpus().iter().all(|gpu| gpus.contains(gpu))
-                && let Err(error) = self.release(other)
+            if !other.gpus().iter().all(|gpu| gpus.contains(gpu)) {
+                continue;
+            }
+            let released = self.release(other);
+            if let Err(error) = released
                 && !self.plugin.inventory.lock().is_stuck(&other.uid)
             {
                 return Err(error).context(super::NOT_UNDONE);
@@ -73,20 +76,27 @@ impl<'a> Job<'a> {
         }
         self.plugin.deferred_releases.remove(&record.uid);
         let known = gpus.iter().map(|name| self.plugin.known_gpu(name)).collect::<anyhow::Result<Vec<_>>>()?;
-        known.iter().try_for_each(|gpu| admit(self.plugin, &record, gpu, history))?;
+        for gpu in &known {
+            admit(self.plugin, &record, gpu, history)?;
+        }
         lending::enter(self.plugin, &mut record)?;
         if history == ClaimHistory::RecordLost {
             return self.converge(record, Origin::Rebuilt);
         }
         let uid = record.uid.clone();
         let result = self.converge(record, Origin::New(&known));
-        if result.is_err()
-            && let Some(record) = self.plugin.records.release(&uid)?
-            && let Err(error) = self.release(&record)
-        {
-            tracing::warn!("undoing a failed prepare will be retried: {error:#}");
+        if result.is_err() {
+            self.undo_failed_prepare(&uid)?;
         }
         result
+    }
+
+    fn undo_failed_prepare(&mut self, uid: &ClaimUid) -> anyhow::Result<()> {
+        let Some(record) = self.plugin.records.release(uid)? else { return Ok(()) };
+        if let Err(error) = self.release(&record) {
+            tracing::warn!("undoing a failed prepare will be retried: {error:#}");
+        }
+        Ok(())
     }
 
     /// Makes the hardware and the spec match a stored record again.
@@ -99,10 +109,9 @@ impl<'a> Job<'a> {
         let converged = self.applier.converge(record, origin)?;
         let record = converged.record;
         self.plugin.inventory.lock().converged.insert(record.uid.clone());
-        converged
-            .replacements
-            .iter()
-            .for_each(|message| self.plugin.events.record_warning(&record, "GpuReplaced", message));
+        for message in &converged.replacements {
+            self.plugin.events.record_warning(&record, "GpuReplaced", message);
+        }
         edits::write_spec(self.plugin, &record, &converged.state)?;
         Ok(record)
     }
@@ -116,7 +125,7 @@ impl<'a> Job<'a> {
         }
         let is_overdue = plugin.inventory.lock().is_stuck(&record.uid);
         let result = self.applier.release(record, if is_overdue { Patience::Exhausted } else { Patience::TryAgain });
-        self.note(record, &result);
+        self.note_release(record, &result);
         plugin.changed.send_replace(());
         result?;
         if record.is_for_vm() {
@@ -126,7 +135,7 @@ impl<'a> Job<'a> {
     }
 
     /// Tells the inventory what a release has left behind.
-    fn note(&self, record: &Record, result: &anyhow::Result<Vec<anyhow::Error>>) {
+    fn note_release(&self, record: &Record, result: &anyhow::Result<Vec<anyhow::Error>>) {
         let mut inventory = self.plugin.inventory.lock();
         match result {
             Ok(left_out) => {

@@ -32,7 +32,7 @@ pub fn pods_of(claim: &ResourceClaim) -> Vec<PodRef> {
 }
 
 /// What the GPU must be set to for `part` to be used in this way.
-fn settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettings {
+fn gpu_settings(part: Part, sharing: Option<&Sharing>, read_only: bool) -> GpuSettings {
     let (strategy, interval) = match (part, sharing) {
         (Part::Slice { .. }, _) => return GpuSettings { mig: Some(true), ..Default::default() },
         (Part::Static { .. } | Part::Vfio | Part::Vgpu { .. }, _) => return GpuSettings::default(),
@@ -57,25 +57,31 @@ fn uuid_of(gpu: &Gpu, part: Part) -> &str {
         .map_or("", |device| &device.uuid)
 }
 
-/// If Tessera made the claim for a share: the name by which its pod asked, and whether that comes with a view.
-///
-/// The device plugin's replicas see the whole GPU, and their programs may be tuned to that.
-fn asked_by(claim: &ResourceClaim) -> Option<(&'static str, Option<bool>)> {
+/// How a pod asked for a share, if it wrote no claim and Tessera made one.
+struct TranslatedShare {
+    /// The annotation or the resource name.
+    asked_by: &'static str,
+    /// The device plugin's replicas imply none: they see the whole GPU, and their programs may be tuned to that.
+    implies_view: bool,
+}
+
+fn translated_share(claim: &ResourceClaim) -> Option<TranslatedShare> {
     let template = Template::of_name(claim.annotations().get(ANNOTATION_TEMPLATE)?)?;
     let is_one_line = claim.annotations().get(ANNOTATION_POD_CLAIM).is_some_and(|name| name == one_line::CLAIM);
-    match template.ask()?.kind {
-        Kind::Share(..) if is_one_line => Some((ANNOTATION_GPU, Some(true))),
-        Kind::Share(Memory::Mib(_), _) => Some((legacy::MEMORY, Some(true))),
-        Kind::Share(Memory::BasisPoints(_), _) => Some((legacy::PERCENTAGE, Some(true))),
-        Kind::Replica(_) => Some((legacy::REPLICA, None)),
-        Kind::Whole | Kind::Slice(_) => None,
-    }
+    let asked_by = match template.ask()?.kind {
+        Kind::Share(..) if is_one_line => ANNOTATION_GPU,
+        Kind::Share(Memory::Mib(_), _) => legacy::MEMORY,
+        Kind::Share(Memory::BasisPoints(_), _) => legacy::PERCENTAGE,
+        Kind::Replica(_) => return Some(TranslatedShare { asked_by: legacy::REPLICA, implies_view: false }),
+        Kind::Whole | Kind::Slice(_) => return None,
+    };
+    Some(TranslatedShare { asked_by, implies_view: true })
 }
 
 /// What the claim should have on this node.
 pub fn record(
     claim: &ResourceClaim,
-    plugin: &Settings,
+    settings: &Settings,
     options: &Options,
     inventory: &Inventory,
 ) -> anyhow::Result<Record> {
@@ -83,10 +89,11 @@ pub fn record(
     let allocation = claim.status.as_ref().and_then(|status| status.allocation.as_ref()?.devices.as_ref());
     let allocation = allocation.context("the claim is not allocated")?;
     let configs = Configs::allocated(allocation.config.as_deref().unwrap_or_default())?;
-    let (asked_by, implied_view) = asked_by(claim).unzip();
+    let translated = translated_share(claim);
+    let implies_view = translated.as_ref().is_some_and(|share| share.implies_view);
     let mut devices: Vec<Device> = Vec::new();
     for result in allocation.results.iter().flatten().filter(|result| result.driver == DRIVER) {
-        ensure!(result.pool == plugin.node, "the claim's device is on node {}, not on this one", result.pool);
+        ensure!(result.pool == settings.node, "the claim's device is on node {}, not on this one", result.pool);
         let id: DeviceId = lent_device(&result.device).map_or_else(|| result.device.parse(), Ok)?;
         let entry = inventory.gpus.get(&id.gpu).with_context(|| format!("this node has no GPU {}", id.gpu))?;
         let gpu = &entry.observed.gpu;
@@ -99,11 +106,9 @@ pub fn record(
             }
             (_, Some((group, Sharing::Mps(limits)))) => {
                 let daemon = format!("{uid}-{group}");
-                let index = devices
-                    .iter()
-                    .filter(|earlier| earlier.mps.as_ref().is_some_and(|mps| mps.daemon == daemon))
-                    .count();
-                let memory_mib = limits.memory_limit(index, uuid_of(gpu, id.part));
+                let has_daemon = |earlier: &&Device| earlier.mps.as_ref().is_some_and(|mps| mps.daemon == daemon);
+                let index_in_daemon = devices.iter().filter(has_daemon).count();
+                let memory_mib = limits.memory_limit(index_in_daemon, uuid_of(gpu, id.part));
                 Some(Mps { daemon, threads: limits.thread_limit(), memory_mib })
             }
             _ => None,
@@ -115,32 +120,40 @@ pub fn record(
                 id.gpu, gpu.compute_capability
             ))
         );
-        let view = matches!(id.part, Part::Share(_))
-            && implied_view.flatten().or(configs.view(&result.request)?).unwrap_or(options.share_view);
-        let mut settings = settings(id.part, sharing.as_ref().map(|(_, sharing)| sharing), plugin.read_only);
+        let view = if matches!(id.part, Part::Share(_)) {
+            let configured = configs.view(&result.request)?;
+            implies_view || configured.unwrap_or(options.share_view)
+        } else {
+            false
+        };
+        let mut needed = gpu_settings(id.part, sharing.as_ref().map(|(_, sharing)| sharing), settings.read_only);
         if admin_access {
             ensure!(
                 !matches!(id.part, Part::Slice { .. }) && !id.part.is_for_vm(),
                 "admin access is for whole GPUs; use class gpu.nvidia.com"
             );
-            settings = GpuSettings::default();
+            needed = GpuSettings::default();
         }
         ensure!(
-            !plugin.read_only || settings.time_slice.is_none(),
+            !settings.read_only || needed.time_slice.is_none(),
             "sharing.timeSlicingConfig.interval: this node's GPUs are read-only (hardware.readOnly); use Default"
         );
         let iommu = configs.iommu(&result.request, id.part)?;
-        let vm = id.part.is_for_vm().then(|| Vm {
-            address: gpu.pci_bus_id.clone(),
-            vgpu_type: gpu.profile_name(id.part).unwrap_or_default().into(),
-            iommufd: iommu.prefer_iommufd && gpu.iommufd,
-            api_device: iommu.api_device,
-            persistent: false,
-            pod_claim: claim.annotations().get(ANNOTATION_POD_CLAIM).cloned(),
-            attributes: device(&Default::default(), gpu, id.part).attributes.unwrap_or_default(),
-        });
+        let vm = if id.part.is_for_vm() {
+            Some(Vm {
+                address: gpu.pci_bus_id.clone(),
+                vgpu_type: gpu.profile_name(id.part).unwrap_or_default().into(),
+                iommufd: iommu.prefer_iommufd && gpu.iommufd,
+                api_device: iommu.api_device,
+                persistent: false,
+                pod_claim: claim.annotations().get(ANNOTATION_POD_CLAIM).cloned(),
+                attributes: device(&Default::default(), gpu, id.part).attributes.unwrap_or_default(),
+            })
+        } else {
+            None
+        };
         ensure!(
-            vm.is_none() || !plugin.read_only,
+            vm.is_none() || !settings.read_only,
             "this node's GPUs are read-only (hardware.readOnly), so none goes to a virtual machine"
         );
         ensure!(
@@ -153,7 +166,7 @@ pub fn record(
             gpu_uuid: gpu.uuid.clone(),
             product_name: gpu.product_name.clone(),
             admin_access,
-            settings,
+            settings: needed,
             mps,
             vm,
             view,
@@ -170,7 +183,7 @@ pub fn record(
         restore: Default::default(),
         releasing: false,
         driver_first: !options.image_driver_first,
-        asked_by: asked_by.map(String::from),
+        asked_by: translated.map(|share| share.asked_by.into()),
         lending: None,
         unknown: Default::default(),
     })
@@ -262,7 +275,9 @@ pub mod tests {
     #[test]
     fn mps_is_refused_before_volta() {
         let mut inventory = h100();
-        inventory.gpus.values_mut().for_each(|entry| entry.observed.gpu.compute_capability = "6.1".into());
+        for entry in inventory.gpus.values_mut() {
+            entry.observed.gpu.compute_capability = "6.1".into();
+        }
         let error = record_of(claim('a', "one", "-mps-1024-0", false), &Options::default(), &inventory).unwrap_err();
         assert!(error.is::<Refusal>() && error.to_string().contains("has 6.1"), "{error}");
     }

@@ -61,7 +61,8 @@ fn a_damaged_record_is_set_aside_and_the_others_load() {
 #[test]
 fn a_repair_cannot_undo_a_release() {
     let folder = tempfile::tempdir().unwrap();
-    let (store, record) = (Store::open(folder.path().into()).unwrap(), decode(V1.as_bytes()).unwrap());
+    let store = Store::open(folder.path().into()).unwrap();
+    let record = decode(V1.as_bytes()).unwrap();
     store.put(&record).unwrap();
     store.amend(&record).unwrap();
     store.release(&record.uid).unwrap();

@@ -25,7 +25,7 @@ struct History {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct OfGpu {
+struct GpuHistory {
     /// By claim UID, device and pod UID.
     users: BTreeMap<String, History>,
     #[serde(skip)]
@@ -43,7 +43,7 @@ pub struct GpuLoad {
 
 pub struct Tracker {
     path: PathBuf,
-    gpus: Mutex<BTreeMap<String, OfGpu>>,
+    gpus: Mutex<BTreeMap<String, GpuHistory>>,
 }
 
 impl Tracker {
@@ -55,7 +55,7 @@ impl Tracker {
 
     /// Takes in one reading of `gpu`. `ticks` gives a process's CPU time so far.
     pub fn note(&self, gpu: &str, records: &[Arc<Record>], reading: &Reading, ticks: impl Fn(u32) -> u64, now: i64) {
-        let cpu_ticks = BTreeMap::from_iter(reading.processes.iter().map(|it| (it.pid, ticks(it.pid))));
+        let cpu_ticks = BTreeMap::from_iter(reading.processes.iter().map(|process| (process.pid, ticks(process.pid))));
         let mut gpus = self.gpus.lock();
         let mut before = gpus.remove(gpu).unwrap_or_default();
         let spent = |pid| {
@@ -68,19 +68,24 @@ impl Tracker {
                 activity.peak_memory_mib = activity.memory_mib.max(old.activity.peak_memory_mib);
                 activity.peak_utilization = activity.utilization.max(old.activity.peak_utilization);
             }
-            let (watched_from, last_busy) =
-                old.map_or((now, now), |old| (old.watched_from, if busy { now } else { old.last_busy }));
+            let watched_from = old.as_ref().map_or(now, |old| old.watched_from);
+            let last_busy = match &old {
+                Some(old) if !busy => old.last_busy,
+                _ => now,
+            };
             activity.watched_seconds = (now - watched_from).max(0) as u64;
-            activity.idle_seconds = (!busy).then_some((now - last_busy).max(0) as u64);
+            activity.idle_seconds = if busy { None } else { Some((now - last_busy).max(0) as u64) };
             users.insert(key, History { activity, watched_from, last_busy });
         }
-        let load =
-            GpuLoad { utilization: reading.load.gpu, used_bytes: reading.processes.iter().map(|it| it.bytes).sum() };
-        gpus.insert(gpu.into(), OfGpu { users, cpu_ticks, load });
+        let load = GpuLoad {
+            utilization: reading.load.gpu,
+            used_bytes: reading.processes.iter().map(|process| process.bytes).sum(),
+        };
+        gpus.insert(gpu.into(), GpuHistory { users, cpu_ticks, load });
     }
 
     pub fn load_of(&self, gpu: &str) -> Option<GpuLoad> {
-        self.gpus.lock().get(gpu).map(|it| it.load)
+        self.gpus.lock().get(gpu).map(|history| history.load)
     }
 
     /// For how long all of the claim's pods have been idle on `gpu`. `None` if one is busy, or none has been seen yet.
@@ -93,11 +98,12 @@ impl Tracker {
 
     /// The pods of the claims in `records`. A GPU that no longer answers leaves its last reading behind.
     pub fn all(&self, records: &[Arc<Record>]) -> Vec<Activity> {
-        let live = Vec::from_iter(records.iter().filter(|it| !it.releasing).map(|it| it.uid.to_string()));
+        let live =
+            Vec::from_iter(records.iter().filter(|record| !record.releasing).map(|record| record.uid.to_string()));
         let gpus = self.gpus.lock();
         let users =
             gpus.values().flat_map(|gpu| &gpu.users).filter(|(key, _)| live.iter().any(|uid| key.starts_with(uid)));
-        users.map(|(_, it)| it.activity.clone()).collect()
+        users.map(|(_, history)| history.activity.clone()).collect()
     }
 
     pub fn save(&self) -> anyhow::Result<()> {
@@ -117,7 +123,7 @@ mod tests {
     const GPU: &str = "gpu-0000-10-00-0";
 
     fn record(digit: char, part: &str) -> Arc<Record> {
-        let mps = part.contains("mps").then(|| json!({"daemon": GPU}));
+        let mps = if part.contains("mps") { Some(json!({"daemon": GPU})) } else { None };
         let device =
             json!({"request": "gpu", "id": format!("{GPU}{part}"), "gpuUuid": "", "productName": "", "mps": mps});
         let pods = json!([{"name": digit, "uid": digit}]);
@@ -142,7 +148,8 @@ mod tests {
 
     #[test]
     fn peaks_and_idle_time_outlive_the_plugin() {
-        let (folder, records) = (tempfile::tempdir().unwrap(), [record('a', "")]);
+        let folder = tempfile::tempdir().unwrap();
+        let records = [record('a', "")];
         let at = |percent| Load { gpu: Some(percent), ..Default::default() };
         let tracker = Tracker::open(folder.path().join("a.json"));
         tracker.note(GPU, &records, &reading(&records, 900, at(80)), |_| 0, 100);
@@ -150,9 +157,9 @@ mod tests {
         tracker.save().unwrap();
         let tracker = Tracker::open(folder.path().join("a.json"));
         tracker.note(GPU, &records, &reading(&records, 300, at(0)), |_| 0, 160);
-        let it = tracker.all(&records).remove(0);
+        let activity = tracker.all(&records).remove(0);
         assert_eq!(
-            (it.memory_mib, it.peak_memory_mib, it.peak_utilization, it.idle_seconds),
+            (activity.memory_mib, activity.peak_memory_mib, activity.peak_utilization, activity.idle_seconds),
             (300, 900, Some(80), Some(60))
         );
         assert!(tracker.all(&[]).is_empty());
@@ -160,13 +167,16 @@ mod tests {
 
     #[test]
     fn the_work_of_an_mps_server_goes_to_the_clients_that_used_cpu() {
-        let (folder, records) =
-            (tempfile::tempdir().unwrap(), [record('a', "-mps-1024-0"), record('b', "-mps-1024-0")]);
+        let folder = tempfile::tempdir().unwrap();
+        let records = [record('a', "-mps-1024-0"), record('b', "-mps-1024-0")];
         let tracker = Tracker::open(folder.path().join("a.json"));
         let by_server =
             reading(&records, 1, Load { gpu: Some(90), by_pid: Some([(99, 90)].into()), ..Default::default() });
         tracker.note(GPU, &records, &by_server, |_| 500, 0);
         tracker.note(GPU, &records, &by_server, |pid| if pid == 2 { 800 } else { 500 }, 3);
-        assert_eq!(Vec::from_iter(tracker.all(&records).iter().map(|it| it.utilization)), [Some(0), Some(90)]);
+        assert_eq!(
+            Vec::from_iter(tracker.all(&records).iter().map(|activity| activity.utilization)),
+            [Some(0), Some(90)]
+        );
     }
 }

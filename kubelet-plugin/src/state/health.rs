@@ -43,7 +43,8 @@ pub fn fatal_reason(fault: Fault, also_fatal: &[u64], ignored: &[u64]) -> Option
         Fault::Xid(code) if ignored.contains(&code) => None,
         Fault::Xid(code) => match FATAL_XIDS.iter().find(|(fatal, _)| *fatal == code) {
             Some((_, meaning)) => Some(format!("XID {code}, {meaning}")),
-            None => also_fatal.contains(&code).then(|| format!("XID {code}")),
+            None if also_fatal.contains(&code) => Some(format!("XID {code}")),
+            None => None,
         },
     }
 }
@@ -64,18 +65,18 @@ pub struct Evidence<'a> {
     pub uuid: &'a str,
     pub boot_id: &'a str,
     pub now: i64,
-    /// The driver's word, if it has one.
+    /// Whether the driver says that the GPU needs a reset or a repair. Older drivers do not say.
     pub needs_recovery: Option<bool>,
 }
 
 impl Mark {
     /// Time alone never clears a mark: the driver must call the GPU sound, or the GPU or the boot must be a new one.
     pub fn is_cleared_by(&self, evidence: &Evidence, quiet_seconds: u64) -> bool {
-        let fresh = evidence.uuid != self.uuid || evidence.boot_id != self.boot_id;
+        let is_new_gpu_or_boot = evidence.uuid != self.uuid || evidence.boot_id != self.boot_id;
         match evidence.needs_recovery {
             Some(true) => false,
-            Some(false) => fresh || evidence.now - self.at >= quiet_seconds as i64,
-            None => fresh,
+            Some(false) => is_new_gpu_or_boot || evidence.now - self.at >= quiet_seconds as i64,
+            None => is_new_gpu_or_boot,
         }
     }
 }

@@ -15,9 +15,9 @@ use crate::record::{ClaimUid, Record};
 use crate::state::unclaimed::Unclaimed;
 
 /// How long only the current MIG mode is offered after a switch failed.
-const STUCK_FOR: Duration = Duration::from_secs(600);
+const MIG_SWITCH_BACKOFF: Duration = Duration::from_secs(600);
 /// How long a release may keep failing before other claims stop waiting for it.
-const PATIENCE: Duration = Duration::from_secs(30);
+const RELEASE_PATIENCE: Duration = Duration::from_secs(30);
 /// The first compute capability at which an MPS server takes clients of several users.
 const MPS_CAPABILITY: u32 = 7;
 
@@ -25,7 +25,7 @@ const MPS_CAPABILITY: u32 = 7;
 pub struct Entry {
     pub observed: Observed,
     /// Why the GPU does not answer now.
-    pub trouble: Option<String>,
+    pub why_unresponsive: Option<String>,
     pub mig_switch_failed: Option<Instant>,
     pub has_mps_fault: bool,
     /// Memory that no claim accounts for, once two looks in a row have found some.
@@ -43,7 +43,7 @@ pub struct FailedRelease {
 
 impl FailedRelease {
     fn is_overdue(&self) -> bool {
-        self.since.elapsed() >= PATIENCE
+        self.since.elapsed() >= RELEASE_PATIENCE
     }
 }
 
@@ -84,7 +84,8 @@ pub struct Inventory {
 /// What limits the uses of all of the node's GPUs.
 pub struct Policy<'a> {
     pub spec: &'a GpuNodeSpec,
-    pub fleet: &'a [Use],
+    /// The uses of a GPU for which the `GpuNode` names none.
+    pub default_uses: &'a [Use],
     pub read_only: bool,
     pub mps: MpsSupport,
     /// The unclaimed memory from which a GPU takes no new claims. With 0 it always does.
@@ -93,8 +94,8 @@ pub struct Policy<'a> {
 
 impl Entry {
     /// Whether a switch of the MIG mode failed a short while ago.
-    fn is_stuck(&self) -> bool {
-        self.mig_switch_failed.is_some_and(|when| when.elapsed() < STUCK_FOR)
+    fn has_failed_mig_switch(&self) -> bool {
+        self.mig_switch_failed.is_some_and(|when| when.elapsed() < MIG_SWITCH_BACKOFF)
     }
 
     pub fn supports_mps(&self) -> bool {
@@ -102,29 +103,41 @@ impl Entry {
         major >= Some(MPS_CAPABILITY)
     }
 
-    /// The uses that work without a reset, and without a change where none is allowed.
-    fn possible(&self, policy: &Policy, it: Use) -> bool {
-        let Observed { gpu, switches_mig_live, compute_mode, virtualization, obstacles, .. } = &self.observed;
-        let stuck = self.is_stuck();
-        let can_be = |enabled: bool| match &gpu.mig {
+    /// Whether the GPU is in this MIG mode, or can be switched to it.
+    fn can_have_mig_mode(&self, enabled: bool, policy: &Policy) -> bool {
+        match &self.observed.gpu.mig {
             Some(mig) if mig.enabled == enabled => true,
-            Some(mig) => *switches_mig_live && !policy.read_only && !stuck && mig.instances.is_empty(),
+            Some(mig) => {
+                self.observed.switches_mig_live
+                    && !policy.read_only
+                    && !self.has_failed_mig_switch()
+                    && mig.instances.is_empty()
+            }
             None => !enabled,
-        };
-        match it {
+        }
+    }
+
+    /// Whether the use works without a reset, and without a change where none is allowed.
+    fn is_possible(&self, policy: &Policy, gpu_use: Use) -> bool {
+        let Observed { gpu, compute_mode, virtualization, obstacles, .. } = &self.observed;
+        let can_have_mig_off = self.can_have_mig_mode(false, policy);
+        match gpu_use {
             Use::Vfio | Use::Vgpu => {
-                !policy.read_only && can_be(false) && obstacles.iter().all(|(barred, _)| *barred != it)
+                !policy.read_only && can_have_mig_off && obstacles.iter().all(|(barred, _)| *barred != gpu_use)
             }
             _ if *virtualization != Virtualization::None => {
-                *virtualization == Virtualization::Guest && it == Use::Whole
+                *virtualization == Virtualization::Guest && gpu_use == Use::Whole
             }
-            Use::Whole => can_be(false),
+            Use::Whole => can_have_mig_off,
             // A slice or a share is a part of the GPU's memory, so that must be known.
             Use::Mig | Use::Mps | Use::TimeSlicing if gpu.usable_mib == 0 => false,
-            Use::Mig => can_be(true) && !policy.read_only,
-            Use::Mps => can_be(false) && policy.mps == MpsSupport::Full && self.supports_mps() && !self.has_mps_fault,
+            Use::Mig => self.can_have_mig_mode(true, policy) && !policy.read_only,
+            Use::Mps => {
+                can_have_mig_off && policy.mps == MpsSupport::Full && self.supports_mps() && !self.has_mps_fault
+            }
             Use::TimeSlicing => {
-                can_be(false) && !(policy.read_only && compute_mode.is_some_and(|it| it != COMPUTE_DEFAULT))
+                let needs_other_mode = compute_mode.is_some_and(|mode| mode != COMPUTE_DEFAULT);
+                can_have_mig_off && !(policy.read_only && needs_other_mode)
             }
         }
     }
@@ -132,13 +145,17 @@ impl Entry {
 
 /// Numbers each set of GPUs that NVLink connects after the position of its first member.
 fn nvlink_groups(gpus: &[&Observed]) -> Vec<Option<u32>> {
-    let linked =
-        |a: &Observed, b: &Observed| (a.on_nvswitch && b.on_nvswitch) || a.nvlink_peers.contains(&b.gpu.pci_bus_id);
+    let are_linked = |gpu: &Observed, peer: &Observed| {
+        (gpu.on_nvswitch && peer.on_nvswitch) || gpu.nvlink_peers.contains(&peer.gpu.pci_bus_id)
+    };
     let mut groups: Vec<usize> = (0..gpus.len()).collect();
-    for a in 0..gpus.len() {
-        for b in (0..gpus.len()).filter(|&b| linked(gpus[a], gpus[b])) {
-            let (low, high) = (groups[a].min(groups[b]), groups[a].max(groups[b]));
-            groups.iter_mut().filter(|group| **group == high).for_each(|group| *group = low);
+    for gpu in 0..gpus.len() {
+        for peer in (0..gpus.len()).filter(|&peer| are_linked(gpus[gpu], gpus[peer])) {
+            let low = groups[gpu].min(groups[peer]);
+            let high = groups[gpu].max(groups[peer]);
+            for group in groups.iter_mut().filter(|group| **group == high) {
+                *group = low;
+            }
         }
     }
     let shared = |group: &usize| groups.iter().filter(|other| *other == group).count() > 1;
@@ -171,17 +188,17 @@ impl Inventory {
         let groups = nvlink_groups(&entries.iter().map(|entry| &entry.observed).collect::<Vec<_>>());
         let report = |(entry, nvlink_group): (&Entry, Option<u32>)| {
             let gpu = &entry.observed.gpu;
-            let allowed = policy.spec.allowed(gpu, policy.fleet);
+            let allowed = policy.spec.allowed(gpu, policy.default_uses);
+            let mut unhealthy = mark(&gpu.name).or_else(|| entry.why_unresponsive.clone());
+            if unhealthy.is_none() && policy.spec.cordoned.iter().any(|id| gpu.answers_to(id)) {
+                unhealthy = Some(CORDONED.into());
+            }
+            let is_offered = |gpu_use: &Use| allowed.contains(gpu_use) && entry.is_possible(policy, *gpu_use);
             let mut reported = Gpu {
                 nvlink_group,
-                uses: Use::ALL.into_iter().filter(|it| allowed.contains(it) && entry.possible(policy, *it)).collect(),
+                uses: Use::ALL.into_iter().filter(is_offered).collect(),
                 offers_instances: allowed.contains(&Use::Mig),
-                unhealthy: mark(&gpu.name).or_else(|| entry.trouble.clone()).or(policy
-                    .spec
-                    .cordoned
-                    .iter()
-                    .any(|id| gpu.answers_to(id))
-                    .then(|| CORDONED.into())),
+                unhealthy,
                 ..gpu.clone()
             };
             self.withhold(entry, policy, &mut reported);
@@ -200,19 +217,20 @@ impl Inventory {
     pub fn obstacles(&self, policy: &Policy) -> Vec<Check> {
         let mut checks: Vec<Check> = Vec::new();
         for Observed { gpu, obstacles, virtualization, .. } in self.gpus.values().map(|entry| &entry.observed) {
-            let allowed = policy.spec.allowed(gpu, policy.fleet);
-            let unused =
-                *virtualization == Virtualization::Host && !allowed.is_empty() && !allowed.contains(&Use::Vgpu);
-            let unused = unused.then(|| {
-                Check::warning(
+            let allowed = policy.spec.allowed(gpu, policy.default_uses);
+            let relevant = obstacles.iter().filter(|(barred, _)| allowed.contains(barred));
+            let mut of_gpu = Vec::from_iter(relevant.map(|(_, check)| check.clone()));
+            if *virtualization == Virtualization::Host && !allowed.is_empty() && !allowed.contains(&Use::Vgpu) {
+                of_gpu.push(Check::warning(
                     "vgpu",
                     "the node runs NVIDIA's vGPU manager, which has no CUDA",
                     "add VGPU to the Helm value gpus.uses",
-                )
-            });
-            for check in obstacles.iter().filter(|(it, _)| allowed.contains(it)).map(|(_, check)| check).chain(&unused)
-            {
-                checks.extend((!checks.contains(check)).then(|| check.clone()));
+                ));
+            }
+            for check in of_gpu {
+                if !checks.contains(&check) {
+                    checks.push(check);
+                }
             }
         }
         checks
@@ -248,12 +266,14 @@ pub mod tests {
     }
 
     pub fn policy(spec: &GpuNodeSpec, read_only: bool) -> Policy<'_> {
-        Policy { spec, fleet: &Use::CONTAINERS, read_only, mps: MpsSupport::Full, occupied_mib: 1024 }
+        Policy { spec, default_uses: &Use::CONTAINERS, read_only, mps: MpsSupport::Full, occupied_mib: 1024 }
     }
 
     fn uses(read_only: bool, change: impl Fn(&mut Entry)) -> Vec<Use> {
         let mut inventory = h100();
-        inventory.gpus.values_mut().for_each(change);
+        for entry in inventory.gpus.values_mut() {
+            change(entry);
+        }
         inventory.report(&policy(&GpuNodeSpec::default(), read_only), |_| None).remove(0).uses
     }
 

@@ -24,7 +24,7 @@ pub struct Posting {
     pub pods: Vec<Participant>,
     /// What is on its way from the GPU into the node's RAM.
     pub incoming_bytes: u64,
-    /// The [`Requests::version`] that the lender has heeded.
+    /// The [`Requests::version`] that the lender has seen.
     pub version: u64,
     /// Whether its owners have all of it.
     pub is_returned: bool,
@@ -40,7 +40,7 @@ pub struct Requests {
     /// Whether an ordinary claim is being prepared on the GPU.
     pub has_arrival: bool,
     pub stopping_for: Option<Duration>,
-    /// Whether the records have the pods' terms of today.
+    /// Whether the records have the pods' current terms.
     pub has_current_terms: bool,
     /// What the other GPUs are moving into the node's RAM.
     pub incoming_bytes: u64,
@@ -62,7 +62,7 @@ pub struct Board {
     path: PathBuf,
     state: Mutex<State>,
     requested: Condvar,
-    news: watch::Sender<()>,
+    report_changed: watch::Sender<()>,
     census: Mutex<Option<(Arc<Census>, Instant)>>,
 }
 
@@ -75,7 +75,7 @@ pub struct Arrival<'a> {
 
 impl Arrival<'_> {
     /// Whether the way is clear on those of its GPUs that are among `gated`.
-    pub fn is_welcome_on(&self, gated: &BTreeSet<String>) -> bool {
+    pub fn is_clear_on(&self, gated: &BTreeSet<String>) -> bool {
         let state = self.board.state.lock();
         let is_clear = |posting: &Posting| posting.version >= self.version && posting.is_returned && !posting.has_guest;
         self.gpus.intersection(gated).all(|gpu| state.postings.get(gpu).is_some_and(is_clear))
@@ -84,7 +84,9 @@ impl Arrival<'_> {
 
 impl Drop for Arrival<'_> {
     fn drop(&mut self) {
-        self.board.request(|state| drop(state.arrivals.remove(&self.version)));
+        self.board.request(|state| {
+            state.arrivals.remove(&self.version);
+        });
     }
 }
 
@@ -96,7 +98,7 @@ impl Board {
             path,
             state: Mutex::new(State { totals: totals.unwrap_or_default(), ..Default::default() }),
             requested: Condvar::new(),
-            news: watch::Sender::new(()),
+            report_changed: watch::Sender::new(()),
             census: Mutex::default(),
         }
     }
@@ -123,7 +125,9 @@ impl Board {
     }
 
     pub fn announce(&self, gpus: BTreeSet<String>) -> Arrival<'_> {
-        let version = self.request(|state| drop(state.arrivals.insert(state.version, gpus.clone())));
+        let version = self.request(|state| {
+            state.arrivals.insert(state.version, gpus.clone());
+        });
         Arrival { board: self, version, gpus }
     }
 
@@ -168,7 +172,7 @@ impl Board {
         let after = posting.clone().unwrap_or_default();
         state.postings.extend(posting.map(|posting| (gpu.into(), posting)));
         if before.lendable != after.lendable || before.pods != after.pods {
-            self.news.send_replace(());
+            self.report_changed.send_replace(());
         }
     }
 
@@ -178,7 +182,7 @@ impl Board {
 
     /// Signals a change in the report, other than in its totals.
     pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.news.subscribe()
+        self.report_changed.subscribe()
     }
 
     pub fn report(&self) -> Report {
@@ -194,7 +198,7 @@ impl Board {
         report
     }
 
-    /// One count serves all lenders for a while, since it reads every process of the node.
+    /// One census serves all lenders for a while, since it reads every process of the node.
     pub fn census(&self) -> Arc<Census> {
         let mut census = self.census.lock();
         census.take_if(|(_, taken)| taken.elapsed() > CENSUS_LIFE);

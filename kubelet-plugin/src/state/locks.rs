@@ -30,13 +30,22 @@ struct Lock {
     held_since: Arc<Mutex<Option<Instant>>>,
 }
 
-/// The locks of some GPUs, held.
-pub struct Held(Vec<(String, OwnedMutexGuard<Handles>, Lock)>);
+/// The lock of one GPU, held.
+struct Guard {
+    gpu: String,
+    handles: OwnedMutexGuard<Handles>,
+    lock: Lock,
+}
 
-impl Held {
+/// The locks of some GPUs, held.
+pub struct HeldLocks(Vec<Guard>);
+
+impl HeldLocks {
     /// Closes what is kept open on all of these GPUs.
     pub fn close_all(&mut self) {
-        self.0.iter_mut().for_each(|(_, handles, _)| **handles = Handles::default());
+        for guard in &mut self.0 {
+            *guard.handles = Handles::default();
+        }
     }
 
     /// Has the GPU's MIG instances listed again at the next look.
@@ -48,13 +57,15 @@ impl Held {
 
     /// The handles of `gpu`, if its lock is among these.
     pub fn handles(&mut self, gpu: &str) -> Option<&mut Handles> {
-        self.0.iter_mut().find(|(name, ..)| name == gpu).map(|(_, handles, _)| &mut **handles)
+        self.0.iter_mut().find(|guard| guard.gpu == gpu).map(|guard| &mut *guard.handles)
     }
 }
 
-impl Drop for Held {
+impl Drop for HeldLocks {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(.., lock)| *lock.held_since.lock() = None);
+        for guard in &self.0 {
+            *guard.lock.held_since.lock() = None;
+        }
     }
 }
 
@@ -77,15 +88,18 @@ impl Locks {
         &self,
         gpus: &[String],
         limit: Duration,
-        work: impl FnOnce(&mut Held) -> anyhow::Result<T> + Send + 'static,
+        work: impl FnOnce(&mut HeldLocks) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let locked = async {
-            let mut held = Held(Vec::new());
+            let mut held = HeldLocks(Vec::new());
             for gpu in gpus {
                 let lock = self.lock(gpu);
-                held.0.push((gpu.clone(), lock.handles.clone().lock_owned().await, lock));
+                let handles = lock.handles.clone().lock_owned().await;
+                held.0.push(Guard { gpu: gpu.clone(), handles, lock });
             }
-            held.0.iter().for_each(|(.., lock)| *lock.held_since.lock() = Some(Instant::now()));
+            for guard in &held.0 {
+                *guard.lock.held_since.lock() = Some(Instant::now());
+            }
             let span = tracing::Span::current();
             tokio::task::spawn_blocking(move || span.in_scope(|| work(&mut held))).await?
         };

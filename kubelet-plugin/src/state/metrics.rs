@@ -14,8 +14,10 @@ impl Default for Metrics {
     /// Every series exists from the start, so that a rate sees the first failure.
     fn default() -> Metrics {
         let calls = Histograms::new_with_constructor(seconds);
-        for (call, failed) in ["prepare", "unprepare"].into_iter().flat_map(|call| [(call, false), (call, true)]) {
-            drop(calls.get_or_create(&call_labels(call, failed)));
+        for call in ["prepare", "unprepare"] {
+            for failed in [false, true] {
+                drop(calls.get_or_create(&call_labels(call, failed)));
+            }
         }
         Metrics { calls, overruns: Counter::default(), returns: seconds(), guests_ended: Counter::default() }
     }

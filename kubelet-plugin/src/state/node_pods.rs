@@ -1,6 +1,7 @@
 //! Follows this node's pods and the cluster's namespaces, for loans and for the counting of use.
 
 use std::fmt::Debug;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
 use futures::StreamExt;
@@ -77,13 +78,16 @@ impl NodePods {
         };
         let changed = self.changed.clone();
         let events = watcher(Api::<K>::all(client.clone()), config).default_backoff().modify(trim);
-        tokio::spawn(events.reflect(writer).for_each(move |event| {
-            match event {
-                Ok(_) => changed.send_replace(()),
-                Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+        let events = events.reflect(writer);
+        tokio::spawn(async move {
+            let mut events = pin!(events);
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(_) => changed.send_replace(()),
+                    Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+                }
             }
-            std::future::ready(())
-        }));
+        });
         store
     }
 

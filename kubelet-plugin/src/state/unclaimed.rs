@@ -48,7 +48,10 @@ pub fn find(
     let bytes = own.iter().map(|process| process.bytes).sum::<u64>() + unlisted;
     let largest = own.iter().max_by_key(|process| process.bytes);
     let mib = bytes / MIB / STEP_MIB * STEP_MIB;
-    (mib > 0).then(|| Unclaimed {
+    if mib == 0 {
+        return None;
+    }
+    Some(Unclaimed {
         mib: mib as u32,
         holder: largest.and_then(|process| Some((process.name.clone()?, process.pid))),
         starts: own.iter().filter_map(|process| start_of(process.instance?)).collect(),

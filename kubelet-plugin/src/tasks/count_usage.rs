@@ -16,7 +16,7 @@ fn count(plugin: &Plugin) -> anyhow::Result<()> {
         let inventory = plugin.inventory.lock();
         for (name, entry) in &inventory.gpus {
             gpus.insert(name.clone(), entry.observed.gpu.clone());
-            if entry.trouble.is_none() && !inventory.is_paused() {
+            if entry.why_unresponsive.is_none() && !inventory.is_paused() {
                 measured_gpus.insert(name.clone());
             }
         }

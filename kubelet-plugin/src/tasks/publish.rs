@@ -8,6 +8,7 @@ mod slices;
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,13 +49,16 @@ where
     let (store, writer) = reflector::store();
     let events = watcher(Api::<K>::all(plugin.client.clone()), watcher::Config::default().fields(fields));
     let changed = plugin.changed.clone();
-    tokio::spawn(events.default_backoff().reflect(writer).for_each(move |event| {
-        match event {
-            Ok(_) => changed.send_replace(()),
-            Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+    let events = events.default_backoff().reflect(writer);
+    tokio::spawn(async move {
+        let mut events = pin!(events);
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(_) => changed.send_replace(()),
+                Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
+            }
         }
-        std::future::ready(())
-    }));
+    });
     store
 }
 
@@ -85,18 +89,27 @@ pub async fn run(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     )?;
     plugin.scanned().await;
     publisher.recall_missing_gpus();
-    // A node with no GpuNode has no GPUs, and stays quiet.
-    let (nodes, gpu_nodes, registered) =
-        (publisher.nodes.clone(), publisher.gpu_nodes.clone(), plugin.registered.subscribe());
-    let owner = move || nodes.state().pop().filter(|_| !gpu_nodes.is_empty() && *registered.borrow())?.owner_ref(&());
+    let nodes = publisher.nodes.clone();
+    let gpu_nodes = publisher.gpu_nodes.clone();
+    let registered = plugin.registered.subscribe();
+    let owner = move || {
+        // A node with no GpuNode has no GPUs, and sends no heartbeat.
+        if gpu_nodes.is_empty() || !*registered.borrow() {
+            return None;
+        }
+        nodes.state().pop()?.owner_ref(&())
+    };
     // The task ends with this function, so that no renewal follows `heartbeat::stop`.
     let mut tasks = tokio::task::JoinSet::new();
-    tasks.spawn(heartbeat::beat(plugin.clone(), owner));
+    tasks.spawn(heartbeat::renew(plugin.clone(), owner));
     let mut changed = plugin.changed.subscribe();
     loop {
         changed.mark_unchanged();
         match publisher.publish().await {
-            Ok(()) => drop(timeout(RESYNC_EVERY, changed.changed()).await),
+            Ok(()) => tokio::select! {
+                () = sleep(RESYNC_EVERY) => {}
+                _ = changed.changed() => {}
+            },
             Err(error) => {
                 tracing::warn!("{error:#}");
                 sleep(Duration::from_secs(1)).await;
@@ -112,8 +125,9 @@ impl Publisher {
         let mut inventory = self.plugin.inventory.lock();
         for gpu in self.gpu_nodes.state().iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus) {
             let observed = Observed { gpu: gpu.clone(), ..Default::default() };
-            let trouble = (!self.plugin.is_passed_through(&gpu.name)).then(|| "the GPU does not answer".into());
-            let entry = Entry { observed, trouble, ..Default::default() };
+            let why_unresponsive =
+                if self.plugin.is_passed_through(&gpu.name) { None } else { Some("the GPU does not answer".into()) };
+            let entry = Entry { observed, why_unresponsive, ..Default::default() };
             inventory.undescribed.remove(&gpu.name);
             inventory.gpus.entry(gpu.name.clone()).or_insert(entry);
         }
@@ -124,7 +138,7 @@ impl Publisher {
         let driver = self.plugin.driver.lock().clone();
         let mps = driver.as_ref().map_or(MpsSupport::Absent, |driver| driver.mps);
         let occupied_mib = self.plugin.options.occupied_mib;
-        let policy = Policy { spec, fleet: &settings.uses, read_only: settings.read_only, mps, occupied_mib };
+        let policy = Policy { spec, default_uses: &settings.uses, read_only: settings.read_only, mps, occupied_mib };
         let mut checks = self.plugin.checks.all();
         let blocker = self.plugin.checks.blocker().map(|check| GpuNodeStatus::summary_of(&check));
         let withdrawn = driver.as_ref().err().map(ToString::to_string).or(blocker);
@@ -140,7 +154,10 @@ impl Publisher {
         checks.extend(driver.as_ref().err().map(NoDriver::check));
         checks.extend(self.rejected.as_ref().map(Check::slices_refused));
         if withdrawn.is_some() {
-            gpus.iter_mut().for_each(|gpu| (gpu.uses, gpu.offers_instances) = (Vec::new(), false));
+            for gpu in &mut gpus {
+                gpu.uses.clear();
+                gpu.offers_instances = false;
+            }
         }
         let summary = withdrawn.or(self.rejected.clone());
         let summary =
@@ -154,6 +171,16 @@ impl Publisher {
             evictions: self.plugin.evictions.pending(),
             checks,
         }
+    }
+
+    /// Asks the API server which features it has, unless that was done a short while ago.
+    async fn probe_features(&mut self, node: &Node) -> anyhow::Result<()> {
+        if self.probed.is_some_and(|(_, when)| when.elapsed() < PROBE_EVERY) {
+            return Ok(());
+        }
+        let features = in_time(slices::probe(&self.plugin.client, node, self.plugin.options.counters)).await?;
+        self.probed = Some((features, Instant::now()));
+        Ok(())
     }
 
     async fn publish(&mut self) -> anyhow::Result<()> {
@@ -182,18 +209,14 @@ impl Publisher {
         plugin.inventory.lock().drained_at =
             gpu_node.annotations().get(ANNOTATION_DRAINED_AT).and_then(|time| time.parse().ok());
         // A failed probe must not hold back the status, which carries health and says what was refused.
-        let probed = match self.probed {
-            Some((_, when)) if when.elapsed() < PROBE_EVERY => Ok(()),
-            _ => in_time(slices::probe(&plugin.client, &node, plugin.options.counters))
-                .await
-                .map(|found| self.probed = Some((found, Instant::now()))),
-        };
+        let probed = self.probe_features(&node).await;
         if self.probed.is_none() {
             self.rejected = probed.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
         }
-        let Some(features) = self.probed.map(|(it, _)| it).or(self.rejected.as_ref().map(|_| slices::Features::PLAIN))
-        else {
-            return probed;
+        let features = match self.probed {
+            Some((features, _)) => features,
+            None if self.rejected.is_some() => slices::Features::PLAIN,
+            None => return probed,
         };
 
         let status = self.status(&gpu_node.spec, features.layout);
@@ -212,7 +235,7 @@ impl Publisher {
         };
         let mut labels = node::labels(&status, plugin.settings.label_node);
         labels.extend(plugin.inventory.lock().clique().map(|clique| (LABEL_CLIQUE.into(), clique)));
-        let carved = prepared.iter().any(|id| !is_published(id.part, status.partitionable))
+        let has_unpublished_devices = prepared.iter().any(|id| !is_published(id.part, status.partitionable))
             || records.iter().any(|record| record.is_guest());
         if gpu_node.status.as_ref() != Some(&status) {
             gpu_node.status = Some(status);
@@ -226,9 +249,14 @@ impl Publisher {
         let synced = in_time(slices::sync(&plugin.client, self.slices.state(), wanted)).await;
         self.rejected = synced.as_ref().err().and_then(|error| refusal(error.downcast_ref()?));
         synced.context("publishing the ResourceSlices")?;
-        let marked =
-            in_time(node::sync(&plugin.client, &node, labels, carved && plugin.settings.protect_carved_node)).await;
-        marked.context("labelling the node").and(probed)
+        let labelled = in_time(node::sync(
+            &plugin.client,
+            &node,
+            labels,
+            has_unpublished_devices && plugin.settings.protect_carved_node,
+        ))
+        .await;
+        labelled.context("labelling the node").and(probed)
     }
 }
 

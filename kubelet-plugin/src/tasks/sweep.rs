@@ -18,7 +18,8 @@ use crate::devices::Refusal;
 use crate::host::container_files::{accounts, marks};
 use crate::host::{cdi, mps, processes};
 use crate::plugin::Plugin;
-use crate::record::{ClaimHistory, ClaimUid, Record};
+use crate::record::{ClaimHistory, ClaimUid, Record, Store};
+use crate::state::evictions::Evictions;
 use crate::{lending, prepare};
 
 const EVERY: Duration = Duration::from_secs(10);
@@ -41,18 +42,22 @@ fn backoff_for(record: &Record) -> Backoff {
     }
 }
 
+/// Not before the GPUs are known, nor while the plugin keeps off them. Only a virtual machine's release needs no driver.
+fn can_sweep(plugin: &Plugin) -> bool {
+    let is_watching = {
+        let inventory = plugin.inventory.lock();
+        inventory.scanned && !inventory.is_paused()
+    };
+    is_watching
+        && (plugin.driver().is_ok() || plugin.records.all().iter().any(|record| record.is_for_vm() && record.releasing))
+}
+
 pub async fn run(plugin: Arc<Plugin>) {
     let mut recovery = Recovery { lost: BTreeSet::new(), listings: Backoff::new(LIST_CLAIMS_EVERY) };
     let mut readings: HashMap<ClaimUid, Backoff> = HashMap::new();
     let mut gone_since: HashMap<ClaimUid, Instant> = HashMap::new();
     loop {
-        let can_work =
-            || plugin.driver().is_ok() || plugin.records.all().iter().any(|it| it.is_for_vm() && it.releasing);
-        let is_watching = || {
-            let inventory = plugin.inventory.lock();
-            inventory.scanned && !inventory.is_paused()
-        };
-        while !is_watching() || !can_work() {
+        while !can_sweep(&plugin) {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         if let Err(error) = recover_lost_records(&plugin, &mut recovery).await {
@@ -67,10 +72,11 @@ pub async fn run(plugin: Arc<Plugin>) {
         gone_since.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
         readings.retain(|uid, _| records.iter().any(|record| record.uid == *uid));
         // The kubelet forgets a claim if it unprepares a force-deleted pod while it still prepares it.
-        let contested = contested_gpus(&plugin);
+        let contested = contested_gpus(&plugin.evictions, &plugin.records);
         for record in &records {
             let backoff = readings.entry(record.uid.clone()).or_insert_with(|| backoff_for(record));
-            if backoff.take_turn(Instant::now()) || record.gpus().iter().any(|gpu| contested.contains(gpu)) {
+            let is_due = backoff.take_turn(Instant::now());
+            if is_due || record.gpus().iter().any(|gpu| contested.contains(gpu)) {
                 follow_claim(&plugin, record, &mut gone_since).await;
                 if plugin.records.get(&record.uid).is_some_and(|now| now.pods != record.pods) {
                     readings.remove(&record.uid);
@@ -98,18 +104,22 @@ fn tend_container_files(plugin: &Plugin) -> anyhow::Result<()> {
 }
 
 /// The GPUs on which a prepared claim keeps another from being prepared.
-fn contested_gpus(plugin: &Plugin) -> BTreeSet<String> {
-    let blockers = plugin.evictions.pending().into_iter().filter_map(|it| ClaimUid::try_from(it.blocked_by_uid?).ok());
-    blockers.filter_map(|uid| plugin.records.get(&uid)).flat_map(|record| record.gpus()).collect()
+fn contested_gpus(evictions: &Evictions, records: &Store) -> BTreeSet<String> {
+    let blockers =
+        evictions.pending().into_iter().filter_map(|eviction| ClaimUid::try_from(eviction.blocked_by_uid?).ok());
+    blockers.filter_map(|uid| records.get(&uid)).flat_map(|record| record.gpus()).collect()
 }
 
 /// Whether a claim that has had no pod for so long can be released.
 async fn is_forgotten(record: &Record, gone_for: Duration) -> bool {
+    if gone_for >= FORGOTTEN_AFTER {
+        return true;
+    }
+    if gone_for < ABANDONED_AFTER || record.is_for_vm() {
+        return false;
+    }
     let uid = record.uid.clone();
-    gone_for >= FORGOTTEN_AFTER
-        || (gone_for >= ABANDONED_AFTER
-            && !record.is_for_vm()
-            && tokio::task::spawn_blocking(move || processes::user_of(&uid).is_none()).await.unwrap_or(false))
+    tokio::task::spawn_blocking(move || processes::user_of(&uid).is_none()).await.unwrap_or(false)
 }
 
 async fn repair(plugin: &Arc<Plugin>, record: &Record) {
@@ -123,7 +133,9 @@ async fn repair(plugin: &Arc<Plugin>, record: &Record) {
         if plugin.records.get(&record.uid).is_some_and(|now| now.releasing == record.releasing) {
             span.in_scope(|| tracing::warn!("{error:#}"));
         }
-        if let Some(refusal) = error.downcast_ref::<Refusal>().filter(|_| !record.releasing) {
+        if !record.releasing
+            && let Some(refusal) = error.downcast_ref::<Refusal>()
+        {
             plugin.evictions.request(record, &refusal.to_string(), None);
         }
     }
@@ -142,12 +154,20 @@ async fn recover_lost_records(plugin: &Arc<Plugin>, recovery: &mut Recovery) -> 
         recovery.listings = Backoff::new(LIST_CLAIMS_EVERY);
     }
     recovery.lost.clone_from(&lost);
-    if lost.is_empty() || !recovery.listings.take_turn(Instant::now()) {
+    if lost.is_empty() {
+        return Ok(());
+    }
+    let is_due = recovery.listings.take_turn(Instant::now());
+    if !is_due {
         return Ok(());
     }
     let is_lost = |claim: ResourceClaim| {
         let uid = ClaimUid::try_from(claim.metadata.uid.clone()?).ok()?;
-        (is_reserved(&claim) && lost.remove(&uid)).then_some((uid, claim))
+        if !is_reserved(&claim) {
+            return None;
+        }
+        let was_lost = lost.remove(&uid);
+        was_lost.then_some((uid, claim))
     };
     let claims = Api::all(plugin.client.clone());
     let listed = tokio::time::timeout(LIST_LIMIT, list(&claims, ListParams::default(), is_lost)).await;
@@ -164,7 +184,8 @@ async fn recover_lost_records(plugin: &Arc<Plugin>, recovery: &mut Recovery) -> 
     for uid in lost.iter().filter(|uid| plugin.records.get(uid).is_none()) {
         cdi::remove(&plugin.settings.cdi_dir, uid)?;
         plugin.records.remove(uid)?;
-        let (run_dir, prefix) = (plugin.settings.host.run_dir.clone(), uid.to_string());
+        let run_dir = plugin.settings.host.run_dir.clone();
+        let prefix = uid.to_string();
         tokio::task::spawn_blocking(move || mps::stop_all(&run_dir, &prefix)).await??;
     }
     Ok(())
@@ -179,21 +200,24 @@ fn is_reserved(claim: &ResourceClaim) -> bool {
 async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut HashMap<ClaimUid, Instant>) {
     let api: Api<ResourceClaim> = Api::namespaced(plugin.client.clone(), &record.namespace);
     let Ok(Ok(claim)) = tokio::time::timeout(EVERY, api.get_opt(&record.name)).await else { return };
-    let claim = claim.filter(|it| it.metadata.uid == Some(record.uid.to_string()));
+    let claim = claim.filter(|claim| claim.metadata.uid == Some(record.uid.to_string()));
     let result = match claim.filter(is_reserved).as_ref().map(prepare::pods_of) {
         Some(pods) => {
             gone_since.remove(&record.uid);
             plugin.records.set_pods(&record.uid, pods)
         }
-        None if is_forgotten(record, gone_since.entry(record.uid.clone()).or_insert_with(Instant::now).elapsed())
-            .await =>
-        {
+        None => {
+            let gone_for = gone_since.entry(record.uid.clone()).or_insert_with(Instant::now).elapsed();
+            if !is_forgotten(record, gone_for).await {
+                return;
+            }
             tracing::warn!(claim = record.name, namespace = record.namespace, "releasing a claim that no pod uses");
             prepare::unprepare(plugin, &record.uid).await
         }
-        None => Ok(()),
     };
-    result.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    if let Err(error) = result {
+        tracing::warn!("{error:#}");
+    }
 }
 
 #[cfg(test)]

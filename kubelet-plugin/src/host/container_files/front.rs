@@ -103,8 +103,12 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     }
     writer.write_dynstr();
     writer.write_align_dynamic();
-    names.into_iter().try_for_each(|(tag, name)| writer.write_dynamic_string(tag, name))?;
-    numbers.into_iter().try_for_each(|(tag, number)| writer.write_dynamic(tag, number))?;
+    for (tag, name) in names {
+        writer.write_dynamic_string(tag, name)?;
+    }
+    for (tag, number) in numbers {
+        writer.write_dynamic(tag, number)?;
+    }
     writer.write_shstrtab();
 
     writer.write_null_section_header();

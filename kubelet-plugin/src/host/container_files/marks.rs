@@ -1,7 +1,7 @@
 //! The empty file of each claim that is mounted into its containers, to tell whose a process is.
 //!
 //! Each claim has its own, so that a container that has been created cannot start once the file is gone. They are not in
-//! the folder of the specs: while a file of that is mounted, the runtime would not notice that the folder was replaced.
+//! the folder of the specs: while a file in that folder is mounted, the runtime does not notice if the folder is replaced.
 
 use std::fs;
 use std::path::PathBuf;
@@ -36,5 +36,8 @@ pub fn remove(settings: &Settings, uid: &ClaimUid) -> anyhow::Result<()> {
 /// Removes the marks of the claims that are no longer prepared.
 pub fn remove_unless(settings: &Settings, is_prepared: impl Fn(&ClaimUid) -> bool) -> anyhow::Result<()> {
     let marked = storage::names_in(&folder(settings)).into_iter().filter_map(|name| ClaimUid::try_from(name).ok());
-    marked.filter(|uid| !is_prepared(uid)).try_for_each(|uid| remove(settings, &uid))
+    for uid in marked.filter(|uid| !is_prepared(uid)) {
+        remove(settings, &uid)?;
+    }
+    Ok(())
 }

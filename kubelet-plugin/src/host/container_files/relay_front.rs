@@ -1,5 +1,5 @@
 //! Writes the `libcuda.so.1` of a container that has a gate: each function of the driver's API is a stub that leads to
-//! the relay in Tessera's library, which says how.
+//! the relay in Tessera's library. `shim/src/dispatch/relay.rs` describes the stubs.
 //!
 //! The driver's few other functions are left to the loader, which finds them in the driver's own library.
 
@@ -151,8 +151,12 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     writer
         .write_relocation(true, &Rel { r_offset: data as u64, r_sym: relay.0, r_type: R_X86_64_GLOB_DAT, r_addend: 0 });
     writer.write_align_dynamic();
-    names.into_iter().try_for_each(|(tag, name)| writer.write_dynamic_string(tag, name))?;
-    numbers.into_iter().try_for_each(|(tag, number)| writer.write_dynamic(tag, number))?;
+    for (tag, name) in names {
+        writer.write_dynamic_string(tag, name)?;
+    }
+    for (tag, number) in numbers {
+        writer.write_dynamic(tag, number)?;
+    }
     writer.pad_until(text);
     writer.write(&stubs(functions.len(), text, data));
     writer.write_shstrtab();

@@ -44,13 +44,16 @@ impl Checkpoints {
             let function = self.0.get::<unsafe extern "C" fn(u32, *mut Arguments) -> u32>(name.as_bytes());
             function.context("the driver lacks the call")?(pid, &raw mut arguments)
         };
-        Ok(match (status, call, arguments.0[0]) {
-            (1.., _, _) => Err(status),
-            (_, Call::GetState, 0) => Ok(State::Running),
-            (_, Call::GetState, 1) => Ok(State::Locked),
-            (_, Call::GetState, 2) => Ok(State::Checkpointed),
-            (_, Call::GetState, 3) => Ok(State::Failed),
-            _ => Ok(call.result()),
-        })
+        if status != 0 {
+            return Ok(Err(status));
+        }
+        let state = match (call, arguments.0[0]) {
+            (Call::GetState, 0) => State::Running,
+            (Call::GetState, 1) => State::Locked,
+            (Call::GetState, 2) => State::Checkpointed,
+            (Call::GetState, 3) => State::Failed,
+            _ => call.result(),
+        };
+        Ok(Ok(state))
     }
 }

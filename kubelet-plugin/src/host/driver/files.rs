@@ -78,11 +78,13 @@ pub fn libraries(root: &Root) -> BTreeMap<String, PathBuf> {
     let mut libraries = BTreeMap::new();
     for folder in folders.into_iter().flat_map(|folder| [folder.to_owned(), folder.join("vdpau")]) {
         for name in root.names_in(&folder).into_iter().filter(ours) {
-            let Some(file) = folder.join(&name).strip_prefix(&root.path).ok().and_then(|it| root.file(it)) else {
-                continue;
-            };
+            let path = folder.join(&name);
+            let Ok(relative) = path.strip_prefix(&root.path) else { continue };
+            let Some(file) = root.file(relative) else { continue };
             match soname(&root.visible(&file)) {
-                Some(soname) => drop(libraries.entry(soname).or_insert(file)),
+                Some(soname) => {
+                    libraries.entry(soname).or_insert(file);
+                }
                 None => tracing::warn!("containers will not get {}: it has no soname", file.display()),
             }
         }
@@ -108,7 +110,11 @@ pub fn first_mounts(mounts: &[Mount], version: &str) -> Vec<Mount> {
     let moved = |Mount { host, container }: &Mount| {
         let name = container.strip_prefix("/usr/lib64").ok()?.to_str()?;
         let can_be_hidden = !name.contains('/') && !name.ends_with(&format!(".so.{version}"));
-        can_be_hidden.then(|| Mount { host: host.clone(), container: Path::new(FIRST_FOLDER).join(name) })
+        if can_be_hidden {
+            Some(Mount { host: host.clone(), container: Path::new(FIRST_FOLDER).join(name) })
+        } else {
+            None
+        }
     };
     mounts.iter().filter_map(moved).collect()
 }
@@ -168,8 +174,11 @@ mod tests {
     #[test]
     fn an_rpm_hosts_vulkan_manifest_is_mounted_with_the_library_that_it_names() {
         let node = tempfile::tempdir().unwrap();
-        let (libraries, manifests) = (node.path().join("usr/lib64"), node.path().join("usr/share/vulkan/icd.d"));
-        [&libraries, &manifests].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+        let libraries = node.path().join("usr/lib64");
+        let manifests = node.path().join("usr/share/vulkan/icd.d");
+        for folder in [&libraries, &manifests] {
+            fs::create_dir_all(folder).unwrap();
+        }
         for (name, soname) in [("libnvidia-ml.so", "libnvidia-ml.so.1"), ("libGLX_nvidia.so", "libGLX_nvidia.so.0")] {
             let mut cc = Command::new("cc");
             cc.args(["-shared", "-nostdlib", "-x", "c", "/dev/null", &format!("-Wl,-soname,{soname}"), "-o"]);

@@ -24,7 +24,7 @@ pub struct Nodes<'a> {
 /// The major of the first of `names` that `/proc/devices` lists among character devices.
 fn major(devices: &str, names: &[&str]) -> Option<u32> {
     let lines =
-        || devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|it| it.trim().split_once(' '));
+        || devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|line| line.trim().split_once(' '));
     names.iter().find_map(|name| lines().find(|(_, listed)| listed == name)?.0.parse().ok())
 }
 

@@ -47,11 +47,15 @@ fn under(base: &Path, path: &Path) -> PathBuf {
 /// Follows the links in `path` as a process confined to `jail` would. The result is absolute within the jail.
 fn resolve(jail: &Path, path: &Path) -> Option<PathBuf> {
     let parts = |path: &Path| path.components().rev().map(|part| PathBuf::from(part.as_os_str())).collect::<Vec<_>>();
-    let (mut resolved, mut pending, mut links) = (PathBuf::from("/"), parts(path), 0);
+    let mut resolved = PathBuf::from("/");
+    let mut pending = parts(path);
+    let mut links = 0;
     while let Some(part) = pending.pop() {
         match part.components().next()? {
             Component::RootDir => resolved = part,
-            Component::ParentDir => drop(resolved.pop()),
+            Component::ParentDir => {
+                resolved.pop();
+            }
             Component::Normal(name) => {
                 let file = under(jail, &resolved.join(name));
                 if !fs::symlink_metadata(&file).ok()?.is_symlink() {
@@ -156,7 +160,7 @@ impl Root {
         let read = |name: &str, file: &str| fs::read_to_string(devices.join(name).join(file)).unwrap_or_default();
         names_in(&devices)
             .iter()
-            .any(|it| read(it, "vendor").trim() == "0x10de" && read(it, "class").starts_with("0x03"))
+            .any(|address| read(address, "vendor").trim() == "0x10de" && read(address, "class").starts_with("0x03"))
     }
 }
 
@@ -184,7 +188,8 @@ mod tests {
             ("x86_64", bottlerocket.to_str().unwrap(), "usr/lib/nvidia/tesla", "usr/libexec/nvidia/tesla/bin"),
         ] {
             let node = tempfile::tempdir().unwrap();
-            let (libraries, programs) = (Path::new(root).join(libraries), Path::new(root).join(programs));
+            let libraries = Path::new(root).join(libraries);
+            let programs = Path::new(root).join(programs);
             for (folder, file) in [(&libraries, "libnvidia-ml.so.580.65.06"), (&programs, "nvidia-smi")] {
                 fs::create_dir_all(under(node.path(), folder)).unwrap();
                 fs::write(under(node.path(), folder).join(file), "").unwrap();
@@ -199,7 +204,9 @@ mod tests {
     #[test]
     fn links_on_the_node_lead_to_the_drivers_own_folder() {
         let node = tempfile::tempdir().unwrap();
-        ["usr/lib", "usr/local/nvidia/lib64"].iter().for_each(|it| fs::create_dir_all(node.path().join(it)).unwrap());
+        for folder in ["usr/lib", "usr/local/nvidia/lib64"] {
+            fs::create_dir_all(node.path().join(folder)).unwrap();
+        }
         fs::write(node.path().join("usr/local/nvidia/lib64/libnvidia-ml.so.1"), "").unwrap();
         symlink("/usr/local/nvidia/lib64/libnvidia-ml.so.1", node.path().join("usr/lib/libnvidia-ml.so.1")).unwrap();
         assert_eq!(Root::find(&host(node.path())).unwrap().path, Path::new("/usr/local/nvidia"));
@@ -221,7 +228,7 @@ mod tests {
         let node = tempfile::tempdir().unwrap();
         let message = Root::find(&host(node.path())).unwrap_err().to_string();
         assert!(
-            ["usr/lib64", "/run/nvidia/driver", "nvidiaDriverRoot"].iter().all(|it| message.contains(it)),
+            ["usr/lib64", "/run/nvidia/driver", "nvidiaDriverRoot"].iter().all(|path| message.contains(path)),
             "{message}"
         );
     }

@@ -42,10 +42,16 @@ impl Tools {
         let libraries = run_dir.join("lib").join(root.version());
         std::fs::create_dir_all(&libraries).with_context(|| format!("creating {}", libraries.display()))?;
         for (soname, file) in files::libraries(root) {
-            let (link, target) = (libraries.join(soname), root.visible(&file));
+            let link = libraries.join(soname);
+            let target = root.visible(&file);
             if std::fs::read_link(&link).ok().as_ref() != Some(&target) {
                 crate::storage::remove(&link)?;
-                symlink(target, &link).or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
+                // The plugin and the MPS supervisor both make these links.
+                if let Err(error) = symlink(target, &link)
+                    && !link.exists()
+                {
+                    return Err(error.into());
+                }
             }
         }
         Ok(Tools { root: root.clone(), libraries })
@@ -86,7 +92,7 @@ impl Tools {
     }
 
     /// Sends one line to the MPS daemon at `pipes` and returns its answer.
-    pub fn tell_mps(&self, pipes: &Path, line: &str, limit: Duration) -> anyhow::Result<String> {
+    pub fn send_to_mps(&self, pipes: &Path, line: &str, limit: Duration) -> anyhow::Result<String> {
         run(self.mps(pipes)?, &format!("{line}\n"), limit).with_context(|| format!("MPS command `{line}`"))
     }
 
@@ -94,15 +100,12 @@ impl Tools {
     pub fn set_time_slice(&self, uuid: &str, interval: u32) -> anyhow::Result<()> {
         let mut command = self.command("nvidia-smi")?;
         command.args(["compute-policy", "-i", uuid, "--set-timeslice", &interval.to_string()]);
-        match run(command, "", Duration::from_secs(20)) {
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|failed: &Failed| failed.status.code() == Some(SMI_UNSUPPORTED)) =>
-            {
-                Err(error.context(Unsupported))
-            }
-            other => other.map(drop).context("running nvidia-smi"),
+        let Err(error) = run(command, "", Duration::from_secs(20)) else { return Ok(()) };
+        let exit_code = error.downcast_ref::<Failed>().and_then(|failed| failed.status.code());
+        if exit_code == Some(SMI_UNSUPPORTED) {
+            Err(error.context(Unsupported))
+        } else {
+            Err(error.context("running nvidia-smi"))
         }
     }
 }
@@ -113,7 +116,9 @@ fn run(mut command: Command, input: &str, limit: Duration) -> anyhow::Result<Str
     let mut child = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
     drop(command);
     // A program that has already failed takes no input, and its output says why.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+    if let Some(mut stdin) = child.stdin.take() {
+        let _ = stdin.write_all(input.as_bytes());
+    }
     let start = Instant::now();
     let status = loop {
         if let Some(status) = child.try_wait()? {

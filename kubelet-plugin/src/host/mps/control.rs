@@ -13,12 +13,12 @@ pub struct Control<'a> {
 }
 
 impl Control<'_> {
-    fn tell(&self, line: &str) -> anyhow::Result<String> {
-        self.tools.tell_mps(&self.pipes, line, self.limit)
+    fn send(&self, line: &str) -> anyhow::Result<String> {
+        self.tools.send_to_mps(&self.pipes, line, self.limit)
     }
 
     fn numbers(&self, line: &str) -> anyhow::Result<Vec<u32>> {
-        Ok(self.tell(line)?.lines().filter_map(|line| line.trim().parse().ok()).collect())
+        Ok(self.send(line)?.lines().filter_map(|line| line.trim().parse().ok()).collect())
     }
 
     /// Their PIDs.
@@ -33,14 +33,14 @@ impl Control<'_> {
 
     /// Whether the server refuses new clients because one has had a fatal error. Drivers before 550 do not say.
     pub fn has_fault(&self, server: u32) -> anyhow::Result<bool> {
-        Ok(self.tell(&format!("get_server_status {server}"))?.split_whitespace().any(|word| word == "FAULT"))
+        Ok(self.send(&format!("get_server_status {server}"))?.split_whitespace().any(|word| word == "FAULT"))
     }
 
     /// Ends those of `pids` that are clients. One that is killed in the middle of a kernel can harm its neighbours.
     pub fn drain(&self, pids: &[u32]) -> anyhow::Result<()> {
         for server in self.servers()? {
             for client in self.clients(server)?.iter().filter(|pid| pids.contains(pid)) {
-                if let Err(error) = self.tell(&format!("terminate_client {server} {client}")) {
+                if let Err(error) = self.send(&format!("terminate_client {server} {client}")) {
                     tracing::warn!("{error:#}");
                 }
             }

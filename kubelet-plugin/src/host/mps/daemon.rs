@@ -57,12 +57,17 @@ impl Running {
         if tools.driver_release() <= [LAST_SINGLE_USER_DRIVER, u32::MAX] {
             return start_for(Users::OneAtATime);
         }
-        match start_for(Users::All) {
-            // A daemon that starts only without the option does not know it. A second failure with it rules out chance.
-            Err(first) if start_for(Users::OneAtATime).is_err() => Err(first),
-            Err(_) => start_for(Users::All).or_else(|_: anyhow::Error| start_for(Users::OneAtATime)),
-            started => started,
+        let first_attempt = start_for(Users::All);
+        if first_attempt.is_ok() {
+            return first_attempt;
         }
+        // A daemon that starts only without the option does not know it. This one is only a trial, and ends at once.
+        let starts_without_option = start_for(Users::OneAtATime).is_ok();
+        if !starts_without_option {
+            return first_attempt;
+        }
+        // A second failure with the option rules out chance.
+        start_for(Users::All).or_else(|_: anyhow::Error| start_for(Users::OneAtATime))
     }
 
     fn start_for(users: Users, tools: &Tools, pipes: &Path, daemon: &Daemon) -> anyhow::Result<Running> {
@@ -71,7 +76,10 @@ impl Running {
             fs::remove_file(pipes.join(name))?;
         }
         let mut command = tools.mps(pipes)?;
-        command.arg("-f").args((users == Users::All).then_some("-multiuser-server"));
+        command.arg("-f");
+        if users == Users::All {
+            command.arg("-multiuser-server");
+        }
         if !daemon.devices.is_empty() {
             command.env("CUDA_VISIBLE_DEVICES", daemon.devices.join(","));
         }
@@ -81,14 +89,18 @@ impl Running {
         drop(command);
         let name = daemon.name.clone();
         let output = thread::spawn(move || {
-            let lines = BufReader::new(reader).lines().map_while(Result::ok);
-            lines.inspect(|line| tracing::debug!(daemon = name, "{line}")).last().unwrap_or_default()
+            let mut last_line = String::new();
+            for line in BufReader::new(reader).lines().map_while(Result::ok) {
+                tracing::debug!(daemon = name, "{line}");
+                last_line = line;
+            }
+            last_line
         });
         let mut running =
             Running { daemon: daemon.clone(), child, tools: tools.clone(), pipes: pipes.into(), output: Some(output) };
 
         let start = Instant::now();
-        while running.tell("get_server_list").is_err() {
+        while running.send("get_server_list").is_err() {
             if let Some(status) = running.child.try_wait()? {
                 let output = running.output.take();
                 drop(running);
@@ -101,32 +113,32 @@ impl Running {
         let memory =
             daemon.memory.iter().map(|(uuid, mib)| format!("set_default_device_pinned_mem_limit {uuid} {mib}M"));
         for line in memory.chain(threads) {
-            running.tell(&line)?;
+            running.send(&line)?;
         }
         Ok(running)
     }
 
-    fn tell(&self, line: &str) -> anyhow::Result<String> {
-        self.tools.tell_mps(&self.pipes, line, COMMAND_LIMIT)
+    fn send(&self, line: &str) -> anyhow::Result<String> {
+        self.tools.send_to_mps(&self.pipes, line, COMMAND_LIMIT)
     }
 
     /// Whether it still runs, with these devices and limits.
-    pub fn is(&mut self, daemon: &Daemon) -> bool {
+    pub fn runs_as(&mut self, daemon: &Daemon) -> bool {
         self.daemon == *daemon && matches!(self.child.try_wait(), Ok(None))
     }
 
     /// Asks it to end, and kills it if it does not.
     pub fn quit(mut self) -> anyhow::Result<()> {
-        let is_told = self.tell("quit").is_ok();
+        let is_quitting = self.send("quit").is_ok();
         let start = Instant::now();
-        while is_told && self.child.try_wait()?.is_none() && start.elapsed() < COMMAND_LIMIT {
+        while is_quitting && self.child.try_wait()?.is_none() && start.elapsed() < COMMAND_LIMIT {
             thread::sleep(Duration::from_millis(5));
         }
         Ok(())
     }
 }
 
-/// Tries whom this driver's daemons serve, with one that gets no client.
+/// Finds out whom this driver's daemons serve, by starting one that gets no client.
 pub fn probe(tools: &Tools, run_dir: &Path) -> anyhow::Result<Users> {
     if tools.driver_release() <= [LAST_SINGLE_USER_DRIVER, u32::MAX] {
         return Ok(Users::OneAtATime);

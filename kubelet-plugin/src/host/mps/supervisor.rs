@@ -38,10 +38,13 @@ impl Supervisor {
     fn handle(&self, request: Request) -> anyhow::Result<()> {
         let (Request::Ensure(Daemon { name, .. }) | Request::Check(Daemon { name, .. }) | Request::Stop(name)) =
             &request;
-        ensure!(!name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-'), "bad daemon name");
+        ensure!(
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'),
+            "bad daemon name"
+        );
         let slot = self.daemons.lock().entry(name.clone()).or_default().clone();
         let mut slot = slot.lock();
-        let mut runs = |daemon| slot.as_mut().is_some_and(|running| running.is(daemon));
+        let mut runs = |daemon| slot.as_mut().is_some_and(|running| running.runs_as(daemon));
         match &request {
             Request::Check(daemon) => ensure!(runs(daemon), "it does not run"),
             Request::Ensure(daemon) => {
@@ -81,7 +84,13 @@ pub async fn supervise(host: Host) -> anyhow::Result<()> {
     fs::set_permissions(&path, Permissions::from_mode(0o600))?;
     let supervisor = Arc::new(Supervisor { host, daemons: Mutex::default() });
     loop {
-        let (stream, supervisor) = (listener.accept().await?.0.into_std()?, supervisor.clone());
-        thread::spawn(move || supervisor.answer(stream).unwrap_or_else(|error| tracing::warn!("{error:#}")));
+        let (stream, _) = listener.accept().await?;
+        let stream = stream.into_std()?;
+        let supervisor = supervisor.clone();
+        thread::spawn(move || {
+            if let Err(error) = supervisor.answer(stream) {
+                tracing::warn!("{error:#}");
+            }
+        });
     }
 }

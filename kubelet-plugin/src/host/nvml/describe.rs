@@ -85,13 +85,15 @@ impl Gpu<'_> {
         let pci_bus_id = pci_address(&self.device.pci_info().context("reading the PCI address")?.bus_id);
         // A GPU that uses the node's memory has no figures of its own.
         let memory = optional(self.device.memory_info()).context("reading the GPU's memory")?;
-        let (total, reserved) = memory.map_or((0, 0), |memory| (memory.total, memory.reserved));
+        let total = memory.as_ref().map_or(0, |memory| memory.total);
+        let reserved = memory.as_ref().map_or(0, |memory| memory.reserved);
         let uuid = self.uuid()?;
         let (fabric, clique) = self.fabric();
         let earlier = earlier.filter(|earlier| earlier.gpu.uuid == uuid && earlier.fabric == fabric);
         let capability = self.device.cuda_compute_capability().context("reading the compute capability")?;
         // The wrapper's enums refuse brands and architectures newer than itself.
-        let (mut brand, mut architecture) = (0, 0);
+        let mut brand = 0;
+        let mut architecture = 0;
         // SAFETY: the handle is valid, and each pointer is to a number that outlives the call.
         unsafe {
             optional(raw!(self.nvml(), nvmlDeviceGetBrand(self.handle(), &mut brand)))?;
@@ -102,13 +104,13 @@ impl Gpu<'_> {
             Ok(GpuVirtualizationMode::Vgpu) => Virtualization::Guest,
             _ => Virtualization::None,
         };
-        let mig = match self.mig_enabled()?.filter(|_| virtualization == Virtualization::None) {
-            Some(enabled) => {
+        let mig = match self.mig_enabled()? {
+            Some(enabled) if virtualization == Virtualization::None => {
                 let known = earlier.and_then(|earlier| earlier.gpu.mig.as_ref()).filter(|mig| mig.enabled == enabled);
                 let profiles = known.map_or_else(|| self.profiles(), |mig| Ok(mig.profiles.clone()))?;
                 Some(Mig { enabled, profiles, instances: Vec::new() })
             }
-            None => None,
+            _ => None,
         };
         let gpu = gpunode::Gpu {
             name: gpu_name(&pci_bus_id),
@@ -152,10 +154,15 @@ impl Gpu<'_> {
     /// The time-sliced types. Those that need a MIG instance are left out.
     fn vgpu_types(&self) -> anyhow::Result<Vec<VgpuType>> {
         let mut types = Vec::new();
-        for it in optional(self.device.vgpu_supported_types()).context("listing vGPU types")?.into_iter().flatten() {
-            if it.instance_profile_id().ok().is_none_or(|id| id == u32::MAX) {
-                let (name, memory_mib) = (short_name(&it.name()?).into(), (it.framebuffer_size()? / MIB) as u32);
-                types.push(VgpuType { id: it.id(), name, memory_mib, max_instances: it.max_instances()? });
+        let supported = optional(self.device.vgpu_supported_types()).context("listing vGPU types")?;
+        for vgpu_type in supported.unwrap_or_default() {
+            if vgpu_type.instance_profile_id().ok().is_none_or(|id| id == u32::MAX) {
+                types.push(VgpuType {
+                    id: vgpu_type.id(),
+                    name: short_name(&vgpu_type.name()?).into(),
+                    memory_mib: (vgpu_type.framebuffer_size()? / MIB) as u32,
+                    max_instances: vgpu_type.max_instances()?,
+                });
             }
         }
         Ok(types)
@@ -182,13 +189,18 @@ impl Gpu<'_> {
             _ => Fabric::Absent,
         };
         let cluster = u128::from_be_bytes(info.clusterUuid);
+        if fabric != Fabric::Ready || cluster == 0 {
+            return (fabric, None);
+        }
         let hex = format!("{cluster:032x}");
         let uuid = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
-        (fabric, (fabric == Fabric::Ready && cluster != 0).then(|| format!("{uuid}.{}", info.cliqueId)))
+        (fabric, Some(format!("{uuid}.{}", info.cliqueId)))
     }
 
+    /// Whether the GPU is on an NVSwitch, and the addresses of the GPUs that it is linked to directly.
     fn nvlinks(&self) -> (bool, Vec<String>) {
-        let (mut on_switch, mut peers) = (false, Vec::new());
+        let mut on_switch = false;
+        let mut peers = Vec::new();
         for index in 0..sys::NVML_NVLINK_MAX_LINKS {
             let link = self.device.link_wrapper_for(index);
             if !link.is_active().unwrap_or(false) {

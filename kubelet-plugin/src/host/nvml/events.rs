@@ -54,7 +54,8 @@ impl Drop for EventSet {
 impl Gpu<'_> {
     /// Subscribes to the faults that this GPU can report, which may be none.
     pub fn subscribe(&self) -> anyhow::Result<EventSet> {
-        let (mut set, mut supported) = (null_mut(), 0);
+        let mut set = null_mut();
+        let mut supported = 0;
         // SAFETY: the handles are valid, and each pointer is to a value that outlives the call.
         unsafe {
             optional(raw!(self.nvml(), nvmlDeviceGetSupportedEventTypes(self.handle(), &mut supported)))?;
@@ -69,7 +70,10 @@ impl Gpu<'_> {
 
     /// Whether the GPU needs a reset or a repair. Drivers before 570 cannot say that it does not.
     pub fn needs_recovery(&self) -> anyhow::Result<Option<bool>> {
-        let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
+        let mut corrected = 0;
+        let mut uncorrected = 0;
+        let mut pending = 0;
+        let mut failed = 0;
         // SAFETY: the handle is valid, each pointer is to a value that outlives the call, zero is a value of the
         // structure, and this field's value is an unsigned int.
         unsafe {
@@ -83,7 +87,10 @@ impl Gpu<'_> {
             let mut field: sys::nvmlFieldValue_t = zeroed();
             field.fieldId = sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
             let read = optional(raw!(self.nvml(), nvmlDeviceGetFieldValues(self.handle(), 1, &mut field)))?;
-            Ok((read.is_some() && field.nvmlReturn == 0).then_some(field.value.uiVal != 0))
+            if read.is_none() || field.nvmlReturn != 0 {
+                return Ok(None);
+            }
+            Ok(Some(field.value.uiVal != 0))
         }
     }
 }

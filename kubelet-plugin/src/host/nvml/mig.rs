@@ -62,11 +62,9 @@ impl Gpu<'_> {
     pub(super) fn profiles(&self) -> anyhow::Result<Vec<Profile>> {
         let mut profiles = Vec::new();
         for index in 0..PROFILE_INDEXES {
-            // SAFETY: both types are plain numbers and arrays, for which zero is a value.
-            let (mut info, mut placements): (
-                sys::nvmlGpuInstanceProfileInfo_v2_t,
-                [sys::nvmlGpuInstancePlacement_t; ROOM],
-            ) = unsafe { (zeroed(), zeroed()) };
+            // SAFETY: the structure is plain numbers and arrays, for which zero is a value.
+            let mut info: sys::nvmlGpuInstanceProfileInfo_v2_t = unsafe { zeroed() };
+            let mut placements = [sys::nvmlGpuInstancePlacement_t { start: 0, size: 0 }; ROOM];
             info.version = size_of_val(&info) as u32 | 2 << 24;
             // SAFETY: `info` is the structure that its version field announces.
             let read =
@@ -74,7 +72,8 @@ impl Gpu<'_> {
             if known(read).context("reading a MIG profile")?.is_none() {
                 continue;
             }
-            let (mut count, room) = (ROOM as u32, placements.as_mut_ptr());
+            let mut count = ROOM as u32;
+            let room = placements.as_mut_ptr();
             // SAFETY: `room` has space for `count` placements.
             let read = unsafe {
                 raw!(
@@ -85,7 +84,7 @@ impl Gpu<'_> {
             if known(read).context("reading MIG placements")?.is_none() || count == 0 {
                 continue;
             }
-            let name = info.name.map(|c| c as u8);
+            let name = info.name.map(|character| character as u8);
             let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy();
             profiles.push(Profile {
                 id: info.id,
@@ -110,7 +109,8 @@ impl Gpu<'_> {
 
     /// The instances of one profile, each with its handle. MIG mode must be on.
     fn instances_of(&self, profile: u32) -> Result<Vec<(sys::nvmlGpuInstance_t, Instance)>, NvmlError> {
-        let (mut handles, mut count) = ([null_mut(); ROOM], 0);
+        let mut handles = [null_mut(); ROOM];
+        let mut count = 0;
         // SAFETY: the array has room for the profile's most instances.
         unsafe {
             raw!(self.nvml(), nvmlDeviceGetGpuInstances(self.handle(), profile, handles.as_mut_ptr(), &mut count))
@@ -150,7 +150,8 @@ impl Gpu<'_> {
     ) -> Result<Vec<sys::nvmlComputeInstance_t>, NvmlError> {
         let mut all = Vec::new();
         for profile in self.compute_profiles(instance)? {
-            let (mut handles, mut count) = ([null_mut(); ROOM], 0);
+            let mut handles = [null_mut(); ROOM];
+            let mut count = 0;
             // SAFETY: the array has room for the profile's most instances, and the caller's handle is live.
             unsafe {
                 raw!(
@@ -171,15 +172,16 @@ impl Gpu<'_> {
                 Err(NvmlError::NotFound) => continue,
                 other => other?,
             };
-            let (mut instance, mut id) = (0, 0);
+            let mut instance = 0;
+            let mut id = 0;
             // SAFETY: NVML has just given the handle, and each pointer is to a number that outlives the call.
             unsafe {
                 raw!(self.nvml(), nvmlDeviceGetGpuInstanceId(device.handle(), &mut instance))?;
                 raw!(self.nvml(), nvmlDeviceGetComputeInstanceId(device.handle(), &mut id))?;
             }
             let attributes = device.attributes()?;
-            let (compute_slices, multiprocessors) =
-                (attributes.compute_instance_slice_count, attributes.multiprocessor_count);
+            let compute_slices = attributes.compute_instance_slice_count;
+            let multiprocessors = attributes.multiprocessor_count;
             devices.push((instance, MigDevice { id, uuid: device.uuid()?, compute_slices, multiprocessors }));
         }
         Ok(devices)
@@ -230,7 +232,11 @@ impl Gpu<'_> {
     }
 
     fn instance_at(&self, profile: u32, start: u32) -> Result<Option<sys::nvmlGpuInstance_t>, NvmlError> {
-        Ok(self.instances_of(profile)?.into_iter().find(|(_, it)| it.start == start).map(|(handle, _)| handle))
+        Ok(self
+            .instances_of(profile)?
+            .into_iter()
+            .find(|(_, instance)| instance.start == start)
+            .map(|(handle, _)| handle))
     }
 
     /// Makes whatever is missing of a GPU instance at `start` and of a compute instance that fills it.
@@ -248,8 +254,10 @@ impl Gpu<'_> {
             .context("creating the GPU instance")?;
         }
         if self.compute_instances(instance)?.is_empty() {
-            let fullest =
-                self.compute_profiles(instance)?.into_iter().max_by_key(|it| (it.sliceCount, it.multiprocessorCount));
+            let fullest = self
+                .compute_profiles(instance)?
+                .into_iter()
+                .max_by_key(|profile| (profile.sliceCount, profile.multiprocessorCount));
             let id = fullest.context("the GPU instance offers no compute instance")?.id;
             // SAFETY: the instance is live, and the pointer is to a value that outlives the call.
             unsafe { raw!(self.nvml(), nvmlGpuInstanceCreateComputeInstance(instance, id, &mut null_mut())) }

@@ -41,8 +41,10 @@ unsafe impl Send for Meter {}
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        // SAFETY: each handle came from this session, and is not used again.
-        self.samples.values().for_each(|&handle| drop(unsafe { GpmSample::from_handle(&self.session.0, handle) }));
+        for &handle in self.samples.values() {
+            // SAFETY: each handle came from this session, and is not used again.
+            drop(unsafe { GpmSample::from_handle(&self.session.0, handle) });
+        }
     }
 }
 
@@ -51,8 +53,10 @@ impl Gpu<'_> {
     pub fn processes(&self) -> anyhow::Result<Vec<Process>> {
         let compute = self.device.running_compute_processes().context("listing the GPU's processes")?;
         let graphics = self.device.running_graphics_processes().unwrap_or_default();
-        let by_pid = compute.into_iter().chain(graphics).filter_map(|it| match it.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some((it.pid, Process { pid: it.pid, bytes, instance: it.gpu_instance_id })),
+        let by_pid = compute.into_iter().chain(graphics).filter_map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => {
+                Some((process.pid, Process { pid: process.pid, bytes, instance: process.gpu_instance_id }))
+            }
             UsedGpuMemory::Unavailable => None,
         });
         Ok(BTreeMap::from_iter(by_pid).into_values().collect())
@@ -80,7 +84,8 @@ impl Gpu<'_> {
         let mut sums: BTreeMap<u32, (u32, u32)> = BTreeMap::new();
         for sample in samples {
             let (sum, count) = sums.entry(sample.pid).or_default();
-            (*sum, *count) = (*sum + sample.sm_util.max(sample.enc_util).max(sample.dec_util).min(100), *count + 1);
+            *sum += sample.sm_util.max(sample.enc_util).max(sample.dec_util).min(100);
+            *count += 1;
             *newest = sample.timestamp.max(*newest);
         }
         Some(sums.into_iter().map(|(pid, (sum, count))| (pid, sum / count)).collect())
@@ -91,21 +96,23 @@ impl Gpu<'_> {
         let earlier = meter.take();
         let meter = meter.insert(Meter {
             session: self.session.clone(),
-            newest: earlier.as_ref().map_or(0, |it| it.newest),
+            newest: earlier.as_ref().map_or(0, |earlier| earlier.newest),
             samples: BTreeMap::new(),
         });
         let gpu = self.device.utilization_rates().ok().map(|rates| rates.gpu);
         let mut load = Load { gpu, by_pid: self.load_by_pid(&mut meter.newest), ..Default::default() };
-        let Some(mut earlier) = earlier.filter(|_| !instances.is_empty() && self.device.gpm_support().unwrap_or(false))
-        else {
+        let Some(mut earlier) = earlier else { return load };
+        if instances.is_empty() || !self.device.gpm_support().unwrap_or(false) {
             return load;
-        };
+        }
         for (id, now) in instances.iter().filter_map(|&id| Some((id, self.device.gpm_mig_sample(id).ok()?))) {
             if let Some(handle) = earlier.samples.remove(&id) {
                 // SAFETY: the handle came from this session, and has just been taken from its only other owner.
                 let before = unsafe { GpmSample::from_handle(self.nvml(), handle) };
                 let metric = gpm_metrics_get(self.nvml(), &before, &now, &[GpmMetricId::GraphicsUtil]);
-                load.by_instance.extend(metric.into_iter().flatten().flatten().map(|it| (id, it.value.round() as u32)));
+                for utilization in metric.unwrap_or_default().into_iter().flatten() {
+                    load.by_instance.insert(id, utilization.value.round() as u32);
+                }
             }
             meter.samples.insert(id, now.into_handle());
         }

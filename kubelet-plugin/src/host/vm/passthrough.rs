@@ -24,9 +24,14 @@ fn driver(sysfs: &Sysfs, address: &str) -> Option<String> {
 
 /// The devices that must be on vfio-pci before the group can be opened.
 fn members(sysfs: &Sysfs, address: &str) -> Vec<String> {
-    let is_bridge =
-        |it: &String| sysfs.read(Sysfs::device(it).join("class")).is_some_and(|class| class.starts_with(BRIDGE));
-    sysfs.names(Sysfs::device(address).join("iommu_group/devices")).into_iter().filter(|it| !is_bridge(it)).collect()
+    let is_bridge = |member: &String| {
+        sysfs.read(Sysfs::device(member).join("class")).is_some_and(|class| class.starts_with(BRIDGE))
+    };
+    sysfs
+        .names(Sysfs::device(address).join("iommu_group/devices"))
+        .into_iter()
+        .filter(|member| !is_bridge(member))
+        .collect()
 }
 
 pub fn is_on_nvidia(sysfs: &Sysfs, address: &str) -> bool {
@@ -35,13 +40,13 @@ pub fn is_on_nvidia(sysfs: &Sysfs, address: &str) -> bool {
 
 pub fn is_bound(sysfs: &Sysfs, address: &str) -> bool {
     let members = members(sysfs, address);
-    !members.is_empty() && members.iter().all(|it| driver(sysfs, it).as_deref() == Some(VFIO))
+    !members.is_empty() && members.iter().all(|member| driver(sysfs, member).as_deref() == Some(VFIO))
 }
 
 /// What keeps the GPU from being passed through.
 pub fn obstacle(sysfs: &Sysfs, address: &str, driver_version: &str) -> Option<Check> {
     let warning = |message: String, fix: &str| Some(Check::warning("passthrough", message, fix));
-    let card = |it: &str| it.split('.').next().map(String::from);
+    let card = |address: &str| address.split('.').next().map(String::from);
     let members = members(sysfs, address);
     if members.is_empty() {
         warning(
@@ -50,7 +55,7 @@ pub fn obstacle(sysfs: &Sysfs, address: &str, driver_version: &str) -> Option<Ch
         )
     } else if !sysfs.has(format!("bus/pci/drivers/{VFIO}")) {
         warning("the kernel has no vfio-pci".into(), "run `modprobe vfio-pci`, and list it in /etc/modules-load.d")
-    } else if let Some(other) = members.iter().find(|it| card(it) != card(address)) {
+    } else if let Some(other) = members.iter().find(|member| card(member) != card(address)) {
         warning(
             format!("{address} shares its IOMMU group with {other}"),
             "turn on ACS in the firmware, or move the card",
@@ -74,7 +79,7 @@ pub fn obstacle(sysfs: &Sysfs, address: &str, driver_version: &str) -> Option<Ch
 
 /// The override comes first, so that the old driver cannot take the device back.
 pub fn bind(sysfs: &Sysfs, address: &str) -> anyhow::Result<()> {
-    for member in members(sysfs, address).iter().filter(|it| driver(sysfs, it).as_deref() != Some(VFIO)) {
+    for member in members(sysfs, address).iter().filter(|member| driver(sysfs, member).as_deref() != Some(VFIO)) {
         sysfs.write(Sysfs::device(member).join("driver_override"), VFIO)?;
         if driver(sysfs, member).is_some() {
             sysfs.write(Sysfs::device(member).join("driver/unbind"), member)?;
@@ -92,10 +97,11 @@ pub fn unbind(sysfs: &Sysfs, address: &str) -> anyhow::Result<()> {
             sysfs.write(Sysfs::device(member).join("driver/unbind"), member)?;
         }
     }
-    members
-        .iter()
-        .filter(|it| driver(sysfs, it).is_none())
-        .try_for_each(|it| sysfs.write("bus/pci/drivers_probe", it))?;
+    for member in &members {
+        if driver(sysfs, member).is_none() {
+            sysfs.write("bus/pci/drivers_probe", member)?;
+        }
+    }
     // A probe that finds no driver is no error.
     ensure!(
         members.is_empty() || is_on_nvidia(sysfs, address),
@@ -104,10 +110,13 @@ pub fn unbind(sysfs: &Sysfs, address: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Where nvidia-persistenced runs, NVML asks it to change the mode. The image has a link to this one in the place of
-/// the daemon's folder.
+/// Where nvidia-persistenced runs, NVML asks it to change the mode. In the plugin's image, the daemon's folder is a
+/// link to the link that is made here.
 pub fn reach_persistence_daemon(root: &Root, host: &Host) -> anyhow::Result<()> {
     let link = host.run_dir.join("persistenced");
     storage::remove(&link)?;
-    Ok(root.kernel_file("run/nvidia-persistenced").map_or(Ok(()), |folder| symlink(root.visible(&folder), link))?)
+    if let Some(folder) = root.kernel_file("run/nvidia-persistenced") {
+        symlink(root.visible(&folder), link)?;
+    }
+    Ok(())
 }

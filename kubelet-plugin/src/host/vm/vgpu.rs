@@ -39,7 +39,8 @@ fn current_type(parent: &str) -> PathBuf {
 
 fn count_on(sysfs: &Sysfs, parent: &str) -> usize {
     match sysfs.read(current_type(parent)) {
-        Some(id) => usize::from(id != "0"),
+        Some(id) if id == "0" => 0,
+        Some(_) => 1,
         // Each mediated device is a folder of its parent's, named by its UUID.
         None => sysfs
             .names(Sysfs::device(parent))
@@ -65,54 +66,65 @@ pub fn obstacle(sysfs: &Sysfs, gpu: &Gpu) -> Option<Check> {
         ));
     }
     let first = parent(sysfs, &gpu.pci_bus_id, 0);
-    (!sysfs.has(mdev_types(&first)) && !sysfs.has(current_type(&first))).then(|| {
-        let address = &gpu.pci_bus_id;
-        Check::warning(
-            NAME,
-            format!("{address} has no virtual functions"),
-            format!("run `/usr/lib/nvidia/sriov-manage -e {address}` at each boot"),
-        )
-    })
+    if sysfs.has(mdev_types(&first)) || sysfs.has(current_type(&first)) {
+        return None;
+    }
+    let address = &gpu.pci_bus_id;
+    Some(Check::warning(
+        NAME,
+        format!("{address} has no virtual functions"),
+        format!("run `/usr/lib/nvidia/sriov-manage -e {address}` at each boot"),
+    ))
 }
 
 /// A finding if the GPU has more vGPUs than the `own` ones.
 pub fn foreign(sysfs: &Sysfs, address: &str, own: usize) -> Option<Check> {
-    let count: usize =
-        functions(sysfs, address).iter().map(String::as_str).chain([address]).map(|it| count_on(sysfs, it)).sum();
-    (count > own).then(|| {
-        Check::warning(
-            NAME,
-            format!("{address} has vGPUs that Tessera did not make"),
-            "remove them, or exclude the GPU in its GpuNode",
-        )
-    })
+    let count: usize = functions(sysfs, address)
+        .iter()
+        .map(String::as_str)
+        .chain([address])
+        .map(|parent| count_on(sysfs, parent))
+        .sum();
+    if count <= own {
+        return None;
+    }
+    Some(Check::warning(
+        NAME,
+        format!("{address} has vGPUs that Tessera did not make"),
+        "remove them, or exclude the GPU in its GpuNode",
+    ))
 }
 
 /// The mediated device with this UUID, or the virtual function of the slot if that is a vGPU itself.
 pub fn find(sysfs: &Sysfs, address: &str, slot: u32, uuid: &str) -> Option<Handover> {
     let parent = parent(sysfs, address, slot);
     match sysfs.read(current_type(&parent)) {
-        Some(id) => (id != "0").then_some(Handover::Function(parent)),
+        Some(id) if id == "0" => None,
+        Some(_) => Some(Handover::Function(parent)),
         None => Some(Handover::Mediated(uuid.into())).filter(|handover| sysfs.has(handover.folder())),
     }
 }
 
 /// Whether the virtual function of a slot has a vGPU.
 pub fn is_taken(sysfs: &Sysfs, address: &str, slot: u32) -> bool {
-    Some(parent(sysfs, address, slot)).filter(|it| it != address).is_some_and(|function| count_on(sysfs, &function) > 0)
+    let parent = parent(sysfs, address, slot);
+    let is_virtual_function = parent != address;
+    is_virtual_function && count_on(sysfs, &parent) > 0
 }
 
 /// The ID of a type in `creatable_vgpu_types`, whose lines have a number and a name in either order.
 fn creatable(listing: &str, name: &str) -> Option<u32> {
-    let line = listing
-        .lines()
-        .find(|line| line.split([' ', '\t', ':']).any(|word| word == name.rsplit(' ').next().unwrap_or(name)))?;
-    line.split([' ', '\t', ':']).find_map(|word| word.parse().ok().filter(|_| !name.split(' ').any(|it| it == word)))
+    const SEPARATORS: [char; 3] = [' ', '\t', ':'];
+    let last_word = name.rsplit(' ').next().unwrap_or(name);
+    let line = listing.lines().find(|line| line.split(SEPARATORS).any(|word| word == last_word))?;
+    let is_in_name = |word: &str| name.split(' ').any(|part| part == word);
+    line.split(SEPARATORS).filter(|word| !is_in_name(word)).find_map(|word| word.parse().ok())
 }
 
 /// Makes the vGPU, unless it exists.
 pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<()> {
-    let (parent, name) = (parent(sysfs, &vm.address, slot), &vm.vgpu_type);
+    let parent = parent(sysfs, &vm.address, slot);
+    let name = &vm.vgpu_type;
     let no_room = || format!("the GPU can make no {name} now");
     if let Some(current) = sysfs.read(current_type(&parent)) {
         if current == "0" {
@@ -122,8 +134,9 @@ pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<(
         return Ok(());
     }
     if !sysfs.has(Handover::Mediated(uuid.into()).folder()) {
-        let mut types = sysfs.names(mdev_types(&parent)).into_iter().map(|it| mdev_types(&parent).join(it));
-        let folder = types.find(|it| sysfs.read(it.join("name")).is_some_and(|it| short_name(&it) == name));
+        let mut types = sysfs.names(mdev_types(&parent)).into_iter().map(|entry| mdev_types(&parent).join(entry));
+        let folder = types
+            .find(|folder| sysfs.read(folder.join("name")).is_some_and(|full_name| short_name(&full_name) == name));
         let folder =
             folder.with_context(|| format!("{parent} has no vGPU type {name}; are the GPU's virtual functions on?"))?;
         ensure!(sysfs.read(folder.join("available_instances")).as_deref() != Some("0"), no_room());
@@ -134,7 +147,8 @@ pub fn create(sysfs: &Sysfs, vm: &Vm, slot: u32, uuid: &str) -> anyhow::Result<(
 
 /// Removes the vGPU, if it exists.
 pub fn remove(sysfs: &Sysfs, address: &str, slot: u32, uuid: &str) -> anyhow::Result<()> {
-    let (mediated, current) = (Handover::Mediated(uuid.into()).folder(), current_type(&parent(sysfs, address, slot)));
+    let mediated = Handover::Mediated(uuid.into()).folder();
+    let current = current_type(&parent(sysfs, address, slot));
     if sysfs.has(&mediated) {
         sysfs.write(mediated.join("remove"), "1")
     } else if sysfs.read(&current).is_some_and(|id| id != "0") {

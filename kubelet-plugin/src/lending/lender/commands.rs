@@ -8,7 +8,7 @@ use tessera_lending::{Intent, Wish};
 
 use super::Lender;
 use super::assess::Assessment;
-use super::sight::{Member, Sight};
+use super::snapshot::{Member, Snapshot};
 use crate::record::{Lending, Record};
 
 fn read(record: &Record, lending: &Lending, text: &str) -> Result<Command, String> {
@@ -45,13 +45,13 @@ impl Lender {
             let command = text.as_deref().map(|text| read(&record, lending, text));
             match &command {
                 Some(Ok(Command::Resume)) => {
-                    self.memo(&record.uid).watched_from = Instant::now();
+                    self.tracked(&record.uid).watched_from = Instant::now();
                     if lending.intent == Intent::Present {
                         self.plugin.events.record_normal(&record, EVENT_RESTORED, "The pod has its GPU.");
                     }
                 }
                 // If it is suspended already, it is told so again.
-                Some(Ok(_)) => self.memo(&record.uid).standing = Some(Standing::Suspending),
+                Some(Ok(_)) => self.tracked(&record.uid).standing = Some(Standing::Suspending),
                 Some(Err(reason)) => self.refuse_command(&record, reason),
                 None => {}
             }
@@ -68,13 +68,17 @@ impl Lender {
         Ok(())
     }
 
-    /// A command to suspend that cannot be carried out now must not take effect hours later. Says whether there was one.
-    pub(super) fn drop_futile_commands(&mut self, sight: &Sight, assessment: &Assessment) -> anyhow::Result<bool> {
+    /// A command to suspend that cannot be carried out now must not take effect hours later. Returns whether there was one.
+    pub(super) fn drop_futile_commands(
+        &mut self,
+        snapshot: &Snapshot,
+        assessment: &Assessment,
+    ) -> anyhow::Result<bool> {
         let is_futile = |owner: &&Member| {
             let Lending { is_told_to_suspend, intent, .. } = owner.lending;
             is_told_to_suspend && intent == Intent::Present && assessment.situation.wish != Wish::Suspend
         };
-        let Some(owner) = sight.owners.iter().find(is_futile) else { return Ok(false) };
+        let Some(owner) = snapshot.owners.iter().find(is_futile) else { return Ok(false) };
         let hindrance = assessment.hindrances.get(&owner.record.uid);
         self.refuse_command(&owner.record, hindrance.map_or("it or another pod is using the GPU", String::as_str));
         self.plugin.records.change_lending(&owner.record.uid, |lending| lending.is_told_to_suspend = false)?;

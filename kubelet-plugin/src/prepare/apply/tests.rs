@@ -72,7 +72,9 @@ impl Devices for Model {
             }
             Step::DestroySlice { profile, start, .. } => assert!(hardware.slices.remove(&(profile, start))),
             Step::StartMps { daemon } => assert!(hardware.daemons.insert(daemon)),
-            Step::StopMps { daemon } => drop(hardware.daemons.remove(&daemon)),
+            Step::StopMps { daemon } => {
+                hardware.daemons.remove(&daemon);
+            }
             _ => bail!("the model has no virtual machines"),
         }
         Ok(())
@@ -164,15 +166,15 @@ proptest! {
                 if stored.is_none() && check_overlap(&wanted, &gpu(), &applier.records.all()).is_err() {
                     continue;
                 }
-                let attempt = |applier: &mut Applier<Model>| match &stored {
-                    Some(record) => release(applier, record, Patience::TryAgain).map(drop),
-                    None => prepare(applier, wanted.clone()).map(drop),
+                let error_of_attempt = |applier: &mut Applier<Model>| match &stored {
+                    Some(record) => release(applier, record, Patience::TryAgain).err(),
+                    None => prepare(applier, wanted.clone()).err(),
                 };
                 applier.devices.steps_left = Some(steps);
-                let cut_short = attempt(applier).is_err();
+                let cut_short = error_of_attempt(applier).is_some();
                 applier.devices.steps_left = None;
-                if cut_short {
-                    attempt(applier).unwrap();
+                if cut_short && let Some(error) = error_of_attempt(applier) {
+                    panic!("the second attempt failed: {error:#}");
                 }
                 let performed = applier.devices.performed;
                 for record in applier.records.all() {

@@ -42,10 +42,11 @@ impl Entry {
     }
 
     fn mps_check(&self, index: usize) -> Option<Check> {
-        self.has_mps_fault.then(|| {
-            let message = format!("the MPS server of GPU {index} has a fault, and takes no new shares");
-            Check::warning(CHECK_MPS, message, "see the plugin's log if that lasts more than a few seconds")
-        })
+        if !self.has_mps_fault {
+            return None;
+        }
+        let message = format!("the MPS server of GPU {index} has a fault, and takes no new shares");
+        Some(Check::warning(CHECK_MPS, message, "see the plugin's log if that lasts more than a few seconds"))
     }
 
     fn fabric_check(&self, index: usize) -> Option<Check> {
@@ -60,7 +61,7 @@ impl Entry {
 }
 
 impl Inventory {
-    /// The releases that have failed for long, with the parts of this GPU that they still take.
+    /// The parts of this GPU that are still taken by releases that have failed for long.
     fn stuck_parts<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = Part> {
         let stuck = self.failed_releases.values().filter(|failed| failed.is_overdue());
         stuck.flat_map(move |failed| failed.record.held_on(gpu)).map(|device| device.id.part)
@@ -80,7 +81,9 @@ impl Inventory {
         }
         if let Some(occupant) = entry.occupant(policy) {
             let instances = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances);
-            instances.filter(|instance| occupant.starts.contains(&instance.start)).for_each(|own| own.devices.clear());
+            for instance in instances.filter(|instance| occupant.starts.contains(&instance.start)) {
+                instance.devices.clear();
+            }
             if occupant.starts.is_empty() {
                 why = why.or(Some(OCCUPIED));
             }
@@ -102,14 +105,14 @@ impl Inventory {
         }
     }
 
-    /// What there is to say of single GPUs.
+    /// The checks about single GPUs, their releases and MPS.
     pub fn findings(&self, policy: &Policy) -> Vec<Check> {
         let mut checks = Vec::new();
         if self.is_paused() {
             let message = "the plugin keeps off this node's GPUs for a moment, so that a drained one can be reset";
             checks.push(Check::warning(CHECK_PAUSED, message, "reset that GPU now, and uncordon it"));
         }
-        for (index, entry) in self.gpus.values().enumerate().filter(|(_, entry)| entry.trouble.is_none()) {
+        for (index, entry) in self.gpus.values().enumerate().filter(|(_, entry)| entry.why_unresponsive.is_none()) {
             checks.extend(entry.unclaimed_check(index, policy));
             checks.extend(entry.fabric_check(index));
             checks.extend(entry.mps_check(index));
@@ -127,7 +130,7 @@ impl Inventory {
             checks.push(Check::warning("release", message, "set it with nvidia-smi, if it matters"));
         }
         if policy.mps == MpsSupport::SingleUser
-            && policy.spec.uses.as_deref().unwrap_or(policy.fleet).contains(&Use::Mps)
+            && policy.spec.uses.as_deref().unwrap_or(policy.default_uses).contains(&Use::Mps)
         {
             let message = "this driver's MPS serves one user at a time, so no MPS shares are offered";
             checks.push(Check::warning(
@@ -151,11 +154,11 @@ mod tests {
     use crate::prepare::planned;
     use crate::state::inventory::tests::{h100, policy};
 
-    fn report(fleet: &[Use], change: impl FnOnce(&mut Entry)) -> (Gpu, Vec<Level>) {
+    fn report(default_uses: &[Use], change: impl FnOnce(&mut Entry)) -> (Gpu, Vec<Level>) {
         let mut inventory = h100();
         change(inventory.gpus.values_mut().next().unwrap());
         let spec = GpuNodeSpec::default();
-        let policy = Policy { fleet, ..policy(&spec, false) };
+        let policy = Policy { default_uses, ..policy(&spec, false) };
         let levels = inventory.findings(&policy).iter().map(|check| check.level).collect();
         (inventory.report(&policy, |_| None).remove(0), levels)
     }
@@ -196,7 +199,7 @@ mod tests {
     fn a_slice_that_cannot_be_destroyed_takes_only_its_own_room() {
         let mut inventory = h100();
         let record = planned('a', "one", "-mig-4g40gb-5-0", false);
-        let since = Instant::now() - crate::state::inventory::PATIENCE;
+        let since = Instant::now() - crate::state::inventory::RELEASE_PATIENCE;
         inventory.failed_releases.insert(record.uid.clone(), FailedRelease { since, record, error: "in use".into() });
         let gpu = inventory.report(&policy(&GpuNodeSpec::default(), false), |_| None).remove(0);
         let parts = gpu.offered_parts();

@@ -6,9 +6,10 @@ use tessera_api::device_id::Part;
 use tessera_api::gpunode::{CHECK_MIG, Check, Gpu, Use};
 use tessera_api::mig::Mig;
 
-use super::{Entry, Inventory, Policy, STUCK_FOR};
+use super::{Entry, Inventory, MIG_SWITCH_BACKOFF, Policy};
 use crate::host::nvml::Virtualization;
 
+/// A reason that is no warning, since it comes from a setting or from the hardware.
 fn chosen(message: &str, fix: &str) -> Check {
     Check { fix: fix.into(), ..Check::ok(CHECK_MIG, message) }
 }
@@ -53,12 +54,12 @@ impl Entry {
                 "the GPU has MIG off, and hardware.readOnly keeps Tessera from switching it or making slices",
                 "set the Helm value hardware.readOnly to false, or switch MIG on and make the slices with nvidia-smi",
             ),
-            Virtualization::None if self.observed.switches_mig_live && self.is_stuck() => Check::warning(
+            Virtualization::None if self.observed.switches_mig_live && self.has_failed_mig_switch() => Check::warning(
                 CHECK_MIG,
                 "the GPU has MIG off, and switching it on failed a short while ago",
                 format!(
                     "stop the programs that have the GPU open; slices are offered again within {} minutes",
-                    STUCK_FOR.as_secs() / 60
+                    MIG_SWITCH_BACKOFF.as_secs() / 60
                 ),
             ),
             Virtualization::None => chosen(
@@ -71,10 +72,10 @@ impl Entry {
     /// Why no slice can be made on the GPU, if none can.
     fn why_no_slices(&self, mig: &Mig, policy: &Policy) -> Option<Check> {
         let gpu = &self.observed.gpu;
-        if !policy.spec.allowed(gpu, policy.fleet).contains(&Use::Mig) {
+        if !policy.spec.allowed(gpu, policy.default_uses).contains(&Use::Mig) {
             return Some(not_allowed(gpu, policy));
         }
-        if !self.possible(policy, Use::Mig) {
+        if !self.is_possible(policy, Use::Mig) {
             return Some(self.why_impossible(mig, policy));
         }
         let parts = Gpu { uses: vec![Use::Mig], ..gpu.clone() }.offered_parts();
@@ -96,7 +97,7 @@ impl Inventory {
     /// Each reason once, or none if a slice can be made on any GPU. A GPU that does not answer is not judged.
     pub fn why_no_slices(&self, policy: &Policy) -> Vec<Check> {
         let mut checks = Vec::new();
-        for entry in self.gpus.values().filter(|entry| entry.trouble.is_none()) {
+        for entry in self.gpus.values().filter(|entry| entry.why_unresponsive.is_none()) {
             let Some(mig) = &entry.observed.gpu.mig else { continue };
             let Some(check) = entry.why_no_slices(mig, policy) else { return Vec::new() };
             if !checks.contains(&check) {

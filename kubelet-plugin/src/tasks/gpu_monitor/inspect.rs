@@ -16,10 +16,10 @@ use crate::host::nvml::{self, Instance, Observed, Virtualization};
 use crate::host::processes::{self, Process};
 use crate::host::vm;
 use crate::plugin::Plugin;
-use crate::record::{ClaimUid, Record};
+use crate::record::{ClaimUid, Record, Store};
 use crate::state::activity::Reading;
 use crate::state::health::is_programs_fault;
-use crate::state::locks::{Handles, Held};
+use crate::state::locks::{Handles, HeldLocks};
 use crate::state::unclaimed;
 
 /// To walk the MIG devices can take seconds on a busy GPU. Tessera's own changes have them listed at once.
@@ -27,8 +27,8 @@ const LIST_INSTANCES_EVERY: Duration = Duration::from_secs(9);
 
 /// What one look found.
 #[derive(Default)]
-pub struct Sight {
-    /// They are read if the GPU has shares, or was described.
+pub struct Inspection {
+    /// The GPU's processes. They are read only if the GPU has shares, or was described.
     pub processes: Option<Vec<Process>>,
     pub has_programs_fault: bool,
 }
@@ -37,19 +37,23 @@ pub struct Sight {
 pub fn inspect(
     plugin: &Plugin,
     driver: &Driver,
-    held: &mut Held,
+    held: &mut HeldLocks,
     address: &str,
     describe: bool,
-) -> anyhow::Result<Sight> {
+) -> anyhow::Result<Inspection> {
     let name = gpu_name(address);
-    let known =
-        plugin.inventory.lock().gpus.get(&name).map(|entry| (entry.observed.gpu.uuid.clone(), entry.trouble.is_some()));
+    let known = plugin
+        .inventory
+        .lock()
+        .gpus
+        .get(&name)
+        .map(|entry| (entry.observed.gpu.uuid.clone(), entry.why_unresponsive.is_some()));
     let (known_uuid, was_unresponsive) = known.unwrap_or_default();
     let fault_checks = FaultChecks { gpu_name: &name, marks: &plugin.fault_marks, settings: &plugin.settings };
-    let Some(handles) = held.handles(&name) else { return Ok(Sight::default()) };
+    let Some(handles) = held.handles(&name) else { return Ok(Inspection::default()) };
     let is_paused = plugin.inventory.lock().is_paused();
     if is_paused || plugin.is_passed_through(&name) {
-        return Ok(Sight::default());
+        return Ok(Inspection::default());
     }
     let faults = handles.events.as_mut().map(|events| events.drain()).unwrap_or_default();
     fault_checks.check_events(&faults, &known_uuid)?;
@@ -63,35 +67,36 @@ pub fn inspect(
     }
     let mut instances = Vec::new();
     if describe || was_unresponsive {
-        let observed;
-        (observed, instances) = observe(plugin, driver, &gpu, handles)?;
+        let (observed, listed) = observe(&plugin.records, driver, &gpu, handles)?;
+        instances = listed;
         fault_checks.check_recovery(&gpu, &observed.gpu.uuid)?;
         let mut inventory = plugin.inventory.lock();
         inventory.undescribed.remove(&name);
         let entry = inventory.gpus.entry(name.clone()).or_default();
-        if entry.trouble.take().is_some() || entry.observed != observed {
+        let has_recovered = entry.why_unresponsive.take().is_some();
+        if has_recovered || entry.observed != observed {
             entry.observed = observed;
             plugin.changed.send_replace(());
         }
     }
     let records = plugin.records.all();
     if !describe && share_limits::shares(&records, &name).is_empty() {
-        return Ok(Sight { processes: None, has_programs_fault });
+        return Ok(Inspection { processes: None, has_programs_fault });
     }
     let processes =
         processes::attribute(gpu.processes().inspect_err(|error| tracing::debug!("{error:#}")).unwrap_or_default());
     if describe {
-        let load = gpu.load(&mut handles.meter, &Vec::from_iter(instances.iter().map(|it| it.id)));
+        let load = gpu.load(&mut handles.meter, &Vec::from_iter(instances.iter().map(|instance| instance.id)));
         let reading = Reading {
             processes: processes.clone(),
             load,
-            instances: instances.iter().map(|it| (it.start, it.id)).collect(),
+            instances: instances.iter().map(|instance| (instance.start, instance.id)).collect(),
             device_users: device_users(&records, &name),
         };
         plugin.activity.note(&name, &records, &reading, processes::cpu_ticks, Timestamp::now().as_second());
         note_unclaimed(plugin, &name, &gpu, &processes, &instances);
     }
-    Ok(Sight { processes: Some(processes), has_programs_fault })
+    Ok(Inspection { processes: Some(processes), has_programs_fault })
 }
 
 /// This reads every process of the node, so it is done only where pods may have different devices of one claim.
@@ -131,12 +136,14 @@ fn list_instances(gpu: &nvml::Gpu, observed: &Observed, handles: &mut Handles) -
     {
         return Ok(instances.clone());
     }
-    Ok(handles.instances.insert((gpu.instances(&mig.profiles)?, Instant::now())).0.clone())
+    let instances = gpu.instances(&mig.profiles)?;
+    handles.instances = Some((instances.clone(), Instant::now()));
+    Ok(instances)
 }
 
 /// The GPU, and all of its MIG instances.
 fn observe(
-    plugin: &Plugin,
+    records: &Store,
     driver: &Driver,
     gpu: &nvml::Gpu,
     handles: &mut Handles,
@@ -145,16 +152,20 @@ fn observe(
     handles.described = Some(observed.clone());
     let instances = list_instances(gpu, &observed, handles)?;
     let sysfs = Sysfs::of(&driver.root);
-    let records = plugin.records.all();
-    let it = &mut observed.gpu;
-    (it.pcie_root, it.numa_node) = sysfs.position(&it.pci_bus_id);
-    let held = Vec::from_iter(records.iter().flat_map(|record| record.held_on(&it.name)).map(|device| device.id.part));
-    if let Some(mig) = &mut it.mig {
-        let foreign =
-            instances.iter().filter(|it| !held.contains(&Part::Slice { profile: it.profile, start: it.start }));
-        mig.instances = foreign
-            .map(|it| StaticInstance { profile_id: it.profile, start: it.start, devices: it.devices.clone() })
-            .collect();
+    let records = records.all();
+    let described = &mut observed.gpu;
+    (described.pcie_root, described.numa_node) = sysfs.position(&described.pci_bus_id);
+    let held =
+        Vec::from_iter(records.iter().flat_map(|record| record.held_on(&described.name)).map(|device| device.id.part));
+    if let Some(mig) = &mut described.mig {
+        let is_ours =
+            |instance: &Instance| held.contains(&Part::Slice { profile: instance.profile, start: instance.start });
+        let to_static = |instance: &Instance| StaticInstance {
+            profile_id: instance.profile,
+            start: instance.start,
+            devices: instance.devices.clone(),
+        };
+        mig.instances = instances.iter().filter(|instance| !is_ours(instance)).map(to_static).collect();
     }
     let own_vgpus = held.iter().filter(|part| matches!(part, Part::Vgpu { .. })).count();
     vm::observe(&sysfs, &mut observed, own_vgpus, driver.root.version());

@@ -12,7 +12,7 @@ use tessera_api::gpunode::PAUSE_AFTER_DRAIN;
 
 use crate::plugin::Plugin;
 use crate::state::inventory::Monitoring;
-use crate::state::locks::Held;
+use crate::state::locks::HeldLocks;
 
 const LIMIT: Duration = Duration::from_secs(2);
 
@@ -27,37 +27,40 @@ pub async fn review(plugin: &Arc<Plugin>) {
     let records = plugin.records.all();
     let in_use =
         BTreeSet::from_iter(records.iter().filter(|record| !record.releasing).flat_map(|record| record.gpus()));
-    let (gpus, is_wanted) = {
+    let gpus;
+    let is_wanted;
+    {
         let inventory = plugin.inventory.lock();
         let has_drained_gpu = !inventory.cordoned_gpus().is_subset(&in_use);
-        let gpus = Vec::from_iter(inventory.gpus.keys().cloned());
-        (gpus, has_drained_gpu && is_recent(inventory.drained_at, Timestamp::now()))
-    };
+        gpus = Vec::from_iter(inventory.gpus.keys().cloned());
+        is_wanted = has_drained_gpu && is_recent(inventory.drained_at, Timestamp::now());
+    }
     if !is_wanted {
-        set(plugin, Monitoring::Running);
-    } else if let Err(error) = let_go(plugin, &gpus).await {
+        set_monitoring(plugin, Monitoring::Running);
+    } else if let Err(error) = close_gpus(plugin, &gpus).await {
         tracing::warn!("letting go of the GPUs after a drain: {error:#}");
     }
 }
 
-fn set(plugin: &Plugin, monitoring: Monitoring) {
-    if std::mem::replace(&mut plugin.inventory.lock().monitoring, monitoring) != monitoring {
+fn set_monitoring(plugin: &Plugin, monitoring: Monitoring) {
+    let before = std::mem::replace(&mut plugin.inventory.lock().monitoring, monitoring);
+    if before != monitoring {
         plugin.changed.send_replace(());
     }
 }
 
-async fn let_go(plugin: &Arc<Plugin>, gpus: &[String]) -> anyhow::Result<()> {
+async fn close_gpus(plugin: &Arc<Plugin>, gpus: &[String]) -> anyhow::Result<()> {
     let Ok(driver) = plugin.driver() else { return Ok(()) };
     // To wait for a GPU that hangs would hold up all the others.
     if let Some(gpu) = gpus.iter().find(|gpu| plugin.locks.busy_for(gpu) > LIMIT) {
         anyhow::bail!("a call to {gpu} has not returned");
     }
     let shared = plugin.clone();
-    let work = move |held: &mut Held| {
+    let work = move |held: &mut HeldLocks| {
         held.close_all();
         driver.without_nvml(|| {
             // A look that waits for one of the locks must find the pause.
-            set(&shared, Monitoring::Paused);
+            set_monitoring(&shared, Monitoring::Paused);
             Ok(())
         })
     };

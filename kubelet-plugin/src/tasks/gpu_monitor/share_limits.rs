@@ -57,22 +57,20 @@ pub fn shares(records: &[Arc<Record>], gpu: &str) -> BTreeMap<ClaimUid, Allowanc
     shares
 }
 
-/// A container with several shares of one GPU may use their sum.
+/// The claims that hold more than their shares. A container with several shares of one GPU may use their sum.
 pub fn overruns(shares: &BTreeMap<ClaimUid, Allowance>, processes: &[Process]) -> Vec<Overrun> {
-    let check = |(claim, allowance): (&ClaimUid, &Allowance)| {
-        let own = || processes.iter().filter(|process| process.claims.contains(claim));
-        let together: BTreeSet<&ClaimUid> = own().flat_map(|process| &process.claims).collect();
-        let share_mib = together.into_iter().filter_map(|claim| Some(shares.get(claim)?.share_mib)).sum();
-        let used_mib = own().map(|process| process.bytes).sum::<u64>() / MIB;
-        let pids = own().map(|process| process.pid).collect();
-        (used_mib > share_mib + allowance.slack_mib).then(|| Overrun {
-            claim: claim.clone(),
-            used_mib,
-            share_mib,
-            pids,
-        })
-    };
-    shares.iter().filter_map(check).collect()
+    let mut overruns = Vec::new();
+    for (claim, allowance) in shares {
+        let own = Vec::from_iter(processes.iter().filter(|process| process.claims.contains(claim)));
+        let together: BTreeSet<&ClaimUid> = own.iter().flat_map(|process| &process.claims).collect();
+        let share_mib: u64 = together.into_iter().filter_map(|claim| Some(shares.get(claim)?.share_mib)).sum();
+        let used_mib = own.iter().map(|process| process.bytes).sum::<u64>() / MIB;
+        if used_mib > share_mib + allowance.slack_mib {
+            let pids = own.iter().map(|process| process.pid).collect();
+            overruns.push(Overrun { claim: claim.clone(), used_mib, share_mib, pids });
+        }
+    }
+    overruns
 }
 
 async fn stop(driver: Arc<Driver>, pipes: PathBuf, pids: Vec<u32>) -> anyhow::Result<()> {
@@ -105,9 +103,10 @@ pub fn outcome_of(stopped: anyhow::Result<()>) -> String {
     }
 }
 
-/// Stops the claim's processes unless that is switched off, and tells its pods.
+/// Stops the claim's processes unless that is switched off, and records an event on its pods.
 pub async fn enforce_limit(plugin: &Arc<Plugin>, gpu: &str, overrun: Overrun) {
-    let (Some(record), Ok(driver)) = (plugin.records.get(&overrun.claim), plugin.driver()) else { return };
+    let Some(record) = plugin.records.get(&overrun.claim) else { return };
+    let Ok(driver) = plugin.driver() else { return };
     let Overrun { used_mib, share_mib, pids, .. } = overrun;
     plugin.metrics.overruns.inc();
     let stopping = !plugin.settings.report_overruns_only;

@@ -37,18 +37,29 @@ struct Runtime {
     cdi_off: bool,
     /// The default folders if empty.
     spec_dirs: Vec<String>,
-    /// The handler that is NVIDIA's runtime, and whether it is the default.
-    nvidia: Option<(String, bool)>,
+    nvidia: Option<NvidiaHandler>,
+}
+
+/// The runtime handler that is NVIDIA's container runtime.
+#[derive(Debug, PartialEq)]
+struct NvidiaHandler {
+    name: String,
+    is_default: bool,
 }
 
 fn of_containerd(config: &Value) -> Runtime {
-    let is_nvidias = |it: &Value| it["options"]["BinaryName"].as_str().is_some_and(|path| path.contains("nvidia"));
-    let handlers = config["containerd"]["runtimes"].as_object().into_iter().flatten().filter(|(_, it)| is_nvidias(it));
-    let nvidia = handlers.map(|(name, _)| (name.clone(), config["containerd"]["defaultRuntimeName"] == **name));
+    let is_nvidias =
+        |handler: &Value| handler["options"]["BinaryName"].as_str().is_some_and(|path| path.contains("nvidia"));
+    let handlers =
+        config["containerd"]["runtimes"].as_object().into_iter().flatten().filter(|(_, handler)| is_nvidias(handler));
+    let nvidia = handlers.map(|(name, _)| NvidiaHandler {
+        name: name.clone(),
+        is_default: config["containerd"]["defaultRuntimeName"] == **name,
+    });
     Runtime {
         cdi_off: config["enableCDI"] == false,
         spec_dirs: serde_json::from_value(config["cdiSpecDirs"].clone()).unwrap_or_default(),
-        nvidia: nvidia.max_by_key(|(_, default)| *default),
+        nvidia: nvidia.max_by_key(|handler| handler.is_default),
     }
 }
 
@@ -61,22 +72,26 @@ fn setting(text: &str, key: &str) -> Option<String> {
 
 fn of_crio(text: &str) -> Runtime {
     let list = setting(text, "cdi_spec_dirs").unwrap_or_default();
-    let is_default = setting(text, "default_runtime").is_some_and(|it| it.starts_with("\"nvidia"));
+    let is_default = setting(text, "default_runtime").is_some_and(|value| value.starts_with("\"nvidia"));
+    let has_nvidia = is_default || text.contains("[crio.runtime.runtimes.nvidia]");
+    let within_brackets = list.split(']').next().unwrap_or_default();
+    let quoted_words = within_brackets.split('"').skip(1).step_by(2);
     Runtime {
         cdi_off: false,
-        spec_dirs: list.split(']').next().unwrap_or_default().split('"').skip(1).step_by(2).map(String::from).collect(),
-        nvidia: (is_default || text.contains("[crio.runtime.runtimes.nvidia]")).then(|| ("nvidia".into(), is_default)),
+        spec_dirs: quoted_words.map(String::from).collect(),
+        nvidia: if has_nvidia { Some(NvidiaHandler { name: "nvidia".into(), is_default }) } else { None },
     }
 }
 
-fn judge(name: &str, runtime: &Runtime, cdi_dir: &Path, toolkit: &str) -> Vec<Check> {
+fn check_cdi(name: &str, runtime: &Runtime, cdi_dir: &Path) -> Check {
     let normal =
         |path: &Path| path.strip_prefix("/var").or(path.strip_prefix("/")).map(PathBuf::from).unwrap_or_default();
-    let cdi = if runtime.cdi_off {
+    let reads_our_folder =
+        runtime.spec_dirs.is_empty() || runtime.spec_dirs.iter().any(|dir| normal(dir.as_ref()) == normal(cdi_dir));
+    if runtime.cdi_off {
         let fix = "set enable_cdi = true in the CRI section of containerd's config.toml, and restart containerd";
         Check::error(CHECK_CDI, format!("{name} has CDI off, so containers would start without their GPUs"), fix)
-    } else if !runtime.spec_dirs.is_empty() && runtime.spec_dirs.iter().all(|it| normal(it.as_ref()) != normal(cdi_dir))
-    {
+    } else if !reads_our_folder {
         let message =
             format!("{name} reads CDI specs from {}, not from {}", runtime.spec_dirs.join(", "), cdi_dir.display());
         Check::error(
@@ -86,9 +101,14 @@ fn judge(name: &str, runtime: &Runtime, cdi_dir: &Path, toolkit: &str) -> Vec<Ch
         )
     } else {
         Check::ok(CHECK_CDI, format!("{name} applies the CDI specs in {}", cdi_dir.display()))
-    };
-    let leak = match &runtime.nvidia {
-        Some((handler, is_default)) if !setting(toolkit, OBEYS_VARIABLE).is_some_and(|it| it.starts_with("false")) => {
+    }
+}
+
+/// `toolkit` is the text of the config file of NVIDIA's container runtime.
+fn check_isolation(runtime: &Runtime, toolkit: &str) -> Check {
+    let ignores_variable = setting(toolkit, OBEYS_VARIABLE).is_some_and(|value| value.starts_with("false"));
+    match &runtime.nvidia {
+        Some(NvidiaHandler { name: handler, is_default }) if !ignores_variable => {
             let pods = if *is_default {
                 "any pod".into()
             } else {
@@ -104,23 +124,37 @@ fn judge(name: &str, runtime: &Runtime, cdi_dir: &Path, toolkit: &str) -> Vec<Ch
             )
         }
         _ => Check::ok(CHECK_ISOLATION, "NVIDIA_VISIBLE_DEVICES gives no pod a GPU"),
-    };
-    vec![cdi, leak]
+    }
+}
+
+fn judge(name: &str, runtime: &Runtime, cdi_dir: &Path, toolkit: &str) -> Vec<Check> {
+    vec![check_cdi(name, runtime, cdi_dir), check_isolation(runtime, toolkit)]
+}
+
+fn read_on_node(host: &Host, path: &str) -> Option<String> {
+    std::fs::read_to_string(on_node(host, path)?).ok()
+}
+
+/// CRI-O's config files as one text, in the order in which it reads them.
+fn crio_config(host: &Host) -> String {
+    let drop_ins = on_node(host, "/etc/crio/crio.conf.d").map(|folder| names_in(&folder)).unwrap_or_default();
+    let mut texts = Vec::from_iter(read_on_node(host, "/etc/crio/crio.conf"));
+    for name in drop_ins {
+        texts.extend(read_on_node(host, &format!("/etc/crio/crio.conf.d/{name}")));
+    }
+    texts.join("\n")
+}
+
+async fn containerd_config(socket: &Path) -> Option<Value> {
+    let address = format!("unix://{}", socket.display());
+    let mut client = cri::runtime_service_client::RuntimeServiceClient::connect(address).await.ok()?;
+    let status = client.status(cri::StatusRequest { verbose: true }).await.ok()?.into_inner();
+    serde_json::from_str(status.info.get("config")?).ok()
 }
 
 async fn ask_containerd(host: &Host) -> Option<Runtime> {
     for socket in CONTAINERD.iter().filter_map(|path| on_node(host, path)) {
-        let ask = async {
-            let mut client =
-                cri::runtime_service_client::RuntimeServiceClient::connect(format!("unix://{}", socket.display()))
-                    .await
-                    .ok()?;
-            serde_json::from_str(
-                client.status(cri::StatusRequest { verbose: true }).await.ok()?.into_inner().info.get("config")?,
-            )
-            .ok()
-        };
-        if let Ok(Some(config)) = tokio::time::timeout(Duration::from_secs(3), ask).await {
+        if let Ok(Some(config)) = tokio::time::timeout(Duration::from_secs(3), containerd_config(&socket)).await {
             return Some(of_containerd(&config));
         }
     }
@@ -130,18 +164,10 @@ async fn ask_containerd(host: &Host) -> Option<Runtime> {
 /// The error is the finding for a runtime that does not answer.
 pub async fn check(settings: &Settings, node: &Node) -> Result<Vec<Check>, Check> {
     let host = &settings.host;
-    let read = |path: &str| on_node(host, path).and_then(|file| std::fs::read_to_string(file).ok());
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     let name = info.map(|info| info.container_runtime_version.replace("://", " ")).unwrap_or_default();
-    let runtime = if name.starts_with("cri-o") {
-        let extras = on_node(host, "/etc/crio/crio.conf.d").map(|folder| names_in(&folder)).unwrap_or_default();
-        let files = ["/etc/crio/crio.conf".into()]
-            .into_iter()
-            .chain(extras.iter().map(|it| format!("/etc/crio/crio.conf.d/{it}")));
-        Some(of_crio(&Vec::from_iter(files.filter_map(|path: String| read(&path))).join("\n")))
-    } else {
-        ask_containerd(host).await
-    };
+    let runtime =
+        if name.starts_with("cri-o") { Some(of_crio(&crio_config(host))) } else { ask_containerd(host).await };
     let Some(runtime) = runtime else {
         return Err(Check::warning(
             CHECK_CDI,
@@ -149,7 +175,7 @@ pub async fn check(settings: &Settings, node: &Node) -> Result<Vec<Check>, Check
             "try it with `kubectl gpu doctor --smoke`",
         ));
     };
-    let toolkit = TOOLKIT_CONFIGS.into_iter().find_map(read).unwrap_or_default();
+    let toolkit = TOOLKIT_CONFIGS.into_iter().find_map(|path| read_on_node(host, path)).unwrap_or_default();
     Ok(judge(&name, &runtime, settings.node_cdi_dir.as_ref().unwrap_or(&settings.cdi_dir), &toolkit))
 }
 
@@ -183,7 +209,7 @@ mod tests {
             Runtime {
                 cdi_off: false,
                 spec_dirs: vec!["/a".into(), "/c".into()],
-                nvidia: Some(("nvidia".into(), true))
+                nvidia: Some(NvidiaHandler { name: "nvidia".into(), is_default: true })
             }
         );
     }

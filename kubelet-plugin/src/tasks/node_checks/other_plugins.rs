@@ -20,6 +20,7 @@ const NAME: &str = "competitor";
 /// The kubelet keeps this here whatever its own folder is.
 const DEVICE_CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 
+/// The signs of another plugin on this node.
 #[derive(Default)]
 pub struct Traces {
     /// A socket of another DRA driver of our name that answers, or else one of its slices.
@@ -46,8 +47,8 @@ fn advertised(node: &Node) -> Option<String> {
 fn checkpointed(checkpoint: &[u8]) -> Vec<String> {
     let checkpoint: Value = serde_json::from_slice(checkpoint).unwrap_or_default();
     let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().into_iter().flatten();
-    let of_gpus = entries.filter(|it| it["ResourceName"].as_str().is_some_and(legacy::is_device));
-    of_gpus.filter_map(|it| Some(it["PodUID"].as_str()?.to_owned())).collect()
+    let of_gpus = entries.filter(|entry| entry["ResourceName"].as_str().is_some_and(legacy::is_device));
+    of_gpus.filter_map(|entry| Some(entry["PodUID"].as_str()?.to_owned())).collect()
 }
 
 pub fn find_traces(settings: &Settings, objects: &NodeObjects) -> Traces {
@@ -57,13 +58,15 @@ pub fn find_traces(settings: &Settings, objects: &NodeObjects) -> Traces {
     let socket = names_in(&registry).into_iter().find(answers).map(|name| format!("socket {name}"));
     let checkpoint =
         on_node(&settings.host, DEVICE_CHECKPOINT).and_then(|file| fs::read(file).ok()).unwrap_or_default();
-    let pods = on_node(&settings.host, settings.kubelet_dir.join("pods")).map(|it| names_in(&it)).unwrap_or_default();
-    let (listed, specs) = (checkpointed(&checkpoint), names_in(&settings.cdi_dir));
+    let pods =
+        on_node(&settings.host, settings.kubelet_dir.join("pods")).map(|folder| names_in(&folder)).unwrap_or_default();
+    let listed = checkpointed(&checkpoint);
+    let specs = names_in(&settings.cdi_dir);
     Traces {
         dra_driver: socket.or(objects.foreign_slices.first().map(|name| format!("ResourceSlice {name}"))),
         resource: objects.node.as_deref().and_then(advertised),
         holders: pods.iter().filter(|uid| listed.contains(uid)).count()
-            + specs.iter().filter(|it| it.starts_with(NVIDIAS_SPECS)).count(),
+            + specs.iter().filter(|name| name.starts_with(NVIDIAS_SPECS)).count(),
     }
 }
 

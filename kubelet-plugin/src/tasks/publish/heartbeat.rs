@@ -25,26 +25,27 @@ fn lease(plugin: &Plugin) -> (Api<Lease>, String) {
 }
 
 /// Renews the Lease for as long as `node` gives its owner.
-pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>) {
+pub async fn renew(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>) {
     let (api, name) = lease(&plugin);
-    let mut news = plugin.loans.subscribe();
+    let mut report_changed = plugin.loans.subscribe();
     loop {
         let Some(owner) = node() else {
             sleep(RETRY / 10).await;
             continue;
         };
-        news.mark_unchanged();
+        report_changed.mark_unchanged();
         let mut report = plugin.loans.report();
         report.is_switched_off = !plugin.options.lend;
         let annotation = [(ANNOTATION_LENDING.into(), serde_json::json!(report).to_string())];
         let metadata = ObjectMeta {
-            annotations: (report != Report::default()).then(|| annotation.into()),
+            annotations: if report == Report::default() { None } else { Some(annotation.into()) },
             name: Some(name.clone()),
             labels: Some([(LABEL_HEARTBEAT.into(), "true".into())].into()),
             owner_references: Some(vec![owner]),
             ..Default::default()
         };
-        let (holder_identity, renew_time) = (Some(plugin.settings.node.clone()), Some(MicroTime(Timestamp::now())));
+        let holder_identity = Some(plugin.settings.node.clone());
+        let renew_time = Some(MicroTime(Timestamp::now()));
         let lease = Patch::Apply(Lease {
             metadata,
             spec: Some(LeaseSpec { holder_identity, renew_time, ..Default::default() }),
@@ -54,7 +55,7 @@ pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>
                 sleep(SHORTEST_GAP).await;
                 tokio::select! {
                     () = sleep(EVERY - SHORTEST_GAP) => {}
-                    Ok(()) = news.changed() => {}
+                    Ok(()) = report_changed.changed() => {}
                 }
             }
             failed => {
@@ -65,8 +66,9 @@ pub async fn beat(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference>
     }
 }
 
-/// Says that the plugin is stopping. If that fails, the controller notices the silence later.
+/// Says that the plugin is stopping. If that fails, the controller notices later that the heartbeat has expired.
 pub async fn stop(plugin: &Plugin) {
-    let ((api, name), patch) = (lease(plugin), Patch::Merge(serde_json::json!({"spec": {"renewTime": null}})));
+    let (api, name) = lease(plugin);
+    let patch = Patch::Merge(serde_json::json!({"spec": {"renewTime": null}}));
     let _ = timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await;
 }

@@ -13,18 +13,22 @@ use tessera_api::names::{LABEL_CUDA, PLUGIN};
 /// To these autoscalers, a node whose GPUs carry only unpublished pieces looks unused.
 const KEEP: [&str; 2] = ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"];
 
-type Marks = BTreeMap<String, String>;
+/// Labels or annotations.
+type Metadata = BTreeMap<String, String>;
 
 fn label_value(text: &str) -> String {
-    let legal = text.replace(' ', "-").replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "");
+    let legal = text
+        .replace(' ', "-")
+        .replace(|character: char| !character.is_ascii_alphanumeric() && !"-_.".contains(character), "");
     legal[..legal.len().min(63)].trim_matches(['-', '_', '.']).into()
 }
 
-/// With `nvidias`, also the labels of NVIDIA's feature discovery, which describe the first GPU.
-pub fn labels(status: &GpuNodeStatus, nvidias: bool) -> Marks {
-    let mut labels =
-        Marks::from_iter(Cuda::parse(&status.driver.cuda_version).map(|it| (LABEL_CUDA.into(), it.0.to_string())));
-    if let Some(gpu) = status.gpus.first().filter(|_| nvidias) {
+/// The node's labels. Those of NVIDIA's feature discovery, if they are wanted, describe the first GPU.
+pub fn labels(status: &GpuNodeStatus, with_nvidias_labels: bool) -> Metadata {
+    let mut labels = Metadata::from_iter(
+        Cuda::parse(&status.driver.cuda_version).map(|cuda| (LABEL_CUDA.into(), cuda.0.to_string())),
+    );
+    if with_nvidias_labels && let Some(gpu) = status.gpus.first() {
         let (major, minor) = gpu.compute_capability.split_once('.').unwrap_or_default();
         for (name, value) in [
             ("present", "true"),
@@ -42,11 +46,16 @@ pub fn labels(status: &GpuNodeStatus, nvidias: bool) -> Marks {
 }
 
 /// The metadata to apply, unless the node has it already.
-fn change(node: &Node, labels: Marks, keep: bool) -> Option<Value> {
-    let applied = node.managed_fields().iter().find(|it| it.manager.as_deref() == Some(PLUGIN));
-    let owned = applied.and_then(|it| it.fields_v1.as_ref()).map_or(&Value::Null, |it| &it.0["f:metadata"]);
-    let annotations = Marks::from_iter(KEEP.iter().filter(|_| keep).map(|&key| (key.into(), "true".into())));
-    let (mut metadata, mut differs) = (json!({}), false);
+fn change(node: &Node, labels: Metadata, keep: bool) -> Option<Value> {
+    let applied = node.managed_fields().iter().find(|entry| entry.manager.as_deref() == Some(PLUGIN));
+    let owned =
+        applied.and_then(|entry| entry.fields_v1.as_ref()).map_or(&Value::Null, |fields| &fields.0["f:metadata"]);
+    let mut annotations = Metadata::new();
+    if keep {
+        annotations.extend(KEEP.map(|key| (key.into(), "true".into())));
+    }
+    let mut metadata = json!({});
+    let mut differs = false;
     for (field, mut wanted, present) in
         [("labels", labels, node.labels()), ("annotations", annotations, node.annotations())]
     {
@@ -61,13 +70,11 @@ fn change(node: &Node, labels: Marks, keep: bool) -> Option<Value> {
 }
 
 /// `keep` says whether autoscalers must keep the node.
-pub async fn sync(client: &Client, node: &Node, labels: Marks, keep: bool) -> kube::Result<()> {
+pub async fn sync(client: &Client, node: &Node, labels: Metadata, keep: bool) -> kube::Result<()> {
     let Some(metadata) = change(node, labels, keep) else { return Ok(()) };
     let patch = Patch::Apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}));
-    Api::<Node>::all(client.clone())
-        .patch_metadata(&node.name_any(), &PatchParams::apply(PLUGIN), &patch)
-        .await
-        .map(drop)
+    Api::<Node>::all(client.clone()).patch_metadata(&node.name_any(), &PatchParams::apply(PLUGIN), &patch).await?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -85,7 +92,10 @@ mod tests {
             "managedFields": [{"manager": PLUGIN, "fieldsV1": owned}],
         }});
         let node = serde_json::from_value(node).unwrap();
-        assert_eq!((change(&node, Marks::new(), true), change(&node, Marks::new(), false)), (None, Some(json!({}))));
+        assert_eq!(
+            (change(&node, Metadata::new(), true), change(&node, Metadata::new(), false)),
+            (None, Some(json!({})))
+        );
         let labels = change(&node, labels(&h100_node("n", 8), true), true).unwrap()["labels"].take();
         assert_eq!(
             (&labels["nvidia.com/gpu.product"], &labels[LABEL_CUDA]),

@@ -55,7 +55,7 @@ pub async fn probe(client: &Client, node: &Node, setting: Counters) -> anyhow::R
     // EKS and GKE append a plus.
     let minor = version
         .minor
-        .trim_end_matches(|c: char| !c.is_ascii_digit())
+        .trim_end_matches(|character: char| !character.is_ascii_digit())
         .parse()
         .context("reading the server's version")?;
     let has_counters = counters.spec.shared_counters.is_some() && wants_counters(setting, &version.git_version);
@@ -72,29 +72,31 @@ enum Change {
     Replace(ResourceSlice),
 }
 
+/// Whether the specs are equal, apart from the pool's generation and the time that the server adds to each taint.
+fn has_same_content(stored: &ResourceSlice, wanted: &ResourceSlice) -> bool {
+    let mut spec = stored.spec.clone();
+    spec.pool.generation = wanted.spec.pool.generation;
+    for device in spec.devices.iter_mut().flatten() {
+        for taint in device.taints.iter_mut().flatten() {
+            taint.time_added = None;
+        }
+    }
+    spec == wanted.spec
+}
+
 /// The writes that turn `existing` into `wanted`. Any change raises the generation of the whole pool, so that no
 /// allocator mixes old slices with new ones.
 fn changes(existing: &[Arc<ResourceSlice>], wanted: Vec<ResourceSlice>) -> Vec<Change> {
     let existing: Vec<_> = existing.iter().filter(|slice| slice.labels().contains_key(LABEL_PUBLISHED)).collect();
     let stored = |wanted: &ResourceSlice| existing.iter().find(|slice| slice.metadata.name == wanted.metadata.name);
     let generation = existing.iter().map(|slice| slice.spec.pool.generation).max().unwrap_or(0);
-    let current = |wanted: &ResourceSlice| {
-        stored(wanted).is_some_and(|slice| {
-            let mut spec = slice.spec.clone();
-            // The server dates each taint.
-            spec.devices
-                .iter_mut()
-                .flatten()
-                .flat_map(|it| it.taints.iter_mut().flatten())
-                .for_each(|it| it.time_added = None);
-            std::mem::replace(&mut spec.pool.generation, wanted.spec.pool.generation) == generation
-                && spec == wanted.spec
-        })
+    let is_current = |wanted: &ResourceSlice| {
+        stored(wanted).is_some_and(|slice| slice.spec.pool.generation == generation && has_same_content(slice, wanted))
     };
-    if existing.len() == wanted.len() && wanted.iter().all(current) {
+    if existing.len() == wanted.len() && wanted.iter().all(is_current) {
         return Vec::new();
     }
-    let obsolete = existing.iter().filter(|slice| wanted.iter().all(|it| it.metadata.name != slice.metadata.name));
+    let obsolete = existing.iter().filter(|slice| wanted.iter().all(|kept| kept.metadata.name != slice.metadata.name));
     let mut changes: Vec<Change> = obsolete.map(|slice| Change::Delete(slice.name_any())).collect();
     for mut slice in wanted {
         slice.spec.pool.generation = generation + 1;
@@ -109,12 +111,19 @@ fn changes(existing: &[Arc<ResourceSlice>], wanted: Vec<ResourceSlice>) -> Vec<C
 }
 
 pub async fn sync(client: &Client, existing: Vec<Arc<ResourceSlice>>, wanted: Vec<ResourceSlice>) -> kube::Result<()> {
-    let (api, params) = (Api::<ResourceSlice>::all(client.clone()), PostParams::default());
+    let api = Api::<ResourceSlice>::all(client.clone());
+    let params = PostParams::default();
     for change in changes(&existing, wanted) {
         match change {
-            Change::Delete(name) => drop(api.delete(&name, &DeleteParams::default()).await?),
-            Change::Create(slice) => drop(api.create(&params, &slice).await?),
-            Change::Replace(slice) => drop(api.replace(&slice.name_any(), &params, &slice).await?),
+            Change::Delete(name) => {
+                api.delete(&name, &DeleteParams::default()).await?;
+            }
+            Change::Create(slice) => {
+                api.create(&params, &slice).await?;
+            }
+            Change::Replace(slice) => {
+                api.replace(&slice.name_any(), &params, &slice).await?;
+            }
         }
     }
     Ok(())
@@ -141,14 +150,15 @@ mod tests {
         let slices =
             |gpus| pool(&Node::default(), &fixtures::h100_node("n", gpus), Layout::Inline, false, &BTreeSet::new());
         let mut stored = slices(4);
-        stored
-            .iter_mut()
-            .for_each(|slice| (slice.spec.pool.generation, slice.metadata.resource_version) = (7, Some("1".into())));
+        for slice in &mut stored {
+            slice.spec.pool.generation = 7;
+            slice.metadata.resource_version = Some("1".into());
+        }
         let stored: Vec<_> = stored.into_iter().map(Arc::new).collect();
         assert_eq!(changes(&stored, slices(4)), []);
         let shrunk = changes(&stored, slices(1));
         assert!(
-            matches!(&shrunk[..], [Change::Delete(_), Change::Replace(it)] if it.spec.pool.generation == 8),
+            matches!(&shrunk[..], [Change::Delete(_), Change::Replace(slice)] if slice.spec.pool.generation == 8),
             "{shrunk:?}"
         );
     }

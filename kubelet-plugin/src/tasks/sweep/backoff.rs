@@ -18,7 +18,7 @@ impl Backoff {
         Backoff::between(FIRST_WAIT, longest)
     }
 
-    /// One whose every wait is `wait` and its jitter, and whose first begins now.
+    /// Every wait is `wait` plus jitter, and the first begins now.
     pub fn steady(wait: Duration, now: Instant) -> Backoff {
         let mut backoff = Backoff::between(wait, wait);
         backoff.take_turn(now);

@@ -1,4 +1,4 @@
-//! Tells the pods, the board and the controller where a GPU's loan stands.
+//! Reports where a GPU's loan stands: in events on the pods, on the board, and in requests for eviction.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use tessera_lending::{Ending, Gate, Intent, Limits, Role, Side, Situation, State
 
 use super::Lender;
 use super::assess::Assessment;
-use super::sight::{Member, Sight};
+use super::snapshot::{Member, Snapshot};
 use crate::lending::ram;
 use crate::state::loans::{Posting, Requests};
 
@@ -54,7 +54,7 @@ fn standing(role: Role, side: &Side, wish: Wish) -> Standing {
 }
 
 /// The event for a change of standing, if it is worth one.
-fn news(role: Role, before: Standing, now: Standing) -> Option<(&'static str, &'static str)> {
+fn event_for(role: Role, before: Standing, now: Standing) -> Option<(&'static str, &'static str)> {
     match (role, before, now) {
         (Role::Owner, _, Standing::Suspended) => Some((
             EVENT_SUSPENDED,
@@ -84,15 +84,15 @@ fn incoming_bytes(situation: &Situation) -> u64 {
 }
 
 impl Lender {
-    pub(super) fn tell_of_return(&mut self, sight: &Sight, wait: Duration) {
+    pub(super) fn report_return(&mut self, snapshot: &Snapshot, wait: Duration) {
         // A process that was killed while it waited has not returned.
-        if sight.owners.iter().all(|owner| owner.meters.is_empty()) {
+        if snapshot.owners.iter().all(|owner| owner.meters.is_empty()) {
             return;
         }
         self.plugin.loans.count(|totals| totals.add_return(wait.as_secs_f64()));
         self.plugin.metrics.returns.observe(wait.as_secs_f64());
-        for owner in &sight.owners {
-            self.memo(&owner.record.uid).last_return = Some(wait);
+        for owner in &snapshot.owners {
+            self.tracked(&owner.record.uid).last_return = Some(wait);
             let message = format!(
                 "The pod called CUDA while it was suspended, and waited {:.1} s for its GPU.",
                 wait.as_secs_f64()
@@ -102,41 +102,41 @@ impl Lender {
     }
 
     /// No restore is tried without room, so an owner can wait for as long as something else holds the GPU.
-    fn tell_of_delay(&mut self, sight: &Sight, situation: &Situation) {
+    fn report_delay(&mut self, snapshot: &Snapshot, situation: &Situation) {
         let is_late =
             |owner: &&Side| owner.waited > Some(situation.limits.longest_return * 2) && situation.underway.is_none();
         let late = situation.owner.as_ref().filter(is_late);
         if let Some(owner) = late
-            && !self.has_told_of_delay
+            && !self.has_reported_delay
         {
             let suspended = owner.processes.iter().filter(|process| process.state != State::Running);
             let message = format!(
                 "The pod still waits for its GPU. It needs {} MiB there, and {} MiB are free. See `kubectl gpu status` for \
                  processes with no claim, and the plugin's log.",
                 suspended.map(|process| process.bytes).sum::<u64>() >> 20,
-                sight.free_bytes >> 20
+                snapshot.free_bytes >> 20
             );
-            sight
-                .owners
-                .iter()
-                .for_each(|owner| self.plugin.events.record_warning(&owner.record, "GpuReturnDelayed", &message));
+            for owner in &snapshot.owners {
+                self.plugin.events.record_warning(&owner.record, "GpuReturnDelayed", &message);
+            }
         }
-        self.has_told_of_delay = late.is_some() || (self.has_told_of_delay && self.waiting_since.is_some());
+        self.has_reported_delay = late.is_some() || (self.has_reported_delay && self.waiting_since.is_some());
     }
 
-    fn tell_pod(&mut self, member: &Member, standing: Standing, hindrance: Option<&String>) {
+    fn report_to_pod(&mut self, member: &Member, standing: Standing, hindrance: Option<&String>) {
         let plugin = self.plugin.clone();
-        let memo = self.memo(&member.record.uid);
-        if let Some(before) = memo.standing.replace(standing)
+        let tracked = self.tracked(&member.record.uid);
+        let before = tracked.standing.replace(standing);
+        if let Some(before) = before
             && before != standing
-            && let Some((reason, message)) = news(member.role(), before, standing)
+            && let Some((reason, message)) = event_for(member.role(), before, standing)
         {
             plugin.events.record_normal(&member.record, reason, message);
         }
         if let Some(hindrance) = hindrance
-            && memo.hindrance.as_ref() != Some(hindrance)
+            && tracked.hindrance.as_ref() != Some(hindrance)
         {
-            memo.hindrance = Some(hindrance.clone());
+            tracked.hindrance = Some(hindrance.clone());
             let (reason, outcome) = match member.role() {
                 Role::Owner => ("GpuNotLendable", "The pod's GPU is not lent"),
                 Role::Guest => {
@@ -146,9 +146,9 @@ impl Lender {
             plugin.events.record_warning(&member.record, reason, &format!("{outcome}: {hindrance}."));
         }
         if let Some(ending) = &member.lending.ending
-            && memo.eviction_asked_at.is_none_or(|asked| asked.elapsed() > ASK_FOR_EVICTION_EVERY)
+            && tracked.eviction_asked_at.is_none_or(|asked| asked.elapsed() > ASK_FOR_EVICTION_EVERY)
         {
-            memo.eviction_asked_at = Some(Instant::now());
+            tracked.eviction_asked_at = Some(Instant::now());
             plugin.evictions.request(&member.record, ending, None);
         }
     }
@@ -163,7 +163,7 @@ impl Lender {
         common.hindrance = hindrance.cloned();
         if member.role() == Role::Owner {
             common.suspend_after_seconds = member.lending.terms.suspend_after_seconds;
-            common.last_return_seconds = self.memo(&member.record.uid).last_return.map(|wait| wait.as_secs_f64());
+            common.last_return_seconds = self.tracked(&member.record.uid).last_return.map(|wait| wait.as_secs_f64());
         }
         let of_pod = |pod: &tessera_api::gpunode::PodRef| {
             let mut participant = common.clone();
@@ -173,38 +173,38 @@ impl Lender {
         member.record.pods.iter().map(of_pod).collect()
     }
 
-    pub(super) fn tell(&mut self, sight: &Sight, assessment: &Assessment, requests: &Requests) {
+    pub(super) fn report(&mut self, snapshot: &Snapshot, assessment: &Assessment, requests: &Requests) {
         let Assessment { situation, hindrances } = assessment;
-        self.tell_of_delay(sight, situation);
+        self.report_delay(snapshot, situation);
         let mut pods = Vec::new();
         for (role, side) in [(Role::Owner, &situation.owner), (Role::Guest, &situation.guest)] {
             let Some(side) = side else { continue };
             let standing = standing(role, side, situation.wish);
-            for member in sight.side(role) {
+            for member in snapshot.side(role) {
                 if role == Role::Guest || member.lending.terms.offers_gpu() || side.intent != Intent::Present {
-                    self.tell_pod(member, standing, hindrances.get(&member.record.uid));
+                    self.report_to_pod(member, standing, hindrances.get(&member.record.uid));
                     pods.extend(self.participants(member, standing, hindrances.get(&member.record.uid)));
                 }
             }
         }
 
-        let elapsed = std::mem::replace(&mut self.looked_at, Instant::now()).elapsed();
+        let elapsed = self.looked_at.elapsed();
+        self.looked_at = Instant::now();
         let is_working = |guest: &Side| guest.intent == Intent::Present && !guest.processes.is_empty();
         if situation.owner.is_some() && situation.guest.as_ref().is_some_and(is_working) {
             self.plugin.loans.count(|totals| totals.won_seconds += elapsed.as_secs_f64());
         }
 
+        let can_stay_away = |owner: &Side| owner.intent != Intent::Returning && owner.waited.is_none();
         let is_offered = situation.wish != Wish::Stay
             && situation.guest.is_none()
-            && situation
-                .owner
-                .as_ref()
-                .is_some_and(|owner| owner.intent != Intent::Returning && owner.waited.is_none());
+            && situation.owner.as_ref().is_some_and(can_stay_away);
+        let owner_uids = snapshot.owners.iter().map(|owner| owner.record.uid.to_string());
         let is_back =
             |owner: &Side| owner.intent == Intent::Present && owner.gates.iter().all(|gate| *gate == Gate::Open);
         let is_gone = |guest: &Side| guest.intent == Intent::Ended && guest.processes.is_empty() && guest.is_off_gpu();
         let posting = Posting {
-            lendable: is_offered.then(|| sight.owners.iter().map(|owner| owner.record.uid.to_string()).collect()),
+            lendable: if is_offered { Some(owner_uids.collect()) } else { None },
             pods,
             incoming_bytes: incoming_bytes(situation),
             version: requests.version,

@@ -25,11 +25,12 @@ pub struct Member {
 }
 
 #[derive(Default)]
-pub struct Sight {
+pub struct Snapshot {
     pub owners: Vec<Member>,
     pub guest: Option<Member>,
-    /// What each process holds.
+    /// The bytes that each process holds, by PID.
     pub on_gpu: BTreeMap<u32, u64>,
+    /// Whether processes of no claim hold a notable part of the GPU.
     pub has_strangers: bool,
     pub free_bytes: u64,
     /// Whether the GPU was left alone, so that a drained one can be reset.
@@ -64,10 +65,11 @@ impl Member {
     }
 }
 
-impl Sight {
-    /// A process comes to the gate before it is on the GPU, so the GPU is read first. Its free memory is read last, so that
-    /// it has all that a side has taken before it was found still.
-    pub fn take(plugin: &Plugin, name: &str) -> anyhow::Result<Sight> {
+impl Snapshot {
+    /// The order of the readings matters. A process comes to the gate before it is on the GPU, so the GPU's processes are
+    /// read before the gates. The free memory is read last, so that it reflects all that was allocated before the gates
+    /// showed no call under way.
+    pub fn take(plugin: &Plugin, name: &str) -> anyhow::Result<Snapshot> {
         let mut records = plugin.records.all();
         records.retain(|record| !record.releasing && record.held_on(name).next().is_some());
         let is_needed = records.iter().any(|record| record.is_guest() || record.intent() != Intent::Present);
@@ -102,7 +104,7 @@ impl Sight {
         }
         let guest =
             members.iter().position(|member| member.role() == Role::Guest).map(|position| members.remove(position));
-        Ok(Sight {
+        Ok(Snapshot {
             owners: members,
             guest,
             on_gpu: listed.iter().map(|process| (process.pid, process.bytes)).collect(),

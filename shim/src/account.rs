@@ -57,7 +57,7 @@ impl Account {
 
     fn give_up(&mut self) {
         if self.file.take().is_some() {
-            system::complain(format_args!("the GPU share's account cannot be used, so only this process is counted"));
+            system::warn(format_args!("the GPU share's account cannot be used, so only this process is counted"));
         }
     }
 
@@ -107,7 +107,7 @@ impl Account {
     /// Read locks do not exclude each other, so a slot is taken first, and then checked for a second taker.
     fn take_slot(&mut self) -> Option<i64> {
         for _ in 0..TRIES_FOR_A_SLOT {
-            let start = i64::from(system::scatter()) % SLOTS * SLOT_SIZE;
+            let start = i64::from(system::jitter()) % SLOTS * SLOT_SIZE;
             self.control(libc::F_SETLK, libc::F_RDLCK, start..start + 1)?;
             if self.lock_of_another(start..start + 1).is_none() {
                 return Some(start);

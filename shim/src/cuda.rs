@@ -6,26 +6,16 @@
 mod allocations;
 mod contexts;
 mod graphs;
-mod lookups;
 mod pools;
 mod virtual_memory;
 
 use core::ffi::c_void;
 
-pub use self::contexts::Context;
-pub use self::graphs::Executable;
-pub use self::pools::trim as trim_pools;
-use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Holding, Key, Residence, ShareIndex};
+use crate::driver::{Device, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::holdings::{Holding, Key, ShareIndex};
 use crate::lock::with_state;
-use crate::share;
+use crate::queries::query;
 use crate::state::State;
-
-/// A `CUdevice`.
-pub type Device = i32;
-
-pub const OUT_OF_MEMORY: Status = 2;
-const CAPTURE_MODE_RELAXED: u32 = 2;
 
 /// A `CUmemLocation`.
 #[derive(Clone, Copy, Default)]
@@ -53,26 +43,6 @@ impl Properties {
 
 declare! { CUDA:
     fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: Device);
-    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32);
-}
-
-/// What a call of the driver writes through its one pointer, if it succeeds.
-fn query<T: Default>(call: impl FnOnce(*mut T) -> Status) -> Option<T> {
-    let mut value = T::default();
-    (call(&raw mut value) == SUCCESS).then_some(value)
-}
-
-/// Makes calls that the program did not ask for, without spoiling a graph that it is capturing.
-fn unobtrusively<T>(calls: impl FnOnce() -> T) -> T {
-    let mut mode = CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointer is to a value that outlives the call.
-    let is_exchanged = unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) } == SUCCESS;
-    let result = calls();
-    if is_exchanged {
-        // SAFETY: as above. It cannot fail, since the mode is the one that the driver gave.
-        unsafe { cuThreadExchangeStreamCaptureMode(&mut mode) };
-    }
-    result
 }
 
 fn share_on(state: &mut State, device: Device) -> Option<ShareIndex> {
@@ -121,18 +91,8 @@ fn give_back(keys: &[Key], call: impl FnOnce() -> Status) -> Status {
     status
 }
 
-fn measured(share: ShareIndex, bytes: u64, context: Handle) -> Holding {
-    Holding { share, bytes, context, residence: Residence::Measured }
-}
-
-/// Pools and graphs take and free memory outside the calls that are overridden, so the driver is asked what they have.
-pub fn read_pools_and_graphs(state: &mut State) {
-    pools::read_all(state);
-    graphs::read_all(state);
-}
-
-/// The function that a program gets for the driver's function at this address.
-pub fn in_place_of(address: *mut c_void) -> *mut c_void {
+/// The function that overrides the driver's function at this address, if one does.
+pub fn override_of(address: *mut c_void) -> Option<*mut c_void> {
     let for_shares = [
         replacement,
         allocations::replacement,
@@ -141,10 +101,7 @@ pub fn in_place_of(address: *mut c_void) -> *mut c_void {
         pools::replacement,
         virtual_memory::replacement,
     ];
-    match for_shares.into_iter().find_map(|replacement| replacement(address)) {
-        Some(ours) if share::exist() => ours,
-        _ => lookups::replacement(address).unwrap_or(address),
-    }
+    for_shares.into_iter().find_map(|replacement| replacement(address))
 }
 
 overrides! { CUDA:

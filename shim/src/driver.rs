@@ -11,6 +11,13 @@ use crate::system;
 /// A `CUresult` or an `nvmlReturn_t`.
 pub type Status = u32;
 pub const SUCCESS: Status = 0;
+/// CUDA's error.
+pub const OUT_OF_MEMORY: Status = 2;
+
+/// A `CUdevice`.
+pub type Device = i32;
+/// An `nvmlDevice_t`.
+pub type NvmlDevice = usize;
 
 /// One of the driver's libraries, loaded when it is first needed.
 pub struct Library {

@@ -50,6 +50,11 @@ pub struct Holding {
     pub residence: Residence,
 }
 
+/// A holding that the driver reports as this process's.
+pub fn measured(share: ShareIndex, bytes: u64, context: Handle) -> Holding {
+    Holding { share, bytes, context, residence: Residence::Measured }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Totals {
     measurable: u64,

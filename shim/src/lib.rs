@@ -11,10 +11,11 @@
 //! | `libcuda.so.1`, `libnvidia-ml.so.1` | Those two files once more |
 //! | `driver/` | The driver's two libraries |
 //! | `accounts/` | An empty file for each share, whose name says what the share is. See `share` and `account` |
-//! | `gate` | Only for a pod that lends or borrows a GPU. Its `libcuda.so.1` leads every call through `relay` |
+//! | `gate` | Only for a pod that lends or borrows a GPU. Its `libcuda.so.1` leads every call through `dispatch::relay` |
 //!
-//! `cuda` and `nvml` have the overriding functions. They enter what the process holds in `holdings`, and `state` keeps
-//! the accounts in line with that. Nothing runs until one of them is called, and no thread is started.
+//! `cuda` and `nvml` have the overriding functions, and `dispatch` hands them to programs that look functions up. They
+//! take the `lock` on the `state`, which enters what the process holds in `holdings` and keeps the accounts in line with
+//! that. Nothing runs until one of them is called, and no thread is started.
 //!
 //! `deploy/container-files.sh` builds it without Rust's standard library, so that it loads wherever the driver does.
 #![cfg_attr(panic = "abort", no_std)]
@@ -27,10 +28,12 @@ mod driver;
 
 mod account;
 mod cuda;
+mod dispatch;
+mod gate_state;
 mod holdings;
 mod lock;
 mod nvml;
-mod relay;
+mod queries;
 #[cfg(panic = "abort")]
 mod runtime;
 mod share;

@@ -8,7 +8,7 @@ use core::ffi::{c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use crate::relay::gate;
+use crate::gate_state;
 use crate::shortcut;
 use crate::state::State;
 
@@ -46,13 +46,13 @@ extern "C" fn start_afresh() {
         SHARED.mutex.get().write(libc::PTHREAD_MUTEX_INITIALIZER);
         SHARED.state.get().write(None);
     }
-    gate::start_afresh();
+    gate_state::start_afresh();
 }
 
 extern "C" fn register_handler() {
     // SAFETY: the library is linked so that it is never unloaded.
     if unsafe { __register_atfork(None, None, Some(start_afresh), null_mut()) } != 0 {
-        crate::system::complain(format_args!("forks cannot be watched, so a child must not use CUDA or NVML"));
+        crate::system::warn(format_args!("forks cannot be watched, so a child must not use CUDA or NVML"));
     }
 }
 

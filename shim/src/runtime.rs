@@ -28,7 +28,7 @@ static ALLOCATOR: Malloc = Malloc;
 
 #[panic_handler]
 fn panic(info: &PanicInfo) -> ! {
-    crate::system::complain(format_args!("{info}"));
+    crate::system::warn(format_args!("{info}"));
     // SAFETY: it has no precondition.
     unsafe { libc::abort() }
 }

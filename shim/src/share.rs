@@ -61,7 +61,7 @@ pub fn read_all() -> Vec<Share> {
         let Some(((uuid, size, mode), path)) =
             parse_name(name).zip(system::beside_this_library(&format!("accounts/{name}")))
         else {
-            system::complain(format_args!("{name} is not the name of a GPU share's account"));
+            system::warn(format_args!("{name} is not the name of a GPU share's account"));
             continue;
         };
         let account = Account::open(&path, size);
@@ -81,7 +81,9 @@ pub fn room_in_account(name: &str, path: &core::ffi::CStr) -> Option<u64> {
     let half = share.ceiling() / 2;
     assert!(half <= size / 2 && share.try_to_hold(half));
     let room = share.ceiling() - half;
-    share.accounts.into_iter().for_each(Account::close);
+    for account in share.accounts {
+        account.close();
+    }
     Some(room)
 }
 
@@ -130,7 +132,7 @@ impl Share {
                 return true;
             }
             self.hold(before);
-            system::sleep_micros(system::scatter() % LONGEST_PAUSE_MICROS);
+            system::sleep_micros(system::jitter() % LONGEST_PAUSE_MICROS);
         }
         false
     }

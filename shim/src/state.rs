@@ -1,18 +1,40 @@
 //! The process's shares and holdings together: decides whether more fits, and keeps the accounts up to date.
 
+pub mod graphs;
+mod meter;
+pub mod pools;
+
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use crate::cuda::{self, Context, Device, Executable};
+use self::graphs::Executable;
+use self::meter::Meter;
+use crate::driver::Device;
 use crate::holdings::{Handle, Holding, Holdings, Key, ShareIndex};
 use crate::share::{self, Mode, Share};
-use crate::{nvml, system};
+use crate::system;
 
 /// A measurement costs as much as several allocations, so it is made seldom while much is free.
 const MEASURE_EVERY: Duration = Duration::from_secs(2);
 const MEASURE_WHEN_NEARLY_FULL_EVERY: Duration = Duration::from_millis(100);
 const NEARLY_FULL: u64 = 1 << 30;
+
+/// Where a context comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// From `cuCtxCreate`.
+    Created,
+    /// The device's primary context, or one that is derived from it.
+    Primary,
+}
+
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub device: Device,
+    pub share: Option<ShareIndex>,
+    pub origin: Origin,
+}
 
 pub struct State {
     pub shares: Vec<Share>,
@@ -29,7 +51,7 @@ pub struct State {
     pub graphs: BTreeMap<Handle, Executable>,
     /// The devices whose primary context a thread is making.
     pub starting: BTreeSet<Device>,
-    meter: nvml::Meter,
+    meter: Meter,
     measured_at: Vec<Duration>,
 }
 
@@ -47,7 +69,7 @@ impl State {
             mappings: BTreeMap::new(),
             graphs: BTreeMap::new(),
             starting: BTreeSet::new(),
-            meter: nvml::Meter::default(),
+            meter: Meter::default(),
         }
     }
 
@@ -70,9 +92,15 @@ impl State {
         self.shares[share].hold(self.holdings.bytes(share));
     }
 
+    /// Pools and graphs take and free memory outside the calls that are overridden, so the driver is asked what they have.
+    pub fn read_pools_and_graphs(&mut self) {
+        pools::read_all(self);
+        graphs::read_all(self);
+    }
+
     /// Asks the driver what the process holds.
     pub fn measure(&mut self, share: ShareIndex) {
-        cuda::read_pools_and_graphs(self);
+        self.read_pools_and_graphs();
         if self.holdings.can_be_measured(share) {
             self.holdings.correct(share, self.meter.own_memory(self.shares[share].uuid));
             self.measured_at[share] = system::now();
@@ -96,7 +124,7 @@ impl State {
             return true;
         }
         // The driver too takes back what lies unused in a process's pools before it refuses.
-        cuda::trim_pools(self, share);
+        pools::trim(self, share);
         self.measure(share);
         fits(self)
     }

@@ -11,7 +11,7 @@ use core::ptr::null_mut;
 use core::time::Duration;
 
 /// Writes a line to standard error.
-pub fn complain(message: Arguments) {
+pub fn warn(message: Arguments) {
     let line = format!("tessera: {message}\n");
     // SAFETY: the pointer and the length are the string's. There is nobody to tell of a failure.
     unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
@@ -31,7 +31,7 @@ pub fn now() -> Duration {
 }
 
 /// A number that differs between processes that ask at the same moment.
-pub fn scatter() -> u32 {
+pub fn jitter() -> u32 {
     now().subsec_nanos().wrapping_add(pid()).wrapping_mul(0x9e37_79b1) >> 8
 }
 

@@ -1,8 +1,8 @@
 //! Memory that belongs to a context: plain, pitched and managed allocations, and arrays.
 
-use super::{OUT_OF_MEMORY, contexts, give_back, measured, take};
-use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Holding, Key, Residence};
+use super::{contexts, give_back, take};
+use crate::driver::{OUT_OF_MEMORY, SUCCESS, Status};
+use crate::holdings::{Handle, Holding, Key, Residence, measured};
 use crate::lock::with_state;
 use crate::sizes::{self, Array, BLOCK, SMALL};
 use crate::state::State;

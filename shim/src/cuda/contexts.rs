@@ -3,30 +3,16 @@
 use alloc::vec::Vec;
 use core::ffi::c_void;
 
-use super::{Device, OUT_OF_MEMORY, measured, query, share_on};
-use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Key, NO_CONTEXT, ShareIndex};
+use super::share_on;
+use crate::driver::{Device, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::holdings::{Handle, Key, NO_CONTEXT, ShareIndex, measured};
 use crate::lock::with_state;
+use crate::queries::query;
 use crate::sizes;
-use crate::state::State;
+use crate::state::{Context, Origin, State};
 
 const MULTIPROCESSORS: u32 = 16;
 const THREADS_PER_MULTIPROCESSOR: u32 = 39;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    /// From `cuCtxCreate`.
-    Created,
-    /// The device's primary context, or one that is derived from it.
-    Primary,
-}
-
-#[derive(Clone, Copy)]
-pub struct Context {
-    pub device: Device,
-    pub share: Option<ShareIndex>,
-    origin: Origin,
-}
 
 declare! { CUDA:
     fn cuCtxGetCurrent(context: *mut Handle);
@@ -48,7 +34,8 @@ fn has_primary(state: &State, device: Device) -> bool {
 fn is_primary_active(device: Device) -> bool {
     let mut flags = 0;
     // SAFETY: the driver checks the device, and the pointers are to values that outlive the call.
-    query(|is_active| unsafe { cuDevicePrimaryCtxGetState(device, &mut flags, is_active) }).is_some_and(|is| is != 0)
+    query(|is_active| unsafe { cuDevicePrimaryCtxGetState(device, &mut flags, is_active) })
+        .is_some_and(|active| active != 0)
 }
 
 fn enter(state: &mut State, handle: Handle, device: Device, origin: Origin) -> Context {
@@ -164,7 +151,10 @@ fn after_destroy(status: Status, handle: Handle) -> Status {
 fn after_release(status: Status, device: Device) -> Status {
     if status == SUCCESS && !is_primary_active(device) {
         with_state(|state| {
-            let own = state.contexts.iter().filter(|(_, own)| own.device == device && own.origin == Origin::Primary);
+            let own = state
+                .contexts
+                .iter()
+                .filter(|(_, context)| context.device == device && context.origin == Origin::Primary);
             for handle in Vec::from_iter(own.map(|(handle, _)| *handle)) {
                 forget(state, handle);
             }

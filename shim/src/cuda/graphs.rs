@@ -9,17 +9,18 @@ use core::ffi::{c_char, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::Ordering;
 
-use super::{Device, OUT_OF_MEMORY, Properties, contexts, measured, pools, query, share_on, unobtrusively};
-use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Holding, Key, NO_CONTEXT, Residence, ShareIndex};
+use super::{Properties, contexts, pools, share_on};
+use crate::driver::{Device, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::holdings::{Handle, NO_CONTEXT, ShareIndex};
 use crate::lock::with_state;
+use crate::queries::{outside_capture, query};
 use crate::sizes::{self, GraphMemory, GraphStep};
 use crate::state::State;
+use crate::state::graphs::{Executable, read};
 
 const CHILD_NODE: u32 = 4;
 const ALLOCATION_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
-const RESERVED: u32 = 2;
 
 /// A `CUDA_MEM_ALLOC_NODE_PARAMS`.
 #[derive(Default)]
@@ -38,14 +39,6 @@ declare! { CUDA:
     fn cuGraphChildGraphNodeGetGraph(node: Handle, graph: *mut Handle);
     fn cuGraphMemAllocNodeGetParams(node: Handle, allocation: *mut Allocation);
     fn cuGraphMemFreeNodeGetParams(node: Handle, address: *mut u64);
-    fn cuDeviceGetGraphMemAttribute(device: Device, attribute: u32, value: *mut u64);
-}
-
-/// An executable graph that allocates.
-pub struct Executable {
-    /// The context with which it goes.
-    pub context: Handle,
-    needs: Vec<(ShareIndex, GraphMemory)>,
 }
 
 /// A node that allocates on a device, or that frees.
@@ -93,30 +86,6 @@ fn needs(state: &mut State, nodes: &[Node]) -> Vec<(ShareIndex, GraphMemory)> {
     shares.filter_map(on_share).collect()
 }
 
-/// Enters what the driver has set aside for graphs on the share, and what the executable ones will take beyond that.
-fn read(state: &mut State, share: ShareIndex) {
-    let device = state.devices.iter().find(|(_, known)| **known == Some(share)).map(|(device, _)| *device);
-    // SAFETY: the driver checks the device, and the attribute is a 64-bit number.
-    let ask =
-        |device| unobtrusively(|| query(|bytes| unsafe { cuDeviceGetGraphMemAttribute(device, RESERVED, bytes) }));
-    let reserved = device.and_then(ask).unwrap_or(0);
-    let needs = || state.graphs.values().flat_map(|graph| &graph.needs);
-    let all = || needs().filter(|(own, _)| *own == share).map(|(_, memory)| memory);
-    let passing = all().map(|memory| memory.passing).max().unwrap_or(0);
-    let needed = sizes::in_blocks(all().map(|memory| memory.kept).fold(passing, u64::saturating_add));
-    let to_come = measured(share, needed.saturating_sub(reserved), NO_CONTEXT);
-    state.holdings.set(Key::Graphs(share), measured(share, reserved, NO_CONTEXT));
-    state.holdings.set(Key::GraphsToCome(share), Holding { residence: Residence::Unmeasured, ..to_come });
-}
-
-pub fn read_all(state: &mut State) {
-    for share in 0..state.shares.len() {
-        if state.holdings.get(Key::Graphs(share)).is_some() {
-            read(state, share);
-        }
-    }
-}
-
 /// # Safety
 /// After a success, `made` must point to the executable form of `graph`.
 unsafe fn instantiate(made: *mut Handle, graph: Handle, call: impl FnOnce() -> Status) -> Status {
@@ -127,7 +96,7 @@ unsafe fn instantiate(made: *mut Handle, graph: Handle, call: impl FnOnce() -> S
     let mut nodes = Vec::new();
     // SAFETY: the driver has just accepted the graph.
     let executable = unsafe {
-        unobtrusively(|| memory_nodes(graph, &mut nodes));
+        outside_capture(|| memory_nodes(graph, &mut nodes));
         *made
     };
     let fits = with_state(|state| {
@@ -176,8 +145,8 @@ overrides! { CUDA:
 
     fn cuGraphExecDestroy(executable: Handle) = |call| {
         with_state(|state| state.graphs.remove(&executable));
-        pools::look_again(call())
+        pools::recount(call())
     };
 
-    fn cuDeviceGraphMemTrim(device: Device) = |call| pools::look_again(call());
+    fn cuDeviceGraphMemTrim(device: Device) = |call| pools::recount(call());
 }

@@ -5,18 +5,15 @@
 
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use super::{
-    Device, Location, OUT_OF_MEMORY, Properties, allocations, contexts, measured, query, read_pools_and_graphs,
-    share_on, unobtrusively,
-};
-use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Key, NO_CONTEXT, ShareIndex};
+use super::{Location, Properties, allocations, contexts, share_on};
+use crate::driver::{Device, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::holdings::{Handle, Key, NO_CONTEXT, ShareIndex, measured};
 use crate::lock::with_state;
+use crate::queries::{outside_capture, query};
 use crate::shortcut::{self, Copies};
 use crate::state::State;
+use crate::state::pools::{RESERVED, USED, attribute, read};
 
-const RESERVED: u32 = 5;
-const USED: u32 = 7;
 /// A request up to this size is passed on with no look at the accounts, and taken back if it turns out not to fit.
 const SMALL_REQUEST: u64 = 64 << 20;
 
@@ -25,7 +22,6 @@ pub static IN_USE: AtomicBool = AtomicBool::new(false);
 
 declare! { CUDA:
     fn cuDeviceGetMemPool(pool: *mut Handle, device: Device);
-    fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: *mut u64);
     fn cuStreamGetCtx(stream: Handle, context: *mut Handle);
     fn cuStreamIsCapturing(stream: Handle, capture: *mut u32);
     fn cuStreamIsCapturing_ptsz(stream: Handle, capture: *mut u32);
@@ -53,43 +49,9 @@ struct Request {
 struct Admission {
     pool: Handle,
     /// What the pool was counted with.
-    had: u64,
+    counted_before: u64,
     /// What has been set aside for it in the share.
     reserved: u64,
-}
-
-fn attribute(pool: Handle, name: u32) -> Option<u64> {
-    // SAFETY: a pool leaves the holdings before it is destroyed, and both attributes are 64-bit numbers.
-    unobtrusively(|| query(|value| unsafe { cuMemPoolGetAttribute(pool, name, value) }))
-}
-
-/// Enters what the pool has now.
-fn read(state: &mut State, pool: Handle) {
-    let Some(&before) = state.holdings.get(Key::Pool(pool)) else { return };
-    let now = attribute(pool, RESERVED).unwrap_or(0);
-    if now != before.bytes {
-        state.holdings.set(Key::Pool(pool), measured(before.share, now, NO_CONTEXT));
-    }
-}
-
-pub fn read_all(state: &mut State) {
-    let mut last = 0;
-    while let Some((pool, _)) = state.holdings.next_pool(last) {
-        read(state, pool);
-        last = pool;
-    }
-}
-
-/// Has the share's pools free what they do not use.
-pub fn trim(state: &mut State, share: ShareIndex) {
-    let mut last = 0;
-    while let Some((pool, holding)) = state.holdings.next_pool(last) {
-        if holding.share == share {
-            // SAFETY: a pool leaves the holdings before it is destroyed. One that cannot be trimmed stays counted.
-            unobtrusively(|| unsafe { real::cuMemPoolTrimTo(pool, 0) });
-        }
-        last = pool;
-    }
 }
 
 fn enter(state: &mut State, pool: Handle, share: ShareIndex) {
@@ -116,7 +78,7 @@ fn current_pool(state: &mut State, device: Device) -> Option<Handle> {
     }
     let share = share_on(state, device)?;
     // SAFETY: the driver checks the device.
-    let pool = unobtrusively(|| query(|pool| unsafe { cuDeviceGetMemPool(pool, device) }))?;
+    let pool = outside_capture(|| query(|pool| unsafe { cuDeviceGetMemPool(pool, device) }))?;
     if state.holdings.get(Key::Pool(pool)).is_none() {
         enter(state, pool, share);
     }
@@ -201,12 +163,12 @@ fn is_captured(request: Request) -> bool {
 }
 
 /// Enters what the pool has after an allocation. Returns whether it has grown out of its share, which starts a refusal.
-fn enter_growth(state: &mut State, Admission { pool, had, reserved }: Admission) -> bool {
+fn enter_growth(state: &mut State, Admission { pool, counted_before, reserved }: Admission) -> bool {
     let Some(share) = state.holdings.get(Key::Pool(pool)).map(|holding| holding.share) else { return false };
     state.holdings.unreserve(share, reserved);
     read(state, pool);
     // Another thread may have entered the growth already, whether or not it fits.
-    if counted(state, pool) > had && (!state.has_room(share, 0) || state.is_overdrawn(share)) {
+    if counted(state, pool) > counted_before && (!state.has_room(share, 0) || state.is_overdrawn(share)) {
         state.refusals += 1;
         return true;
     }
@@ -224,20 +186,20 @@ fn enter_growth(state: &mut State, Admission { pool, had, reserved }: Admission)
 /// # Safety
 /// `request` must have the arguments of `call`.
 unsafe fn allocate(request: Request, call: impl FnOnce() -> Status) -> Status {
-    if let Some((pool, had)) = shortcut::pool_for(request.pool, request.bytes)
-        && (request.bytes <= SMALL_REQUEST || request.bytes <= unused(pool, had))
+    if let Some((pool, counted_before)) = shortcut::pool_for(request.pool, request.bytes)
+        && (request.bytes <= SMALL_REQUEST || request.bytes <= unused(pool, counted_before))
     {
         let status = call();
-        if attribute(pool, RESERVED) == Some(had) {
+        if attribute(pool, RESERVED) == Some(counted_before) {
             return status;
         }
         // SAFETY: the call has been made.
-        return unsafe { finish(request, Admission { pool, had, reserved: 0 }, status) };
+        return unsafe { finish(request, Admission { pool, counted_before, reserved: 0 }, status) };
     }
     let admitted = with_state(|state| {
         let (pool, share) = source(state, request)?;
         let reserved = admit(state, pool, share, request.bytes);
-        Some(reserved.map(|reserved| Admission { pool, had: counted(state, pool), reserved }))
+        Some(reserved.map(|reserved| Admission { pool, counted_before: counted(state, pool), reserved }))
     });
     match admitted {
         // SAFETY: the call has been made.
@@ -255,10 +217,10 @@ unsafe fn finish(request: Request, admission: Admission, status: Status) -> Stat
     }
     let status = if status == SUCCESS && !is_captured(request) {
         // SAFETY: it has succeeded.
-        unsafe { take_back(request, admission.pool, admission.had) };
+        unsafe { take_back(request, admission.pool, admission.counted_before) };
         OUT_OF_MEMORY
     } else {
-        look_again(status)
+        recount(status)
     };
     with_state(|state| state.refusals -= 1);
     status
@@ -270,10 +232,10 @@ fn free(address: u64, call: impl FnOnce() -> Status) -> Status {
 }
 
 /// Follows a call after which pools and graphs may have less.
-pub fn look_again(status: Status) -> Status {
+pub fn recount(status: Status) -> Status {
     if IN_USE.load(Ordering::Relaxed) {
         with_state(|state| {
-            read_pools_and_graphs(state);
+            state.read_pools_and_graphs();
             (0..state.shares.len()).for_each(|share| state.publish(share));
         });
     }
@@ -346,10 +308,10 @@ overrides! { CUDA:
         status
     };
 
-    fn cuMemPoolTrimTo(pool: Handle, keep: u64) = |call| look_again(call());
-    fn cuStreamSynchronize(stream: Handle) = |call| look_again(call());
-    fn cuStreamSynchronize_ptsz(stream: Handle) = |call| look_again(call());
-    fn cuEventSynchronize(event: Handle) = |call| look_again(call());
-    fn cuCtxSynchronize() = |call| look_again(call());
-    fn cuCtxSynchronize_v2(context: Handle) = |call| look_again(call());
+    fn cuMemPoolTrimTo(pool: Handle, keep: u64) = |call| recount(call());
+    fn cuStreamSynchronize(stream: Handle) = |call| recount(call());
+    fn cuStreamSynchronize_ptsz(stream: Handle) = |call| recount(call());
+    fn cuEventSynchronize(event: Handle) = |call| recount(call());
+    fn cuCtxSynchronize() = |call| recount(call());
+    fn cuCtxSynchronize_v2(context: Handle) = |call| recount(call());
 }

@@ -3,9 +3,9 @@
 use alloc::vec::Vec;
 use core::ffi::c_void;
 
-use super::{Properties, give_back, measured, share_on, take};
+use super::{Properties, give_back, share_on, take};
 use crate::driver::{SUCCESS, Status};
-use crate::holdings::{Handle, Key, NO_CONTEXT};
+use crate::holdings::{Handle, Key, NO_CONTEXT, measured};
 use crate::lock::with_state;
 
 fn unmap(address: u64, bytes: u64, call: impl FnOnce() -> Status) -> Status {

@@ -15,6 +15,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::gate;
 use crate::driver::{SUCCESS, Status};
+use crate::gate_state::count_call;
 
 const MOST_ANSWERS: usize = 256;
 const NO_KEY: u32 = u32::MAX;
@@ -155,7 +156,7 @@ pub unsafe fn ask(poll: Poll, function: *mut c_void, arguments: [u64; 2], call: 
             unsafe { place.copy_to_nonoverlapping(answer.as_mut_ptr(), size) };
             with_answers(|answers| answers.keep(poll, question, answer, calls));
         } else {
-            gate::count_call();
+            count_call();
         }
         status
     })
@@ -171,7 +172,9 @@ mod tests {
 
     #[test]
     fn answers_last_until_another_call_or_another_context() {
-        let (first_context, second_context, stream) = (about(1, 10), about(1, 11), about(2, 20));
+        let first_context = about(1, 10);
+        let second_context = about(1, 11);
+        let stream = about(2, 20);
         let mut answers = Answers::default();
         for _round in 0..2 {
             answers.keep(Poll::SetContext, first_context, [0; 4], 5);

@@ -11,11 +11,11 @@ use core::ffi::{c_int, c_void};
 use core::mem::zeroed;
 use core::ptr::{from_ref, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU8, AtomicU32};
+use core::sync::atomic::{AtomicI32, AtomicU8};
 
 use crate::account::Account;
-use crate::cuda::OUT_OF_MEMORY;
-use crate::driver::{SUCCESS, Status};
+use crate::driver::{OUT_OF_MEMORY, SUCCESS, Status};
+use crate::gate_state::{GATE, IS_JOINING, METER, Meter};
 use crate::{lock, system};
 
 const OPEN: u8 = b'o';
@@ -32,39 +32,14 @@ pub const UNGUARDED: u32 = 8;
 
 const LOOK_EVERY_MICROS: u32 = 5_000;
 
-#[repr(C, align(64))]
-struct Meter {
-    /// The threads that are in a call.
-    inside: AtomicU32,
-    /// The threads that wait at the gate.
-    waiting: AtomicU32,
-    /// Changes as each call ends, but for those that only ask how things stand.
-    calls: AtomicU32,
-    marks: AtomicU32,
-}
-
-static METER: Meter =
-    Meter { inside: AtomicU32::new(0), waiting: AtomicU32::new(0), calls: AtomicU32::new(0), marks: AtomicU32::new(0) };
-/// The gate's byte. Null until the process has shown itself to the plugin.
-static GATE: AtomicPtr<AtomicU8> = AtomicPtr::new(null_mut());
 static FILE: AtomicI32 = AtomicI32::new(-1);
-static IS_JOINING: AtomicBool = AtomicBool::new(false);
+
 /// Stands in for a gate that is missing. The plugin never suspends a process that it has not seen there.
 static ALWAYS_OPEN: AtomicU8 = AtomicU8::new(OPEN);
 
 unsafe extern "C" {
     /// `atexit` is a static wrapper around this, and this library links nothing statically.
     fn __cxa_atexit(handler: extern "C" fn(*mut c_void), argument: *mut c_void, library: *mut c_void) -> c_int;
-}
-
-/// For the child of a `fork`, which has neither its parent's lock nor its use of CUDA.
-pub fn start_afresh() {
-    for field in [&METER.inside, &METER.waiting, &METER.marks] {
-        field.store(0, Relaxed);
-    }
-    count_call();
-    GATE.store(null_mut(), Relaxed);
-    IS_JOINING.store(false, Relaxed);
 }
 
 /// The file is never closed, since that would drop the lock.
@@ -90,7 +65,7 @@ fn join() {
         return system::sleep_micros(100);
     }
     let byte = map().unwrap_or_else(|| {
-        system::complain(format_args!("the GPU's gate cannot be read, so this process cannot be suspended"));
+        system::warn(format_args!("the GPU's gate cannot be read, so this process cannot be suspended"));
         from_ref(&ALWAYS_OPEN).cast_mut()
     });
     GATE.store(byte, Release);
@@ -159,12 +134,6 @@ pub fn is_closed() -> bool {
 #[inline]
 pub fn calls() -> u32 {
     METER.calls.load(SeqCst)
-}
-
-/// For a call that has done its work, while it is still inside.
-#[inline]
-pub fn count_call() {
-    METER.calls.fetch_add(1, SeqCst);
 }
 
 /// Whether no call is inside, and none has ended since the count was this.

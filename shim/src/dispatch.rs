@@ -1,10 +1,23 @@
-//! The CUDA runtime takes every function from `cuGetProcAddress`, which answers with the driver's own.
+//! Decides which function a program gets when it asks for one of CUDA's: the driver's, an override, or a stub of the
+//! [`relay`] in front of either.
+//!
+//! The CUDA runtime takes every function from `cuGetProcAddress`, which answers with the driver's own. So that is
+//! overridden here.
+
+mod relay;
 
 use core::ffi::{CStr, c_char, c_void};
 
-use super::in_place_of;
 use crate::driver::{SUCCESS, Status};
-use crate::relay;
+use crate::{cuda, share};
+
+/// The function that a program gets for the driver's function at this address.
+fn in_place_of(address: *mut c_void) -> *mut c_void {
+    match cuda::override_of(address) {
+        Some(ours) if share::exist() => ours,
+        _ => replacement(address).unwrap_or(address),
+    }
+}
 
 /// # Safety
 /// After a success, `name` must be a terminated string and `function` must point to the answer.

@@ -7,7 +7,7 @@
 //! The driver suspends processes only on x86-64, so there are no stubs for other processors.
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
-pub mod gate;
+mod gate;
 mod polls;
 
 use core::ffi::{CStr, c_void};
@@ -16,8 +16,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use self::polls::Poll;
-use crate::cuda;
+use super::in_place_of;
 use crate::driver::{CUDA, Status};
+use crate::gate_state::count_call;
 
 /// The driver has about 700 functions.
 const STUBS: usize = 2048;
@@ -94,7 +95,7 @@ unsafe fn resolve(entry: &Entry) -> Option<*mut c_void> {
     IS_IN_USE.store(true, Relaxed);
     // SAFETY: a terminated name stands there, in the same library.
     let name = unsafe { CStr::from_ptr(core::ptr::from_ref(entry).byte_offset(entry.name as isize).cast()) };
-    let target = cuda::in_place_of(CUDA.symbol(name)?);
+    let target = in_place_of(CUDA.symbol(name)?);
     entry.marks.store(marks_of(name.to_bytes()), Relaxed);
     entry.target.store(target, Release);
     Some(target)
@@ -109,20 +110,22 @@ unsafe extern "C" fn forward(entry: &Entry, registers: &Registers, stack: &Stack
         let Some(resolved) = (unsafe { resolve(entry) }) else { return CUDA.not_found };
         target = resolved;
     }
-    let Registers { integers: [a, b, c, d, e, f], floats: [x, y] } = *registers;
+    let Registers { integers: [rdi, rsi, rdx, rcx, r8, r9], floats: [xmm0, xmm1] } = *registers;
     // SAFETY: each argument gets the place that it had, and a function leaves alone those that it does not take.
-    let call = || unsafe { core::mem::transmute::<*mut c_void, Function>(target)(a, b, c, d, e, f, x, y, *stack) };
+    let call = || unsafe {
+        core::mem::transmute::<*mut c_void, Function>(target)(rdi, rsi, rdx, rcx, r8, r9, xmm0, xmm1, *stack)
+    };
     let marks = entry.marks.load(Relaxed);
     if marks == HARMLESS {
         return call();
     }
     if let Some(poll) = Poll::numbered(marks >> POLL_SHIFT) {
         // SAFETY: the caller vouches for the arguments.
-        return unsafe { polls::ask(poll, target, [a, b], call) };
+        return unsafe { polls::ask(poll, target, [rdi, rsi], call) };
     }
     gate::pass(marks, || {
         let status = call();
-        gate::count_call();
+        count_call();
         status
     })
 }
@@ -212,19 +215,20 @@ mod tests {
 
     #[allow(clippy::too_many_arguments)]
     extern "C" fn check(
-        a: u32,
-        x: f32,
-        b: u64,
-        c: u64,
-        y: f32,
-        d: u64,
-        e: u64,
-        f: u64,
+        first: u32,
+        first_float: f32,
+        second: u64,
+        third: u64,
+        second_float: f32,
+        fourth: u64,
+        fifth: u64,
+        sixth: u64,
         handle: Handle,
-        g: u64,
-        h: u32,
+        seventh: u64,
+        eighth: u32,
     ) -> Status {
-        let is_intact = (a, b, c, d, e, f, g, h) == (1, 2, 3, 4, 5, 6, 7, 8) && (x, y) == (0.5, -2.0);
+        let is_intact = (first, second, third, fourth, fifth, sixth, seventh, eighth) == (1, 2, 3, 4, 5, 6, 7, 8)
+            && (first_float, second_float) == (0.5, -2.0);
         if is_intact && handle.0 == [9; 64] { 77 } else { 1 }
     }
 

@@ -12,11 +12,14 @@ pub async fn list<K, T>(api: &Api<K>, params: ListParams, mut keep: impl FnMut(K
 where
     K: Clone + Debug + DeserializeOwned,
 {
-    let (mut kept, mut page) = (Vec::new(), Some(params.limit(PAGE)));
-    while let Some(params) = page.take() {
-        let list = api.list(&params).await?;
-        kept.extend(list.items.into_iter().filter_map(&mut keep));
-        page = list.metadata.continue_.filter(|token| !token.is_empty()).map(|token| params.continue_token(&token));
+    let mut kept = Vec::new();
+    let mut params = params.limit(PAGE);
+    loop {
+        let page = api.list(&params).await?;
+        kept.extend(page.items.into_iter().filter_map(&mut keep));
+        match page.metadata.continue_ {
+            Some(token) if !token.is_empty() => params = params.continue_token(&token),
+            _ => return Ok(kept),
+        }
     }
-    Ok(kept)
 }

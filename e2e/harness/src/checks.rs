@@ -1,5 +1,6 @@
 //! The part of `./dev test` that needs no cluster.
 
+mod links;
 mod module_rings;
 mod oldest_libc;
 
@@ -114,6 +115,7 @@ pub fn quick(machine: &Machine) -> anyhow::Result<()> {
         ensure!(std::fs::read_to_string(&path)? == content, "{} is out of date; run ./dev generate", path.display());
     }
     reference::check(machine)?;
+    links::check(&machine.repo, &files(machine, &["*.md"])?)?;
     lint_chart(machine)?;
     step(machine, &format!("shellcheck {}", files(machine, &["*.sh", "dev", ".ci/run"])?))?;
     step(machine, &format!("mypy --strict --ignore-missing-imports {}", files(machine, &["*.py"])?))?;

@@ -27,6 +27,7 @@ mod reference;
 mod release;
 mod scenarios;
 mod scripted_usage;
+mod tutorial;
 mod workloads;
 
 use std::os::unix::process::CommandExt;
@@ -45,7 +46,7 @@ use crate::machine::Machine;
 enum Command {
     /// Start a cluster with simulated GPUs, run the examples, show who got what, and clean up.
     Demo,
-    /// Run the format check, the linters, the unit tests, the comparison with the release, and the scenarios.
+    /// Run the format check, the linters, the unit tests, the tutorial, the comparison with the release, and the scenarios.
     Test {
         /// Run only the scenarios whose names contain one of these.
         only: Vec<String>,
@@ -59,6 +60,8 @@ enum Command {
         #[arg(long, conflicts_with_all = ["only", "kind", "shuffle"])]
         quick: bool,
     },
+    /// Run the commands of docs/tutorial.md, and compare their output with the page.
+    Tutorial,
     /// Check that everything of the last release still works.
     Compat(compat::Options),
     /// Leave a cluster running with the chart installed.
@@ -134,10 +137,12 @@ fn run() -> anyhow::Result<()> {
         Command::Test { only, kind, shuffle, quick: false } => {
             if only.is_empty() && !kind && shuffle.is_none() {
                 checks::all(&machine)?;
+                tutorial::run(&machine)?;
                 return compat::check_all_beside(&machine, || scenarios::run(&machine, &only, kind, shuffle));
             }
             scenarios::run(&machine, &only, kind, shuffle)
         }
+        Command::Tutorial => tutorial::run(&machine),
         Command::Compat(options) => compat::run(&machine, &options),
         Command::Up(options) => {
             cluster::up(&machine, &options)?;

@@ -21,25 +21,29 @@ fn read(machine: &Machine, path: &str) -> Result<String> {
 
 /// The paths of the values that the schema does not look into.
 fn leaves(prefix: &str, schema: &Value) -> Vec<String> {
-    let below = |(name, it): (&String, &Value)| match it["properties"].is_null() {
-        true => vec![format!("{prefix}{name}")],
-        false => leaves(&format!("{prefix}{name}."), it),
-    };
-    schema["properties"].as_object().into_iter().flatten().flat_map(below).filter(|path| path != "global").collect()
+    let mut paths = Vec::new();
+    for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+        if property["properties"].is_null() {
+            paths.push(format!("{prefix}{name}"));
+        } else {
+            paths.extend(leaves(&format!("{prefix}{name}."), property));
+        }
+    }
+    paths.retain(|path| path != "global");
+    paths
 }
 
 /// The page on Helm values, from the chart's defaults and their comments.
 pub fn values_page(machine: &Machine) -> Result<String> {
     let text = read(machine, &format!("{CHART}/values.yaml"))?;
-    let (values, mut left) = (
-        serde_saphyr::from_str::<Value>(&text)?,
-        leaves("", &read(machine, &format!("{CHART}/values.schema.json"))?.parse()?),
-    );
+    let values: Value = serde_saphyr::from_str(&text)?;
+    let mut left = leaves("", &read(machine, &format!("{CHART}/values.schema.json"))?.parse()?);
     let mut page = String::from(
         "# Helm values\n\n`./dev generate` makes this page from the chart. A value that is not listed here is an error.\n\n",
     );
     page += "| Value | Default | Meaning |\n|---|---|---|\n";
-    let (mut section, mut comment) = ("", Vec::new());
+    let mut section = "";
+    let mut comment = Vec::new();
     for line in text.lines().filter(|line| !line.is_empty() && !line.starts_with("   ")) {
         if let Some(words) = line.trim_start().strip_prefix("# ") {
             comment.push(words);
@@ -49,7 +53,8 @@ pub fn values_page(machine: &Machine) -> Result<String> {
         let path = if line.starts_with(' ') { format!("{section}.{key}") } else { key.into() };
         section = if line.starts_with(' ') { section } else { key };
         let default = values.pointer(&format!("/{}", path.replace('.', "/"))).context("a key has no value")?;
-        if left.extract_if(.., |leaf| *leaf == path).count() > 0 {
+        if let Some(position) = left.iter().position(|leaf| *leaf == path) {
+            left.remove(position);
             page += &format!("| `{path}` | `{default}` | {} |\n", std::mem::take(&mut comment).join(" "));
         } else {
             ensure!(!line.starts_with(' ') && default.is_object(), "{path} is not in values.schema.json");
@@ -66,7 +71,7 @@ fn column(page: &str, header: &str, at: usize) -> Result<BTreeSet<String>> {
     Ok(rows
         .filter_map(|row| row.split('|').nth(at))
         .flat_map(|cell| name.captures_iter(cell))
-        .map(|it| it[1].into())
+        .map(|found| found[1].into())
         .collect())
 }
 
@@ -80,12 +85,12 @@ pub fn check(machine: &Machine) -> Result<()> {
     let numbered = |name: &String| if name.starts_with("memorySlice") { "memorySlice<N>".into() } else { name.clone() };
     same(
         "attributes",
-        devices.iter().flat_map(|it| it.attributes.iter().flat_map(BTreeMap::keys)).cloned().collect(),
+        devices.iter().flat_map(|device| device.attributes.iter().flat_map(BTreeMap::keys)).cloned().collect(),
         column(&page, "| Attribute |", 1)?,
     )?;
     same(
         "capacities",
-        devices.iter().flat_map(|it| it.capacity.iter().flat_map(BTreeMap::keys)).map(numbered).collect(),
+        devices.iter().flat_map(|device| device.capacity.iter().flat_map(BTreeMap::keys)).map(numbered).collect(),
         column(&page, "| Device | Capacities", 2)?,
     )?;
     let paths = column(&page, "| Field |", 1)?;
@@ -104,8 +109,8 @@ pub fn check(machine: &Machine) -> Result<()> {
         for shown in read(machine, name)?
             .split("```console\n")
             .skip(1)
-            .filter_map(|it| it.split("```").next())
-            .flat_map(|it| it.split("$ "))
+            .filter_map(|rest| rest.split("```").next())
+            .flat_map(|block| block.split("$ "))
         {
             ensure!(golden.contains(shown.trim_end()), "{name} shows output that is not in e2e/golden: {shown}");
         }

@@ -10,6 +10,7 @@ mod contention;
 mod crashes;
 mod differential;
 mod drivers;
+mod examples;
 mod filters;
 mod gangs;
 mod health;
@@ -105,6 +106,7 @@ fn all() -> Vec<Scenario> {
         cli::all,
         metrics::all,
         usage::all,
+        examples::all,
         nodes::all,
         drivers::all,
         machines::all,

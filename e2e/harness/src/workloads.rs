@@ -1,5 +1,6 @@
 //! Pods and claims for scenarios and benchmarks. A name is `namespace/name`, or a name in the default namespace.
 
+mod examples;
 pub mod history;
 pub mod loans;
 pub mod nics;
@@ -309,8 +310,10 @@ impl Cluster {
             }
             self.translate(namespace, false)?;
             self.allow_guests(namespace, false)?;
+            self.remove_examples(namespace)?;
             for (group, kind) in [
                 ("apis/apps", "deployments"),
+                ("apis/apps", "statefulsets"),
                 ("apis/batch", "jobs"),
                 ("apis/policy", "poddisruptionbudgets"),
                 ("api", "resourcequotas"),

@@ -60,7 +60,9 @@ impl Api {
     }
 
     pub fn list(&self, path: &str) -> anyhow::Result<Vec<Value>> {
-        Ok(serde_json::from_value(self.get(path)?["items"].take()).unwrap_or_default())
+        let mut list = self.get(path)?;
+        anyhow::ensure!(text(&list["kind"]).ends_with("List"), "{path} is no collection");
+        Ok(serde_json::from_value::<Option<_>>(list["items"].take())?.unwrap_or_default())
     }
 
     pub fn create(&self, path: &str, object: &Value) -> anyhow::Result<Value> {

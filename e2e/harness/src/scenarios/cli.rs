@@ -214,8 +214,7 @@ fn draining_a_gpu_keeps_to_disruption_budgets(cluster: &Cluster) -> Result<()> {
 fn lint_and_admission_find_the_same_mistakes(cluster: &Cluster) -> Result<()> {
     let file = "e2e/golden/mistakes.yaml";
     let mut transcript = Transcript::new(cluster);
-    transcript
-        .run(&["gpu lint --strict deploy/examples deploy/examples/virtual-machines", &format!("gpu lint {file}")])?;
+    transcript.run(&["gpu lint --strict -R deploy/examples", &format!("gpu lint {file}")])?;
     transcript.run(&[&format!("apply --dry-run=server -f {file}"), "gpu lint missing.yaml"])?.compare_with("lint")?;
     cluster.without_controller(|| {
         holds!(!output(cluster, &format!("apply --dry-run=server -f {file}"))?.contains("denied"))

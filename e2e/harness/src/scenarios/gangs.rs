@@ -45,12 +45,11 @@ fn name_of(pod: &Value) -> &str {
 
 /// Both are the Job of docs/multi-node-training.md. Each gets three of its four pods before either gets the last.
 fn two_jobs_that_arrive_interleaved_both_finish(cluster: &Cluster) -> Result<()> {
-    let example = std::fs::read_to_string(cluster.machine.repo.join("deploy/examples/multi-node-training/job.yaml"))?;
+    let example = cluster.example("multi-node-training/job.yaml")?;
     let names = ["train", "rival"];
     for name in names {
-        let file = tempfile::Builder::new().suffix(".yaml").tempfile()?;
-        std::fs::write(&file, example.replace("train", name).replace("parallelism: 4", "parallelism: 3"))?;
-        cluster.kubectl(&["apply", "-f", &file.path().to_string_lossy()])?;
+        let manifest = example.replace("train", name).replace("parallelism: 4", "parallelism: 3");
+        cluster.apply_with_stand_in("default", &manifest, "nvidia-smi -L && sleep 5")?;
     }
     for name in names {
         cluster
@@ -73,7 +72,6 @@ fn two_jobs_that_arrive_interleaved_both_finish(cluster: &Cluster) -> Result<()>
             .flat_map(|pod| items(&pod["status"]["conditions"]))
             .filter(|condition| condition["type"] == "PodScheduled");
         starts.push(BTreeSet::from_iter(scheduled.map(|condition| text(&condition["lastTransitionTime"]).to_owned())));
-        cluster.api.delete(&format!("/api/v1/namespaces/default/services/{name}"))?;
     }
     starts.sort();
     holds!(starts[0].last() < starts[1].first(), "the Jobs did not start one after the other: {starts:?}")

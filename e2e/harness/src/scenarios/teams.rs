@@ -8,10 +8,9 @@ use tessera_api::names::{ANNOTATION_GPU, ANNOTATION_MOVABLE, ANNOTATION_PLACEMEN
 use super::{Scenario, scenario};
 use crate::cluster::Cluster;
 use crate::golden::output;
+use crate::images::IDLE;
 use crate::machine::eventually;
 use crate::workloads::{GPU_BUDGETS, collection, is_ready, pod};
-
-const EXAMPLES: &str = "deploy/examples/teams";
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -41,14 +40,14 @@ fn wait_for_running(cluster: &Cluster, namespace: &str, count: usize) -> Result<
 fn a_team_borrows_idle_gpus_and_gives_them_back(cluster: &Cluster) -> Result<()> {
     cluster.set_quota("old", json!({"requests.nvidia.com/gpu": "9"}))?;
     set_teams(cluster, [Some("research"), Some("serving")])?;
-    cluster.says(&format!("apply -f {EXAMPLES}/budgets.yaml"), &["serving"])?;
+    cluster.says("apply -f deploy/examples/teams/budgets.yaml", &["serving"])?;
     cluster.says("gpu doctor", &["leaves other forms open: default (whole GPUs, slices, shares)"])?;
     cluster.says(r#"patch gpubudget serving --type=merge -p {"spec":{"limit":1}}"#, &["spec.limit", "raise it"])?;
 
-    cluster.says(&format!("apply -f {EXAMPLES}/sweep.yaml"), &["sweep"])?;
+    cluster.apply_with_stand_in("default", &cluster.example("teams/sweep.yaml")?, IDLE)?;
     wait_for_running(cluster, "default", 4)?;
     cluster.says("get gpubudgets", &["research   2                    4      2          0         Ready"])?;
-    cluster.says(&format!("apply -n other -f {EXAMPLES}/chat.yaml"), &["chat"])?;
+    cluster.apply_with_stand_in("other", &cluster.example("teams/chat.yaml")?, IDLE)?;
     wait_for_running(cluster, "other", 2)?;
     wait_for_running(cluster, "default", 3)?;
     cluster.says("get events --field-selector reason=GpuPreempted", &["its team has borrowed GPUs"])?;

@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, items};
 use crate::machine::eventually;
 use crate::prometheus::Prometheus;
 use crate::scripted_usage::{self, label_namespace, report, row};
-use crate::workloads::{collection, path, pod};
+use crate::workloads::{collection, pod};
 
 const HOSTILE_NAME: &str = "=HYPERLINK(\"<script>alert(1)</script>\")";
 
@@ -88,7 +88,6 @@ fn usage_adds_up_to_what_pods_held_through_restarts(cluster: &Cluster) -> Result
     )?;
     cluster.says("gpu usage --since 1h --match job=another", &["has nothing from Tessera's plugins", "[exit 2]"])?;
     cluster.says("gpu usage --prometheus default/nothing:web", &["\"nothing\" not found", "[exit 2]"])?;
-    cluster.api.delete(&path("services", "prometheus-operated"))?;
     label_namespace(cluster, "other", json!({"project": null, "example.com/site": null}))
 }
 

@@ -1,4 +1,5 @@
 # Two teams on four GPUs. Research may borrow every free GPU, and serving one beyond its guarantee.
+# A team is the namespaces that have its label. docs/teams.md has the steps.
 apiVersion: tessera.dev/v1alpha1
 kind: GpuBudget
 metadata:

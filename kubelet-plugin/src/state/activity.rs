@@ -32,6 +32,9 @@ struct GpuHistory {
     cpu_ticks: BTreeMap<u32, u64>,
     #[serde(skip)]
     load: GpuLoad,
+    /// How many this process has taken.
+    #[serde(skip)]
+    readings: u64,
 }
 
 /// The state of a whole GPU.
@@ -81,7 +84,12 @@ impl Tracker {
             utilization: reading.load.gpu,
             used_bytes: reading.processes.iter().map(|process| process.bytes).sum(),
         };
-        gpus.insert(gpu.into(), GpuHistory { users, cpu_ticks, load });
+        gpus.insert(gpu.into(), GpuHistory { users, cpu_ticks, load, readings: before.readings + 1 });
+    }
+
+    /// Whether the GPU's pods have been measured since the plugin started. For some kinds of device that takes two readings.
+    pub fn is_current(&self, gpu: &str) -> bool {
+        self.gpus.lock().get(gpu).is_some_and(|history| history.readings >= 2)
     }
 
     pub fn load_of(&self, gpu: &str) -> Option<GpuLoad> {

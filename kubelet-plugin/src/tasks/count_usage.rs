@@ -11,21 +11,23 @@ const COUNT_EVERY: Duration = Duration::from_secs(1);
 
 fn count(plugin: &Plugin) -> anyhow::Result<()> {
     let mut gpus = BTreeMap::new();
-    let mut measured_gpus = BTreeSet::new();
+    let mut answering_gpus = BTreeSet::new();
     {
         let inventory = plugin.inventory.lock();
         for (name, entry) in &inventory.gpus {
             gpus.insert(name.clone(), entry.observed.gpu.clone());
             if entry.why_unresponsive.is_none() && !inventory.is_paused() {
-                measured_gpus.insert(name.clone());
+                answering_gpus.insert(name.clone());
             }
         }
     }
+    let unread_gpus = answering_gpus.iter().filter(|gpu| !plugin.activity.is_current(gpu)).cloned().collect();
     let records = plugin.records.all();
     plugin.usage.count(&Node {
         records: &records,
         gpus,
-        measured_gpus,
+        answering_gpus,
+        unread_gpus,
         activity: plugin.activity.all(&records),
         loans: plugin.loans.report().pods,
         caches: plugin.pods.caches(),

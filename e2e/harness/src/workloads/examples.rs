@@ -78,8 +78,7 @@ impl Cluster {
         for claim in objects.iter().filter(|object| object["kind"] == "PersistentVolumeClaim") {
             let name = format!("{namespace}/{}", text(&claim["metadata"]["name"]));
             let claim = self.api.get(&path("persistentvolumeclaims", &name))?;
-            let folder =
-                json!({"path": format!("/var/lib/examples/{}", volumes::provisioned_name(&claim)), "type": "DirectoryOrCreate"});
+            let folder = json!({"path": format!("/var/lib/examples/{}", volumes::provisioned_name(&claim)), "type": "DirectoryOrCreate"});
             volumes::provision(self, &claim, json!({"hostPath": folder}))?;
         }
         Ok(())

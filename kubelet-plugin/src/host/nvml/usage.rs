@@ -93,7 +93,7 @@ impl Gpu<'_> {
 
     /// The load of the GPU, of its processes, and of these MIG instances. The last needs Hopper or later.
     pub fn load(&self, meter: &mut Option<Meter>, instances: &[u32]) -> Load {
-        let earlier = meter.take();
+        let mut earlier = meter.take();
         let meter = meter.insert(Meter {
             session: self.session.clone(),
             newest: earlier.as_ref().map_or(0, |earlier| earlier.newest),
@@ -101,12 +101,11 @@ impl Gpu<'_> {
         });
         let gpu = self.device.utilization_rates().ok().map(|rates| rates.gpu);
         let mut load = Load { gpu, by_pid: self.load_by_pid(&mut meter.newest), ..Default::default() };
-        let Some(mut earlier) = earlier else { return load };
         if instances.is_empty() || !self.device.gpm_support().unwrap_or(false) {
             return load;
         }
         for (id, now) in instances.iter().filter_map(|&id| Some((id, self.device.gpm_mig_sample(id).ok()?))) {
-            if let Some(handle) = earlier.samples.remove(&id) {
+            if let Some(handle) = earlier.as_mut().and_then(|earlier| earlier.samples.remove(&id)) {
                 // SAFETY: the handle came from this session, and has just been taken from its only other owner.
                 let before = unsafe { GpmSample::from_handle(self.nvml(), handle) };
                 let metric = gpm_metrics_get(self.nvml(), &before, &now, &[GpmMetricId::GraphicsUtil]);

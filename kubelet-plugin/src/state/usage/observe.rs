@@ -20,8 +20,9 @@ pub struct Node<'a> {
     pub records: &'a [Arc<Record>],
     /// By device name.
     pub gpus: BTreeMap<String, Gpu>,
-    /// The names of the GPUs that answer, so that their pods' activity is current.
-    pub measured_gpus: BTreeSet<String>,
+    pub answering_gpus: BTreeSet<String>,
+    /// Those of them whose pods have not been measured since the plugin started.
+    pub unread_gpus: BTreeSet<String>,
     pub activity: Vec<Activity>,
     pub loans: Vec<Participant>,
     pub caches: Option<Caches>,
@@ -62,7 +63,7 @@ impl Node<'_> {
         });
         Some(if is_suspended && self.runs_as_guest(gpu).next().is_some() {
             State::Lent
-        } else if device.id.part.is_for_vm() || !self.measured_gpus.contains(gpu) {
+        } else if device.id.part.is_for_vm() || !self.answering_gpus.contains(gpu) {
             State::Unmeasured
         } else if is_busy && !is_suspended {
             State::Busy
@@ -103,6 +104,7 @@ impl Node<'_> {
                     tenant: self.tenant(record, device, oldest),
                     gpus: self.gpus.get(&device.id.gpu).map(|gpu| gpu.size_of(device.id.part)),
                     state: self.state(record, device),
+                    is_state_stale: self.unread_gpus.contains(&device.id.gpu),
                 };
                 observation.holdings.insert(format!("{}/{}", record.uid, device.id), holding);
             }
@@ -144,7 +146,8 @@ mod tests {
         let node = Node {
             records,
             gpus: [(gpu.name.clone(), gpu.clone())].into(),
-            measured_gpus: if answers { [gpu.name.clone()].into() } else { BTreeSet::new() },
+            answering_gpus: if answers { [gpu.name.clone()].into() } else { BTreeSet::new() },
+            unread_gpus: BTreeSet::new(),
             activity: Vec::new(),
             loans,
             caches: None,

@@ -52,6 +52,9 @@ pub struct Holding {
     pub gpus: Option<f64>,
     /// `None` for a guest that is without its GPU.
     pub state: Option<State>,
+    /// Whether the state is only a guess, since the plugin has just started.
+    #[serde(skip)]
+    pub is_state_stale: bool,
 }
 
 /// A pod that has got its GPUs.
@@ -168,6 +171,9 @@ impl Totals {
         for (key, holding) in &mut holdings {
             let Some(before) = self.holdings.remove(key) else { continue };
             holding.gpus = holding.gpus.or(before.gpus);
+            if holding.is_state_stale {
+                holding.state = before.state;
+            }
             if holding.tenant.labels.is_empty() {
                 holding.tenant.labels = before.tenant.labels;
             }
@@ -196,7 +202,7 @@ mod tests {
     }
 
     fn holding(second: u32, tenant: Tenant, gpus: Option<f64>, state: State) -> Observation {
-        let holdings = [("claim".into(), Holding { tenant, gpus, state: Some(state) })].into();
+        let holdings = [("claim".into(), Holding { tenant, gpus, state: Some(state), is_state_stale: false })].into();
         Observation { holdings, ..nothing(second) }
     }
 
@@ -243,8 +249,10 @@ mod tests {
     }
 
     #[test]
-    fn labels_and_sizes_that_cannot_be_seen_stay_as_they_were() {
-        let totals = after([half(0, State::Busy), holding(4, Tenant::default(), None, State::Busy), nothing(8)]);
+    fn what_cannot_be_seen_after_a_restart_stays_as_it_was() {
+        let mut unseen = holding(4, Tenant::default(), None, State::Idle);
+        unseen.holdings.get_mut("claim").unwrap().is_state_stale = true;
+        let totals = after([half(0, State::Busy), unseen, nothing(8)]);
         assert_eq!(values(&totals), [(Measure::GpuSeconds(State::Busy), 4.0)]);
         assert_eq!(totals.all()[0].tenant, tenant("a"));
     }

@@ -42,8 +42,8 @@ impl Supervisor {
             !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'),
             "bad daemon name"
         );
-        let slot = self.daemons.lock().entry(name.clone()).or_default().clone();
-        let mut slot = slot.lock();
+        let shared_slot = self.daemons.lock().entry(name.clone()).or_default().clone();
+        let mut slot = shared_slot.lock();
         let mut runs = |daemon| slot.as_mut().is_some_and(|running| running.runs_as(daemon));
         match &request {
             Request::Check(daemon) => ensure!(runs(daemon), "it does not run"),
@@ -58,7 +58,11 @@ impl Supervisor {
                     running.quit()?;
                     tracing::info!(daemon = name, "stopped");
                 }
-                self.daemons.lock().remove(name);
+                // A request that waits for the slot may start a daemon in it, which would end with the slot.
+                let mut daemons = self.daemons.lock();
+                if Arc::strong_count(&shared_slot) == 2 {
+                    daemons.remove(name);
+                }
             }
         }
         Ok(())

@@ -199,7 +199,13 @@ fn is_reserved(claim: &ResourceClaim) -> bool {
 /// Notes which pods use the claim, and releases it once none has for a long time.
 async fn follow_claim(plugin: &Arc<Plugin>, record: &Record, gone_since: &mut HashMap<ClaimUid, Instant>) {
     let api: Api<ResourceClaim> = Api::namespaced(plugin.client.clone(), &record.namespace);
-    let Ok(Ok(claim)) = tokio::time::timeout(EVERY, api.get_opt(&record.name)).await else { return };
+    let read = async { anyhow::Ok(tokio::time::timeout(EVERY, api.get_opt(&record.name)).await??) };
+    let claim = match read.await {
+        Ok(claim) => claim,
+        Err(error) => {
+            return tracing::debug!(claim = record.name, namespace = record.namespace, "reading it: {error:#}");
+        }
+    };
     let claim = claim.filter(|claim| claim.metadata.uid == Some(record.uid.to_string()));
     let result = match claim.filter(is_reserved).as_ref().map(prepare::pods_of) {
         Some(pods) => {

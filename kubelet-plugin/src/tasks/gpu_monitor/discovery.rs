@@ -26,9 +26,13 @@ async fn unload_driver(plugin: &Plugin) {
             held.close_all();
             Ok(())
         };
-        let _ = plugin.locks.run(&[gpu], ANSWER_LIMIT, release).await;
+        if let Err(error) = plugin.locks.run(std::slice::from_ref(&gpu), ANSWER_LIMIT, release).await {
+            tracing::warn!(gpu, "closing the GPU: {error:#}");
+        }
     }
-    let _ = tokio::time::timeout(ANSWER_LIMIT, tokio::task::spawn_blocking(move || drop(old))).await;
+    if tokio::time::timeout(ANSWER_LIMIT, tokio::task::spawn_blocking(move || drop(old))).await.is_err() {
+        tracing::warn!("shutting NVML down hangs");
+    }
 }
 
 /// Loads the driver when it appears or is replaced, and lets go of it when it is not needed or has gone.

@@ -70,5 +70,8 @@ pub async fn renew(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference
 pub async fn stop(plugin: &Plugin) {
     let (api, name) = lease(plugin);
     let patch = Patch::Merge(serde_json::json!({"spec": {"renewTime": null}}));
-    let _ = timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await;
+    let written = async { anyhow::Ok(timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await??) };
+    if let Err(error) = written.await {
+        tracing::warn!("ending the heartbeat, which will expire instead: {error:#}");
+    }
 }

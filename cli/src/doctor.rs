@@ -24,7 +24,7 @@ pub struct Arguments {
     /// Check only these nodes, beside the cluster
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
-    /// Also run nvidia-smi in a pod with a whole GPU on each node, in the current namespace, or in Tessera's if its image
+    /// Also make a CUDA context in a pod with a whole GPU on each node, in the current namespace, or in Tessera's if its image
     /// needs a pull secret
     #[arg(long)]
     smoke: bool,

@@ -88,7 +88,7 @@ pub async fn uninstall(Release { namespace }: Release) -> anyhow::Result<()> {
     let more = if in_use.len() > NAMED { ", ..." } else { "" };
     ensure!(
         in_use.is_empty(),
-        "{} claims hold GPUs: {}{more}. Delete their pods, then uninstall again.",
+        "These claims hold GPUs, {} in all: {}{more}. Delete their pods, then uninstall again.",
         in_use.len(),
         names.join(", ")
     );

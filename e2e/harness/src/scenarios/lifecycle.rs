@@ -187,7 +187,7 @@ fn uninstalling_waits_for_claims_and_leaves_nothing(cluster: &Cluster) -> Result
     cluster.running("a")?;
     let refused = uninstall().map_err(|error| error.to_string());
     ensure!(
-        refused.as_ref().is_err_and(|message| message.contains("1 claims hold GPUs: default/a-gpu-")),
+        refused.as_ref().is_err_and(|message| message.contains("claims hold GPUs, 1 in all: default/a-gpu-")),
         "{refused:?}"
     );
     cluster.running("a")?;

@@ -102,7 +102,7 @@ pub async fn run(connection: &Connection, arguments: &Arguments) -> anyhow::Resu
     let prices = Prices::of(&arguments.prices)?;
     let namespace = connection.named_namespace()?;
     let prometheus = arguments.prometheus.connect(connection).await?;
-    let queries = Queries::new(&arguments.matchers, arguments.by.label_key());
+    let queries = Queries::new(&arguments.matchers, arguments.by.label_key(), window);
     let periods = read::periods(&prometheus, &queries, window).await?;
     ensure!(
         periods.iter().any(read::PeriodData::has_data),

@@ -12,19 +12,30 @@ pub struct Column {
     pub cells: Vec<String>,
 }
 
+/// With a comma between thousands.
+fn grouped(value: f64, places: usize) -> String {
+    let mut text = format!("{value:.places$}");
+    let mut position = text.find('.').unwrap_or(text.len());
+    while position > 3 {
+        position -= 3;
+        text.insert(position, ',');
+    }
+    text
+}
+
 /// With as many places as tell the rows apart, where all of them add up to `total`.
 pub fn number(value: f64, total: f64) -> String {
     let places = match total {
         ..1.0 => 3,
         ..100.0 => 2,
-        ..10_000.0 => 1,
+        ..1000.0 => 1,
         _ => 0,
     };
-    format!("{value:.places$}")
+    grouped(value, places)
 }
 
 pub fn money(amount: f64) -> String {
-    format!("{amount:.2}")
+    grouped(amount, 2)
 }
 
 pub fn title(report: &Report) -> String {
@@ -70,7 +81,7 @@ pub fn of(report: &Report) -> Vec<Column> {
             hours(row.guest_hours)
         });
     }
-    add("Pods", "Pods that got their GPUs.", &|row| Some(row.pods.to_string()));
+    add("Pods", "Pods that got their GPUs.", &|row| Some(grouped(row.pods as f64, 0)));
     add("Mean wait", "Their mean time from creation to a node.", &|row| row.mean_wait_seconds.map(time));
     add("Max wait", "The longest such time.", &|row| row.longest_wait_seconds.map(time));
     if report.has_prices {
@@ -78,4 +89,18 @@ pub fn of(report: &Report) -> Vec<Column> {
         add("Idle cost", "The part of the cost that paid for idle hours.", &|row| row.idle_cost.map(money));
     }
     columns
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_numbers_are_grouped_and_small_ones_keep_their_places() {
+        assert_eq!(
+            [number(1_234_567.8, 2e6), number(999.6, 2e6), number(0.0167, 0.5)],
+            ["1,234,568", "1,000", "0.017"]
+        );
+        assert_eq!(money(103_451.326), "103,451.33");
+    }
 }

@@ -94,6 +94,12 @@ fn period_bar(period: &Period, most: f64) -> Markup {
     }
 }
 
+/// The least round number that is not below `hours`, for the top of a chart.
+fn round_above(hours: f64) -> f64 {
+    let unit = 10f64.powf(hours.max(0.01).log10().floor());
+    (hours / unit).ceil().max(1.0) * unit
+}
+
 fn over_time(report: &Report) -> Markup {
     let (heading, pattern) = match report.window.period_seconds() {
         DAY => ("GPU hours on each day", "%b %-d"),
@@ -102,6 +108,7 @@ fn over_time(report: &Report) -> Markup {
     };
     let periods = &report.periods;
     let most = periods.iter().flat_map(|period| &period.total).map(|total| total.allocated_hours).fold(0.0, f64::max);
+    let most = round_above(most);
     let marked = [periods.first(), periods.get(periods.len() / 2), periods.last()];
     html! {
         h2 { (heading) }

@@ -8,8 +8,8 @@ use super::window::{HOUR, MINUTE, Window};
 
 /// Prometheus must scrape at least this often.
 pub const LONGEST_SCRAPE_INTERVAL: i64 = 2 * MINUTE;
-/// How far before a period its counters' values at the start are looked for.
-const LOOKBACK: i64 = HOUR;
+/// What was used in a gap of up to this length is counted in the period after it.
+const LONGEST_BRIDGED_GAP: i64 = HOUR;
 /// At how many moments of a period the borrowed GPUs are read.
 const BORROWED_READINGS: i64 = 1440;
 /// Without `honor_labels`, Prometheus moves the workload's namespace to the second of these.
@@ -39,6 +39,8 @@ impl FromStr for Matcher {
 
 pub struct Queries {
     matchers: Vec<String>,
+    /// The start of the report.
+    since: i64,
     /// The label of the metrics by which the report is grouped, if it is.
     pub label: Option<String>,
 }
@@ -54,9 +56,9 @@ fn starts_above(number: i64) -> String {
 }
 
 impl Queries {
-    pub fn new(matchers: &[Matcher], label_key: Option<&LabelKey>) -> Queries {
+    pub fn new(matchers: &[Matcher], label_key: Option<&LabelKey>, window: Window) -> Queries {
         let matchers = matchers.iter().map(|matcher| matcher.0.clone()).collect();
-        Queries { matchers, label: label_key.map(LabelKey::in_metrics) }
+        Queries { matchers, since: window.since, label: label_key.map(LabelKey::in_metrics) }
     }
 
     fn series(&self, metric: &str, condition: Option<String>) -> String {
@@ -83,12 +85,14 @@ impl Queries {
         let groups = self.groups();
         // A plugin that has restarted is another target with the same counters.
         let one_each = format!("by ({groups}, Hostname, {LABEL_ID})");
-        let is_new = starts_above(period.since - LONGEST_SCRAPE_INTERVAL);
+        // Looking back past the start of the report would count what was used before it.
+        let lookback = (period.since - self.since + LONGEST_SCRAPE_INTERVAL).min(LONGEST_BRIDGED_GAP);
+        let is_new = starts_above(period.since - lookback);
         let all = self.series(&counter, None);
         let new = self.series(&counter, Some(format!("{LABEL_ID}=~\"{is_new}\"")));
         let old = self.series(&counter, Some(format!("{LABEL_ID}!~\"{is_new}\"")));
         let last = format!("max {one_each} (last_over_time({all}[{length}s]))");
-        let before = format!("max {one_each} (last_over_time({all}[{LOOKBACK}s] offset {length}s))");
+        let before = format!("max {one_each} (last_over_time({all}[{lookback}s] offset {length}s))");
         let zero = format!("0 * max {one_each} (last_over_time({new}[{length}s]))");
         let first = format!("min {one_each} (min_over_time({old}[{length}s]))");
         format!("sum by ({groups}) ({last} - ({before} or {zero} or {first}))")

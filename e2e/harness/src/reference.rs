@@ -39,7 +39,7 @@ pub fn values_page(machine: &Machine) -> Result<String> {
     let values: Value = serde_saphyr::from_str(&text)?;
     let mut left = leaves("", &read(machine, &format!("{CHART}/values.schema.json"))?.parse()?);
     let mut page = String::from(
-        "# Helm values\n\n`./dev generate` makes this page from the chart. A value that is not listed here is an error.\n\n",
+        "# Helm values\n\n`./dev generate` makes this page from the chart. A value that is not listed here is an error. The\n[glossary](glossary.md) explains the terms.\n\n",
     );
     page += "| Value | Default | Meaning |\n|---|---|---|\n";
     let mut section = "";

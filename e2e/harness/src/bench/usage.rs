@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::month::Month;
 use super::targets;
-use crate::cluster::{self, Options, items};
+use crate::cluster::{self, Api, Options, items, text};
 use crate::machine::{Machine, Run};
 use crate::prometheus::Prometheus;
 use crate::scripted_usage::{self, Comparison};
@@ -54,10 +54,33 @@ fn scripted(machine: &Machine) -> Result<()> {
     targets(&[(comparisons.iter().all(|comparison| comparison.error_percent() <= 5.0), "each figure is within 5%")])
 }
 
-/// The most that any query in Prometheus's log of queries had of one statistic.
-fn highest(queries: &[Value], pointer: &str) -> Result<f64> {
-    let numbers = queries.iter().filter_map(|query| query.pointer(pointer)?.as_f64());
-    numbers.reduce(f64::max).with_context(|| format!("the log of queries has no {pointer}"))
+fn seconds_of(query: &Value) -> f64 {
+    query["stats"]["timings"]["execTotalTime"].as_f64().unwrap_or(f64::INFINITY)
+}
+
+/// The most samples that one of these entries of the log of queries held. The log does not say, so each is asked again.
+fn peak_samples<'a>(prometheus: &Prometheus, queries: impl Iterator<Item = &'a Value>) -> Result<f64> {
+    let api = Api::at(&prometheus.url())?;
+    let mut peak: f64 = 0.0;
+    for params in queries.map(|query| &query["params"]) {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        form.extend_pairs([("query", text(&params["query"])), ("stats", "true")]);
+        let endpoint = if params["step"] == 0 {
+            form.append_pair("time", text(&params["end"]));
+            "query"
+        } else {
+            form.extend_pairs([
+                ("start", text(&params["start"])),
+                ("end", text(&params["end"])),
+                ("step", &params["step"].to_string()),
+            ]);
+            "query_range"
+        };
+        let answer = api.get(&format!("/api/v1/{endpoint}?{}", form.finish()))?;
+        peak = peak
+            .max(answer["data"]["stats"]["samples"]["peakSamples"].as_f64().context("Prometheus gives no statistics")?);
+    }
+    Ok(peak)
 }
 
 fn month(machine: &Machine, flags: &Flags) -> Result<()> {
@@ -102,9 +125,15 @@ fn month(machine: &Machine, flags: &Flags) -> Result<()> {
     }
 
     let queries = prometheus.read("queries.log")?.lines().map(str::parse).collect::<Result<Vec<Value>, _>>()?;
-    let samples = highest(&queries, "/stats/samples/peakSamples")?;
-    let seconds = highest(&queries, "/stats/timings/execTotalTime")?;
-    println!("the largest query held {samples} samples: {:.1}% of the limit", 100.0 * samples / MOST_SAMPLES);
+    let slowest =
+        queries.iter().max_by(|left, right| seconds_of(left).total_cmp(&seconds_of(right))).context("no query")?;
+    let seconds = seconds_of(slowest);
+    let samples =
+        peak_samples(&prometheus, queries.iter().filter(|query| query["params"]["end"] == slowest["params"]["end"]))?;
+    println!(
+        "the largest query of the slowest day held {samples} samples: {:.1}% of the limit",
+        100.0 * samples / MOST_SAMPLES
+    );
     println!("the slowest took {seconds:.1} s: {:.1}% of the limit", 100.0 * seconds / MOST_SECONDS);
     targets(&[
         (samples < MOST_SAMPLES && seconds < MOST_SECONDS, "every query is within Prometheus's default limits"),

@@ -43,6 +43,14 @@ impl Api {
         Ok(Api { client, runtime })
     }
 
+    /// Another server that answers in JSON, such as Prometheus.
+    pub fn at(url: &str) -> anyhow::Result<Api> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let config = Config::new(url.parse()?);
+        let client = runtime.block_on(async { Client::try_from(config) })?;
+        Ok(Api { client, runtime })
+    }
+
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Value> {
         let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };

@@ -6,15 +6,16 @@ use tessera_allocator::lint::other_stacks::{Entry, Place, Stack, TABLE, Treatmen
 
 const INTRODUCTION: &str = "# Names of other GPU stacks
 
-`./dev generate` makes this page from the table that admission, `kubectl gpu lint` and `kubectl gpu why` go by. It says what
-becomes of each name in a namespace that asks for [translation](migration.md#old-resource-names). A `*` stands for any text,
+`./dev generate` makes this page from the table that Tessera's webhook, `kubectl gpu lint` and `kubectl gpu why` go by. It says what
+becomes of each name in a namespace that asks for [translation](migration.md#extended-resources). A `*` stands for any text,
 and the first row that has a name counts. Annotations and labels are read from the pod. Only `lint` sees those on its Job
 or Deployment, and names them.
 
 A pod gets these warnings only if it asks for a GPU, or would get one without asking. It gets none for an annotation, a label
 or a variable that its own scheduler reads. The names were read from NVIDIA's device plugin v0.20.0 and container toolkit
 v1.20.0, HAMi v2.10.0, KAI Scheduler v0.17.0 and Volcano v1.15.1. None of those has run beside Tessera.
-[NVIDIA's DRA driver](migration.md#from-nvidias-dra-driver) reads nothing from a pod but its claims.
+[NVIDIA's DRA driver](migration.md#from-nvidias-dra-driver) reads nothing from a pod but its claims. The [glossary](glossary.md)
+explains the terms.
 ";
 
 fn row(entry: &Entry) -> String {

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use kube::client::Body;
-use kube::{Client, Config};
 use prost::Message;
-use tokio::runtime::Runtime;
+
+use crate::cluster::Api;
 
 #[derive(Clone, Message)]
 struct Label {
@@ -51,17 +51,13 @@ impl Series {
 }
 
 pub struct Writer {
-    runtime: Runtime,
-    client: Client,
+    api: Api,
     pub samples: usize,
 }
 
 impl Writer {
     pub fn new(url: &str) -> Result<Writer> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let config = Config::new(url.parse()?);
-        let client = runtime.block_on(async { Client::try_from(config) })?;
-        Ok(Writer { runtime, client, samples: 0 })
+        Ok(Writer { api: Api::at(url)?, samples: 0 })
     }
 
     pub fn write(&mut self, mut series: Vec<Series>) -> Result<()> {
@@ -73,8 +69,8 @@ impl Writer {
                 .header("Content-Type", "application/x-protobuf")
                 .header("Content-Encoding", "snappy")
                 .body(Body::from(body))?;
-            self.runtime.block_on(async {
-                let response = self.client.send(request).await?;
+            self.api.runtime.block_on(async {
+                let response = self.api.client.send(request).await?;
                 let status = response.status();
                 let answer = response.into_body().collect_bytes().await?;
                 ensure!(status.is_success(), "writing to Prometheus: {status}: {}", String::from_utf8_lossy(&answer));

@@ -169,7 +169,7 @@ async fn store(controller: &Controller, loaded: &[Issued], now: i64) -> anyhow::
         Some(Ok(stored)) => stored,
         Some(Err(error)) => {
             // The error's own text could quote a key.
-            tracing::warn!("the Secret {SECRET} is damaged at byte {}, and gets new certificates", error.column());
+            tracing::warn!("the Secret {SECRET} is damaged ({:?}), and gets new certificates", error.classify());
             Vec::new()
         }
         None => Vec::new(),

@@ -135,6 +135,7 @@ impl Situation {
         if !self.may_suspend_guest && !fits_beside && guest.intent != Intent::Away {
             return Some(Ending::Evicted);
         }
+        // The rest is about an owner that is waiting for its GPU.
         let waited = owner.waited?;
         let is_past_limit = self.is_too_slow(owner, guest, waited, fits_beside);
         // A guest that is only being asked about, after a restart of the plugin, may well be off the GPU.

@@ -24,7 +24,7 @@ use crate::ledger::{HoldState, Ledger, NodeView};
 use crate::object::Key;
 use crate::quota::Quotas;
 use crate::settings::Settings;
-use crate::snapshot::{Accounts, Charge, Hold, Placed, Snapshot};
+use crate::snapshot::{Accounts, Charge, HeldDevice, Placed, Snapshot};
 
 /// Past this many moved pods, every waiting pod that cares about other pods is woken.
 const MAX_MOVED: usize = 64;
@@ -266,7 +266,7 @@ impl Cluster {
         let mut state = self.admission.lock();
         let held = Vec::from_iter(state.ledger.on(name).filter_map(|hold| {
             let key = state.ledger.key_of(&hold.claim)?.clone();
-            Some(Hold { claim: hold.claim.clone(), key, device: hold.device.clone(), tenure: hold.tenure })
+            Some(HeldDevice { claim: hold.claim.clone(), key, device: hold.device.clone(), tenure: hold.tenure })
         }));
         let reservations = state.turns.reserved.get(name).map_or(&[][..], Vec::as_slice);
         let reserved = Vec::from_iter(reservations.iter().flat_map(|reserved| &reserved.gpus));

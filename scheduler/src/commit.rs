@@ -141,6 +141,7 @@ impl Commit<'_> {
 
     fn await_claims(mut self, mut workload: Box<Workload>) {
         let Commit { pod, pending, now, .. } = self;
+        // A pod whose claims are all in the cache comes here only if one of them may be out of date.
         let is_in_doubt = self.cluster.has_all_claims(pod, pending);
         if is_in_doubt {
             workload.waits_for = None;

@@ -40,7 +40,7 @@ enum Undo {
 }
 
 /// A device that the ledger has given to a claim.
-pub struct Hold {
+pub struct HeldDevice {
     /// The claim's UID.
     pub claim: Arc<str>,
     pub key: Key,
@@ -129,7 +129,7 @@ impl Snapshot {
         &mut self,
         name: &Arc<str>,
         record: Option<&NodeRecord>,
-        held: &[Hold],
+        held: &[HeldDevice],
         reserved: &[&String],
     ) -> Changes {
         let Some(node) = self.allocator.fleet.node(name) else {
@@ -142,7 +142,7 @@ impl Snapshot {
             let models = models_of(node, offline.is_none(), &mut self.pods.accounts);
             self.pods.set_models(name, models);
         }
-        let parts = held.iter().filter_map(|Hold { claim, key, device, tenure }| {
+        let parts = held.iter().filter_map(|HeldDevice { claim, key, device, tenure }| {
             let gpu = node.gpu_of(device)?;
             let charge = match tenure {
                 Tenure::Own => charge_on(node, gpu, device.part, key.namespace(), &self.pods.accounts),

@@ -238,6 +238,7 @@ impl LeaderState {
         self.effects.extend(self.templates.create_missing(pending, &cluster.cache, now));
         let is_preempting = follow_attempt(&mut workload, pod, pending, cluster, now);
 
+        // The work so far is kept for the pod's next turn, unless the pod itself is decided in this one.
         let mut progress = self.unfinished.remove(pod.key());
         let mut budget = Budget::new(actions::TURN);
         let inputs = Inputs { leader: self.view(), pod, pending, is_preempting, now };

@@ -269,7 +269,8 @@ pub fn refused(
     };
     let signature = hash((full_signature(subject, cluster), &grounds));
     let own = workload.refusal.as_ref().filter(|refusal| is_still_good(refusal, signature, inputs, inputs.now));
-    // Another pod's refusal will do only if nothing at all has changed since.
+    // Another pod's refusal will do only if nothing at all has changed since. So it is judged as at the end of the time
+    // in which it would be good whatever had changed.
     let shared = inputs.leader.last_refusal;
     let shared = shared.filter(|refusal| is_still_good(refusal, signature, inputs, refusal.fresh_until));
     let refusal = match shared.or(own) {

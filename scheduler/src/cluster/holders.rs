@@ -14,7 +14,7 @@ use crate::admission::Reserved;
 use crate::cache::claims::Tenure;
 use crate::cache::nodes::{Holder, NodeRecord, Nodes};
 use crate::object::GpuKey;
-use crate::snapshot::Hold;
+use crate::snapshot::HeldDevice;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(16);
@@ -43,7 +43,7 @@ pub struct Holders {
 
 /// The GPUs of a node that need a holder: those with a part that kube-scheduler cannot see, and those that are
 /// reserved.
-pub fn needed(node: Option<&Node>, held: &[Hold], reservations: &[Reserved]) -> BTreeSet<String> {
+pub fn needed(node: Option<&Node>, held: &[HeldDevice], reservations: &[Reserved]) -> BTreeSet<String> {
     let is_partitionable = node.is_some_and(Node::partitionable);
     let devices = |tenure| held.iter().filter(move |hold| hold.tenure == tenure).map(|hold| &hold.device);
     let carved =

@@ -172,8 +172,11 @@ impl GangCommit<'_> {
         };
         let explanation = self.roster.ready.iter().find(is_refused).map(|pod| {
             let gang = self.roster.name();
-let pod = pod.key().name();
-            let message = format!("Gang {gang} cannot start, since the API server refuses a write for pod {pod}. Its events have the answer. Waiting helps only if that is mended.");
+            let pod = pod.key().name();
+            let message = format!(
+                "Gang {gang} cannot start, since the API server refuses a write for pod {pod}. Its events have the \
+                 answer. Waiting helps only if that is mended."
+            );
             Explanation::new(Obstacle::WriteRefused, message, false)
         });
         self.park(explanation.as_ref(), Changes::empty(), self.now + LOOK_AGAIN);
@@ -333,7 +336,7 @@ let pod = pod.key().name();
                 for other in Vec::from_iter(others.map(|(pod, _)| pod.clone())) {
                     self.leader.revoke_reservation(&other, self.now + RECONSIDER, self.cluster);
                 }
-                self.reserve(&assignments, |_seat| Some(Purpose::Starving));
+                self.reserve(&assignments, |_| Some(Purpose::Starving));
             }
             ReservationChange::End => {
                 self.end_reservations();

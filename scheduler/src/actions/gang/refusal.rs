@@ -156,6 +156,8 @@ impl Progress {
     }
 }
 
+/// Decides for a gang that has no room: it evicts others, has GPUs reserved, or waits and is told why.
+///
 /// `assignments` are those of the first members, as far as they have room.
 pub fn work_out(
     batch: &Batch,
@@ -188,13 +190,16 @@ pub fn work_out(
         None => ReservationChange::AsItIs,
     };
     let members = Vec::from_iter(batch.unplaced.iter().map(|member| &member.pod.version.uid));
+    // While these stay the same, the last answer can be reused and an unfinished search can go on.
     let signature = hash((members, batch.roster.started, &grounds));
     if let Some(refused) = state.refusal.clone().filter(|refused| is_still_good(refused, signature, inputs, now)) {
         return Ok(Step::Wait(Refusal { refused, placeholders: None, reservation_change, work }));
     }
     let progress = match &mut state.progress {
         Some(progress) if progress.signature == signature => progress,
-        stale => stale.insert(Box::new(Progress::start(signature, grounds, batch, assignments, cluster, budget)?)),
+        none_or_outdated => {
+            none_or_outdated.insert(Box::new(Progress::start(signature, grounds, batch, assignments, cluster, budget)?))
+        }
     };
     match progress.run(batch, cluster, inputs, budget)? {
         Some(room) if room.grounds == Grounds::Starving => {
@@ -203,6 +208,7 @@ pub fn work_out(
         Some(room) => return Ok(Step::Preempt(room)),
         None => {}
     }
+    // The search has ended, so what it keeps in place of its report is never read.
     let mut report = std::mem::replace(&mut progress.report, Report::new(gave_up()));
     report.expire_by(preempt_from.filter(|from| now < *from));
     if !own.is_empty() && !report.may_reserve {

@@ -179,6 +179,7 @@ impl Survey {
             .map_or(wanted, |footprint| (batch.gpus_of(&footprint.model) / footprint.gpus - 1e-6).ceil() as usize);
         let last = self.levels.len() - 1;
         // A domain must have the members that are on nodes already.
+        // For each level: `None` if they are in several domains, and `Some(None)` if their nodes lack the label.
         let taken = Vec::from_iter(self.levels.iter().map(|level| {
             batch.roster.gpu_nodes.iter().map(|node| level.value_on(node, cluster)).all_equal_value().ok()
         }));
@@ -232,6 +233,7 @@ impl Survey {
         if narrower.is_empty() && self.levels[domain.level] == Level::Cluster {
             return Vec::new();
         }
+        // Sorts preferred nodes first, and then those in roomier domains, the nodes of one domain side by side.
         let place_of = |node_room: &NodeRoom| {
             let within = narrower
                 .iter()
@@ -249,7 +251,8 @@ impl Survey {
         groups.map(|group| group.iter().map(|(_, node)| (*node).clone()).collect()).collect()
     }
 
-    /// `wasted` is how many members the failed trials have tried. After many, only the widest level is left.
+    /// `wasted` is how many members the failed trials have tried. After a few times the gang's size only the widest level is
+    /// left, and later none, so that thousands of narrow domains that just fail cannot keep the scheduler busy.
     pub fn next_area(&mut self, wasted: usize, members: usize, cluster: &mut Cluster) -> Option<Area> {
         if wasted > 16 * members + 4_096 {
             return None;

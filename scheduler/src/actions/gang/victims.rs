@@ -332,6 +332,8 @@ impl Trials<'_, '_, '_> {
     }
 
     /// Empties as few of the first nodes as make room, and then spares what it can. Returns whether any do.
+    ///
+    /// Each set of victims that it tries is remembered in `answers`, from which [`Trials::best`] chooses.
     fn empty_nodes(&mut self, order: &[Vec<usize>], hosts: &[&Host]) -> Result<bool, Unfinished> {
         let first = |count: usize| order[..count].iter().flatten().copied();
         // The count is doubled until the gang fits, and then narrowed down by bisection.
@@ -369,7 +371,6 @@ impl Trials<'_, '_, '_> {
                 }
             }
         }
-        // The answers are remembered, and `best` chooses among them.
         if self.taken_without(on_its_gpus)?.is_none() {
             self.taken_without(on_its_nodes)?;
         }
@@ -483,6 +484,7 @@ impl Search {
         for hosts in &domains {
             for highest in BTreeSet::from_iter(candidates.all.iter().map(|candidate| candidate.priority)) {
                 let mut order = in_order(hosts, highest, candidates);
+                // This bounds the work in a large domain, and leaves each member several nodes to try.
                 order.truncate(4 * batch.unplaced.len() + 64);
                 if trials.empty_nodes(&order, hosts)? {
                     break;

@@ -164,6 +164,7 @@ impl Candidates {
     /// The cheapest set among `eligible` that costs less than `to_beat`.
     fn among(&self, eligible: Set, mut to_beat: Option<Cost>, fits: Test) -> Result<Option<Set>, Unfinished> {
         let is_cheaper = |set: Set, to_beat: Option<Cost>| to_beat.is_none_or(|cost| self.cost(set) < cost);
+        // First a good answer: spare as many pods as can be spared, in each of several orders.
         let mut best = None;
         let mut in_every_set = eligible;
         for order in self.orders(eligible) {
@@ -174,12 +175,14 @@ impl Candidates {
                 to_beat = Some(self.cost(set));
             }
         }
+        // Then the pods that must go whoever else does.
         let mut unavoidable: Set = 0;
         for position in members(in_every_set) {
             if !fits(eligible & !(1 << position))? {
                 unavoidable |= 1 << position;
             }
         }
+        // Last, those together with sets of the others, as far as they could beat that answer.
         let sets = members(eligible & !unavoidable).powerset().map(|others| unavoidable | set_of(&others));
         let promising =
             sets.take(SETS_CONSIDERED).filter(|set| is_cheaper(*set, to_beat) && self.is_allowed(members(*set)));

@@ -35,6 +35,7 @@ fn arrival(pod: &Pod, tenant: Tenant) -> Option<Arrival> {
     let scheduled_at = scheduled.last_transition_time.as_ref()?.0.as_second();
     let created_at = pod.metadata.creation_timestamp.as_ref()?.0.as_second();
     Some(Arrival {
+        uid: pod.uid()?,
         tenant,
         scheduled_at: scheduled_at as f64,
         waited_seconds: (scheduled_at - created_at).max(0) as f64,
@@ -72,6 +73,21 @@ impl Node<'_> {
         })
     }
 
+    /// How much of what its owners hold of a GPU its guest has.
+    fn lent_part(&self, gpu: &Gpu) -> f64 {
+        let mut of_guest = 0.0;
+        let mut of_owners = 0.0;
+        for record in self.records.iter().filter(|record| !record.releasing) {
+            let size: f64 = record.held_on(&gpu.name).map(|device| gpu.size_of(device.id.part)).sum();
+            if record.is_guest() {
+                of_guest += size;
+            } else {
+                of_owners += size;
+            }
+        }
+        if of_guest < of_owners { of_guest / of_owners } else { 1.0 }
+    }
+
     /// A pod's own label comes before that of its namespace.
     fn labels(&self, pod: &Pod) -> Option<Labels> {
         let namespace = self.caches.as_ref()?.namespace(pod.metadata.namespace.as_ref()?)?;
@@ -99,21 +115,19 @@ impl Node<'_> {
             let pods = self.caches.as_ref().map(|caches| caches.pods_of(record)).unwrap_or_default();
             // A claim that pods share counts once, for the oldest of them.
             let oldest = pods.iter().map(Arc::as_ref).min_by_key(|pod| (pod.creation_timestamp(), pod.name_any()));
-            for device in &devices {
+            // A claim can have two equal shares of one GPU, so their names do not tell them apart.
+            for (position, device) in devices.iter().enumerate() {
                 let holding = Holding {
                     tenant: self.tenant(record, device, oldest),
                     gpus: self.gpus.get(&device.id.gpu).map(|gpu| gpu.size_of(device.id.part)),
                     state: self.state(record, device),
+                    lent_part: self.gpus.get(&device.id.gpu).map_or(1.0, |gpu| self.lent_part(gpu)),
                     is_state_stale: self.unread_gpus.contains(&device.id.gpu),
                 };
-                observation.holdings.insert(format!("{}/{}", record.uid, device.id), holding);
-            }
-            for pod in &record.pods {
-                observation.pods.entry(pod.uid.clone()).or_default();
+                observation.holdings.insert(format!("{}/{position}", record.uid), holding);
             }
             for pod in &pods {
-                let arrival = arrival(pod, self.tenant(record, first_device, Some(pod)));
-                observation.pods.insert(pod.uid().unwrap_or_default(), arrival);
+                observation.arrivals.extend(arrival(pod, self.tenant(record, first_device, Some(pod))));
             }
         }
         observation
@@ -141,8 +155,8 @@ mod tests {
         serde_json::from_value(json!({"gpu": gpu, "claim": claim, "role": role, "standing": standing})).unwrap()
     }
 
-    /// The states on a node whose one GPU answers or not.
-    fn states(records: &[Arc<Record>], loans: Vec<Participant>, gpu: &Gpu, answers: bool) -> Vec<Option<State>> {
+    /// The holdings on a node whose one GPU answers or not.
+    fn holdings(records: &[Arc<Record>], loans: Vec<Participant>, gpu: &Gpu, answers: bool) -> Vec<Holding> {
         let node = Node {
             records,
             gpus: [(gpu.name.clone(), gpu.clone())].into(),
@@ -153,7 +167,21 @@ mod tests {
             caches: None,
             label_keys: &[],
         };
-        node.observe(Timestamp::UNIX_EPOCH).holdings.into_values().map(|holding| holding.state).collect()
+        node.observe(Timestamp::UNIX_EPOCH).holdings.into_values().collect()
+    }
+
+    fn states(records: &[Arc<Record>], loans: Vec<Participant>, gpu: &Gpu, answers: bool) -> Vec<Option<State>> {
+        holdings(records, loans, gpu, answers).iter().map(|holding| holding.state).collect()
+    }
+
+    #[test]
+    fn an_owner_lends_as_much_as_its_guest_has() {
+        let gpu = h100_node("n", 1).gpus.remove(0);
+        let guest = device(&format!("{}-timeslice-10240-0-lent", gpu.name), false);
+        let holdings =
+            holdings(&[record('a', &[device(&gpu.name, false)]), record('b', &[guest])], Vec::new(), &gpu, true);
+        assert!(holdings[0].lent_part < 0.2);
+        assert_eq!(Some(holdings[0].lent_part), holdings[1].gpus);
     }
 
     #[test]
@@ -168,6 +196,13 @@ mod tests {
         assert_eq!(with(Standing::Suspended, Standing::Running), [Some(State::Lent), Some(State::Guest)]);
         assert_eq!(with(Standing::Suspended, Standing::Waiting), [Some(State::Idle), None]);
         assert_eq!(with(Standing::Running, Standing::Suspended), [Some(State::Idle), None]);
+    }
+
+    #[test]
+    fn equal_shares_of_one_claim_both_count() {
+        let gpu = h100_node("n", 1).gpus.remove(0);
+        let share = device(&format!("{}-mps-10240-0", gpu.name), false);
+        assert_eq!(states(&[record('a', &[share.clone(), share])], Vec::new(), &gpu, true).len(), 2);
     }
 
     #[test]

@@ -1,18 +1,20 @@
 //! The running totals of who has held this node's GPUs. Nothing here does I/O or reads a clock.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tessera_api::accounting::{State, TOO_MANY_VALUES};
 
 /// Over a shorter pause, such as a restart of the plugin, each pod is taken to have gone on as it was.
 const LONGEST_BRIDGED_SECONDS: f64 = 120.0;
+/// A longer one than this is a gap in the data, or a step of the clock, and is not counted.
+const LONGEST_COUNTED_SECONDS: f64 = 3600.0;
 /// A counter that has stopped growing is served for this long, so that it outlasts an outage of Prometheus.
 const COUNTER_LIFE_SECONDS: f64 = 3600.0;
 const LONGEST_WAIT_LIFE_SECONDS: f64 = 180.0;
 /// A pod that got its node longer ago was there before the counting began, so its wait is not counted now.
 const NEW_POD_SECONDS: f64 = 600.0;
-/// Past this many totals, further values of labels are counted together.
+/// Past this many totals, new values of a label are counted together. Past twice as many, all values are.
 const MOST_TOTALS: usize = 1000;
 
 /// The values of the recorded labels, by their names in the metrics.
@@ -52,6 +54,8 @@ pub struct Holding {
     pub gpus: Option<f64>,
     /// `None` for a guest that is without its GPU.
     pub state: Option<State>,
+    /// While it is lent, how much of it the guest has. The rest is idle.
+    pub lent_part: f64,
     /// Whether the state is only a guess, since the plugin has just started.
     #[serde(skip)]
     pub is_state_stale: bool,
@@ -59,6 +63,7 @@ pub struct Holding {
 
 /// A pod that has got its GPUs.
 pub struct Arrival {
+    pub uid: String,
     pub tenant: Tenant,
     pub scheduled_at: f64,
     pub waited_seconds: f64,
@@ -69,10 +74,9 @@ pub struct Arrival {
 pub struct Observation {
     /// In seconds since 1970, as all times here.
     pub at: f64,
-    /// By claim UID and device.
+    /// By claim UID and the device's position.
     pub holdings: BTreeMap<String, Holding>,
-    /// By pod UID. `None` if the pod has not been seen.
-    pub pods: BTreeMap<String, Option<Arrival>>,
+    pub arrivals: Vec<Arrival>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -82,8 +86,8 @@ pub struct Totals {
     /// The time and the holdings of the last observation.
     at: f64,
     holdings: BTreeMap<String, Holding>,
-    /// The UIDs of the present pods whose waits have been dealt with.
-    counted_pods: BTreeSet<String>,
+    /// By UID, when each new pod whose wait has been counted got its node.
+    counted_pods: BTreeMap<String, f64>,
 }
 
 impl Total {
@@ -114,8 +118,11 @@ impl Totals {
     fn total(&mut self, tenant: &Tenant, measure: Measure, since: f64) -> &mut Total {
         let mut tenant = tenant.clone();
         if self.totals.len() >= MOST_TOTALS && self.position(&tenant, measure).is_none() {
-            for value in tenant.labels.values_mut() {
-                *value = TOO_MANY_VALUES.into();
+            for (label, value) in &mut tenant.labels {
+                let is_known = self.totals.iter().any(|total| total.tenant.labels.get(label) == Some(value));
+                if !is_known || self.totals.len() >= 2 * MOST_TOTALS {
+                    *value = TOO_MANY_VALUES.into();
+                }
             }
         }
         let position = match self.position(&tenant, measure) {
@@ -139,15 +146,21 @@ impl Totals {
     /// Counts the time since the last observation for what was held then.
     fn count_time(&mut self, now: f64) {
         let seconds = (now - self.at).max(0.0);
+        if seconds > LONGEST_COUNTED_SECONDS {
+            return;
+        }
         for holding in self.holdings.clone().into_values() {
             let (Some(gpus), Some(state)) = (holding.gpus, holding.state) else { continue };
-            let state = match state {
-                _ if seconds <= LONGEST_BRIDGED_SECONDS => state,
+            let parts = match state {
                 // Its owner's time is counted, and nobody can say for how long the guest ran.
-                State::Guest => continue,
-                _ => State::Unmeasured,
+                State::Guest if seconds > LONGEST_BRIDGED_SECONDS => Vec::new(),
+                _ if seconds > LONGEST_BRIDGED_SECONDS => vec![(State::Unmeasured, 1.0)],
+                State::Lent => vec![(State::Lent, holding.lent_part), (State::Idle, 1.0 - holding.lent_part)],
+                _ => vec![(state, 1.0)],
             };
-            self.add(&holding.tenant, Measure::GpuSeconds(state), gpus * seconds, now);
+            for (state, part) in parts.into_iter().filter(|(_, part)| *part > 0.0) {
+                self.add(&holding.tenant, Measure::GpuSeconds(state), part * gpus * seconds, now);
+            }
         }
     }
 
@@ -162,7 +175,7 @@ impl Totals {
     }
 
     pub fn observe(&mut self, observation: Observation) {
-        let Observation { at: now, mut holdings, pods } = observation;
+        let Observation { at: now, mut holdings, arrivals } = observation;
         self.count_time(now);
         self.at = now;
         self.totals.retain(|total| !total.has_expired(now));
@@ -173,6 +186,7 @@ impl Totals {
             holding.gpus = holding.gpus.or(before.gpus);
             if holding.is_state_stale {
                 holding.state = before.state;
+                holding.lent_part = before.lent_part;
             }
             if holding.tenant.labels.is_empty() {
                 holding.tenant.labels = before.tenant.labels;
@@ -180,12 +194,12 @@ impl Totals {
         }
         self.holdings = holdings;
 
-        self.counted_pods.retain(|uid| pods.contains_key(uid));
-        for (uid, arrival) in pods {
-            let Some(arrival) = arrival else { continue };
-            let is_first_sight = self.counted_pods.insert(uid);
-            if is_first_sight && now - arrival.scheduled_at <= NEW_POD_SECONDS {
+        let is_new = |scheduled_at: f64| now - scheduled_at <= NEW_POD_SECONDS;
+        self.counted_pods.retain(|_, scheduled_at| is_new(*scheduled_at));
+        for arrival in arrivals {
+            if is_new(arrival.scheduled_at) && !self.counted_pods.contains_key(&arrival.uid) {
                 self.count_wait(&arrival, now);
+                self.counted_pods.insert(arrival.uid, arrival.scheduled_at);
             }
         }
     }
@@ -202,7 +216,9 @@ mod tests {
     }
 
     fn holding(second: u32, tenant: Tenant, gpus: Option<f64>, state: State) -> Observation {
-        let holdings = [("claim".into(), Holding { tenant, gpus, state: Some(state), is_state_stale: false })].into();
+        let holdings =
+            [("claim".into(), Holding { tenant, gpus, state: Some(state), lent_part: 0.25, is_state_stale: false })]
+                .into();
         Observation { holdings, ..nothing(second) }
     }
 
@@ -240,6 +256,13 @@ mod tests {
         let totals = after([half(0, State::Busy), half(1000, State::Busy)]);
         assert_eq!(values(&totals), [(Measure::GpuSeconds(State::Unmeasured), 500.0)]);
         assert!(after([half(0, State::Guest), nothing(1000)]).is_empty());
+        assert!(after([half(0, State::Busy), nothing(4000)]).is_empty());
+    }
+
+    #[test]
+    fn what_a_guest_leaves_of_a_lent_device_is_idle() {
+        let expected = [(Measure::GpuSeconds(State::Lent), 1.0), (Measure::GpuSeconds(State::Idle), 3.0)];
+        assert_eq!(values(&after([half(0, State::Lent), nothing(8)])), expected);
     }
 
     #[test]
@@ -270,30 +293,32 @@ mod tests {
     #[test]
     fn each_new_pod_has_its_wait_counted_once() {
         let pods = |second| {
-            let arrival =
-                |age, waited_seconds| Some(Arrival { tenant: tenant("a"), scheduled_at: START - age, waited_seconds });
-            let pods = [
-                ("slow", arrival(1.0, 30.0)),
-                ("quick", arrival(1.0, 2.0)),
-                ("old", arrival(9000.0, 99.0)),
-                ("unseen", None),
-            ];
-            Observation { pods: pods.map(|(uid, arrival)| (uid.into(), arrival)).into(), ..nothing(second) }
+            let arrival = |(uid, age, waited_seconds): (&str, f64, f64)| Arrival {
+                uid: uid.into(),
+                tenant: tenant("a"),
+                scheduled_at: START - age,
+                waited_seconds,
+            };
+            let arrivals = [("slow", 1.0, 30.0), ("quick", 1.0, 2.0), ("old", 9000.0, 99.0)].map(arrival).into();
+            Observation { arrivals, ..nothing(second) }
         };
         let counters = [(Measure::Pods, 2.0), (Measure::WaitSeconds, 32.0)];
         assert_eq!(
             values(&after([pods(0), pods(1)])),
             [&counters[..], &[(Measure::LongestWaitSeconds, 30.0)]].concat()
         );
-        assert_eq!(values(&after([pods(0), pods(300)])), counters);
+        assert_eq!(values(&after([pods(0), nothing(1), pods(300)])), counters);
     }
 
     #[test]
     fn ever_new_values_of_a_label_make_no_more_series_and_lose_no_time() {
         let mut totals = Totals::default();
         for second in 0..=2000 {
-            totals.observe(holding(second, tenant(&second.to_string()), Some(1.0), State::Busy));
+            let mut tenant = tenant("a");
+            tenant.labels.insert("label_app".into(), second.to_string());
+            totals.observe(holding(second, tenant, Some(1.0), State::Busy));
         }
+        assert!(totals.all().iter().all(|total| total.tenant.labels["label_team"] == "a"));
         assert_eq!(totals.all().len(), MOST_TOTALS + 1);
         assert_eq!(totals.all().iter().map(|total| total.value).sum::<f64>(), 2000.0);
     }

@@ -70,8 +70,11 @@ pub async fn renew(plugin: Arc<Plugin>, node: impl Fn() -> Option<OwnerReference
 pub async fn stop(plugin: &Plugin) {
     let (api, name) = lease(plugin);
     let patch = Patch::Merge(serde_json::json!({"spec": {"renewTime": null}}));
-    let written = async { anyhow::Ok(timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await??) };
-    if let Err(error) = written.await {
-        tracing::warn!("ending the heartbeat, which will expire instead: {error:#}");
+    match timeout(RETRY, api.patch(&name, &PatchParams::default(), &patch)).await {
+        Ok(Ok(_)) => {}
+        // A node without GPUs has none.
+        Ok(Err(kube::Error::Api(status))) if status.is_not_found() => {}
+        Ok(Err(error)) => tracing::warn!("ending the heartbeat, which will expire instead: {error}"),
+        Err(late) => tracing::warn!("ending the heartbeat, which will expire instead: {late}"),
     }
 }

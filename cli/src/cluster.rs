@@ -67,6 +67,11 @@ impl Connection {
         }
     }
 
+    /// How long to wait for one answer, which is `usual` unless `--request-timeout` says so. `None` is for ever.
+    pub fn read_timeout(&self, usual: Duration) -> Option<Duration> {
+        Some(self.request_timeout.unwrap_or(usual)).filter(|timeout| !timeout.is_zero())
+    }
+
     pub async fn open(&self) -> anyhow::Result<Cluster> {
         self.open_with_patience(Duration::from_secs(60)).await
     }
@@ -88,8 +93,7 @@ impl Connection {
         // The client would retry an eviction that a disruption budget refuses, silently and for minutes.
         config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
-        let read_timeout = self.request_timeout.unwrap_or(patience);
-        config.read_timeout = if read_timeout.is_zero() { None } else { Some(read_timeout) };
+        config.read_timeout = self.read_timeout(patience);
         Ok(Cluster {
             namespace: checked("--namespace", self.namespace.as_ref().unwrap_or(&config.default_namespace))?.into(),
             named_namespace: self.namespace.is_some() && !self.all_namespaces,

@@ -14,12 +14,11 @@ use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::ListParams;
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
-use tessera_api::device_id::slug;
 use tessera_api::gpunode::{Gpu, GpuNode};
 
 use self::wanted::{Completion, Wanted};
 use crate::cluster::{Cluster, Connection, list};
-use crate::output::print;
+use crate::output::{hyphenated, print};
 
 pub const COMMAND: &str = "__complete";
 /// The last line of an answer tells kubectl's script what else to do.
@@ -44,17 +43,27 @@ pub struct Arguments {
     shell: Target,
 }
 
-pub fn script(arguments: &Arguments) -> anyhow::Result<()> {
-    let shell = match arguments.shell {
-        Target::Kubectl => return print(&format!("#!/bin/sh\nexec kubectl-gpu {COMMAND} -- \"$@\"\n")),
-        Target::Bash => Shell::Bash,
-        Target::Zsh => Shell::Zsh,
-        Target::Fish => Shell::Fish,
-        Target::Powershell => Shell::PowerShell,
-    };
+fn generated(shell: Shell, program: &str) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut crate::Arguments::command(), "kubectl-gpu", &mut script);
-    print(&String::from_utf8_lossy(&script))
+    clap_complete::generate(shell, &mut crate::Arguments::command(), program, &mut script);
+    String::from_utf8_lossy(&script).into()
+}
+
+/// clap's script for bash knows no subcommand of a program that has a hyphen in its name, so it is made for another name.
+fn for_bash() -> String {
+    generated(Shell::Bash, "kubectl_gpu")
+        .replace(" kubectl_gpu\n", " kubectl-gpu\n")
+        .replace(&format!(" {COMMAND}"), "")
+}
+
+pub fn script(arguments: &Arguments) -> anyhow::Result<()> {
+    print(&match arguments.shell {
+        Target::Kubectl => format!("#!/bin/sh\nexec kubectl-gpu {COMMAND} -- \"$@\"\n"),
+        Target::Bash => for_bash(),
+        Target::Zsh => generated(Shell::Zsh, "kubectl-gpu"),
+        Target::Fish => generated(Shell::Fish, "kubectl-gpu"),
+        Target::Powershell => generated(Shell::PowerShell, "kubectl-gpu"),
+    })
 }
 
 /// The cluster that the flags name which have been typed so far.
@@ -101,7 +110,7 @@ async fn look_up(wanted: &Wanted, typed: &[String]) -> anyhow::Result<Vec<String
         }
         Wanted::Models => {
             let gpus = gpus(&cluster().await?, None).await?;
-            Ok(gpus.iter().map(|gpu| slug(&gpu.product_name)).collect::<BTreeSet<_>>().into_iter().collect())
+            Ok(gpus.iter().map(|gpu| hyphenated(&gpu.product_name)).collect::<BTreeSet<_>>().into_iter().collect())
         }
     }
 }
@@ -126,4 +135,22 @@ pub async fn candidates(words: &[String]) -> anyhow::Result<()> {
     };
     lines.push(directive.into());
     print(&(lines.join("\n") + "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bash_completes_the_flags_of_a_command() {
+        let press_tab = r#"
+            function=$(complete -p kubectl-gpu | sed 's/.* -F //; s/ .*//')
+            COMP_WORDS=(kubectl-gpu usage --sin) COMP_CWORD=2
+            "$function" kubectl-gpu --sin usage
+            echo "${COMPREPLY[@]}""#;
+        let script = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&script, for_bash() + press_tab).unwrap();
+        let output = std::process::Command::new("bash").arg(script.path()).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), "--since\n", "{output:?}");
+    }
 }

@@ -54,13 +54,20 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
+static WARNINGS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
 /// Prints a warning, but only once, however often `--watch` comes across it.
 pub fn warn(text: &str) {
-    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let is_new = PRINTED.lock().unwrap_or_else(PoisonError::into_inner).insert(text.into());
+    let line = format!("warning: {}\n", plain(text));
+    let is_new = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).insert(line.clone());
     if is_new {
-        eprintln!("warning: {}", plain(text));
+        eprint!("{line}");
     }
+}
+
+/// All that [`warn`] has printed.
+pub fn warnings() -> String {
+    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).iter().map(String::as_str).collect()
 }
 
 pub fn paint(style: Style, text: impl std::fmt::Display) -> String {
@@ -106,6 +113,13 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         text += "\n";
     }
     text
+}
+
+/// The words of a model's name in lower case, joined by hyphens.
+pub fn hyphenated(name: &str) -> String {
+    let words: Vec<&str> =
+        name.split(|character: char| !character.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    words.join("-").to_lowercase()
 }
 
 /// Such as `3 pods` or `1 pod`.

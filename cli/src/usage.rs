@@ -55,7 +55,7 @@ pub struct Arguments {
     /// What each row stands for: namespace, budget, model or label:KEY
     #[arg(long, value_name = "GROUP", default_value = "namespace")]
     by: Grouping,
-    /// The price of one GPU hour: 2.50 for every model, or h100=3.20 for those with that in their name. May be repeated
+    /// The price of one GPU hour: 2.50 for every model, or h100=3.20 for those with that word in their name. May be repeated
     #[arg(long = "price", value_name = "[MODEL=]AMOUNT")]
     prices: Vec<Price>,
     /// What the prices are in, such as USD
@@ -104,11 +104,14 @@ pub async fn run(connection: &Connection, arguments: &Arguments) -> anyhow::Resu
     let prometheus = arguments.prometheus.connect(connection).await?;
     let queries = Queries::new(&arguments.matchers, arguments.by.label_key(), window);
     let periods = read::periods(&prometheus, &queries, window).await?;
+    let mut source = prometheus.name();
+    for matcher in &arguments.matchers {
+        source += &format!(", where {matcher}");
+    }
     ensure!(
-        periods.iter().any(read::PeriodData::has_data),
-        "{} has nothing from Tessera's plugins for {window}. Have it scrape them, as docs/metrics.md describes. Plugins \
-         count from version 0.2.0 on",
-        prometheus.name()
+        periods.iter().any(read::PeriodData::has_nodes),
+        "there is nothing from Tessera's plugins for {window} in {source}. Have it scrape them, as docs/metrics.md describes. \
+         Plugins count from version 0.2.0 on"
     );
 
     let mut labels = NamespaceLabels::new();
@@ -116,13 +119,14 @@ pub async fn run(connection: &Connection, arguments: &Arguments) -> anyhow::Resu
     if let Some(key) = arguments.by.label_key()
         && periods.iter().any(read::PeriodData::lacks_label)
     {
-        match namespace_labels(connection, key).await.context("the namespaces' labels could not be read") {
+        match namespace_labels(connection, key).await.context("The namespaces' labels could not be read") {
             Ok(read) => labels = read,
             Err(error) => warnings.push(format!("{error:#}")),
         }
     }
     let question = Question {
         window,
+        source: &source,
         grouping: &arguments.by,
         namespace,
         namespace_labels: &labels,
@@ -132,6 +136,6 @@ pub async fn run(connection: &Connection, arguments: &Arguments) -> anyhow::Resu
     let mut report = Report::of(&question, &periods);
     warnings.sort();
     warnings.dedup();
-    report.notes.extend(warnings.into_iter().map(|warning| format!("Warning: {warning}.")));
+    report.notes.extend(warnings.into_iter().map(|warning| format!("{warning}.")));
     show(&report, arguments.format)
 }

@@ -5,32 +5,28 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::output::{Format, plain};
+use crate::output::{Format, plain, warnings};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The pause is this many times as long as a reading took, so that a large cluster is not read all the time.
 const PAUSE_FACTOR: u32 = 10;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-/// What stands before each status.
-fn heading(format: Format, is_terminal: bool, now: Timestamp) -> String {
-    let time = now.strftime("%H:%M:%S UTC");
-    match format {
-        Format::Json => String::new(),
-        Format::Yaml => "---\n".into(),
-        Format::Text | Format::Wide if is_terminal => format!("Last changed at {time}. Press Ctrl-C to stop.\n\n"),
-        Format::Text | Format::Wide => format!("--- {time}\n"),
-    }
-}
-
 fn show(format: Format, status: &str) -> std::io::Result<()> {
-    let is_terminal = std::io::stdout().is_terminal();
-    if is_terminal && matches!(format, Format::Text | Format::Wide) {
-        // Past the stream that takes colours out, since this is needed with NO_COLOR too.
-        write!(std::io::stdout(), "{CLEAR_SCREEN}")?;
-    }
+    let time = Timestamp::now().strftime("%H:%M:%S UTC");
+    let text = match format {
+        Format::Json => status.into(),
+        Format::Yaml => format!("---\n{status}"),
+        Format::Text | Format::Wide if std::io::stdout().is_terminal() => {
+            // Past the stream that takes colours out, since this is needed with NO_COLOR too.
+            write!(std::io::stdout(), "{CLEAR_SCREEN}")?;
+            format!("{status}\n{}Last changed at {time}. Press Ctrl-C to stop.\n", warnings())
+        }
+        Format::Text | Format::Wide => format!("--- {time}\n{status}"),
+    };
     let mut out = anstream::stdout();
-    write!(out, "{}{status}", heading(format, is_terminal, Timestamp::now()))?;
+    out.write_all(text.as_bytes())?;
     out.flush()
 }
 
@@ -55,6 +51,6 @@ pub async fn run(format: Format, read: impl AsyncFn() -> anyhow::Result<String>)
             }
         }
         shown = Some(reading);
-        tokio::time::sleep(SHORTEST_PAUSE.max(began.elapsed() * PAUSE_FACTOR)).await;
+        tokio::time::sleep((began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
     }
 }

@@ -43,10 +43,38 @@ pub fn title(report: &Report) -> String {
     format!("GPU hours{scope} by {}", report.by)
 }
 
+/// Sentences on the cluster's capacity and on the prices.
+pub fn context(report: &Report) -> Vec<String> {
+    let mut sentences = Vec::new();
+    if let Some(capacity) = report.capacity_hours {
+        let percent = (100.0 * report.total.allocated_hours / capacity).min(100.0);
+        sentences.push(format!(
+            "The cluster had {} GPU hours, of which {percent:.0}% were allocated.",
+            number(capacity, capacity)
+        ));
+    }
+    if !report.prices.is_empty() {
+        let currency = report.currency.as_ref().map(|currency| format!(", in {currency}")).unwrap_or_default();
+        let prices: Vec<String> = report.prices.iter().map(|(model, price)| format!("{price} for {model}")).collect();
+        sentences.push(format!("Prices of a GPU hour{currency}: {}.", prices.join("; ")));
+    }
+    sentences
+}
+
+pub fn nothing_held(report: &Report) -> &'static str {
+    match report.namespace {
+        Some(_) => "No pod of that namespace held a GPU in the time that has data. Is its name right?",
+        None => "No pod held a GPU in the time that has data.",
+    }
+}
+
 /// What the gaps mean for the figures, if there are any.
 pub fn coverage(report: &Report) -> Option<String> {
     if report.gaps.is_empty() {
         return None;
+    }
+    if report.coverage_percent == 100.0 {
+        return Some("Prometheus lacks data from the controller at times, so the borrowed hours may be too low".into());
     }
     Some(format!(
         "Prometheus has data for {}% of the nodes' time. What was used in the gaps may be missing from the figures",

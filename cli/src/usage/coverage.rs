@@ -37,9 +37,14 @@ pub struct Gap {
 }
 
 impl Slot {
+    /// Whether there was no node to scrape, as when an autoscaler has removed the last.
+    pub fn is_of_empty_cluster(&self) -> bool {
+        self.has_controller && self.scraped_nodes + self.missing_nodes == 0
+    }
+
     fn gaps(&self) -> Vec<Gap> {
         let gap = |missing, nodes| Gap { time: self.time, missing, nodes };
-        if self.scraped_nodes == 0 {
+        if self.scraped_nodes == 0 && !self.is_of_empty_cluster() {
             return vec![gap(Missing::AllNodes, None)];
         }
         let mut gaps = Vec::new();
@@ -53,8 +58,23 @@ impl Slot {
     }
 
     fn covered_seconds(&self) -> f64 {
+        if self.is_of_empty_cluster() {
+            return self.time.seconds() as f64;
+        }
         let nodes = (self.scraped_nodes + self.missing_nodes).max(1);
         self.time.seconds() as f64 * f64::from(self.scraped_nodes) / f64::from(nodes)
+    }
+}
+
+/// Only the controller says which nodes there are. Without it, there are taken to be as many as it last knew.
+pub fn estimate_missing_nodes<'a>(slots: impl Iterator<Item = &'a mut Slot>) {
+    let mut nodes = 0;
+    for slot in slots {
+        if slot.has_controller {
+            nodes = slot.scraped_nodes + slot.missing_nodes;
+        } else {
+            slot.missing_nodes = nodes.saturating_sub(slot.scraped_nodes);
+        }
     }
 }
 
@@ -125,6 +145,17 @@ mod tests {
         ];
         assert_eq!(texts, expected);
         assert_eq!(percent(&slots), 42.8);
+    }
+
+    #[test]
+    fn a_node_is_missed_without_the_controller_and_an_empty_cluster_has_no_gap() {
+        let mut slots = slots(&[4, 4, 4, 4, 4, 2, 0]);
+        slots[5].missing_nodes = 0;
+        slots[6].missing_nodes = 0;
+        estimate_missing_nodes(slots.iter_mut());
+        let kinds: Vec<_> = gaps(&slots).iter().map(|gap| (gap.missing, gap.nodes)).collect();
+        assert_eq!(kinds, [(Missing::SomeNodes, Some(2)), (Missing::Controller, None)]);
+        assert_eq!(percent(&slots), 92.8);
     }
 
     #[test]

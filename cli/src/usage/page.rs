@@ -1,14 +1,22 @@
 //! A report as one HTML page. It has no script and loads nothing, and `maud` escapes all text in it.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use tessera_api::accounting::{NO_VALUE, TOO_MANY_VALUES};
 
 use super::columns::{self, NOT_KNOWN, money, number};
-use super::report::{Figures, Period, Report};
+use super::report::{Figures, Period, Report, UNKNOWN};
 use super::window::{DAY, HOUR, formatted};
 
 const STYLE: &str = include_str!("page.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 const ROWS_CHARTED: usize = 12;
+/// A large cluster always lacks some node, so smaller gaps are listed but not drawn.
+const HATCHED_BELOW_PERCENT: f64 = 99.0;
+const SPECIAL_ROWS: [(&str, &str); 3] = [
+    (NO_VALUE, "What is in no budget, or lacks the label."),
+    (TOO_MANY_VALUES, "What ran on a node that had seen too many values of the label to keep them apart."),
+    (UNKNOWN, "What the data does not assign."),
+];
 
 /// One colour of a bar.
 struct Segment {
@@ -69,7 +77,7 @@ fn headline(report: &Report) -> Markup {
     html! {
         dl.headline {
             div { dt { "GPU hours allocated" } dd { (hours(total.allocated_hours)) } }
-            div { dt { "Used" } dd { (total.busy_percent.map_or(NOT_KNOWN.into(), |percent| format!("{percent:.0}%"))) } }
+            div { dt { "Of those, used" } dd { (total.busy_percent.map_or(NOT_KNOWN.into(), |percent| format!("{percent:.0}%"))) } }
             div { dt { "GPU hours idle" } dd { (hours(total.idle_hours)) } }
             div { dt { "Of those, lent" } dd { (hours(total.lent_hours)) } }
             @if let (Some(cost), Some(idle_cost)) = (total.cost, total.idle_cost) {
@@ -86,7 +94,7 @@ fn period_bar(period: &Period, most: f64) -> Markup {
         None => "No data".into(),
     };
     html! {
-        div.period.gap[period.coverage_percent < 100.0] title=(format!("{}. {what}", period.time)) {
+        div.period.gap[period.coverage_percent < HATCHED_BELOW_PERCENT] title=(format!("{}. {what}", period.time)) {
             @if let Some(total) = &period.total {
                 (bar(&allocated_segments(total), "height", most))
             }
@@ -112,7 +120,7 @@ fn over_time(report: &Report) -> Markup {
     let marked = [periods.first(), periods.get(periods.len() / 2), periods.last()];
     html! {
         h2 { (heading) }
-        (legend(&allocated_segments(&report.total), periods.iter().any(|period| period.coverage_percent < 100.0)))
+        (legend(&allocated_segments(&report.total), periods.iter().any(|period| period.coverage_percent < HATCHED_BELOW_PERCENT)))
         div.chart role="img" aria-label=(heading) {
             div.scale { span { (number(most, most)) } span { (number(most / 2.0, most)) } span { "0" } }
             div.periods { @for period in periods { (period_bar(period, most)) } }
@@ -159,6 +167,9 @@ fn table(report: &Report) -> Markup {
         }
         dl.terms {
             @for column in &columns { dt { (column.title) } dd { (column.meaning) } }
+            @for (name, meaning) in SPECIAL_ROWS {
+                @if report.rows.iter().any(|row| row.name == name) { dt { (name) } dd { (meaning) } }
+            }
             dt { (NOT_KNOWN) } dd { "Not known." }
         }
     }
@@ -178,6 +189,7 @@ fn warnings(report: &Report) -> Markup {
 
 pub fn html(report: &Report) -> String {
     let title = columns::title(report);
+    let context = columns::context(report);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -193,13 +205,15 @@ pub fn html(report: &Report) -> String {
                 p.window { (report.window.to_string()) }
                 (warnings(report))
                 (headline(report))
+                @if !context.is_empty() { p { (context.join(" ")) } }
                 (over_time(report))
                 @if report.rows.is_empty() {
-                    p { "No pod held a GPU in the time that has data." }
+                    p { (columns::nothing_held(report)) }
                 } @else {
                     (by_row(report))
                     (table(report))
                 }
+                p.window { "Made by kubectl gpu usage, from " (report.source) "." }
             }
         }
     };
@@ -219,7 +233,7 @@ mod tests {
         report.notes.push(markup.into());
         let page = html(&report);
         assert!(!page.contains("<script") && !page.contains("://"), "{page}");
-        assert_eq!(page.matches("&quot;&gt;&lt;script&gt;alert(1)").count(), 4);
+        assert_eq!(page.matches("&quot;&gt;&lt;script&gt;alert(1)").count(), 5);
         assert!(
             page.contains(r#"class="period gap" title="1970-01-02 00:00 to 1970-01-03 00:00 UTC. No data"></div>"#),
             "{page}"

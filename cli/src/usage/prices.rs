@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use anyhow::ensure;
-use tessera_api::models::Models;
+
+use crate::output::hyphenated;
 
 const HIGHEST: f64 = 1e9;
 
@@ -12,37 +13,32 @@ const HIGHEST: f64 = 1e9;
 pub struct Price {
     /// As it was written.
     pub text: String,
-    /// `None` for every model that has no price of its own.
-    models: Option<Models>,
-    /// How many characters name the models. Where two prices match, the one with more counts.
-    precision: usize,
-    per_hour: f64,
+    /// Words of a model's name, joined by hyphens. Empty for every model that has no price of its own.
+    words: String,
+    pub per_hour: f64,
 }
 
 impl FromStr for Price {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Price, String> {
-        let (models, amount) = match text.rsplit_once('=') {
-            Some((models, amount)) => (Some(models), amount),
-            None => (None, text),
-        };
-        if models.is_some_and(|models| models.contains(['=', ','])) {
+        let (model, amount) = text.rsplit_once('=').unwrap_or(("", text));
+        if model.contains(['=', ',']) {
             return Err("give each model a --price of its own".into());
         }
+        if text.contains('=') && hyphenated(model).is_empty() {
+            return Err("name a model before the =, as in h100=3.20".into());
+        }
         let per_hour = amount.trim().parse().ok().filter(|amount| (0.0..=HIGHEST).contains(amount));
-        Ok(Price {
-            text: text.into(),
-            models: models.map(Models::parse).transpose()?,
-            precision: models.map_or(0, |models| models.trim().len()),
-            per_hour: per_hour.ok_or("use a number with a point and no currency, as in 2.50 or h100=3.20")?,
-        })
+        let per_hour = per_hour.ok_or("use a number with a point and no currency, as in 2.50 or h100=3.20")?;
+        Ok(Price { text: text.into(), words: hyphenated(model), per_hour })
     }
 }
 
 impl Price {
+    /// Only whole words count, so that `l4` is not the price of an L40S.
     fn is_for(&self, model: &str) -> bool {
-        self.models.as_ref().is_none_or(|models| models.matches(model))
+        self.words.is_empty() || format!("-{}-", hyphenated(model)).contains(&format!("-{}-", self.words))
     }
 }
 
@@ -53,7 +49,7 @@ impl<'a> Prices<'a> {
         for (position, price) in prices.iter().enumerate() {
             for earlier in &prices[..position] {
                 ensure!(
-                    earlier.models != price.models,
+                    earlier.words != price.words,
                     "--price: {} and {} are for the same GPUs; keep one",
                     earlier.text,
                     price.text
@@ -67,20 +63,17 @@ impl<'a> Prices<'a> {
         !self.0.is_empty()
     }
 
-    pub fn per_hour(&self, model: &str) -> Option<f64> {
-        self.0
-            .iter()
-            .filter(|price| price.is_for(model))
-            .max_by_key(|price| price.precision)
-            .map(|price| price.per_hour)
+    /// Of those that match, the one with the longest name.
+    pub fn of_model(&self, model: &str) -> Option<&'a Price> {
+        self.0.iter().filter(|price| price.is_for(model)).max_by_key(|price| price.words.len())
     }
 
-    /// The prices that name none of these models.
+    /// The prices for named models that none of these models gets.
     pub fn unused(&self, models: &[&str]) -> Vec<&'a Price> {
-        self.0
-            .iter()
-            .filter(|price| price.models.is_some() && !models.iter().any(|model| price.is_for(model)))
-            .collect()
+        let is_used = |price: &Price| {
+            models.iter().filter_map(|model| self.of_model(model)).any(|used| used.words == price.words)
+        };
+        self.0.iter().filter(|price| !price.words.is_empty() && !is_used(price)).collect()
     }
 }
 
@@ -93,12 +86,14 @@ mod tests {
     }
 
     #[test]
-    fn the_most_precise_price_counts() {
-        let given = parsed(&["H100 NVL=4", "h100=3", "1.5", "t4=0"]);
+    fn the_longest_name_of_whole_words_counts() {
+        let given = parsed(&["H100 NVL=4", "h100=3", "1.5", "l4=0", "a100=2"]);
         let prices = Prices::of(&given).unwrap();
-        let per_hour =
-            ["NVIDIA H100 NVL", "NVIDIA H100 80GB HBM3", "NVIDIA L4", "Tesla T4"].map(|model| prices.per_hour(model));
-        assert_eq!(per_hour, [Some(4.0), Some(3.0), Some(1.5), Some(0.0)]);
+        let models = ["NVIDIA H100 NVL", "NVIDIA H100 80GB HBM3", "NVIDIA L40S", "NVIDIA L4", "NVIDIA A100-SXM4-80GB"];
+        assert_eq!(models.map(|model| prices.of_model(model).unwrap().per_hour), [4.0, 3.0, 1.5, 0.0, 2.0]);
+        let unused: Vec<&str> =
+            prices.unused(&["NVIDIA H100 NVL", "NVIDIA L4"]).iter().map(|price| price.text.as_str()).collect();
+        assert_eq!(unused, ["h100=3", "a100=2"]);
     }
 
     #[test]

@@ -18,6 +18,7 @@ use crate::cluster::Connection;
 
 /// Prometheus gives up on a query after two minutes, unless it has been told otherwise, and says so.
 const ANSWER_LIMIT: Duration = Duration::from_secs(150);
+const HEADER_VARIABLE: &str = "TESSERA_PROMETHEUS_HEADER";
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
@@ -27,8 +28,8 @@ pub struct Flags {
     /// Its URL, or NAMESPACE/SERVICE:PORT to reach it through the API server. Without this, the cluster's only one is used
     #[arg(long, env = "TESSERA_PROMETHEUS", value_name = "ADDRESS", hide_env_values = true)]
     prometheus: Option<String>,
-    /// A header for each request, such as 'Authorization: Bearer TOKEN'. May be repeated
-    #[arg(long, env = "TESSERA_PROMETHEUS_HEADER", value_name = "HEADER", hide_env_values = true)]
+    /// A header for each request, such as 'Authorization: Bearer TOKEN'. May be repeated. TESSERA_PROMETHEUS_HEADER adds one more
+    #[arg(long, value_name = "HEADER")]
     prometheus_header: Vec<String>,
 }
 
@@ -85,12 +86,23 @@ impl Point {
 fn header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
     let parts =
         text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
-    parts.context("--prometheus-header: use a name, a colon and a value, as in 'X-Scope-OrgID: gpus'")
+    parts.context("use a name, a colon and a value, as in 'X-Scope-OrgID: gpus'")
 }
 
 impl Flags {
+    fn headers(&self) -> anyhow::Result<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        if let Some(text) = std::env::var_os(HEADER_VARIABLE).filter(|text| !text.is_empty()) {
+            headers.extend([header(&text.to_string_lossy()).context(HEADER_VARIABLE)?]);
+        }
+        for text in &self.prometheus_header {
+            headers.extend([header(text).context("--prometheus-header")?]);
+        }
+        Ok(headers)
+    }
+
     pub async fn connect(&self, connection: &Connection) -> anyhow::Result<Prometheus> {
-        let headers: HeaderMap = self.prometheus_header.iter().map(|text| header(text)).collect::<Result<_, _>>()?;
+        let headers = self.headers()?;
         let address = match self.prometheus.as_deref().filter(|text| !text.is_empty()) {
             Some(text) => Address::parse(text).context("--prometheus")?,
             None => address::discover(connection).await.map_err(|error| anyhow!("{error:#}.\n{HOW_TO_POINT}"))?,
@@ -99,6 +111,7 @@ impl Flags {
             Address::Url(url) => {
                 let mut config = Config::new(url.clone());
                 config.connect_timeout = Some(CONNECT_LIMIT);
+                config.read_timeout = connection.read_timeout(ANSWER_LIMIT);
                 config.default_retry = false;
                 Client::try_from(config).context("--prometheus")?
             }

@@ -10,10 +10,10 @@ use super::window::{HOUR, MINUTE, Window};
 pub const LONGEST_SCRAPE_INTERVAL: i64 = 2 * MINUTE;
 /// What was used in a gap of up to this length is counted in the period after it.
 const LONGEST_BRIDGED_GAP: i64 = HOUR;
-/// At how many moments of a period the borrowed GPUs are read.
+/// At how many moments of a period the borrowed GPUs are read, and the many more series of the capacity.
 const BORROWED_READINGS: i64 = 1440;
-/// Without `honor_labels`, Prometheus moves the workload's namespace to the second of these.
-const WHOSE: &str = "namespace, exported_namespace, modelName";
+const CAPACITY_READINGS: i64 = 288;
+const WHOSE: &str = "namespace, modelName";
 
 /// One `--match`, in PromQL.
 #[derive(Clone, Debug)]
@@ -55,6 +55,24 @@ fn starts_above(number: i64) -> String {
     format!("({}).*", alternatives.join("|"))
 }
 
+/// A scrape job without `honor_labels` moves the workload's namespace to another label. This moves it back.
+fn with_own_namespace(query: &str) -> String {
+    format!(r#"label_replace({query}, "namespace", "$1", "exported_namespace", "(.+)")"#)
+}
+
+/// The sum over `time` of a query's value and the seconds for which it had that. Ask at the end of `time`.
+fn integral(query: &str, time: Window, readings: i64) -> String {
+    let length = time.seconds();
+    let step = (length + readings - 1) / readings;
+    format!("{step} * sum_over_time(({query})[{length}s:{step}s])")
+}
+
+impl std::fmt::Display for Matcher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl Queries {
     pub fn new(matchers: &[Matcher], label_key: Option<&LabelKey>, window: Window) -> Queries {
         let matchers = matchers.iter().map(|matcher| matcher.0.clone()).collect();
@@ -83,40 +101,47 @@ impl Queries {
         let counter = format!("{counter}_total");
         let length = period.seconds();
         let groups = self.groups();
-        // A plugin that has restarted is another target with the same counters.
-        let one_each = format!("by ({groups}, Hostname, {LABEL_ID})");
+        // A plugin that has restarted is another target with the same counters, and two jobs may scrape one plugin.
+        let one_each = |choice: &str, query: String| {
+            format!("{choice} by ({groups}, Hostname, {LABEL_ID}) ({})", with_own_namespace(&query))
+        };
         // Looking back past the start of the report would count what was used before it.
         let lookback = (period.since - self.since + LONGEST_SCRAPE_INTERVAL).min(LONGEST_BRIDGED_GAP);
         let is_new = starts_above(period.since - lookback);
         let all = self.series(&counter, None);
         let new = self.series(&counter, Some(format!("{LABEL_ID}=~\"{is_new}\"")));
         let old = self.series(&counter, Some(format!("{LABEL_ID}!~\"{is_new}\"")));
-        let last = format!("max {one_each} (last_over_time({all}[{length}s]))");
-        let before = format!("max {one_each} (last_over_time({all}[{lookback}s] offset {length}s))");
-        let zero = format!("0 * max {one_each} (last_over_time({new}[{length}s]))");
-        let first = format!("min {one_each} (min_over_time({old}[{length}s]))");
-        format!("sum by ({groups}) ({last} - ({before} or {zero} or {first}))")
+        let last = one_each("max", format!("last_over_time({all}[{length}s])"));
+        let before = one_each("max", format!("last_over_time({all}[{lookback}s] offset {length}s)"));
+        let of_new = one_each("max", format!("last_over_time({new}[{length}s])"));
+        let first = one_each("min", format!("min_over_time({old}[{length}s])"));
+        format!("sum by ({groups}) ({last} - ({before} or 0 * {of_new} or {first}))")
     }
 
     /// Ask at the period's end.
     pub fn longest_waits(&self, period: Window) -> String {
         let waits = self.series(accounting::LONGEST_WAIT_SECONDS, None);
-        format!("max by ({}) (max_over_time({waits}[{}s]))", self.groups(), period.seconds())
+        let longest = with_own_namespace(&format!("max_over_time({waits}[{}s])", period.seconds()));
+        format!("max by ({}) ({longest})", self.groups())
     }
 
     /// How often each budget was seen to count a namespace's GPUs of a model. Ask at the period's end.
     pub fn budgets(&self, period: Window) -> String {
         let budgets = self.series(accounting::BUDGET, None);
         let length = period.seconds().max(LONGEST_SCRAPE_INTERVAL);
-        format!("sum by ({WHOSE}, budget) (count_over_time({budgets}[{length}s]))")
+        format!("sum by ({WHOSE}, budget) ({})", with_own_namespace(&format!("count_over_time({budgets}[{length}s])")))
     }
 
     /// The GPU seconds that each team held beyond its guarantee. Ask at the end of `time`.
     pub fn borrowed(&self, time: Window) -> String {
         let borrowed = self.series(accounting::BORROWED_GPUS, None);
-        let length = time.seconds();
-        let step = (length + BORROWED_READINGS - 1) / BORROWED_READINGS;
-        format!("{step} * sum_over_time((max by (budget) ({borrowed}))[{length}s:{step}s])")
+        integral(&format!("max by (budget) ({borrowed})"), time, BORROWED_READINGS)
+    }
+
+    /// The GPU seconds that the cluster had. Ask at the end of `time`.
+    pub fn capacity(&self, time: Window) -> String {
+        let capacity = self.series("capacity_gpus", None);
+        integral(&format!("sum(max by (Hostname, modelName, state) ({capacity}))"), time, CAPACITY_READINGS)
     }
 
     fn nodes_with(&self, metric: &str, seconds: i64, seconds_ago: i64) -> String {
@@ -136,9 +161,9 @@ impl Queries {
         format!("count(({known} and {known_before}) unless {})", self.nodes_with(accounting::COUNTING, seconds, 0))
     }
 
-    /// How many of the controller's replicas were scraped in the last `seconds`.
+    /// How many of the controller's replicas were scraped as the leader in the last `seconds`.
     pub fn scraped_controllers(&self, seconds: i64) -> String {
-        format!("count(last_over_time({}[{seconds}s]))", self.series("leader", None))
+        format!("count(max_over_time({}[{seconds}s]) == 1)", self.series("leader", None))
     }
 }
 

@@ -47,12 +47,18 @@ pub struct PeriodData {
     pub tenants: BTreeMap<Tenant, Use>,
     /// `None` if there is no data from the controller.
     pub budgets: Option<Budgets>,
+    /// The GPU time that the cluster had while the controller was scraped.
+    pub capacity_seconds: f64,
     pub warnings: Vec<String>,
 }
 
 impl PeriodData {
-    pub fn has_data(&self) -> bool {
+    pub fn has_nodes(&self) -> bool {
         self.slots.iter().any(|slot| slot.scraped_nodes > 0)
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.has_nodes() || self.slots.iter().any(Slot::is_of_empty_cluster)
     }
 
     pub fn lacks_label(&self) -> bool {
@@ -124,7 +130,7 @@ impl Reader<'_> {
 
     fn tenant(&self, series: &Series) -> Tenant {
         Tenant {
-            namespace: series.labels.get("exported_namespace").cloned().unwrap_or_else(|| label(series, "namespace")),
+            namespace: label(series, "namespace"),
             model: label(series, "modelName"),
             label: self.queries.label.as_ref().and_then(|name| series.labels.get(name)).cloned(),
         }
@@ -175,12 +181,20 @@ impl Reader<'_> {
 
     async fn read(mut self) -> anyhow::Result<PeriodData> {
         let slots = self.slots().await?;
-        let mut data =
-            PeriodData { time: self.period, slots, tenants: BTreeMap::new(), budgets: None, warnings: Vec::new() };
-        if data.has_data() {
+        let mut data = PeriodData {
+            time: self.period,
+            slots,
+            tenants: BTreeMap::new(),
+            budgets: None,
+            capacity_seconds: 0.0,
+            warnings: Vec::new(),
+        };
+        if data.has_nodes() {
             data.tenants = self.tenants().await?;
             if let Some(time) = coverage::time_with_controller(&data.slots) {
                 data.budgets = Some(self.budgets(time).await?);
+                let capacity = self.numbers(self.queries.capacity(time), time.until).await?;
+                data.capacity_seconds = capacity.iter().map(|(_, seconds)| seconds).sum();
             }
         }
         data.warnings = self.warnings;
@@ -191,5 +205,8 @@ impl Reader<'_> {
 pub async fn periods(prometheus: &Prometheus, queries: &Queries, window: Window) -> anyhow::Result<Vec<PeriodData>> {
     let slot_seconds = if window.period_seconds() == DAY { 5 * MINUTE } else { MINUTE };
     let read = |period| Reader { prometheus, queries, period, slot_seconds, warnings: Vec::new() }.read();
-    futures::stream::iter(window.periods()).map(read).buffered(PERIODS_AT_ONCE).try_collect().await
+    let mut periods: Vec<PeriodData> =
+        futures::stream::iter(window.periods()).map(read).buffered(PERIODS_AT_ONCE).try_collect().await?;
+    coverage::estimate_missing_nodes(periods.iter_mut().flat_map(|period| &mut period.slots));
+    Ok(periods)
 }

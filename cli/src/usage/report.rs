@@ -11,17 +11,19 @@ use tessera_api::accounting::NO_VALUE;
 
 pub use self::figures::Figures;
 use self::figures::{Sums, held_seconds};
-use super::coverage::{self, Gap, Slot};
+use super::coverage::{self, Gap, Missing, Slot};
 use super::grouping::{Grouping, NamespaceLabels};
 use super::prices::Prices;
 use super::read::{Budgets, PeriodData, Tenant};
-use super::window::Window;
+use super::window::{HOUR, Window};
 
 /// The row for what the data does not say, as opposed to what has no budget or label.
-const UNKNOWN: &str = "(unknown)";
+pub const UNKNOWN: &str = "(unknown)";
 
 pub struct Question<'a> {
     pub window: Window,
+    /// Where the data is from, in words.
+    pub source: &'a str,
     pub grouping: &'a Grouping,
     /// The only one to cover.
     pub namespace: Option<&'a str>,
@@ -53,12 +55,17 @@ pub struct Period {
 pub struct Report {
     #[serde(flatten)]
     pub window: Window,
+    pub source: String,
     pub by: String,
     pub namespace: Option<String>,
     #[serde(skip)]
     pub has_prices: bool,
     pub currency: Option<String>,
+    /// The price of one GPU hour that each model got.
+    pub prices: BTreeMap<String, f64>,
     pub coverage_percent: f64,
+    /// The GPU hours that the whole cluster had. `None` unless the controller's data covers the time of the nodes'.
+    pub capacity_hours: Option<f64>,
     /// The most GPU hours first.
     pub rows: Vec<Row>,
     pub total: Figures,
@@ -72,21 +79,51 @@ fn budget_of<'a>(tenant: &Tenant, budgets: &'a Budgets) -> Option<&'a String> {
 }
 
 /// For each budget, the part of its team's GPU time that was beyond the guarantee. All its tenants have that part.
-fn borrowed_parts<'a>(period: &PeriodData, budgets: &'a Budgets) -> BTreeMap<&'a String, f64> {
+///
+/// What a node counts while it is not scraped shows up in the next period. So what a team borrowed beyond all that it is
+/// seen to hold is left in `carried`, for that period.
+fn borrowed_parts<'a>(
+    period: &PeriodData,
+    budgets: &'a Budgets,
+    carried: &mut BTreeMap<String, f64>,
+) -> BTreeMap<&'a String, f64> {
     let mut held: BTreeMap<&String, f64> = BTreeMap::new();
     for (tenant, used) in &period.tenants {
         if let Some(budget) = budget_of(tenant, budgets) {
             *held.entry(budget).or_default() += held_seconds(used);
         }
     }
-    held.retain(|_, seconds| *seconds > 0.0);
-    let borrowed = |budget| budgets.borrowed_seconds.get(budget).copied().unwrap_or(0.0);
-    held.into_iter().map(|(budget, seconds)| (budget, (borrowed(budget) / seconds).min(1.0))).collect()
+    let from_before = std::mem::take(carried);
+    let mut parts = BTreeMap::new();
+    for (budget, seconds) in &budgets.borrowed_seconds {
+        let borrowed = seconds + from_before.get(budget).unwrap_or(&0.0);
+        let held = held.get(budget).copied().unwrap_or(0.0);
+        if borrowed < held {
+            parts.insert(budget, borrowed / held);
+        } else {
+            parts.insert(budget, 1.0);
+            carried.insert(budget.clone(), (borrowed - held).min(*seconds));
+        }
+    }
+    parts
+}
+
+fn capacity_hours(data: &[PeriodData], gaps: &[Gap]) -> Option<f64> {
+    let seconds: f64 = data.iter().map(|period| period.capacity_seconds).sum();
+    if seconds > 0.0 && gaps.iter().all(|gap| gap.missing != Missing::Controller) {
+        Some(figures::rounded(seconds / HOUR as f64, 6))
+    } else {
+        None
+    }
 }
 
 impl Question<'_> {
     fn covers(&self, tenant: &Tenant) -> bool {
         self.namespace.is_none_or(|namespace| namespace == tenant.namespace)
+    }
+
+    fn price_of(&self, model: &str) -> Option<f64> {
+        self.prices.of_model(model).map(|price| price.per_hour)
     }
 
     fn row_of<'a>(&'a self, tenant: &'a Tenant, period: &'a PeriodData) -> &'a str {
@@ -106,25 +143,25 @@ impl Question<'_> {
     }
 
     /// What each tenant that it covers did in the period.
-    fn sums<'a>(&self, period: &'a PeriodData) -> Vec<(&'a Tenant, Sums)> {
-        let parts = period.budgets.as_ref().map(|budgets| (budgets, borrowed_parts(period, budgets)));
+    fn sums<'a>(&self, period: &'a PeriodData, carried: &mut BTreeMap<String, f64>) -> Vec<(&'a Tenant, Sums)> {
+        let parts = period.budgets.as_ref().map(|budgets| (budgets, borrowed_parts(period, budgets, carried)));
         let borrowed_part = |tenant| {
             let (budgets, parts) = parts.as_ref()?;
             Some(budget_of(tenant, budgets).and_then(|budget| parts.get(budget)).copied().unwrap_or(0.0))
         };
         let tenants = period.tenants.iter().filter(|(tenant, _)| self.covers(tenant));
         tenants
-            .map(|(tenant, used)| (tenant, Sums::of(used, borrowed_part(tenant), self.prices.per_hour(&tenant.model))))
+            .map(|(tenant, used)| (tenant, Sums::of(used, borrowed_part(tenant), self.price_of(&tenant.model))))
             .collect()
     }
 
     fn notes_on_prices(&self, models: &[&str]) -> Vec<String> {
         let mut notes = Vec::new();
-        for model in models.iter().filter(|model| self.prices.are_given() && self.prices.per_hour(model).is_none()) {
+        for model in models.iter().filter(|model| self.prices.are_given() && self.price_of(model).is_none()) {
             notes.push(format!("No --price is for {model}, so the rows that had one have no cost."));
         }
         for price in self.prices.unused(models) {
-            notes.push(format!("--price {} is for no model in this report.", price.text));
+            notes.push(format!("--price {} is used for no model in this report.", price.text));
         }
         notes
     }
@@ -133,14 +170,18 @@ impl Question<'_> {
     fn note_on_label(&self, unlabelled: &Figures, total: &Figures) -> Option<String> {
         let key = self.grouping.label_key()?.as_str();
         let percent = (100.0 * unlabelled.all_hours() / total.all_hours()).round();
-        if percent >= 1.0 {
-            Some(format!(
-                "For {percent}% of the GPU hours the label {key} was not recorded. Those go by the labels that the namespaces \
-                 have now. To record the pods' own from now on, add it to the Helm value usage.labels."
-            ))
-        } else {
-            None
+        if percent.is_nan() || percent < 1.0 {
+            return None;
         }
+        let instead = if self.namespace_labels.is_empty() {
+            ""
+        } else {
+            " Those go by the labels that the namespaces have now, in the cluster of the kubeconfig."
+        };
+        Some(format!(
+            "For {percent}% of the GPU hours the label {key} was not recorded.{instead} To record it from now on, add it to \
+             the Helm value usage.labels."
+        ))
     }
 }
 
@@ -152,9 +193,10 @@ impl Report {
         let mut unlabelled = Sums::default();
         let mut models = BTreeSet::new();
         let mut periods = Vec::new();
+        let mut carried = BTreeMap::new();
         for period in data {
             let mut of_period = Sums::default();
-            for (tenant, sums) in question.sums(period) {
+            for (tenant, sums) in question.sums(period, &mut carried) {
                 by_row.entry(question.row_of(tenant, period)).or_default().add(&sums);
                 of_period.add(&sums);
                 if tenant.label.is_none() {
@@ -176,20 +218,25 @@ impl Report {
             .collect();
         rows.sort_by(|left, right| right.figures.all_hours().total_cmp(&left.figures.all_hours()));
         let total = total.figures(has_prices);
-        let mut notes = question.notes_on_prices(&Vec::from_iter(models));
+        let models = Vec::from_iter(models);
+        let mut notes = question.notes_on_prices(&models);
         notes.extend(question.note_on_label(&unlabelled.figures(has_prices), &total));
         let slots: Vec<Slot> = data.iter().flat_map(|period| period.slots.iter().copied()).collect();
+        let gaps = coverage::gaps(&slots);
         Report {
             window: question.window,
+            source: question.source.into(),
             by: question.grouping.to_string(),
             namespace: question.namespace.map(String::from),
             has_prices,
             currency: question.currency.map(String::from),
+            prices: models.iter().filter_map(|model| Some((model.to_string(), question.price_of(model)?))).collect(),
             coverage_percent: coverage::percent(&slots),
+            capacity_hours: if question.namespace.is_none() { capacity_hours(data, &gaps) } else { None },
             rows,
             total,
             periods,
-            gaps: coverage::gaps(&slots),
+            gaps,
             notes,
         }
     }

@@ -30,7 +30,7 @@ pub fn warnings(report: &Report) -> Vec<String> {
 
 fn rows(report: &Report) -> String {
     if report.rows.is_empty() {
-        return "No pod held a GPU in the time that has data.\n".into();
+        return format!("{}\n", columns::nothing_held(report));
     }
     let columns = columns::of(report);
     let mut header = vec![report.by.to_uppercase()];
@@ -44,8 +44,11 @@ fn rows(report: &Report) -> String {
 }
 
 pub fn text(report: &Report) -> String {
-    let currency = report.currency.as_ref().map(|currency| format!(", with costs in {currency}")).unwrap_or_default();
-    let mut text = plain(&format!("{}, {}{currency}\n", columns::title(report), report.window)) + &rows(report);
+    let mut text = format!("{}, {}\n{}", columns::title(report), report.window, rows(report));
+    let context = columns::context(report);
+    if !context.is_empty() {
+        text += &format!("\n{}\n", plain(&context.join("\n")));
+    }
     for warning in warnings(report) {
         text += &format!("\n{}\n", plain(&warning));
     }
@@ -83,7 +86,7 @@ fn cells(figures: &Figures) -> [(&'static str, Option<f64>); 13] {
 
 /// It has no row for the total, so that a column can be added up.
 pub fn csv(report: &Report) -> anyhow::Result<String> {
-    // Text is always quoted, or a spreadsheet that splits at semicolons could start a cell within a name.
+    // All but numbers are quoted, or a spreadsheet that splits at semicolons could start a cell within a name.
     let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
     let mut header = vec![report.by.as_str()];
     header.extend(cells(&report.total).map(|(name, _)| name));
@@ -116,6 +119,9 @@ web        30.00      20.00  10.00  0.00        67%   9.00      4.00  0.00      
 lab        10.00      0.00   0.00   10.00       -     3.00      0.00  0.00      2     20s        30s       20.00  0.00
 batch      0.00       0.00   0.00   0.00        -     0.00      0.00  4.00      2     20s        30s       8.00   0.00
 TOTAL      40.00      20.00  10.00  10.00       67%   12.00     4.00  4.00      6     20s        30s       80.00  12.00
+
+The cluster had 48.00 GPU hours, of which 83% were allocated.
+Prices of a GPU hour: 2 for NVIDIA H100; 2 for Tesla T4.
 
 Prometheus has data for 50% of the nodes' time. What was used in the gaps may be missing from the figures:
   1970-01-02 00:00 to 1970-01-03 00:00 UTC: no data from any node

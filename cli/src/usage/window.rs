@@ -44,6 +44,10 @@ pub fn formatted(seconds: i64, pattern: &str) -> String {
 }
 
 fn seconds_in(text: &str) -> Option<i64> {
+    // Some mean months by it, and some minutes.
+    if text.contains('M') {
+        return None;
+    }
     let span: Span = text.to_lowercase().parse().ok()?;
     let seconds = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.as_secs();
     Some(seconds.abs())
@@ -57,7 +61,10 @@ impl FromStr for Moment {
         if let Ok(time) = text.parse() {
             return Ok(Moment::At(time));
         }
-        if let Ok(time) = text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time)) {
+        if let Ok(time) = text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time))
+            // That would drop the name of a time zone.
+            && !text.contains('[')
+        {
             return Ok(Moment::At(time));
         }
         let advice =
@@ -142,7 +149,9 @@ mod tests {
         ] {
             assert_eq!(window(since, None).unwrap().to_string(), format!("{start} to 2027-01-10 09:30 UTC"));
         }
-        for text in ["", "30", "1mo", "yesterday", "2026-13-01", "01/12/2026"] {
+        for text in
+            ["", "30", "1mo", "1M", "2026-12-10T00:00[America/New_York]", "yesterday", "2026-13-01", "01/12/2026"]
+        {
             assert!(text.parse::<Moment>().is_err(), "{text}");
         }
     }

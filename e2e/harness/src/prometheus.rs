@@ -10,6 +10,13 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
 use crate::machine::{Machine, Run, eventually};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scraping {
+    Once,
+    /// Also by a job for all annotated pods, which has no `honor_labels`.
+    Twice,
+}
+
 pub struct Prometheus {
     pub port: u16,
     machine: Machine,
@@ -41,7 +48,7 @@ impl Prometheus {
     }
 
     /// One that finds Tessera's pods as the chart's PodMonitor does, and applies these `metric_relabel_configs`.
-    pub fn scraping(cluster: &Cluster, relabelings: &[Value]) -> Result<Prometheus> {
+    pub fn scraping(cluster: &Cluster, scraping: Scraping, relabelings: &[Value]) -> Result<Prometheus> {
         let machine = &cluster.machine;
         let pods = json!({"role": "pod", "kubeconfig_file": machine.state.join("kubeconfig"), "namespaces": {"names": [NAMESPACE]}});
         let keep = json!({"source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": "metrics", "action": "keep"});
@@ -53,11 +60,20 @@ impl Prometheus {
             "relabel_configs": [keep, name],
             "metric_relabel_configs": relabelings,
         });
+        let mut jobs = vec![job];
+        if scraping == Scraping::Twice {
+            let mut second = jobs[0].clone();
+            second["job_name"] = "annotated-pods".into();
+            second["honor_labels"] = false.into();
+            let namespace = json!({"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"});
+            second["relabel_configs"] = json!([keep, namespace]);
+            jobs.push(second);
+        }
         let alerts = machine.repo.join("deploy/helm/tessera/files/alerts.yaml");
-        let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [job], "rule_files": [alerts]});
+        let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs, "rule_files": [alerts]});
         // Every address of the cluster's own network namespace, so that a Service can lead to it.
         let prometheus = Prometheus::start(machine, "0.0.0.0", &config, &[])?;
-        prometheus.gives("sum(up)", Some(3.0))?;
+        prometheus.gives("sum(up{job='tessera'})", Some(3.0))?;
         Ok(prometheus)
     }
 
@@ -83,15 +99,19 @@ impl Prometheus {
         }
     }
 
+    pub fn numbers(&self, query: &str) -> Result<Vec<f64>> {
+        let arguments = ["query", "instant", "-o", "json", &self.url(), query];
+        let answer: Value = self.machine.command("promtool").args(arguments).output_of()?.parse()?;
+        items(&answer).iter().map(|series| Ok(text(&series["value"][1]).parse()?)).collect()
+    }
+
     /// Waits until the query gives some number, and `expected` if that is stated.
     pub fn gives(&self, query: &str, expected: Option<f64>) -> Result<()> {
         let is_expected =
-            |number: f64| number.is_finite() && expected.is_none_or(|expected| (number - expected).abs() < 0.01);
+            |number: &f64| number.is_finite() && expected.is_none_or(|expected| (number - expected).abs() < 0.01);
         eventually(query, || {
-            let arguments = ["query", "instant", "-o", "json", &self.url(), query];
-            let answer: Value = self.machine.command("promtool").args(arguments).output_of()?.parse()?;
-            let mut numbers = items(&answer).iter().filter_map(|series| text(&series["value"][1]).parse().ok());
-            holds!(numbers.any(is_expected), "it gives {answer}")
+            let numbers = self.numbers(query)?;
+            holds!(numbers.iter().any(is_expected), "it gives {numbers:?}")
         })
     }
 }

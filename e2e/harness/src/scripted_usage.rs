@@ -39,6 +39,17 @@ fn now() -> i64 {
     Timestamp::now().as_second()
 }
 
+/// A second from now on just before which the plugin was scraped. A busy machine then adds no error at a report's ends.
+fn moment_after_a_scrape(prometheus: &Prometheus) -> Result<i64> {
+    eventually("a scrape of the plugin", || {
+        let second = now() + 2;
+        sleep(Duration::from_secs(3));
+        let scrapes = prometheus.numbers(&format!("count_over_time(tessera_usage_counting[2s] @ {second})"))?;
+        ensure!(!scrapes.is_empty(), "there was none");
+        Ok(second)
+    })
+}
+
 /// `kubectl gpu usage` with these flags, in JSON.
 pub fn report(cluster: &Cluster, prometheus: &Prometheus, flags: &[&str]) -> Result<Value> {
     let mut command = cluster.command("kubectl");
@@ -83,10 +94,12 @@ fn start(cluster: &Cluster, prometheus: &Prometheus) -> Result<()> {
     cluster.stands("notebook", "suspended")?;
     cluster.stands("guest", "running")?;
     for state in ["lent", "guest"] {
-        prometheus
-            .gives(&format!("count(rate(tessera_usage_gpu_seconds_total{{state='{state}'}}[5s]) > 0)"), Some(1.0))?;
+        prometheus.gives(
+            &format!("count(rate(tessera_usage_gpu_seconds_total{{job='tessera', state='{state}'}}[5s]) > 0)"),
+            Some(1.0),
+        )?;
     }
-    prometheus.gives("count(tessera_pod_idle_seconds{pod=~'train|ranker'} == 0)", Some(2.0))
+    prometheus.gives("count(tessera_pod_idle_seconds{job='tessera', pod=~'train|ranker'} == 0)", Some(2.0))
 }
 
 fn wait_of(pod: &Value) -> Result<f64> {
@@ -121,8 +134,7 @@ fn compare(
 /// The figures are in GPU seconds.
 pub fn run(cluster: &Cluster, prometheus: &Prometheus) -> Result<Vec<Comparison>> {
     start(cluster, prometheus)?;
-    let began = now() + 2;
-    sleep(Duration::from_secs(4));
+    let began = moment_after_a_scrape(prometheus)?;
     let leader = cluster.leader()?;
     cluster
         .kill("tessera-kubelet-plugin", text(&cluster.own_pods("tessera-kubelet-plugin")?[0]["metadata"]["name"]))?;
@@ -131,18 +143,17 @@ pub fn run(cluster: &Cluster, prometheus: &Prometheus) -> Result<Vec<Comparison>
     cluster.wait_until_serving()?;
     cluster.kill_leader()?;
     cluster.wait_until_serving()?;
-    prometheus.gives("sum(up)", Some(3.0))?;
-    sleep(Duration::from_secs((began + LOAN_SECONDS - now()).max(3) as u64));
-    let loan_ended = now() - 1;
+    prometheus.gives("sum(up{job='tessera'})", Some(3.0))?;
+    sleep(Duration::from_secs((began + LOAN_SECONDS - now()).max(0) as u64));
+    let loan_ended = moment_after_a_scrape(prometheus)?;
 
     // A plugin that is told to stop ends the loan.
     cluster.without_plugins(|| {
         sleep(PLUGIN_OUTAGE);
         Ok(())
     })?;
-    prometheus.gives("count(rate(tessera_usage_gpu_seconds_total{state='busy'}[3s]) > 0)", Some(2.0))?;
-    sleep(Duration::from_secs(2));
-    let ended = now() - 1;
+    prometheus.gives("count(rate(tessera_usage_gpu_seconds_total{job='tessera', state='busy'}[3s]) > 0)", Some(2.0))?;
+    let ended = moment_after_a_scrape(prometheus)?;
 
     let loan = [("default", "lentHours", 1.0), ("other", "guestHours", 1.0)];
     let mut comparisons = compare(cluster, prometheus, [began, loan_ended], "namespace", &loan)?;

@@ -49,7 +49,7 @@ pub struct Sums {
     lacks_a_price: bool,
 }
 
-fn rounded(number: f64, places: i32) -> f64 {
+pub fn rounded(number: f64, places: i32) -> f64 {
     (number * 10f64.powi(places)).round() / 10f64.powi(places)
 }
 
@@ -124,8 +124,10 @@ impl Sums {
             figures.busy_percent = Some(rounded(100.0 * self.busy_hours / measured_hours, 1));
         }
         if figures.pods > 0 {
-            figures.mean_wait_seconds = Some(rounded(self.wait_seconds / self.pods, 1));
-            figures.longest_wait_seconds = Some(self.longest_wait_seconds);
+            let mean = self.wait_seconds / self.pods;
+            figures.mean_wait_seconds = Some(rounded(mean, 1));
+            // The longest wait is lost if the node is not scraped for some minutes after it, but the sum is not.
+            figures.longest_wait_seconds = Some(self.longest_wait_seconds.max(mean).round());
         }
         if has_prices && !self.lacks_a_price {
             figures.cost = Some(rounded(self.cost, 4));

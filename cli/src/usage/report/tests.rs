@@ -15,7 +15,14 @@ fn used(namespace: &str, model: &str, label: Option<&str>, hours: &[(State, f64)
 fn day(number: i64, tenants: &[(Tenant, Use)], budgets: Option<Budgets>) -> PeriodData {
     let time = Window { since: number * DAY, until: (number + 1) * DAY };
     let slot = Slot { time, scraped_nodes: tenants.len() as u32, missing_nodes: 0, has_controller: budgets.is_some() };
-    PeriodData { time, slots: vec![slot], tenants: tenants.iter().cloned().collect(), budgets, warnings: Vec::new() }
+    PeriodData {
+        time,
+        slots: vec![slot],
+        tenants: tenants.iter().cloned().collect(),
+        budgets,
+        capacity_seconds: if tenants.is_empty() { 0.0 } else { 2.0 * DAY as f64 },
+        warnings: Vec::new(),
+    }
 }
 
 /// On the first day `first` and `lab` are one team, which borrows 12 hours, and `batch` is a guest. The second has no data.
@@ -37,6 +44,7 @@ pub fn report(data: &[PeriodData], by: &str, prices: &[&str], namespace: Option<
     let prices: Vec<Price> = prices.iter().map(|price| price.parse().unwrap()).collect();
     let question = Question {
         window: Window { since: 0, until: data.len() as i64 * DAY },
+        source: "the Prometheus at monitoring/prometheus:9090",
         grouping: &by.parse().unwrap(),
         namespace,
         namespace_labels: &[("lab".into(), Some("speech".into()))].into(),
@@ -71,12 +79,22 @@ fn what_a_team_borrowed_is_shared_out_by_what_each_held() {
 }
 
 #[test]
+fn borrowed_time_waits_for_a_node_that_reports_late() {
+    let mut data = two_days("web");
+    data[1] = two_days("web").remove(0);
+    data[0].tenants.clear();
+    assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(24.0));
+}
+
+#[test]
 fn what_is_not_known_is_not_zero() {
     let mut data = two_days("web");
     data[0].budgets = None;
+    data[0].slots[0].has_controller = false;
     let report = report(&data, "budget", &["h100=3", "a100=2"], None);
     assert_eq!(column(&report, |row| (row.borrowed_hours, row.cost)), [("(unknown)", (None, None))]);
     assert_eq!(report.periods[1].total, None);
+    assert_eq!(report.capacity_hours, None);
     assert_eq!(report.coverage_percent, 50.0);
     assert!(report.notes[0].contains("Tesla T4") && report.notes[1].contains("a100=2"), "{:?}", report.notes);
 }

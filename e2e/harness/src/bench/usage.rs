@@ -13,13 +13,14 @@ use serde_json::{Value, json};
 
 use self::month::Month;
 use super::targets;
-use crate::cluster::{self, Api, Options, items, text};
+use crate::cluster::{self, Options, items};
 use crate::machine::{Machine, Run};
-use crate::prometheus::Prometheus;
+use crate::prometheus::{Prometheus, Scraping};
 use crate::scripted_usage::{self, Comparison};
 
-/// Prometheus's defaults for one query.
-const MOST_SAMPLES: f64 = 50e6;
+/// A tenth of Prometheus's default limit on the samples that one query holds. A query that needs more fails.
+const MOST_SAMPLES: &str = "--query.max-samples=5000000";
+/// Its default limit on one query's time.
 const MOST_SECONDS: f64 = 120.0;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -45,7 +46,7 @@ pub struct Flags {
 fn scripted(machine: &Machine) -> Result<()> {
     let comparisons = cluster::with(machine, &Options::of(&["--gpus=h100:4"]), |cluster| {
         cluster.clear()?;
-        scripted_usage::run(cluster, &Prometheus::scraping(cluster, &[])?)
+        scripted_usage::run(cluster, &Prometheus::scraping(cluster, Scraping::Twice, &[])?)
     })?;
     for comparison in &comparisons {
         let Comparison { what, known, reported } = comparison;
@@ -54,38 +55,9 @@ fn scripted(machine: &Machine) -> Result<()> {
     targets(&[(comparisons.iter().all(|comparison| comparison.error_percent() <= 5.0), "each figure is within 5%")])
 }
 
-fn seconds_of(query: &Value) -> f64 {
-    query["stats"]["timings"]["execTotalTime"].as_f64().unwrap_or(f64::INFINITY)
-}
-
-/// The most samples that one of these entries of the log of queries held. The log does not say, so each is asked again.
-fn peak_samples<'a>(prometheus: &Prometheus, queries: impl Iterator<Item = &'a Value>) -> Result<f64> {
-    let api = Api::at(&prometheus.url())?;
-    let mut peak: f64 = 0.0;
-    for params in queries.map(|query| &query["params"]) {
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        form.extend_pairs([("query", text(&params["query"])), ("stats", "true")]);
-        let endpoint = if params["step"] == 0 {
-            form.append_pair("time", text(&params["end"]));
-            "query"
-        } else {
-            form.extend_pairs([
-                ("start", text(&params["start"])),
-                ("end", text(&params["end"])),
-                ("step", &params["step"].to_string()),
-            ]);
-            "query_range"
-        };
-        let answer = api.get(&format!("/api/v1/{endpoint}?{}", form.finish()))?;
-        peak = peak
-            .max(answer["data"]["stats"]["samples"]["peakSamples"].as_f64().context("Prometheus gives no statistics")?);
-    }
-    Ok(peak)
-}
-
 fn month(machine: &Machine, flags: &Flags) -> Result<()> {
     let config = json!({"global": {"query_log_file": "queries.log"}});
-    let settings = ["--web.enable-remote-write-receiver", "--storage.tsdb.retention.time=40d"];
+    let settings = ["--web.enable-remote-write-receiver", "--storage.tsdb.retention.time=40d", MOST_SAMPLES];
     let prometheus = Prometheus::start(machine, "127.0.0.1", &config, &settings)?;
     let month = Month::before(Timestamp::now(), flags.nodes);
     println!("Writing 30 days of {} GPUs into Prometheus", 8 * flags.nodes);
@@ -125,18 +97,11 @@ fn month(machine: &Machine, flags: &Flags) -> Result<()> {
     }
 
     let queries = prometheus.read("queries.log")?.lines().map(str::parse).collect::<Result<Vec<Value>, _>>()?;
-    let slowest =
-        queries.iter().max_by(|left, right| seconds_of(left).total_cmp(&seconds_of(right))).context("no query")?;
-    let seconds = seconds_of(slowest);
-    let samples =
-        peak_samples(&prometheus, queries.iter().filter(|query| query["params"]["end"] == slowest["params"]["end"]))?;
-    println!(
-        "the largest query of the slowest day held {samples} samples: {:.1}% of the limit",
-        100.0 * samples / MOST_SAMPLES
-    );
-    println!("the slowest took {seconds:.1} s: {:.1}% of the limit", 100.0 * seconds / MOST_SECONDS);
+    let times = queries.iter().filter_map(|query| query["stats"]["timings"]["execTotalTime"].as_f64());
+    let seconds = times.reduce(f64::max).context("the log of queries has no times")?;
+    println!("the slowest query took {seconds:.1} s: {:.1}% of the limit", 100.0 * seconds / MOST_SECONDS);
     targets(&[
-        (samples < MOST_SAMPLES && seconds < MOST_SECONDS, "every query is within Prometheus's default limits"),
+        (seconds < MOST_SECONDS, "every query is within Prometheus's limit of time, and a tenth of that of samples"),
         (worst_error <= 5.0, "the totals are within 5% of what was used outside the outage"),
         (shows_the_outage, "the day on which Prometheus was down has no figures"),
     ])

@@ -10,7 +10,7 @@ use tessera_allocator::requests::whole;
 
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, NAMESPACE, items, text};
-use crate::prometheus::Prometheus;
+use crate::prometheus::{Prometheus, Scraping};
 use crate::workloads::GPU_BUDGETS;
 use crate::workloads::loans::NOTEBOOK;
 
@@ -59,7 +59,7 @@ fn documented(page: &str) -> Result<Metrics> {
 
 fn prometheus_answers_every_query_of_the_dashboard(cluster: &Cluster) -> Result<()> {
     cluster.install(&["log.json=true", "controller.saveAfterSeconds=0"])?;
-    let prometheus = Prometheus::scraping(cluster, &[])?;
+    let prometheus = Prometheus::scraping(cluster, Scraping::Once, &[])?;
     super::cli::populate(cluster)?;
     let spec = json!({"namespaceSelector": {}, "guaranteed": 2, "limit": 8});
     cluster.api.create(

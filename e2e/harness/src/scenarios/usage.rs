@@ -9,7 +9,7 @@ use tessera_allocator::requests::whole;
 use super::{Scenario, scenario};
 use crate::cluster::{Cluster, items};
 use crate::machine::eventually;
-use crate::prometheus::Prometheus;
+use crate::prometheus::{Prometheus, Scraping};
 use crate::scripted_usage::{self, label_namespace, report, row};
 use crate::workloads::{collection, pod};
 
@@ -55,7 +55,7 @@ fn usage_adds_up_to_what_pods_held_through_restarts(cluster: &Cluster) -> Result
         .says("gpu usage", &["none was found in the cluster", "--prometheus monitoring/prometheus:9090", "[exit 2]"])?;
     // Kubernetes allows no such label, but anything may be in a Prometheus.
     let rename = json!({"source_labels": ["label_project"], "regex": "speech", "target_label": "label_app", "replacement": HOSTILE_NAME});
-    let prometheus = Prometheus::scraping(cluster, &[rename])?;
+    let prometheus = Prometheus::scraping(cluster, Scraping::Twice, &[rename])?;
     let began = std::time::Instant::now();
     let comparisons = scripted_usage::run(cluster, &prometheus)?;
     for comparison in &comparisons {
@@ -86,7 +86,10 @@ fn usage_adds_up_to_what_pods_held_through_restarts(cluster: &Cluster) -> Result
         "gpu usage --since 1h --by label:example.com/site",
         &["\nnorth ", "add it to the Helm value usage.labels"],
     )?;
-    cluster.says("gpu usage --since 1h --match job=another", &["has nothing from Tessera's plugins", "[exit 2]"])?;
+    cluster.says(
+        "gpu usage --since 1h --match job=another",
+        &["nothing from Tessera's plugins", "where job=", "[exit 2]"],
+    )?;
     cluster.says("gpu usage --prometheus default/nothing:web", &["\"nothing\" not found", "[exit 2]"])?;
     label_namespace(cluster, "other", json!({"project": null, "example.com/site": null}))
 }

@@ -1,7 +1,7 @@
 //! Makes up the metrics of a busy fleet's month, as Prometheus would have scraped them once a minute.
 //!
 //! Each GPU has one job after another. Each job has an `app` label of its own, and so counters of its own, which are
-//! served for an hour after its end. That is the most series that whole GPUs can make. Prometheus is down for a day and a half.
+//! served for an hour after its end. Prometheus is down for a day and a half.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -188,7 +188,17 @@ impl Month {
             Series::new(&format!("tessera_{metric}"), labels, scrapes(batch).map(|time| (time, value)))
         };
         let mut series = Vec::new();
-        for node in (0..self.nodes).map(|node| format!("node-{node}")) {
+        for number in 0..self.nodes {
+            let node = format!("node-{number}");
+            for (state, gpus) in
+                [("allocated", 7.0), ("free", 1.0), ("fragmented", 0.0), ("stranded", 0.0), ("unavailable", 0.0)]
+            {
+                series.push(steady(
+                    "capacity_gpus",
+                    &[("Hostname", &node), ("modelName", model_of(number)), ("state", state)],
+                    gpus,
+                ));
+            }
             series.push(steady(accounting::COUNTING, &[("Hostname", &node)], 1.0));
             series.push(steady("node_online", &[("Hostname", &node)], 1.0));
         }

@@ -106,23 +106,26 @@ impl Quota {
     }
 
     fn check(&self, name: &str, charge: &Charge, largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
-        let refuse = |message, helps| Err(Explanation::new(Obstacle::Gpus(Reason::Quota), message, helps));
+        let explain = |message, helps| Explanation::new(Obstacle::Gpus(Reason::Quota), message, helps);
         for Limit { key, resource, amount: limit } in &self.limits {
             // With no GPU node a percentage has no size yet. One such pod is let in, so that it brings up a node.
             let has_percentage =
                 |amounts| legacy::amount_of(amounts, resource, || 100) > legacy::amount_of(amounts, resource, || 0);
             if has_percentage(&charge.amounts) && has_percentage(&self.used) && largest_gpu_mib() == 0 {
                 let why = format!("which quota {name} can count only once there is a GPU node");
-                return refuse(format!("The pod asks for a part of a GPU, {why}. Waiting can help."), true);
+                return Err(explain(format!("The pod asks for a part of a GPU, {why}. Waiting can help."), true));
             }
             let wanted = legacy::amount_of(&charge.amounts, resource, largest_gpu_mib);
             let used = legacy::amount_of(&self.used, resource, largest_gpu_mib);
             if wanted > 0 && used.saturating_add(wanted) > *limit {
-                let helps = wanted <= *limit;
-                let advice =
-                    if helps { "Waiting can help" } else { "Waiting will not help; raise the quota or ask for less" };
                 let figures = format!("it asks for {wanted} of {key}, and {used} of {limit} are in use");
-                return refuse(format!("The pod would exceed quota {name}: {figures}. {advice}."), helps);
+                let message = format!("The pod would exceed quota {name}: {figures}.");
+                if wanted <= *limit {
+                    return Err(explain(format!("{message} Waiting can help."), true));
+                }
+                let message = format!("{message} Waiting will not help; raise the quota or ask for less.");
+                return Err(explain(message, false)
+                    .advising("ask for a higher quota, or create the pod with a smaller request."));
             }
         }
         Ok(())

@@ -62,6 +62,15 @@ fn a_translated_pod_keeps_its_gate_until_its_quota_has_room() {
 }
 
 #[test]
+fn a_pod_that_alone_exceeds_its_quota_is_not_told_to_end_another() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "0");
+    submit(&mut cluster, "first", &ONE_GPU);
+    assert!(cluster.settle().is_empty());
+    assert!(cluster.last_event("first").next_step.unwrap().starts_with("ask for a higher quota"));
+}
+
+#[test]
 fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
     let mut cluster = Cluster::new(&[], 0);
     cluster.put::<ResourceQuota>("memory", spec(json!({"hard": {"limits.nvidia.com/gpumem": "50000"}})));

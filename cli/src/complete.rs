@@ -88,6 +88,11 @@ async fn gpus(cluster: &Cluster, only: Option<&str>) -> anyhow::Result<Vec<Gpu>>
     Ok(list(&cluster.all(), ListParams::default(), of_node).await?.concat())
 }
 
+/// As people start to type it.
+fn model_without_brand(gpu: &Gpu) -> String {
+    hyphenated(&gpu.product_name).trim_start_matches("nvidia-").trim_start_matches("tesla-").into()
+}
+
 async fn look_up(wanted: &Wanted, typed: &[String]) -> anyhow::Result<Vec<String>> {
     let cluster = || cluster_of(typed);
     match wanted {
@@ -110,7 +115,7 @@ async fn look_up(wanted: &Wanted, typed: &[String]) -> anyhow::Result<Vec<String
         }
         Wanted::Models => {
             let gpus = gpus(&cluster().await?, None).await?;
-            Ok(gpus.iter().map(|gpu| hyphenated(&gpu.product_name)).collect::<BTreeSet<_>>().into_iter().collect())
+            Ok(gpus.iter().map(model_without_brand).collect::<BTreeSet<_>>().into_iter().collect())
         }
     }
 }

@@ -203,7 +203,9 @@ fn text_of_groups(explained: &[(Facts, Answer)], wide: bool) -> Vec<String> {
     let mut groups: Vec<Group> = Vec::new();
     for (facts, answer) in explained {
         let gist = facts.gist(answer);
-        match groups.iter_mut().find(|group| group.gist == gist) {
+        // All members of a gang get one explanation, which may name one of them.
+        let is_alike = |group: &&mut Group| group.gist == gist || group.first.says_the_same_as(answer);
+        match groups.iter_mut().find(is_alike) {
             Some(group) => group.others.push(&answer.pod),
             None => groups.push(Group { gist, first: answer, others: Vec::new() }),
         }

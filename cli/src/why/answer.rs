@@ -68,6 +68,12 @@ pub struct Answer {
     pub next: Option<String>,
 }
 
+impl Answer {
+    pub fn says_the_same_as(&self, other: &Answer) -> bool {
+        self.headline == other.headline && self.explanation == other.explanation && self.next == other.next
+    }
+}
+
 /// The resource names from before DRA that the pod still has.
 pub fn old_names(spec: &PodSpec) -> Vec<String> {
     legacy::plan("spec", spec, 1)

@@ -1,9 +1,10 @@
 //! Reads what Prometheus has for each period.
 
 use std::collections::BTreeMap;
+use std::io::IsTerminal;
 
 use anyhow::Context;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use tessera_api::accounting::{self, State};
 
 use super::coverage::{self, Slot};
@@ -202,11 +203,26 @@ impl Reader<'_> {
     }
 }
 
+/// Replaces the terminal's last line, since a large fleet's month takes minutes.
+fn show_progress(text: &str) {
+    if std::io::stderr().is_terminal() {
+        eprint!("\r\x1b[K{text}");
+    }
+}
+
 pub async fn periods(prometheus: &Prometheus, queries: &Queries, window: Window) -> anyhow::Result<Vec<PeriodData>> {
     let slot_seconds = if window.period_seconds() == DAY { 5 * MINUTE } else { MINUTE };
     let read = |period| Reader { prometheus, queries, period, slot_seconds, warnings: Vec::new() }.read();
-    let mut periods: Vec<PeriodData> =
-        futures::stream::iter(window.periods()).map(read).buffered(PERIODS_AT_ONCE).try_collect().await?;
+    let times = window.periods();
+    let mut answers = futures::stream::iter(times.clone()).map(read).buffered(PERIODS_AT_ONCE);
+    let mut periods = Vec::new();
+    while let Some(answer) = answers.next().await {
+        show_progress("");
+        periods.push(answer?);
+        if periods.len() < times.len() {
+            show_progress(&format!("Reading from Prometheus: {}%", 100 * periods.len() / times.len()));
+        }
+    }
     coverage::estimate_missing_nodes(periods.iter_mut().flat_map(|period| &mut period.slots));
     Ok(periods)
 }

@@ -34,8 +34,9 @@ pub fn number(value: f64, total: f64) -> String {
     grouped(value, places)
 }
 
-pub fn money(amount: f64) -> String {
-    grouped(amount, 2)
+/// In whole units, if the report's total is large.
+pub fn money(amount: f64, total: &Figures) -> String {
+    grouped(amount, if total.cost >= Some(10_000.0) { 0 } else { 2 })
 }
 
 pub fn title(report: &Report) -> String {
@@ -49,7 +50,7 @@ pub fn context(report: &Report) -> Vec<String> {
     if let Some(capacity) = report.capacity_hours {
         let percent = (100.0 * report.total.allocated_hours / capacity).min(100.0);
         sentences.push(format!(
-            "The cluster had {} GPU hours, of which {percent:.0}% were allocated.",
+            "In the time that has data the cluster had {} GPU hours, of which {percent:.0}% were allocated.",
             number(capacity, capacity)
         ));
     }
@@ -113,8 +114,10 @@ pub fn of(report: &Report) -> Vec<Column> {
     add("Mean wait", "Their mean time from creation to a node.", &|row| row.mean_wait_seconds.map(time));
     add("Max wait", "The longest such time.", &|row| row.longest_wait_seconds.map(time));
     if report.has_prices {
-        add("Cost", "The hours at the given prices. A lent hour is the guest's cost.", &|row| row.cost.map(money));
-        add("Idle cost", "The part of the cost that paid for idle hours.", &|row| row.idle_cost.map(money));
+        add("Cost", "The hours at the given prices. A lent hour is the guest's cost.", &|row| {
+            Some(money(row.cost?, total))
+        });
+        add("Idle cost", "The part of the cost that paid for idle hours.", &|row| Some(money(row.idle_cost?, total)));
     }
     columns
 }
@@ -129,6 +132,6 @@ mod tests {
             [number(1_234_567.8, 2e6), number(999.6, 2e6), number(0.0167, 0.5)],
             ["1,234,568", "1,000", "0.017"]
         );
-        assert_eq!(money(103_451.326), "103,451.33");
+        assert_eq!(grouped(103_451.326, 2), "103,451.33");
     }
 }

@@ -81,8 +81,8 @@ fn headline(report: &Report) -> Markup {
             div { dt { "GPU hours idle" } dd { (hours(total.idle_hours)) } }
             div { dt { "Of those, lent" } dd { (hours(total.lent_hours)) } }
             @if let (Some(cost), Some(idle_cost)) = (total.cost, total.idle_cost) {
-                div { dt { "Cost " (currency) } dd { (money(cost)) } }
-                div { dt { "Of that, idle" } dd { (money(idle_cost)) } }
+                div { dt { "Cost " (currency) } dd { (money(cost, total)) } }
+                div { dt { "Of that, idle" } dd { (money(idle_cost, total)) } }
             }
         }
     }
@@ -104,7 +104,7 @@ fn period_bar(period: &Period, most: f64) -> Markup {
 
 /// The least round number that is not below `hours`, for the top of a chart.
 fn round_above(hours: f64) -> f64 {
-    let unit = 10f64.powf(hours.max(0.01).log10().floor());
+    let unit = 10f64.powf(hours.max(0.01).log10().floor()) / 5.0;
     (hours / unit).ceil().max(1.0) * unit
 }
 
@@ -189,7 +189,6 @@ fn warnings(report: &Report) -> Markup {
 
 pub fn html(report: &Report) -> String {
     let title = columns::title(report);
-    let context = columns::context(report);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -205,7 +204,7 @@ pub fn html(report: &Report) -> String {
                 p.window { (report.window.to_string()) }
                 (warnings(report))
                 (headline(report))
-                @if !context.is_empty() { p { (context.join(" ")) } }
+                @for sentence in columns::context(report) { p.context { (sentence) } }
                 (over_time(report))
                 @if report.rows.is_empty() {
                     p { (columns::nothing_held(report)) }

@@ -6,6 +6,7 @@
 
 pub mod accounts;
 pub mod front;
+mod library_file;
 pub mod marks;
 pub mod relay_front;
 

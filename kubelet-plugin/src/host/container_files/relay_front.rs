@@ -8,9 +8,11 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use object::Endianness;
 use object::elf::*;
-use object::write::elf::{FileHeader, ProgramHeader, Rel, SectionHeader, Sym, Writer};
+use object::write::elf::{Rel, Sym, Writer};
 
-use super::front::{PAGE, SYMBOL_SIZE, exports};
+use super::library_file::{
+    PAGE, Tables, add_names, exports, reserve_sections, segment, write_dynamic, write_headers, write_section_headers,
+};
 
 const RELAY: &str = "tessera_relay";
 const STUB_SIZE: usize = 16;
@@ -63,8 +65,7 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     let mut bytes = Vec::new();
     let mut writer = Writer::new(Endianness::Little, true, &mut bytes);
 
-    let mut names = Vec::from_iter(needed.iter().map(|path| (DT_NEEDED, writer.add_dynamic_string(path.as_bytes()))));
-    names.push((DT_SONAME, writer.add_dynamic_string(soname.as_bytes())));
+    let names = add_names(&mut writer, soname, needed);
     let relay_name = writer.add_dynamic_string(RELAY.as_bytes());
     let symbols = Vec::from_iter(functions.iter().map(|name| writer.add_dynamic_string(name.as_bytes())));
     writer.reserve_null_dynamic_symbol_index();
@@ -72,61 +73,32 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     for _ in &symbols {
         writer.reserve_dynamic_symbol_index();
     }
-    let text_name = writer.add_section_name(b".text");
-    let text_index = writer.reserve_section_index();
-    writer.reserve_hash_section_index();
-    writer.reserve_dynsym_section_index();
-    writer.reserve_dynstr_section_index();
-    writer.reserve_dynamic_section_index();
-    writer.reserve_shstrtab_section_index();
+    let text = reserve_sections(&mut writer);
 
-    // An offset is also an address. All that comes before the stubs is writable, and only they can be run.
+    // All that comes before the stubs is writable, and only they can be run.
     writer.reserve_file_header();
     writer.reserve_program_headers(4);
     let symbol_count = writer.dynamic_symbol_count();
     let data = writer.reserve(content.len(), ENTRY_SIZE);
-    let hash_table = writer.reserve_hash(BUCKETS, symbol_count) as u64;
-    let dynsym = writer.reserve_dynsym() as u64;
-    let dynstr = writer.reserve_dynstr() as u64;
+    let tables = Tables::reserve(&mut writer, BUCKETS);
     let relocations = writer.reserve_relocations(1, true) as u64;
-    let numbers = [
-        (DT_HASH, hash_table),
-        (DT_SYMTAB, dynsym),
-        (DT_SYMENT, SYMBOL_SIZE),
-        (DT_STRTAB, dynstr),
-        (DT_STRSZ, writer.dynstr_len() as u64),
-        (DT_RELA, relocations),
-        (DT_RELASZ, RELOCATION_SIZE),
-        (DT_RELAENT, RELOCATION_SIZE),
-        (DT_NULL, 0),
-    ];
+    let mut numbers = tables.entries(&mut writer);
+    numbers.extend([(DT_RELA, relocations), (DT_RELASZ, RELOCATION_SIZE), (DT_RELAENT, RELOCATION_SIZE), (DT_NULL, 0)]);
     let dynamic = writer.reserve_dynamic(names.len() + numbers.len()) as u64;
     let end_of_data = writer.reserved_len() as u64;
-    let text_size = functions.len() * STUB_SIZE;
-    let text = writer.reserve(text_size, PAGE as usize);
+    let code_size = functions.len() * STUB_SIZE;
+    let first_stub = writer.reserve(code_size, PAGE as usize);
+    let code = first_stub as u64..(first_stub + code_size) as u64;
     writer.reserve_shstrtab();
     writer.reserve_section_headers();
 
-    let header = FileHeader { os_abi: 0, abi_version: 0, e_type: ET_DYN, e_machine: machine, e_entry: 0, e_flags: 0 };
-    writer.write_file_header(&header)?;
-    writer.write_align_program_headers();
-    for (p_type, p_flags, start, size, p_align) in [
-        (PT_LOAD, PF_R | PF_W, 0, end_of_data, PAGE),
-        (PT_LOAD, PF_R | PF_X, text as u64, text_size as u64, PAGE),
-        (PT_DYNAMIC, PF_R | PF_W, dynamic, end_of_data - dynamic, 8),
-        (PT_GNU_STACK, PF_R | PF_W, 0, 0, 16),
-    ] {
-        writer.write_program_header(&ProgramHeader {
-            p_type,
-            p_flags,
-            p_offset: start,
-            p_vaddr: start,
-            p_paddr: start,
-            p_filesz: size,
-            p_memsz: size,
-            p_align,
-        });
-    }
+    let segments = [
+        segment(PT_LOAD, PF_R | PF_W, 0..end_of_data, PAGE),
+        segment(PT_LOAD, PF_R | PF_X, code.clone(), PAGE),
+        segment(PT_DYNAMIC, PF_R | PF_W, dynamic..end_of_data, 8),
+        segment(PT_GNU_STACK, PF_R | PF_W, 0..0, 16),
+    ];
+    write_headers(&mut writer, machine, &segments)?;
     writer.pad_until(data);
     writer.write(&content);
     writer.write_hash(BUCKETS, symbol_count, |index| {
@@ -144,40 +116,16 @@ pub fn write(library: &Path, soname: &str, needed: &[&str]) -> anyhow::Result<Ve
     };
     writer.write_dynamic_symbol(&function(relay_name, None, 0));
     for (position, name) in symbols.into_iter().enumerate() {
-        writer.write_dynamic_symbol(&function(name, Some(text_index), (text + position * STUB_SIZE) as u64));
+        writer.write_dynamic_symbol(&function(name, Some(text.index), (first_stub + position * STUB_SIZE) as u64));
     }
     writer.write_dynstr();
     writer.write_align_relocation();
     writer
         .write_relocation(true, &Rel { r_offset: data as u64, r_sym: relay.0, r_type: R_X86_64_GLOB_DAT, r_addend: 0 });
-    writer.write_align_dynamic();
-    for (tag, name) in names {
-        writer.write_dynamic_string(tag, name)?;
-    }
-    for (tag, number) in numbers {
-        writer.write_dynamic(tag, number)?;
-    }
-    writer.pad_until(text);
-    writer.write(&stubs(functions.len(), text, data));
+    write_dynamic(&mut writer, &names, &numbers)?;
+    writer.pad_until(first_stub);
+    writer.write(&stubs(functions.len(), first_stub, data));
     writer.write_shstrtab();
-
-    writer.write_null_section_header();
-    writer.write_section_header(&SectionHeader {
-        name: Some(text_name),
-        sh_type: SHT_PROGBITS,
-        sh_flags: (SHF_ALLOC | SHF_EXECINSTR).into(),
-        sh_addr: text as u64,
-        sh_offset: text as u64,
-        sh_size: text_size as u64,
-        sh_link: 0,
-        sh_info: 0,
-        sh_addralign: STUB_SIZE as u64,
-        sh_entsize: 0,
-    });
-    writer.write_hash_section_header(hash_table);
-    writer.write_dynsym_section_header(dynsym, 1);
-    writer.write_dynstr_section_header(dynstr);
-    writer.write_dynamic_section_header(dynamic);
-    writer.write_shstrtab_section_header();
+    write_section_headers(&mut writer, &text, code, STUB_SIZE as u64, &tables, dynamic);
     Ok(bytes)
 }

@@ -51,7 +51,9 @@ struct SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = storage::remove(&self.path);
+        if let Err(error) = storage::remove(&self.path) {
+            tracing::warn!("removing the socket {}: {error}", self.path.display());
+        }
     }
 }
 
@@ -64,7 +66,9 @@ fn listen(path: &Path) -> anyhow::Result<(SocketFile, UnixListenerStream)> {
 /// Serves the kubelet while NVIDIA's DRA driver does not. Both have one name, so the kubelet would send its claims here.
 pub(crate) async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     // A prepare that came before the first look at the GPUs would fail, and the kubelet is slow to retry.
-    let _ = tokio::time::timeout(Duration::from_secs(30), plugin.scanned()).await;
+    if tokio::time::timeout(Duration::from_secs(30), plugin.scanned()).await.is_err() {
+        tracing::warn!("the first look at the GPUs is not over; serving the kubelet all the same");
+    }
     let mut starts = plugin.yields_kubelet.subscribe();
     let mut stops = plugin.yields_kubelet.subscribe();
     loop {

@@ -3,6 +3,7 @@
 //! [`Plugin`](crate::plugin::Plugin) holds them, and none of them knows it.
 
 pub mod activity;
+pub mod cache;
 pub mod check_results;
 pub mod deferred_releases;
 pub mod events;

@@ -177,6 +177,11 @@ impl Inventory {
         self.monitoring == Monitoring::Paused
     }
 
+    /// Whether the plugin reads this GPU now, and the GPU answers.
+    pub fn is_answering(&self, gpu: &str) -> bool {
+        !self.is_paused() && self.gpus.get(gpu).is_some_and(|entry| entry.why_unresponsive.is_none())
+    }
+
     pub fn cordoned_gpus(&self) -> BTreeSet<String> {
         let gpus = self.gpus.values().map(|entry| &entry.observed.gpu);
         gpus.filter(|gpu| self.cordon.iter().any(|id| gpu.answers_to(id))).map(|gpu| gpu.name.clone()).collect()

@@ -1,19 +1,18 @@
 //! Follows this node's pods and the cluster's namespaces, for loans and for the counting of use.
 
 use std::fmt::Debug;
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::core::PartialObjectMeta;
-use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::accounting::LabelKey;
 use tokio::sync::watch;
 
+use super::cache;
 use crate::record::Record;
 
 const OWN_PREFIX: &str = "tessera.dev/";
@@ -68,7 +67,6 @@ impl NodePods {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
     {
-        let (store, writer) = reflector::store();
         let label_keys = label_keys.to_vec();
         let trim = move |object: &mut K| {
             let is_recorded = |key: &str| label_keys.iter().any(|recorded| recorded.as_str() == key);
@@ -76,19 +74,7 @@ impl NodePods {
             object.annotations_mut().retain(|key, _| key.starts_with(OWN_PREFIX));
             object.labels_mut().retain(|key, _| key.starts_with(OWN_PREFIX) || is_recorded(key));
         };
-        let changed = self.changed.clone();
-        let events = watcher(Api::<K>::all(client.clone()), config).default_backoff().modify(trim);
-        let events = events.reflect(writer);
-        tokio::spawn(async move {
-            let mut events = pin!(events);
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(_) => changed.send_replace(()),
-                    Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
-                }
-            }
-        });
-        store
+        cache::follow(watcher(Api::<K>::all(client.clone()), config).modify(trim), self.changed.clone())
     }
 
     /// Starts the watches, and returns once the caches are complete.

@@ -10,19 +10,20 @@ use crate::state::usage::Node;
 const COUNT_EVERY: Duration = Duration::from_secs(1);
 
 fn count(plugin: &Plugin) -> anyhow::Result<()> {
+    let records = plugin.records.all();
     let mut gpus = BTreeMap::new();
     let mut answering_gpus = BTreeSet::new();
     {
         let inventory = plugin.inventory.lock();
-        for (name, entry) in &inventory.gpus {
+        let is_held = |gpu: &str| records.iter().flat_map(|record| &record.devices).any(|device| device.id.gpu == gpu);
+        for (name, entry) in inventory.gpus.iter().filter(|(name, _)| is_held(name)) {
             gpus.insert(name.clone(), entry.observed.gpu.clone());
-            if entry.why_unresponsive.is_none() && !inventory.is_paused() {
+            if inventory.is_answering(name) {
                 answering_gpus.insert(name.clone());
             }
         }
     }
     let unread_gpus = answering_gpus.iter().filter(|gpu| !plugin.activity.is_current(gpu)).cloned().collect();
-    let records = plugin.records.all();
     plugin.usage.count(&Node {
         records: &records,
         gpus,

@@ -8,17 +8,15 @@ mod slices;
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use kube::api::{Api, PostParams};
-use kube::runtime::reflector::{self, Store};
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::reflector::Store;
+use kube::runtime::watcher;
 use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tessera_api::devices::is_published;
@@ -32,6 +30,7 @@ use crate::host::loaded_driver::NoDriver;
 use crate::host::mps::MpsSupport;
 use crate::host::nvml::Observed;
 use crate::plugin::Plugin;
+use crate::state::cache;
 use crate::state::inventory::{self, Entry, Policy};
 use crate::state::node_objects::NodeObjects;
 
@@ -46,20 +45,8 @@ fn follow<K>(plugin: &Arc<Plugin>, fields: &str) -> Store<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
-    let (store, writer) = reflector::store();
     let events = watcher(Api::<K>::all(plugin.client.clone()), watcher::Config::default().fields(fields));
-    let changed = plugin.changed.clone();
-    let events = events.default_backoff().reflect(writer);
-    tokio::spawn(async move {
-        let mut events = pin!(events);
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(_) => changed.send_replace(()),
-                Err(error) => tracing::warn!("watching {}: {error}", K::plural(&())),
-            }
-        }
-    });
-    store
+    cache::follow(events, plugin.changed.clone())
 }
 
 struct Publisher {

@@ -114,11 +114,8 @@ impl GpuSeries<'_> {
 /// The GPU's last load, unless the GPU is not being read now.
 fn current_load(plugin: &Plugin, gpu: &str) -> Option<GpuLoad> {
     let load = plugin.activity.load_of(gpu)?;
-    let is_stale = {
-        let inventory = plugin.inventory.lock();
-        inventory.is_paused() || inventory.gpus.get(gpu).is_none_or(|entry| entry.why_unresponsive.is_some())
-    };
-    if is_stale || plugin.is_passed_through(gpu) { None } else { Some(load) }
+    let is_answering = plugin.inventory.lock().is_answering(gpu);
+    if is_answering && !plugin.is_passed_through(gpu) { Some(load) } else { None }
 }
 
 fn fill(plugin: &Plugin, registry: &mut Registry) {

@@ -3,6 +3,7 @@
 
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::core::params::{DeleteParams, Preconditions};
 use serde_json::{Value, json};
 
 use crate::names::{ANNOTATION_MOVABLE, GATE};
@@ -28,7 +29,13 @@ pub fn is_movable(pod: &ObjectMeta) -> bool {
     value.is_some_and(|text| text.trim().eq_ignore_ascii_case("true"))
 }
 
+/// Limits an eviction or a deletion to this pod, so that it spares a later one of its name.
+pub fn only_this_pod(uid: &str) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: Some(uid.into()), resource_version: None })
+}
+
 /// Evicts this pod, and no later one of its name.
+#[deprecated(note = "use `kube::Api::evict` with `only_this_pod`")]
 pub fn eviction(name: &str, uid: &str) -> Value {
     let options = json!({"preconditions": {"uid": uid}});
     json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options})

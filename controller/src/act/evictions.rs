@@ -3,19 +3,19 @@
 use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, Patch, PostParams, Preconditions};
-use serde_json::{Value, json};
+use kube::api::{EvictParams, Patch, PostParams};
+use serde_json::json;
 use tessera_api::names::ANNOTATION_GANG_EVICTED;
-use tessera_api::pods::eviction;
+use tessera_api::pods::only_this_pod;
 use tessera_scheduler::{Evictions, Outcome, Version};
 
 use crate::Controller;
 use crate::request::{self, api, bounded, params};
 
 async fn send_eviction(controller: &Controller, pod: &Version, params: &PostParams) -> request::Result<()> {
-    let eviction = eviction(pod.key.name(), &pod.uid);
+    let eviction = EvictParams { delete_options: Some(only_this_pod(&pod.uid)), post_options: params.clone() };
     let pods = api::<Pod>(&controller.evicting_client, &pod.key);
-    bounded(pods.create_subresource::<_, Value>("eviction", pod.key.name(), params, &eviction)).await?;
+    bounded(pods.evict(pod.key.name(), &eviction)).await?;
     Ok(())
 }
 
@@ -37,8 +37,7 @@ async fn delete(controller: &Controller, pod: &Version) -> request::Result<()> {
     });
     let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}));
     bounded(pods.patch_status(pod.key.name(), &params(), &patch)).await?;
-    let only_this_one = Preconditions { uid: Some(pod.uid.to_string()), resource_version: None };
-    bounded(pods.delete(pod.key.name(), &DeleteParams::default().preconditions(only_this_one))).await?;
+    bounded(pods.delete(pod.key.name(), &only_this_pod(&pod.uid))).await?;
     Ok(())
 }
 

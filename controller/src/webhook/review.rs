@@ -1,4 +1,7 @@
 //! The parts of an AdmissionReview that the webhooks use.
+//!
+//! `kube::core::admission` reads both objects as one typed resource. These take a pod as the JSON that a patch applies
+//! to, and read only the metadata of an old claim.
 
 use axum::Json;
 use json_patch::Patch;

@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use clap::Args;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tessera_api::gpunode::{CORDONED, Gpu, GpuNode, GpuNodeStatus};
 
 use crate::cluster::{Cluster, checked, code, said};
-use crate::output::{count, print};
+use crate::output::{count, print, warn};
 use crate::snapshot;
 
 const POLL: Duration = Duration::from_millis(200);
 const PLUGIN_LIMIT: Duration = Duration::from_secs(15);
+const MAX_CONFLICTS: usize = 50;
 
 #[derive(Args)]
 pub struct Target {
@@ -85,7 +86,7 @@ fn patch(node: &GpuNode, gpu: &Gpu, cordoned: bool) -> Option<Value> {
 
 /// Returns whether the GPU was not so already.
 async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) -> anyhow::Result<bool> {
-    loop {
+    for _ in 0..MAX_CONFLICTS {
         let node = cluster.all::<GpuNode>().get(&found.node).await.map_err(said)?;
         let Some(patch) = patch(&node, &found.gpu, cordoned) else { return Ok(false) };
         let params = PatchParams { dry_run, ..Default::default() };
@@ -95,6 +96,7 @@ async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) 
             Err(error) => return Err(said(error)),
         }
     }
+    bail!("the GpuNode {} keeps being changed by others, so nothing was written; try again", found.node)
 }
 
 /// Waits a while for the node's status to pass `test`, and returns whether it did.
@@ -125,7 +127,7 @@ pub async fn set(cluster: &Cluster, target: &Target, cordoned: bool) -> anyhow::
             && (gpu.fault().is_some() || (gpu.unhealthy.as_deref() == Some(CORDONED)) == cordoned)
     };
     if !target.dry_run && !plugin_reports(cluster, &found.node, |status| status.gpus.iter().any(has_followed)).await? {
-        eprintln!("warning: the plugin of {} has not answered; this takes effect when it does", found.node);
+        warn(&format!("the plugin of {} has not answered; this takes effect when it does", found.node));
     }
     let already = if changed { "" } else { "already " };
     let state = if cordoned { "cordoned" } else { "uncordoned" };

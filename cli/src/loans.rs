@@ -10,7 +10,7 @@ use tessera_api::names::{LABEL_HEARTBEAT, object_name};
 use crate::cluster::{Cluster, code, list_if_allowed, said};
 use crate::heartbeats;
 use crate::holdings::Holding;
-use crate::output::{age, plain, warn};
+use crate::output::{age, plain, warn_once};
 
 /// By node. A node that has nothing to report is left out.
 #[derive(Default)]
@@ -18,7 +18,8 @@ pub struct Loans(pub BTreeMap<String, Report>);
 
 fn report_in(heartbeat: &Lease) -> Option<(String, Report)> {
     let node = heartbeat.spec.as_ref()?.holder_identity.clone()?;
-    let unreadable = |error: &serde_json::Error| warn(&format!("the loans of node {node} cannot be read: {error}"));
+    let unreadable =
+        |error: &serde_json::Error| warn_once(&format!("the loans of node {node} cannot be read: {error}"));
     let mut report = Report::of(heartbeat).inspect_err(unreadable).ok()?;
     if heartbeats::expired_node(heartbeat).is_some() {
         report.lendable.clear();

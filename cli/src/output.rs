@@ -56,16 +56,23 @@ pub fn print(text: &str) -> anyhow::Result<()> {
 
 static WARNINGS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-/// Prints a warning, but only once, however often `--watch` comes across it.
+fn warning_line(text: &str) -> String {
+    format!("warning: {}\n", plain(text))
+}
+
 pub fn warn(text: &str) {
-    let line = format!("warning: {}\n", plain(text));
-    let is_new = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).insert(line.clone());
+    eprint!("{}", warning_line(text));
+}
+
+/// Prints a warning, but only once, however often `--watch` comes across it.
+pub fn warn_once(text: &str) {
+    let is_new = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).insert(warning_line(text));
     if is_new {
-        eprint!("{line}");
+        warn(text);
     }
 }
 
-/// All that [`warn`] has printed.
+/// All that [`warn_once`] has printed.
 pub fn warnings() -> String {
     WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).iter().map(String::as_str).collect()
 }

@@ -11,7 +11,7 @@ use anyhow::Context;
 use clap::{Args, ValueEnum};
 
 use self::replay::PlacedPod;
-use crate::output::Format;
+use crate::output::{Format, warn};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -81,7 +81,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let pods = table::read(&arguments.pods).and_then(|table| trace::pods(&table));
     let pods = pods.with_context(|| arguments.pods.display().to_string())?;
     if let Some(warning) = trace::unknown_models(&nodes, &pods) {
-        eprintln!("warning: {warning}");
+        warn(&warning);
     }
     let (report, placements) = replay::replay(&nodes, &pods, arguments.policy, arguments.load, arguments.seed)?;
     if let Some(path) = &arguments.placements {

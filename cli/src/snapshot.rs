@@ -17,7 +17,7 @@ use tessera_scheduler::{ReservationRecord, taints_on};
 use crate::cluster::{Cluster, list, list_if_allowed};
 use crate::holdings::{self, Holding};
 use crate::loans::Loans;
-use crate::output::warn;
+use crate::output::warn_once;
 use crate::{heartbeats, output, reservations, taint_rules};
 
 pub struct Snapshot {
@@ -98,7 +98,7 @@ impl Snapshot {
             reservations::read(cluster),
         )?;
         if expired.is_none() {
-            warn(&format!(
+            warn_once(&format!(
                 "you may not list Leases in {}, so this shows neither silent nodes nor for whom GPUs are saved",
                 cluster.own_namespace
             ));
@@ -116,7 +116,7 @@ impl Snapshot {
 
     async fn apply_taint_rules(&mut self, cluster: &Cluster) -> anyhow::Result<()> {
         let Some(rules) = taint_rules::read(cluster).await? else {
-            warn("you may not list DeviceTaintRules, so this shows no taints on GPUs");
+            warn_once("you may not list DeviceTaintRules, so this shows no taints on GPUs");
             return Ok(());
         };
         if rules.is_empty() {

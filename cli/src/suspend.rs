@@ -18,7 +18,7 @@ use crate::cluster::{Cluster, checked, code, list, said};
 use crate::evict::evict;
 use crate::holdings::{self, Holding};
 use crate::loans::Loans;
-use crate::output::{count, duration, plain, print};
+use crate::output::{count, duration, plain, print, warn};
 
 const POLL: Duration = Duration::from_millis(300);
 const LIST_CLAIMS_EVERY: Duration = Duration::from_secs(2);
@@ -113,8 +113,7 @@ pub async fn restore<'a>(cluster: &Cluster, pods: impl Iterator<Item = &'a Parti
     let restore_or_warn = async |owner: &Participant| match restore_one(cluster, owner, timeout).await {
         Ok(passed) => passed,
         Err(error) => {
-            let warning = format!("pod {}/{} is not resumed: {error:#}", owner.namespace, owner.pod);
-            eprintln!("warning: {}", plain(&warning));
+            warn(&format!("pod {}/{} is not resumed: {error:#}", owner.namespace, owner.pod));
             false
         }
     };
@@ -167,7 +166,7 @@ async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<P
     let mut passed = restore(cluster, idle, timeout).await;
     for (node, report) in &loans.0 {
         if report.pods.iter().any(|pod| pod.standing == Standing::Unknown) {
-            eprintln!("warning: the plugin of node {} does not report; see `kubectl gpu doctor`", plain(node));
+            warn(&format!("the plugin of node {node} does not report; see `kubectl gpu doctor`"));
             passed = false;
         }
     }
@@ -175,7 +174,7 @@ async fn end_all_loans(cluster: &Cluster, timeout: Duration) -> anyhow::Result<P
     guests.retain(|holding| holding.is_lent);
     for (namespace, name) in guests.iter().flat_map(|guest| guest.pods.iter().map(|pod| (&guest.namespace, pod))) {
         if let Err(error) = remove_guest(cluster, namespace, name).await {
-            eprintln!("warning: guest {namespace}/{name} stays: {}", plain(&format!("{error:#}")));
+            warn(&format!("guest {namespace}/{name} stays: {error:#}"));
             passed = false;
         }
     }

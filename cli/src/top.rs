@@ -17,7 +17,7 @@ use self::smaller::Smaller;
 use crate::cluster::Cluster;
 use crate::holdings::{self, Holding};
 use crate::loans::Loans;
-use crate::output::{GREEN, Output, RED, YELLOW, age, count, duration, memory, paint, table};
+use crate::output::{GREEN, Output, RED, YELLOW, age, count, duration, memory, paint, table, warn};
 use crate::snapshot::{self, size};
 
 #[derive(Args)]
@@ -217,7 +217,7 @@ pub async fn run(cluster: &Cluster, arguments: &Arguments) -> anyhow::Result<()>
     let activity = plugins::activity(cluster, plugins, nodes).await?;
     let loans = Loans::read(cluster).await?;
     if loans.is_none() {
-        eprintln!("warning: you may not list Leases in {}, so this shows no loans", cluster.own_namespace);
+        warn(&format!("you may not list Leases in {}, so this shows no loans", cluster.own_namespace));
     }
     let readings = Readings { holdings: &holdings, statuses: &statuses, activity: &activity, loans: loans.as_ref() };
     let mut rows = readings.rows();

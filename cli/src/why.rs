@@ -25,7 +25,7 @@ use self::target::{Target, Workload};
 use self::verdict::Verdict;
 use crate::cluster::{Cluster, code, list, said};
 use crate::loans::Loans;
-use crate::output::{BOLD, Format, Output, count, paint, plain};
+use crate::output::{BOLD, Format, Output, count, paint, plain, warn};
 use crate::world::{Access, Purpose, World};
 
 const MOST_PODS: usize = 50;
@@ -115,7 +115,7 @@ async fn world_of(cluster: &Cluster, unexplained: &[&Facts]) -> anyhow::Result<W
     let world = World::read(cluster, &pods, &claims, Purpose::Placing).await?;
     ensure!(world.volumes != Access::Forbidden && world.other_devices != Access::Forbidden, world.notes.join(" "));
     for note in &world.notes {
-        eprintln!("warning: {note}");
+        warn(note);
     }
     Ok(world)
 }
@@ -129,7 +129,7 @@ async fn explain(cluster: &Cluster, pods: Vec<Pod>) -> anyhow::Result<Vec<(Facts
     if !unexplained.is_empty() {
         match world_of(cluster, &unexplained).await {
             Ok(read) => world = Some(read),
-            Err(error) => eprintln!("warning: the answer cannot be worked out here: {}", plain(&format!("{error:#}"))),
+            Err(error) => warn(&format!("the answer cannot be worked out here: {error:#}")),
         }
     }
     let explain_one = |facts: Facts| {

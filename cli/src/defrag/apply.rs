@@ -15,7 +15,7 @@ use super::{Move, Report};
 use crate::Passed;
 use crate::cluster::{Cluster, code, list, said};
 use crate::evict::evict;
-use crate::output::{plain, print};
+use crate::output::{plain, print, warn};
 
 /// The controller reads new reservations once a second.
 const CONTROLLER_DELAY: Duration = Duration::from_secs(3);
@@ -114,7 +114,7 @@ pub async fn make_moves(
     if let Err(error) = deleted
         && code(&error) != Some(404)
     {
-        eprintln!("warning: {:#}; run `kubectl gpu release {node}`", said(error));
+        warn(&format!("{:#}; run `kubectl gpu release {node}`", said(error)));
     }
     if let Some(Move { namespace, pod, .. }) = unfinished?.last() {
         say(format!("pod {namespace}/{pod} has not been replaced in time; see `kubectl gpu why -n {namespace}`"))?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::output::{Format, plain, warnings};
+use crate::output::{Format, warn, warnings};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -45,9 +45,7 @@ pub async fn run(format: Format, read: impl AsyncFn() -> anyhow::Result<String>)
                     Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
                     written => written?,
                 },
-                Err(error) => {
-                    eprintln!("warning: the status above may be out of date, and is read again: {}", plain(error))
-                }
+                Err(error) => warn(&format!("the status above may be out of date, and is read again: {error}")),
             }
         }
         shown = Some(reading);

@@ -12,7 +12,7 @@ use tessera_api::activity::{self, Activity};
 use tessera_api::names::{METRICS_HEADER, METRICS_SECRET, PLUGIN};
 
 use crate::cluster::{Cluster, code, list, said};
-use crate::output::{count, plain};
+use crate::output::{count, warn};
 
 const AT_ONCE: usize = 32;
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
@@ -87,7 +87,7 @@ pub async fn activity(
     if let Some(first) = failures.first() {
         let message = format!("no figures from {}, such as {first}", count(failures.len(), "node"));
         ensure!(!answers.is_empty(), message);
-        eprintln!("warning: {}", plain(&message));
+        warn(&message);
     }
     Ok(answers)
 }

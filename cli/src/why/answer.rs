@@ -297,7 +297,7 @@ impl Facts {
                 explanation.extend(crashes);
                 let headline = format!("has its GPUs on {node}, but keeps ending.");
                 let next = step_for_fault
-                    .unwrap_or("see `kubectl logs --previous`; if CUDA ran out of memory, ask for a larger piece.");
+                    .unwrap_or("see `kubectl logs --previous`; if CUDA ran out of memory, ask for more GPU memory.");
                 self.new_answer(State::Running, &headline, explanation, Some(next))
             }
             Some("Running") => {

@@ -39,6 +39,9 @@ impl Members {
         match &self.spec {
             Some(spec) if spec["suspend"] == true => lines.push("It is suspended.".into()),
             Some(spec) if spec["replicas"] == 0 => lines.push("It is scaled to 0 replicas.".into()),
+            _ if self.others > 0 => {
+                lines.push("If one of them crashes or has lost its GPU, ask about it: `kubectl gpu why POD`.".into());
+            }
             _ => {}
         }
         if let Some((message, seconds)) = &self.failure {
@@ -161,6 +164,8 @@ mod tests {
         );
         members.others = 2;
         assert_eq!(members.summary(&workload("job/a"))[0], "job/a has 2 pods, and none waits.");
+        members.spec = None;
+        assert!(members.summary(&workload("job/a"))[1].contains("`kubectl gpu why POD`"));
         members.waiting.push(Pod::default());
         assert_eq!(members.summary(&workload("job/a")), ["job/a has 3 pods, and 1 waits."]);
     }

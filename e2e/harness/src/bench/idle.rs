@@ -19,8 +19,9 @@ use self::gpu::{Gpu, SUSPEND_AFTER, Tally};
 use super::rig::jobs::JobRig;
 use super::{mean, quantile, targets};
 
-/// What `./dev gpu-check` has measured.
-const H200: Pace = Pace { checkpoint: 0.39, restore: 0.13 };
+/// The fastest and the slowest pace that `./dev gpu-check` has measured, on two machines with an H200.
+const FAST: Pace = Pace { checkpoint: 0.39, restore: 0.13 };
+const SLOW: Pace = Pace { checkpoint: 0.76, restore: 0.31 };
 /// The length of one of the trace's samples.
 const SAMPLE_SECONDS: f64 = 57.0;
 const BACKLOG: usize = 20;
@@ -198,14 +199,15 @@ fn show(title: &str, owners: &[Owner], pace: Pace) -> Result<(f64, f64)> {
 
 pub fn run(folder: &Path) -> Result<()> {
     let owners = read(folder)?;
-    let (won, quick) = show("The trace at an H200's pace", &owners, H200)?;
-    show("The trace at an H100's pace", &owners, Pace::default())?;
-    show("With starts anywhere in a sample, at an H200's pace", &jittered(&owners), H200)?;
-    show("With starts anywhere in a sample, at an H100's pace", &jittered(&owners), Pace::default())?;
+    let (won, quick) = show("The trace at the fast pace", &owners, FAST)?;
+    show("The trace at the middle pace", &owners, Pace::default())?;
+    show("The trace at the slow pace", &owners, SLOW)?;
+    show("With starts anywhere in a sample, at the fast pace", &jittered(&owners), FAST)?;
+    show("With starts anywhere in a sample, at the slow pace", &jittered(&owners), SLOW)?;
     let growing = Vec::from_iter(owners.iter().map(|owner| Owner { grows: true, ..owner.clone() }));
-    show("With owners that need the whole GPU at each return, at an H200's pace", &growing, H200)?;
+    show("With owners that need the whole GPU at each return, at the fast pace", &growing, FAST)?;
     targets(&[
-        (won >= 0.85, "on the trace at an H200's pace, guests get at least 85% of the idle time"),
+        (won >= 0.85, "on the trace at the fast pace, guests get at least 85% of the idle time"),
         (quick >= 0.99, "and 99% of returns take under 15 s"),
     ])
 }
@@ -220,7 +222,7 @@ mod tests {
         let busy = vec![minutes(0)..minutes(5), minutes(65)..minutes(70)];
         let owners = [Owner { held: minutes(0)..minutes(70), bytes: 30 << 30, busy, grows: false }];
         assert_eq!(held_and_idle(&owners), (minutes(70), minutes(55)));
-        let tally = replay(&owners, H200).unwrap();
+        let tally = replay(&owners, FAST).unwrap();
         assert!((minutes(53)..minutes(55)).contains(&tally.won), "{:?}", tally.won);
         assert!(matches!(tally.waits[..], [wait] if wait < Duration::from_secs(6)), "{:?}", tally.waits);
         assert_eq!(tally.finished, 1);

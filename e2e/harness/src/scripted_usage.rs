@@ -63,14 +63,9 @@ pub fn row<'a>(report: &'a Value, name: &str) -> Result<&'a Value> {
         .with_context(|| format!("no row {name} in {report:#}"))
 }
 
-pub fn label_namespace(cluster: &Cluster, namespace: &str, labels: Value) -> Result<()> {
-    cluster.api.patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": labels}}))?;
-    Ok(())
-}
-
 /// The budget `research` has `default`, where it borrows one GPU. A guest runs on the GPU of `notebook`.
 fn start(cluster: &Cluster, prometheus: &Prometheus) -> Result<()> {
-    label_namespace(cluster, "other", json!({"project": "speech"}))?;
+    cluster.label_namespace("other", json!({"project": "speech"}))?;
     cluster.allow_guests("other", true)?;
     let spec =
         json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "default"}}, "guaranteed": 1});

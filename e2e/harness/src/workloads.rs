@@ -282,12 +282,16 @@ impl Cluster {
             .collect())
     }
 
+    /// A label whose value is null is taken away.
+    pub fn label_namespace(&self, namespace: &str, labels: Value) -> anyhow::Result<()> {
+        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": labels}}))?;
+        Ok(())
+    }
+
     /// Gives a namespace the label for translation, or takes it away.
     pub fn translate(&self, namespace: &str, on: bool) -> anyhow::Result<()> {
         let label = if on { Some("true") } else { None };
-        let patch = json!({"metadata": {"labels": {LABEL_TRANSLATE: label}}});
-        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch)?;
-        Ok(())
+        self.label_namespace(namespace, json!({LABEL_TRANSLATE: label}))
     }
 
     /// Waits until a pod with this label exists and passes `test`, and returns its name.

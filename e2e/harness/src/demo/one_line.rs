@@ -1,10 +1,9 @@
 //! The examples that ask in one line: a Deployment with a volume and a spread, and a Job.
 
 use anyhow::{Context, Result};
-use serde_json::json;
 
 use crate::cluster::{Cluster, text};
-use crate::workloads::{path, volumes};
+use crate::workloads::volumes;
 
 pub const FOLDER: &str = "deploy/examples/one-line";
 
@@ -17,12 +16,6 @@ pub struct Placed {
     pub node: String,
     /// The lines of its `nvidia-smi -L`.
     pub gpus: Vec<String>,
-}
-
-/// A real cluster would have a provisioner of shared storage. Here a folder of each node stands in.
-fn supply_volume(cluster: &Cluster, claim: &str) -> Result<()> {
-    let folder = json!({"hostPath": {"path": format!("/var/lib/demo/{claim}"), "type": "DirectoryOrCreate"}});
-    volumes::provision(cluster, &cluster.api.get(&path("persistentvolumeclaims", claim))?, folder)
 }
 
 fn placed(cluster: &Cluster, name: &str) -> Result<Placed> {
@@ -39,7 +32,7 @@ fn placed(cluster: &Cluster, name: &str) -> Result<Placed> {
 /// Applies them, and waits until the Deployment runs and the Job is complete.
 pub fn run(cluster: &Cluster) -> Result<Vec<Placed>> {
     cluster.kubectl(&["apply", "-f", &cluster.machine.repo.join(FOLDER).to_string_lossy()])?;
-    supply_volume(cluster, "models")?;
+    volumes::provision_folder(cluster, "models")?;
     let mut pods = Vec::new();
     for pod in [cluster.pods_of("chat", 2)?, cluster.pods_of("evaluate", 1)?].concat() {
         pods.push(placed(cluster, text(&pod["metadata"]["name"]))?);

@@ -161,12 +161,7 @@ fn a_plugin_can_write_only_its_own_nodes_objects(cluster: &Cluster) -> Result<()
     }
 
     // The controller's pod is admitted where the restricted profile is enforced.
-    let enforce = |level: &str| {
-        cluster.api.patch(
-            "/api/v1/namespaces/other",
-            &json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}}),
-        )
-    };
+    let enforce = |level: &str| cluster.label_namespace("other", json!({"pod-security.kubernetes.io/enforce": level}));
     let mut spec = cluster.own_pods("tessera-controller")?.remove(0)["spec"].take();
     spec["serviceAccountName"] = "default".into();
     spec["serviceAccount"] = "default".into();

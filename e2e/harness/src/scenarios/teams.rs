@@ -21,9 +21,7 @@ pub fn all() -> Vec<Scenario> {
 
 fn set_teams(cluster: &Cluster, teams: [Option<&str>; 2]) -> Result<()> {
     for (namespace, team) in ["default", "other"].into_iter().zip(teams) {
-        cluster
-            .api
-            .patch(&format!("/api/v1/namespaces/{namespace}"), &json!({"metadata": {"labels": {"team": team}}}))?;
+        cluster.label_namespace(namespace, json!({"team": team}))?;
     }
     Ok(())
 }

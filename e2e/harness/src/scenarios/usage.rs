@@ -10,7 +10,7 @@ use super::{Scenario, scenario};
 use crate::cluster::{Cluster, items};
 use crate::machine::eventually;
 use crate::prometheus::{Prometheus, Scraping};
-use crate::scripted_usage::{self, label_namespace, report, row};
+use crate::scripted_usage::{self, report, row};
 use crate::workloads::{collection, pod};
 
 const HOSTILE_NAME: &str = "=HYPERLINK(\"<script>alert(1)</script>\")";
@@ -81,7 +81,7 @@ fn usage_adds_up_to_what_pods_held_through_restarts(cluster: &Cluster) -> Result
     cluster.says("gpu usage --since 1h --by label:app -o csv", &["\n\"'=HYPERLINK(\"\"<script>"])?;
     let page = cluster.says("gpu usage --since 1h --by label:app -o html", &["=HYPERLINK(&quot;&lt;script&gt;"])?;
     ensure!(!page.contains("<script"), "{page}");
-    label_namespace(cluster, "other", json!({"example.com/site": "north"}))?;
+    cluster.label_namespace("other", json!({"example.com/site": "north"}))?;
     cluster.says(
         "gpu usage --since 1h --by label:example.com/site",
         &["\nnorth ", "add it to the Helm value usage.labels"],
@@ -91,7 +91,7 @@ fn usage_adds_up_to_what_pods_held_through_restarts(cluster: &Cluster) -> Result
         &["nothing from Tessera's plugins", "where job=", "[exit 2]"],
     )?;
     cluster.says("gpu usage --prometheus default/nothing:web", &["\"nothing\" not found", "[exit 2]"])?;
-    label_namespace(cluster, "other", json!({"project": null, "example.com/site": null}))
+    cluster.label_namespace("other", json!({"project": null, "example.com/site": null}))
 }
 
 fn status_is_shown_again_when_it_changes(cluster: &Cluster) -> Result<()> {

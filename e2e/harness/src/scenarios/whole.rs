@@ -142,10 +142,7 @@ fn several_claims_and_a_request_per_container(cluster: &Cluster) -> Result<()> {
     ensure!(first.len() == 2 && rest.len() == 2 && first.is_disjoint(&rest), "{first:?} {rest:?}");
 
     // Admin access sees every GPU, the busy ones too, and takes none.
-    cluster.api.patch(
-        "/api/v1/namespaces/other",
-        &json!({"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}),
-    )?;
+    cluster.label_namespace("other", json!({"resource.kubernetes.io/admin-access": "true"}))?;
     let all =
         json!({"name": "gpu", "exactly": {"deviceClassName": CLASS_GPU, "allocationMode": "All", "adminAccess": true}});
     cluster.submit("other/monitor", &json!({"requests": [all]}))?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{collection, path, volumes};
+use super::{collection, volumes};
 use crate::cluster::{Cluster, items, text};
 use crate::images::WORKLOAD;
 use crate::machine::Run;
@@ -76,10 +76,7 @@ impl Cluster {
         let arguments = ["apply", "--warnings-as-errors", "-n", namespace, "-f", "-"];
         self.command("kubectl").args(arguments).output_with(&list.to_string())?;
         for claim in objects.iter().filter(|object| object["kind"] == "PersistentVolumeClaim") {
-            let name = format!("{namespace}/{}", text(&claim["metadata"]["name"]));
-            let claim = self.api.get(&path("persistentvolumeclaims", &name))?;
-            let folder = json!({"path": format!("/var/lib/examples/{}", volumes::provisioned_name(&claim)), "type": "DirectoryOrCreate"});
-            volumes::provision(self, &claim, json!({"hostPath": folder}))?;
+            volumes::provision_folder(self, &format!("{namespace}/{}", text(&claim["metadata"]["name"])))?;
         }
         Ok(())
     }

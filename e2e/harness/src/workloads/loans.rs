@@ -37,9 +37,7 @@ pub fn agree_to_borrow(pod: &mut Value, departure: &str) {
 impl Cluster {
     pub fn allow_guests(&self, namespace: &str, on: bool) -> Result<()> {
         let label = if on { Some("true") } else { None };
-        let patch = json!({"metadata": {"labels": {LABEL_ALLOW_OPPORTUNISTIC: label}}});
-        self.api.patch(&format!("/api/v1/namespaces/{namespace}"), &patch)?;
-        Ok(())
+        self.label_namespace(namespace, json!({LABEL_ALLOW_OPPORTUNISTIC: label}))
     }
 
     pub fn submit_owner(&self, name: &str, devices: &Value, script: &str) -> Result<()> {

@@ -43,6 +43,14 @@ pub fn provision(cluster: &Cluster, claim: &Value, mut spec: Value) -> Result<()
     Ok(())
 }
 
+/// Binds the claim to a folder of each node, which stands in for a real cluster's shared storage.
+pub fn provision_folder(cluster: &Cluster, claim: &str) -> Result<()> {
+    let claim = cluster.api.get(&path("persistentvolumeclaims", claim))?;
+    let folder =
+        json!({"path": format!("/var/lib/examples/{}", provisioned_name(&claim)), "type": "DirectoryOrCreate"});
+    provision(cluster, &claim, json!({"hostPath": folder}))
+}
+
 pub fn wait_until_bound(cluster: &Cluster, claim: &str) -> Result<()> {
     eventually(&format!("{claim} to get its volume"), || {
         holds!(cluster.api.get(&path("persistentvolumeclaims", claim))?["status"]["phase"] == "Bound")

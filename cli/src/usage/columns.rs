@@ -47,12 +47,11 @@ pub fn title(report: &Report) -> String {
 /// Sentences on the cluster's capacity and on the prices.
 pub fn context(report: &Report) -> Vec<String> {
     let mut sentences = Vec::new();
-    if let Some(capacity) = report.capacity_hours {
-        let percent = (100.0 * report.total.allocated_hours / capacity).min(100.0);
-        sentences.push(format!(
-            "In the time that has data the cluster had {} GPU hours, of which {percent:.0}% were allocated.",
-            number(capacity, capacity)
-        ));
+    if let Some(capacity) = &report.capacity {
+        let percent = (100.0 * capacity.allocated_hours / capacity.hours).min(100.0);
+        let when = if capacity.measured_seconds < report.window.seconds() { "Away from the gaps the" } else { "The" };
+        let hours = number(capacity.hours, capacity.hours);
+        sentences.push(format!("{when} cluster had {hours} GPU hours, of which {percent:.0}% were allocated."));
     }
     if !report.prices.is_empty() {
         let currency = report.currency.as_ref().map(|currency| format!(", in {currency}")).unwrap_or_default();

@@ -7,6 +7,9 @@ use serde::Serialize;
 use super::window::Window;
 use crate::output::count;
 
+/// A period with less data than this counts as one with a gap.
+pub const COMPLETE_PERCENT: f64 = 99.0;
+
 /// What was scraped in a few minutes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slot {
@@ -98,6 +101,12 @@ pub fn percent(slots: &[Slot]) -> f64 {
     let seconds: i64 = slots.iter().map(|slot| slot.time.seconds()).sum();
     let covered: f64 = slots.iter().map(Slot::covered_seconds).sum();
     (1000.0 * covered / seconds.max(1) as f64).floor() / 10.0
+}
+
+/// Whether there is data for nearly all of the time, from the nodes and from the controller.
+pub fn is_complete(slots: &[Slot]) -> bool {
+    let with_controller = slots.iter().filter(|slot| slot.has_controller).count();
+    percent(slots) >= COMPLETE_PERCENT && 100.0 * with_controller as f64 >= COMPLETE_PERCENT * slots.len() as f64
 }
 
 /// From the first to the last slot with data from the controller.

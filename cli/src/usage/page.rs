@@ -4,14 +4,13 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use tessera_api::accounting::{NO_VALUE, TOO_MANY_VALUES};
 
 use super::columns::{self, NOT_KNOWN, money, number};
+use super::coverage::COMPLETE_PERCENT;
 use super::report::{Figures, Period, Report, UNKNOWN};
 use super::window::{DAY, HOUR, formatted};
 
 const STYLE: &str = include_str!("page.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 const ROWS_CHARTED: usize = 12;
-/// A large cluster always lacks some node, so smaller gaps are listed but not drawn.
-const HATCHED_BELOW_PERCENT: f64 = 99.0;
 const SPECIAL_ROWS: [(&str, &str); 3] = [
     (NO_VALUE, "What is in no budget, or lacks the label."),
     (TOO_MANY_VALUES, "What ran on a node that had seen too many values of the label to keep them apart."),
@@ -74,10 +73,11 @@ fn headline(report: &Report) -> Markup {
     let total = &report.total;
     let hours = |hours| number(hours, total.all_hours());
     let currency = report.currency.as_deref().unwrap_or_default();
+    let used = if total.unmeasured_hours > 0.0 { "Of the measured, used" } else { "Of those, used" };
     html! {
         dl.headline {
             div { dt { "GPU hours allocated" } dd { (hours(total.allocated_hours)) } }
-            div { dt { "Of those, used" } dd { (total.busy_percent.map_or(NOT_KNOWN.into(), |percent| format!("{percent:.0}%"))) } }
+            div { dt { (used) } dd { (total.busy_percent.map_or(NOT_KNOWN.into(), |percent| format!("{percent:.0}%"))) } }
             div { dt { "GPU hours idle" } dd { (hours(total.idle_hours)) } }
             div { dt { "Of those, lent" } dd { (hours(total.lent_hours)) } }
             @if let (Some(cost), Some(idle_cost)) = (total.cost, total.idle_cost) {
@@ -94,7 +94,7 @@ fn period_bar(period: &Period, most: f64) -> Markup {
         None => "No data".into(),
     };
     html! {
-        div.period.gap[period.coverage_percent < HATCHED_BELOW_PERCENT] title=(format!("{}. {what}", period.time)) {
+        div.period.gap[period.coverage_percent < COMPLETE_PERCENT] title=(format!("{}. {what}", period.time)) {
             @if let Some(total) = &period.total {
                 (bar(&allocated_segments(total), "height", most))
             }
@@ -120,7 +120,7 @@ fn over_time(report: &Report) -> Markup {
     let marked = [periods.first(), periods.get(periods.len() / 2), periods.last()];
     html! {
         h2 { (heading) }
-        (legend(&allocated_segments(&report.total), periods.iter().any(|period| period.coverage_percent < HATCHED_BELOW_PERCENT)))
+        (legend(&allocated_segments(&report.total), periods.iter().any(|period| period.coverage_percent < COMPLETE_PERCENT)))
         div.chart role="img" aria-label=(heading) {
             div.scale { span { (number(most, most)) } span { (number(most / 2.0, most)) } span { "0" } }
             div.periods { @for period in periods { (period_bar(period, most)) } }

@@ -9,7 +9,7 @@ use super::window::{HOUR, MINUTE, Window};
 /// Prometheus must scrape at least this often.
 pub const LONGEST_SCRAPE_INTERVAL: i64 = 2 * MINUTE;
 /// What was used in a gap of up to this length is counted in the period after it.
-const LONGEST_BRIDGED_GAP: i64 = HOUR;
+pub const LONGEST_BRIDGED_GAP: i64 = HOUR;
 /// At how many moments of a period the borrowed GPUs are read, and the many more series of the capacity.
 const BORROWED_READINGS: i64 = 1440;
 const CAPACITY_READINGS: i64 = 288;
@@ -64,7 +64,9 @@ fn with_own_namespace(query: &str) -> String {
 fn integral(query: &str, time: Window, readings: i64) -> String {
     let length = time.seconds();
     let step = (length + readings - 1) / readings;
-    format!("{step} * sum_over_time(({query})[{length}s:{step}s])")
+    // Prometheus 2 would also take a reading at the very start, which belongs to the period before.
+    let range_ms = 1000 * length - 1;
+    format!("{step} * sum_over_time(({query})[{range_ms}ms:{step}s])")
 }
 
 impl std::fmt::Display for Matcher {

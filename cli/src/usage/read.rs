@@ -42,6 +42,12 @@ pub struct Budgets {
     pub borrowed_seconds: BTreeMap<String, f64>,
 }
 
+impl Budgets {
+    pub fn of(&self, tenant: &Tenant) -> Option<&String> {
+        self.counting.get(&(tenant.namespace.clone(), tenant.model.clone()))
+    }
+}
+
 pub struct PeriodData {
     pub time: Window,
     pub slots: Vec<Slot>,
@@ -192,11 +198,11 @@ impl Reader<'_> {
         };
         if data.has_nodes() {
             data.tenants = self.tenants().await?;
-            if let Some(time) = coverage::time_with_controller(&data.slots) {
-                data.budgets = Some(self.budgets(time).await?);
-                let capacity = self.numbers(self.queries.capacity(time), time.until).await?;
-                data.capacity_seconds = capacity.iter().map(|(_, seconds)| seconds).sum();
-            }
+        }
+        if let Some(time) = coverage::time_with_controller(&data.slots) {
+            data.budgets = Some(self.budgets(time).await?);
+            let capacity = self.numbers(self.queries.capacity(time), time.until).await?;
+            data.capacity_seconds = capacity.iter().map(|(_, seconds)| seconds).sum();
         }
         data.warnings = self.warnings;
         Ok(data)

@@ -1,5 +1,7 @@
 //! Adds the periods up to a report. Nothing here does I/O.
 
+mod borrowed;
+mod capacity;
 mod figures;
 #[cfg(test)]
 pub mod tests;
@@ -9,13 +11,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use tessera_api::accounting::NO_VALUE;
 
+use self::borrowed::Unreported;
+use self::capacity::Capacity;
 pub use self::figures::Figures;
-use self::figures::{Sums, held_seconds};
-use super::coverage::{self, Gap, Missing, Slot};
+use self::figures::Sums;
+use super::coverage::{self, Gap, Slot};
 use super::grouping::{Grouping, NamespaceLabels};
 use super::prices::Prices;
-use super::read::{Budgets, PeriodData, Tenant};
-use super::window::{HOUR, Window};
+use super::read::{PeriodData, Tenant};
+use super::window::Window;
 
 /// The row for what the data does not say, as opposed to what has no budget or label.
 pub const UNKNOWN: &str = "(unknown)";
@@ -64,57 +68,14 @@ pub struct Report {
     /// The price of one GPU hour that each model got.
     pub prices: BTreeMap<String, f64>,
     pub coverage_percent: f64,
-    /// The GPU hours that the whole cluster had. `None` unless the controller's data covers the time of the nodes'.
-    pub capacity_hours: Option<f64>,
+    /// `None` in a report on one namespace.
+    pub capacity: Option<Capacity>,
     /// The most GPU hours first.
     pub rows: Vec<Row>,
     pub total: Figures,
     pub periods: Vec<Period>,
     pub gaps: Vec<Gap>,
     pub notes: Vec<String>,
-}
-
-fn budget_of<'a>(tenant: &Tenant, budgets: &'a Budgets) -> Option<&'a String> {
-    budgets.counting.get(&(tenant.namespace.clone(), tenant.model.clone()))
-}
-
-/// For each budget, the part of its team's GPU time that was beyond the guarantee. All its tenants have that part.
-///
-/// What a node counts while it is not scraped shows up in the next period. So what a team borrowed beyond all that it is
-/// seen to hold is left in `carried`, for that period.
-fn borrowed_parts<'a>(
-    period: &PeriodData,
-    budgets: &'a Budgets,
-    carried: &mut BTreeMap<String, f64>,
-) -> BTreeMap<&'a String, f64> {
-    let mut held: BTreeMap<&String, f64> = BTreeMap::new();
-    for (tenant, used) in &period.tenants {
-        if let Some(budget) = budget_of(tenant, budgets) {
-            *held.entry(budget).or_default() += held_seconds(used);
-        }
-    }
-    let from_before = std::mem::take(carried);
-    let mut parts = BTreeMap::new();
-    for (budget, seconds) in &budgets.borrowed_seconds {
-        let borrowed = seconds + from_before.get(budget).unwrap_or(&0.0);
-        let held = held.get(budget).copied().unwrap_or(0.0);
-        if borrowed < held {
-            parts.insert(budget, borrowed / held);
-        } else {
-            parts.insert(budget, 1.0);
-            carried.insert(budget.clone(), (borrowed - held).min(*seconds));
-        }
-    }
-    parts
-}
-
-fn capacity_hours(data: &[PeriodData], gaps: &[Gap]) -> Option<f64> {
-    let seconds: f64 = data.iter().map(|period| period.capacity_seconds).sum();
-    if seconds > 0.0 && gaps.iter().all(|gap| gap.missing != Missing::Controller) {
-        Some(figures::rounded(seconds / HOUR as f64, 6))
-    } else {
-        None
-    }
 }
 
 impl Question<'_> {
@@ -131,7 +92,7 @@ impl Question<'_> {
             Grouping::Namespace => &tenant.namespace,
             Grouping::Model => &tenant.model,
             Grouping::Budget => match &period.budgets {
-                Some(budgets) => budget_of(tenant, budgets).map_or(NO_VALUE, String::as_str),
+                Some(budgets) => budgets.of(tenant).map_or(NO_VALUE, String::as_str),
                 None => UNKNOWN,
             },
             Grouping::Label(_) => match (&tenant.label, self.namespace_labels.get(&tenant.namespace)) {
@@ -143,11 +104,11 @@ impl Question<'_> {
     }
 
     /// What each tenant that it covers did in the period.
-    fn sums<'a>(&self, period: &'a PeriodData, carried: &mut BTreeMap<String, f64>) -> Vec<(&'a Tenant, Sums)> {
-        let parts = period.budgets.as_ref().map(|budgets| (budgets, borrowed_parts(period, budgets, carried)));
+    fn sums<'a>(&self, period: &'a PeriodData, unreported: &mut Unreported) -> Vec<(&'a Tenant, Sums)> {
+        let parts = period.budgets.as_ref().map(|budgets| (budgets, unreported.parts(period, budgets)));
         let borrowed_part = |tenant| {
             let (budgets, parts) = parts.as_ref()?;
-            Some(budget_of(tenant, budgets).and_then(|budget| parts.get(budget)).copied().unwrap_or(0.0))
+            Some(budgets.of(tenant).and_then(|budget| parts.get(budget)).copied().unwrap_or(0.0))
         };
         let tenants = period.tenants.iter().filter(|(tenant, _)| self.covers(tenant));
         tenants
@@ -193,10 +154,10 @@ impl Report {
         let mut unlabelled = Sums::default();
         let mut models = BTreeSet::new();
         let mut periods = Vec::new();
-        let mut carried = BTreeMap::new();
+        let mut unreported = Unreported::default();
         for period in data {
             let mut of_period = Sums::default();
-            for (tenant, sums) in question.sums(period, &mut carried) {
+            for (tenant, sums) in question.sums(period, &mut unreported) {
                 by_row.entry(question.row_of(tenant, period)).or_default().add(&sums);
                 of_period.add(&sums);
                 if tenant.label.is_none() {
@@ -232,7 +193,7 @@ impl Report {
             currency: question.currency.map(String::from),
             prices: models.iter().filter_map(|model| Some((model.to_string(), question.price_of(model)?))).collect(),
             coverage_percent: coverage::percent(&slots),
-            capacity_hours: if question.namespace.is_none() { capacity_hours(data, &gaps) } else { None },
+            capacity: if question.namespace.is_none() { Capacity::of(data) } else { None },
             rows,
             total,
             periods,

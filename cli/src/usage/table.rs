@@ -120,7 +120,7 @@ lab        10.00      0.00   0.00   10.00       -     3.00      0.00  0.00      
 batch      0.00       0.00   0.00   0.00        -     0.00      0.00  4.00      2     20s        30s       8.00   0.00
 TOTAL      40.00      20.00  10.00  10.00       67%   12.00     4.00  4.00      6     20s        30s       80.00  12.00
 
-In the time that has data the cluster had 48.00 GPU hours, of which 83% were allocated.
+Away from the gaps the cluster had 48.00 GPU hours, of which 83% were allocated.
 Prices of a GPU hour: 2 for NVIDIA H100; 2 for Tesla T4.
 
 Prometheus has data for 50% of the nodes' time. What was used in the gaps may be missing from the figures:

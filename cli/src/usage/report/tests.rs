@@ -2,8 +2,8 @@ use tessera_api::accounting::State;
 
 use super::*;
 use crate::usage::prices::Price;
-use crate::usage::read::Use;
-use crate::usage::window::{DAY, HOUR};
+use crate::usage::read::{Budgets, Use};
+use crate::usage::window::{DAY, HOUR, MINUTE};
 
 fn used(namespace: &str, model: &str, label: Option<&str>, hours: &[(State, f64)]) -> (Tenant, Use) {
     let tenant = Tenant { namespace: namespace.into(), model: model.into(), label: label.map(String::from) };
@@ -86,6 +86,40 @@ fn borrowed_time_waits_for_a_node_that_reports_late() {
     assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(24.0));
 }
 
+/// Periods of five minutes in which a team borrows one GPU. Its node reports so many minutes in each.
+fn borrowing(reported_minutes: &[f64]) -> Vec<PeriodData> {
+    let period = |(number, minutes): (usize, &f64)| {
+        let tenants = [used("web", "Tesla T4", None, &[(State::Busy, minutes / 60.0)])];
+        let budgets = Budgets {
+            counting: [(("web".into(), "Tesla T4".into()), "research".into())].into(),
+            borrowed_seconds: [("research".into(), 5.0 * MINUTE as f64)].into(),
+        };
+        let since = number as i64 * 5 * MINUTE;
+        PeriodData { time: Window { since, until: since + 5 * MINUTE }, ..day(0, &tenants, Some(budgets)) }
+    };
+    reported_minutes.iter().enumerate().map(period).collect()
+}
+
+#[test]
+fn borrowed_time_waits_through_several_periods_but_no_longer_than_the_nodes_count() {
+    let borrowed = |minutes: &[f64]| report(&borrowing(minutes), "budget", &[], None).total.borrowed_hours;
+    assert_eq!(borrowed(&[5.0, 0.0, 0.0, 0.0, 0.0, 25.0]), Some(0.5));
+    let after_two_hours = [[0.0; 24].as_slice(), &[600.0]].concat();
+    assert_eq!(borrowed(&after_two_hours), Some(figures::rounded(65.0 / 60.0, 6)));
+}
+
+#[test]
+fn the_allocated_part_of_the_cluster_leaves_out_what_the_nodes_counted_through_a_gap() {
+    let tenants = [used("web", "Tesla T4", None, &[(State::Busy, 24.0)])];
+    let mut data = Vec::from_iter((0..4).map(|number| day(number, &tenants, Some(Budgets::default()))));
+    data[1].slots[0].scraped_nodes = 0;
+    data[1].slots[0].has_controller = false;
+    data[1].capacity_seconds /= 2.0;
+    data[2].tenants = [used("web", "Tesla T4", None, &[(State::Busy, 25.0)])].into();
+    let expected = Capacity { measured_seconds: 2 * DAY, hours: 96.0, allocated_hours: 48.0 };
+    assert_eq!(report(&data, "namespace", &[], None).capacity, Some(expected));
+}
+
 #[test]
 fn what_is_not_known_is_not_zero() {
     let mut data = two_days("web");
@@ -94,7 +128,7 @@ fn what_is_not_known_is_not_zero() {
     let report = report(&data, "budget", &["h100=3", "a100=2"], None);
     assert_eq!(column(&report, |row| (row.borrowed_hours, row.cost)), [("(unknown)", (None, None))]);
     assert_eq!(report.periods[1].total, None);
-    assert_eq!(report.capacity_hours, None);
+    assert_eq!(report.capacity, None);
     assert_eq!(report.coverage_percent, 50.0);
     assert!(report.notes[0].contains("Tesla T4") && report.notes[1].contains("a100=2"), "{:?}", report.notes);
 }

@@ -71,6 +71,7 @@ fn month(machine: &Machine, flags: &Flags) -> Result<()> {
         command.args(["usage", "--prometheus", &prometheus.url()]).args(month.flags()).args(flags).output_of()
     };
     let mut worst_error: f64 = 0.0;
+    let mut counts_the_gpus = true;
     let mut shows_the_outage = true;
     for by in ["namespace", "label:app"] {
         let began = Instant::now();
@@ -86,6 +87,10 @@ fn month(machine: &Machine, flags: &Flags) -> Result<()> {
             );
             worst_error = worst_error.max(comparison.error_percent());
         }
+        let capacity = |figure: &str| report["capacity"][figure].as_f64().context("no capacity");
+        let gpus = capacity("hours")? * 3600.0 / capacity("measuredSeconds")?;
+        println!("  the cluster had {gpus:.2} GPUs");
+        counts_the_gpus &= gpus.round() as usize == 8 * flags.nodes;
         let days_without_data = items(&report["periods"]).iter().filter(|period| period["total"].is_null()).count();
         shows_the_outage &= days_without_data == 1;
     }
@@ -103,6 +108,7 @@ fn month(machine: &Machine, flags: &Flags) -> Result<()> {
     targets(&[
         (seconds < MOST_SECONDS, "every query is within Prometheus's limit of time, and a tenth of that of samples"),
         (worst_error <= 5.0, "the totals are within 5% of what was used outside the outage"),
+        (counts_the_gpus, "the capacity is that of the cluster's GPUs"),
         (shows_the_outage, "the day on which Prometheus was down has no figures"),
     ])
 }

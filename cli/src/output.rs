@@ -54,7 +54,14 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-static WARNINGS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// The lines of [`warn_once`].
+struct Warnings {
+    printed: BTreeSet<String>,
+    /// Those that have come up since the last call of [`take_warnings`].
+    recent: BTreeSet<String>,
+}
+
+static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { printed: BTreeSet::new(), recent: BTreeSet::new() });
 
 fn warning_line(text: &str) -> String {
     format!("warning: {}\n", plain(text))
@@ -66,15 +73,17 @@ pub fn warn(text: &str) {
 
 /// Prints a warning, but only once, however often `--watch` comes across it.
 pub fn warn_once(text: &str) {
-    let is_new = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).insert(warning_line(text));
+    let mut warnings = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner);
+    warnings.recent.insert(warning_line(text));
+    let is_new = warnings.printed.insert(warning_line(text));
     if is_new {
         warn(text);
     }
 }
 
-/// All that [`warn_once`] has printed.
-pub fn warnings() -> String {
-    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).iter().map(String::as_str).collect()
+/// What [`warn_once`] has come across since the last call.
+pub fn take_warnings() -> String {
+    std::mem::take(&mut WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).recent).into_iter().collect()
 }
 
 pub fn paint(style: Style, text: impl std::fmt::Display) -> String {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::output::{Format, warn, warnings};
+use crate::output::{Format, take_warnings, warn};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -13,7 +13,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const PAUSE_FACTOR: u32 = 10;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-fn show(format: Format, status: &str) -> std::io::Result<()> {
+#[derive(PartialEq)]
+struct Reading {
+    status: String,
+    warnings: String,
+}
+
+fn show(format: Format, Reading { status, warnings }: &Reading) -> std::io::Result<()> {
     let time = Timestamp::now().strftime("%H:%M:%S UTC");
     let text = match format {
         Format::Json => status.into(),
@@ -21,7 +27,7 @@ fn show(format: Format, status: &str) -> std::io::Result<()> {
         Format::Text | Format::Wide if std::io::stdout().is_terminal() => {
             // Past the stream that takes colours out, since this is needed with NO_COLOR too.
             write!(std::io::stdout(), "{CLEAR_SCREEN}")?;
-            format!("{status}\n{}Last changed at {time}. Press Ctrl-C to stop.\n", warnings())
+            format!("{status}\n{warnings}Last changed at {time}. Press Ctrl-C to stop.\n")
         }
         Format::Text | Format::Wide => format!("--- {time}\n{status}"),
     };
@@ -32,16 +38,19 @@ fn show(format: Format, status: &str) -> std::io::Result<()> {
 
 /// Runs until it is interrupted or nobody reads its output. Only a failure of the first reading ends it.
 pub async fn run(format: Format, read: impl AsyncFn() -> anyhow::Result<String>) -> anyhow::Result<()> {
-    let mut shown: Option<Result<String, String>> = None;
+    let mut shown: Option<Result<Reading, String>> = None;
     loop {
         let began = Instant::now();
-        let reading = match read().await {
+        let status = read().await;
+        let warnings = take_warnings();
+        let reading = match status {
+            Ok(status) => Ok(Reading { status, warnings }),
             Err(error) if shown.is_none() => return Err(error),
-            reading => reading.map_err(|error| format!("{error:#}")),
+            Err(error) => Err(format!("{error:#}")),
         };
         if shown.as_ref() != Some(&reading) {
             match &reading {
-                Ok(status) => match show(format, status) {
+                Ok(reading) => match show(format, reading) {
                     Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
                     written => written?,
                 },

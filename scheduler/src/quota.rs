@@ -105,30 +105,37 @@ impl Quota {
         }
     }
 
-    fn check(&self, name: &str, charge: &Charge, largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
+    /// Why the charge does not fit within one of its limits.
+    fn refusal(
+        &self,
+        name: &str,
+        limit: &Limit,
+        charge: &Charge,
+        largest_gpu_mib: &dyn Fn() -> u32,
+    ) -> Option<Explanation> {
         let explain = |message, helps| Explanation::new(Obstacle::Gpus(Reason::Quota), message, helps);
-        for Limit { key, resource, amount: limit } in &self.limits {
-            // With no GPU node a percentage has no size yet. One such pod is let in, so that it brings up a node.
-            let has_percentage =
-                |amounts| legacy::amount_of(amounts, resource, || 100) > legacy::amount_of(amounts, resource, || 0);
-            if has_percentage(&charge.amounts) && has_percentage(&self.used) && largest_gpu_mib() == 0 {
-                let why = format!("which quota {name} can count only once there is a GPU node");
-                return Err(explain(format!("The pod asks for a part of a GPU, {why}. Waiting can help."), true));
-            }
-            let wanted = legacy::amount_of(&charge.amounts, resource, largest_gpu_mib);
-            let used = legacy::amount_of(&self.used, resource, largest_gpu_mib);
-            if wanted > 0 && used.saturating_add(wanted) > *limit {
-                let figures = format!("it asks for {wanted} of {key}, and {used} of {limit} are in use");
-                let message = format!("The pod would exceed quota {name}: {figures}.");
-                if wanted <= *limit {
-                    return Err(explain(format!("{message} Waiting can help."), true));
-                }
-                let message = format!("{message} Waiting will not help; raise the quota or ask for less.");
-                return Err(explain(message, false)
-                    .advising("ask for a higher quota, or create the pod with a smaller request."));
-            }
+        let Limit { key, resource, amount: limit } = limit;
+        // With no GPU node a percentage has no size yet. One such pod is let in, so that it brings up a node.
+        let has_percentage =
+            |amounts| legacy::amount_of(amounts, resource, || 100) > legacy::amount_of(amounts, resource, || 0);
+        if has_percentage(&charge.amounts) && has_percentage(&self.used) && largest_gpu_mib() == 0 {
+            let why = format!("which quota {name} can count only once there is a GPU node");
+            return Some(explain(format!("The pod asks for a part of a GPU, {why}. Waiting can help."), true));
         }
-        Ok(())
+        let wanted = legacy::amount_of(&charge.amounts, resource, largest_gpu_mib);
+        let used = legacy::amount_of(&self.used, resource, largest_gpu_mib);
+        if wanted > 0 && used.saturating_add(wanted) > *limit {
+            let figures = format!("it asks for {wanted} of {key}, and {used} of {limit} are in use");
+            let message = format!("The pod would exceed quota {name}: {figures}.");
+            if wanted <= *limit {
+                return Some(explain(format!("{message} Waiting can help."), true));
+            }
+            let message = format!("{message} Waiting will not help; raise the quota or ask for less.");
+            return Some(
+                explain(message, false).advising("ask for a higher quota, or create the pod with a smaller request."),
+            );
+        }
+        None
     }
 }
 
@@ -197,10 +204,15 @@ impl Quotas {
     pub fn check(&self, pod: &Key, largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
         let Some(account) = self.0.get(pod.namespace()) else { return Ok(()) };
         let Some(charge) = self.awaiting(pod) else { return Ok(()) };
-        for (name, quota) in account.quotas.iter().filter(|(_, quota)| quota.selects(charge)) {
-            quota.check(name, charge, largest_gpu_mib)?;
+        let quotas = account.quotas.iter().filter(|(_, quota)| quota.selects(charge));
+        let refusals = quotas.flat_map(|(name, quota)| {
+            quota.limits.iter().filter_map(|limit| quota.refusal(name, limit, charge, largest_gpu_mib))
+        });
+        // A limit that the pod can never keep to is the one to name.
+        match refusals.min_by_key(|refusal| refusal.waiting_helps) {
+            Some(refusal) => Err(refusal),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// Says which quota has no room for all of these pods together.

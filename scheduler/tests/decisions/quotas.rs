@@ -71,6 +71,18 @@ fn a_pod_that_alone_exceeds_its_quota_is_not_told_to_end_another() {
 }
 
 #[test]
+fn a_quota_that_is_too_small_is_named_before_one_that_is_full() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "2");
+    submit(&mut cluster, "first", &ONE_GPU);
+    assert_eq!(cluster.settle(), ["first@a"]);
+    cluster.put::<ResourceQuota>("small", spec(json!({"hard": {"requests.nvidia.com/gpu": "1"}})));
+    submit(&mut cluster, "second", &Ask { kind: Kind::Whole, count: 2 });
+    assert!(cluster.settle().is_empty());
+    assert!(cluster.last_event("second").next_step.unwrap().starts_with("ask for a higher quota"));
+}
+
+#[test]
 fn with_no_gpu_node_a_memory_quota_lets_in_one_percentage() {
     let mut cluster = Cluster::new(&[], 0);
     cluster.put::<ResourceQuota>("memory", spec(json!({"hard": {"limits.nvidia.com/gpumem": "50000"}})));

@@ -1,4 +1,4 @@
-//! Lets a pool hand out and take back what it already has without the lock, which would cost a tenth of such a call.
+//! Lets a pool hand out and take back what it already has without the lock, which would slow such a call noticeably.
 //!
 //! These are copies from the [`State`](crate::state::State). They are made under the lock after an allocation from a pool,
 //! and hold until somebody takes the lock again. A thread that reads a mix of old and new copies misses the growth of one

@@ -103,7 +103,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             # Stops NVIDIA's container runtime, where it is the default, from adding its own driver files.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-            # A busy plugin has about 90 threads, in each of which glibc would slowly gather up to 200 KiB of freed memory.
+            # glibc would slowly gather freed memory in each of a busy plugin's many threads.
             - {name: GLIBC_TUNABLES, value: glibc.malloc.tcache_count=0}
           ports:
             - {name: metrics, containerPort: {{ $metricsPort }}}

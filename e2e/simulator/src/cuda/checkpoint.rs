@@ -1,8 +1,8 @@
 //! The calls with which one process suspends another.
 //!
 //! As in the real driver, a thread of the suspended process does the work. So a step goes on if its caller dies, a later call
-//! waits for it, and a process that a signal has stopped never answers. The moves take as long as on an H100. The memory
-//! does not become the process's RAM.
+//! waits for it, and a process that a signal has stopped never answers. The moves take about as long as on an H100. The
+//! memory does not become the process's RAM.
 
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;

@@ -25,7 +25,7 @@ const KERNELS: [&str; 3] = ["stray", "busy", "endless"];
 
 fn create(driver: &mut Driver, device: usize, kind: Kind) -> Result<Handle> {
     let (sheet, memory) = driver.describe(device)?;
-    // An H100's context has about 520 MiB, and one on a slice is smaller.
+    // A context grows with the GPU's cores, and one on a slice is smaller.
     let of_card = (120 << 20) + u64::from(sheet.num_gpu_cores) * (24 << 10);
     let bytes = in_blocks(of_card / (sheet.memory_info.total / memory).max(1))?;
     driver.make(Object { kind, device, context: None, bytes }, 0)

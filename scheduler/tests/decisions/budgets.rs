@@ -19,7 +19,7 @@ use crate::priorities::{preempting, share_of, urgent};
 
 impl Cluster {
     /// A namespace, and a budget of the same name for it.
-    fn add_team(&mut self, name: &str, fields: Value) {
+    pub fn add_team(&mut self, name: &str, fields: Value) {
         self.put::<Namespace>(name, json!({"metadata": {"labels": {"team": name}}}));
         let selector = json!({"namespaceSelector": {"matchLabels": {"team": name}}});
         self.put::<GpuBudget>(name, spec(merged([selector, fields])));

@@ -6,6 +6,7 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use serde_json::{Value, json};
 use tessera_allocator::Reason::Busy;
 use tessera_allocator::requests::{configured, share, whole};
+use tessera_api::fixtures::h100_node;
 use tessera_api::gpubudget::GpuBudget;
 use tessera_api::gpunode::GpuNode;
 use tessera_api::names::{
@@ -146,6 +147,20 @@ fn without_its_owner_a_guest_runs_on_behind_a_holder() {
     cluster.submit("second", whole(1), &[opportunistic("second")]);
     assert_eq!(cluster.run(5), NOBODY);
     assert!(cluster.scheduler.needs_holder(&GpuKey::new("a", GPU_0)) && cluster.evicted().is_empty());
+}
+
+#[test]
+fn a_guarantee_does_not_let_one_opportunistic_pod_evict_another() {
+    let mut cluster = with_guest(Cluster::new(&["a"], 1));
+    cluster.add_gpu_node("b", &h100_node("b", 1));
+    cluster.add_team("other", json!({"guaranteed": 0}));
+    let own = json!({"matchLabels": {LABEL_ALLOW_OPPORTUNISTIC: "true"}});
+    cluster.put::<GpuBudget>("own", json!({"spec": {"namespaceSelector": own, "guaranteed": 2}}));
+    cluster.start("other/borrower", whole(1), &[]);
+    cluster.finish("owner");
+    cluster.submit("second", whole(1), &[opportunistic("second")]);
+    cluster.run(5);
+    assert_eq!(cluster.evicted(), ["borrower"]);
 }
 
 #[test]

@@ -148,6 +148,9 @@ impl Checker {
         if event.pod_event.reason == "GpuReclaiming" {
             self.budgets.note_warning(world, &event.pod_event.pod.uid);
         }
+        if event.pod_event.reason == "GpuLeftToScheduler" {
+            self.loans.note_delegation(&event.pod_event.pod.uid);
+        }
         self.with_events.borrow_mut().insert(event.pod_event.pod.uid.clone());
     }
 

@@ -145,7 +145,8 @@ impl EvictionRules {
         match self.grounds {
             Grounds::Guests => false,
             Grounds::Move => other.movable.is_some() && other.priority <= subject.pod.priority,
-            Grounds::Reclaim(..) => charges_of(other, cluster).all(is_borrowed),
+            // A guest holds nothing that its team has borrowed.
+            Grounds::Reclaim(..) => !is_guest(other, cluster) && charges_of(other, cluster).all(is_borrowed),
             Grounds::Priority => other.priority < subject.pod.priority,
             Grounds::Starving => true,
         }

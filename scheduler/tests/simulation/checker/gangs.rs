@@ -41,7 +41,9 @@ impl Gangs {
         let bound = Vec::from_iter(members.iter().filter(|member| node_of(member).is_some()));
         let has_lost_a_member =
             bound.iter().any(|member| self.lost_a_member.borrow().contains(&super::uid(&***member)));
-        (node_of(pod).is_some() && bound.len() < size && !has_lost_a_member)
+        // Tessera ends no gang against its disruption budget.
+        let is_protected = world.apps.of(pod).most_disrupted.is_some_and(|most| (most as usize) < bound.len());
+        (node_of(pod).is_some() && bound.len() < size && !has_lost_a_member && !is_protected)
             .then(|| format!("gang {} stays in part", gang_of(&pod.name_any())))
     }
 

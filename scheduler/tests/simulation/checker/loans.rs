@@ -10,12 +10,12 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use tessera_scheduler::{Version, Writer};
 
-use super::{BLIND_FOR, is_guest};
+use super::{BLIND_FOR, claims_on, is_guest};
 use crate::api::same_pod;
 use crate::fleet::Machine;
 use crate::kubelet::prepared_claims;
 use crate::lending::{can_lend, gpu_of, has_consent};
-use crate::objects::{device_ids, is_lent};
+use crate::objects::{allocated_on, bound_at, claims_of, device_ids, is_lent};
 use crate::world::World;
 
 #[derive(Default)]
@@ -24,10 +24,20 @@ pub struct Loans {
     lendable_at: RefCell<BTreeMap<(String, String), Duration>>,
     /// The UIDs of the pods that a plugin has refused.
     refused: RefCell<BTreeSet<Option<String>>>,
+    /// The UIDs of the pods that Tessera has left to kube-scheduler.
+    delegated: RefCell<BTreeSet<String>>,
 }
 
 fn shares_a_gpu(claim: &ResourceClaim, guest: &ResourceClaim) -> bool {
     claim.metadata.uid != guest.metadata.uid && device_ids(claim).iter().any(|device| device.gpu == gpu_of(guest))
+}
+
+fn has_owner(world: &World, guest: &Pod) -> bool {
+    let mut claims = claims_of(guest).into_iter().flatten().filter_map(|key| world.api.claims.get(&key));
+    claims.any(|claim| {
+        let neighbours = allocated_on(&claim).map(|node| claims_on(world, node)).unwrap_or_default();
+        neighbours.iter().any(|other| !is_lent(other) && shares_a_gpu(other, &claim))
+    })
 }
 
 impl Loans {
@@ -62,12 +72,26 @@ impl Loans {
         );
     }
 
-    /// With no pod that wants its GPU, only a guest that its plugin has ended or refused is evicted.
+    pub fn note_delegation(&self, pod_uid: &str) {
+        self.delegated.borrow_mut().insert(pod_uid.into());
+    }
+
+    /// Whether a leader may think that a pod which it has left to kube-scheduler still waits.
+    fn may_have_delegated_pod_waiting(&self, world: &World) -> bool {
+        let is_long_bound = |pod: &&Rc<Pod>| bound_at(pod).is_some_and(|at| at + BLIND_FOR < world.clock.elapsed());
+        let settled =
+            BTreeSet::from_iter(world.api.pods.all().iter().filter(is_long_bound).filter_map(|pod| pod.uid()));
+        !self.delegated.borrow().is_subset(&settled)
+    }
+
+    /// Where no pod has a plan to take its place, a guest is evicted only if its plugin has ended or refused it, or if its
+    /// owner has gone and a pod waits for kube-scheduler.
     pub fn check_end(&self, world: &World, victims: &[Version]) {
         for pod in victims.iter().filter_map(|victim| same_pod(world, victim).ok()) {
             let is_over =
                 world.plugins.eviction_of(world, &pod).is_some() || self.refused.borrow().contains(&pod.uid());
-            assert!(is_guest(world, &pod) && is_over, "needless eviction of {}", pod.name_any());
+            let is_in_the_way = !has_owner(world, &pod) && self.may_have_delegated_pod_waiting(world);
+            assert!(is_guest(world, &pod) && (is_over || is_in_the_way), "needless eviction of {}", pod.name_any());
         }
     }
 

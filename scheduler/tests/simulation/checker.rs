@@ -17,7 +17,7 @@ use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 use tessera_api::device_id::Part;
 use tessera_api::gpunode::Gpu;
-use tessera_scheduler::{QueuedEvent, Writer};
+use tessera_scheduler::{Obstacle, QueuedEvent, Writer};
 
 use self::budgets::Budgets;
 use self::gangs::Gangs;
@@ -148,7 +148,10 @@ impl Checker {
         if event.pod_event.reason == "GpuReclaiming" {
             self.budgets.note_warning(world, &event.pod_event.pod.uid);
         }
-        if event.pod_event.reason == "GpuLeftToScheduler" {
+        // Events are spaced out, so a pod whose nodes were refused may be left to kube-scheduler before it is told.
+        if event.pod_event.reason == "GpuLeftToScheduler"
+            || event.pod_event.obstacle == Some(Obstacle::RefusedByScheduler.to_string())
+        {
             self.loans.note_delegation(&event.pod_event.pod.uid);
         }
         self.with_events.borrow_mut().insert(event.pod_event.pod.uid.clone());

@@ -24,7 +24,7 @@ pub struct Loans {
     lendable_at: RefCell<BTreeMap<(String, String), Duration>>,
     /// The UIDs of the pods that a plugin has refused.
     refused: RefCell<BTreeSet<Option<String>>>,
-    /// The UIDs of the pods that Tessera has left to kube-scheduler.
+    /// The UIDs of the pods that Tessera may have left to kube-scheduler.
     delegated: RefCell<BTreeSet<String>>,
 }
 

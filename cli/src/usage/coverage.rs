@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::window::Window;
 use crate::output::count;
 
-/// A period with less data than this counts as one with a gap.
+/// A period with less data than this counts as one with a gap. It is under 100, since a large cluster always lacks some node.
 pub const COMPLETE_PERCENT: f64 = 99.0;
 
 /// What was scraped in a few minutes.

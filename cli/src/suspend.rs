@@ -8,10 +8,11 @@ use clap::Args;
 use k8s_openapi::api::core::v1::{Event, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use serde_json::json;
 use tessera_api::lending::{Command, Participant, Standing};
 use tessera_api::names::{ANNOTATION_COMMAND, EVENT_REFUSED, EVENT_RESTORED, EVENT_SUSPENDED};
+use tessera_api::pods::only_this_pod;
 
 use crate::Passed;
 use crate::cluster::{Cluster, checked, code, list, said};
@@ -127,9 +128,7 @@ pub async fn remove_guest(cluster: &Cluster, namespace: &str, name: &str) -> any
     let Some(uid) = pods.get_metadata_opt(name).await.map_err(said)?.and_then(|pod| pod.uid()) else { return Ok(()) };
     match evict(&pods, name, &uid, &PostParams::default()).await {
         Err(error) if code(&error) == Some(429) => {
-            let this_one =
-                DeleteParams::default().preconditions(Preconditions { uid: Some(uid), resource_version: None });
-            pods.delete(name, &this_one).await.map_err(said)?;
+            pods.delete(name, &only_this_pod(&uid)).await.map_err(said)?;
         }
         Err(error) => return Err(said(error)),
         Ok(()) => {}

@@ -15,7 +15,7 @@ fn count(plugin: &Plugin) -> anyhow::Result<()> {
     let mut answering_gpus = BTreeSet::new();
     {
         let inventory = plugin.inventory.lock();
-        let is_held = |gpu: &str| records.iter().flat_map(|record| &record.devices).any(|device| device.id.gpu == gpu);
+        let is_held = |gpu: &str| records.iter().any(|record| record.held_on(gpu).next().is_some());
         for (name, entry) in inventory.gpus.iter().filter(|(name, _)| is_held(name)) {
             gpus.insert(name.clone(), entry.observed.gpu.clone());
             if inventory.is_answering(name) {

@@ -18,7 +18,7 @@ use crate::state::node_pods::Caches;
 /// What the plugin knows of its node.
 pub struct Node<'a> {
     pub records: &'a [Arc<Record>],
-    /// The GPUs of the records, by device name.
+    /// The GPUs that the records hold, by device name.
     pub gpus: BTreeMap<String, Gpu>,
     pub answering_gpus: BTreeSet<String>,
     /// Those of them whose pods have not been measured since the plugin started.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
-use kube::Resource;
+use kube::{Resource, ResourceExt};
 use tessera_scheduler::Key;
 
 use crate::world::{World, trace};
@@ -17,12 +17,14 @@ pub type Change<K> = (Key, Option<Rc<K>>);
 
 pub struct Store<K> {
     objects: RefCell<BTreeMap<Key, Rc<K>>>,
+    /// By UID, when each object that is gone was removed.
+    removals: RefCell<BTreeMap<String, Duration>>,
     watches: RefCell<Vec<UnboundedSender<Timed<K>>>>,
 }
 
 impl<K> Default for Store<K> {
     fn default() -> Store<K> {
-        Store { objects: RefCell::default(), watches: RefCell::default() }
+        Store { objects: RefCell::default(), removals: RefCell::default(), watches: RefCell::default() }
     }
 }
 
@@ -33,6 +35,10 @@ impl<K: Resource + Clone> Store<K> {
 
     pub fn all(&self) -> Vec<Rc<K>> {
         self.objects.borrow().values().cloned().collect()
+    }
+
+    pub fn removed_at(&self, uid: &str) -> Option<Duration> {
+        self.removals.borrow().get(uid).copied()
     }
 
     fn publish(&self, world: &World, change: Change<K>) {
@@ -62,7 +68,9 @@ impl<K: Resource + Clone> Store<K> {
 
     pub fn remove(&self, world: &World, key: &Key) {
         let removed = self.objects.borrow_mut().remove(key);
-        if removed.is_some() {
+        if let Some(removed) = removed {
+            let uid = removed.uid().expect("a stored object has a UID");
+            self.removals.borrow_mut().insert(uid, world.clock.elapsed());
             trace!(world, "{key} is gone");
             self.publish(world, (key.clone(), None));
         }

@@ -78,10 +78,12 @@ impl Loans {
 
     /// Whether a leader may think that a pod which it has left to kube-scheduler still waits.
     fn may_have_delegated_pod_waiting(&self, world: &World) -> bool {
-        let is_long_bound = |pod: &&Rc<Pod>| bound_at(pod).is_some_and(|at| at + BLIND_FOR < world.clock.elapsed());
-        let settled =
-            BTreeSet::from_iter(world.api.pods.all().iter().filter(is_long_bound).filter_map(|pod| pod.uid()));
-        !self.delegated.borrow().is_subset(&settled)
+        let is_long_ago = |at: Duration| at + BLIND_FOR < world.clock.elapsed();
+        let pods = world.api.pods.all();
+        let long_bound = pods.iter().filter(|pod| bound_at(pod).is_some_and(is_long_ago));
+        let long_bound = BTreeSet::from_iter(long_bound.filter_map(|pod| pod.uid()));
+        let is_long_gone = |uid: &str| world.api.pods.removed_at(uid).is_some_and(is_long_ago);
+        self.delegated.borrow().iter().any(|uid| !long_bound.contains(uid) && !is_long_gone(uid))
     }
 
     /// Where no pod has a plan to take its place, a guest is evicted only if its plugin has ended or refused it, or if its

@@ -169,7 +169,7 @@ fn next_step_for(reason: Reason) -> &'static str {
             "correct the field, then delete the pod and its claim or template, which cannot be changed, and apply again."
         }
         Reason::NodeExcluded => {
-            "change the pod's nodeSelector, affinity, tolerations or CUDA version, or add a node that suits them."
+            "change the pod's nodeSelector, affinity, tolerations or CUDA version, or uncordon or add a node that suits them."
         }
         Reason::Unhealthy => "ask an administrator to repair or uncordon the GPUs; `kubectl gpu status` shows which.",
         Reason::Busy => "wait, or free a GPU; `kubectl gpu top -A` shows those that are held but idle.",

@@ -16,6 +16,7 @@ use crate::snapshot;
 const POLL: Duration = Duration::from_millis(200);
 const PLUGIN_LIMIT: Duration = Duration::from_secs(15);
 const MAX_CONFLICTS: usize = 50;
+const PAUSE_AFTER_CONFLICT: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
 pub struct Target {
@@ -92,7 +93,7 @@ async fn write(cluster: &Cluster, found: &Found, cordoned: bool, dry_run: bool) 
         let params = PatchParams { dry_run, ..Default::default() };
         match cluster.all::<GpuNode>().patch(&found.node, &params, &Patch::Merge(patch)).await {
             Ok(_) => return Ok(true),
-            Err(error) if code(&error) == Some(409) => tokio::time::sleep(POLL).await,
+            Err(error) if code(&error) == Some(409) => tokio::time::sleep(PAUSE_AFTER_CONFLICT).await,
             Err(error) => return Err(said(error)),
         }
     }
@@ -141,6 +142,36 @@ mod tests {
     use tessera_api::fixtures::h100_node;
 
     use super::*;
+
+    /// Cordons a GPU through an API server that answers the first patches with a conflict.
+    async fn cordon_after(mut conflicts: usize) -> anyhow::Result<bool> {
+        let api_server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let (code, body) = if request.method() == http::Method::PATCH && conflicts > 0 {
+                conflicts -= 1;
+                (409, json!({"status": "Failure", "reason": "Conflict", "message": "it was modified", "code": 409}))
+            } else {
+                (200, json!({"metadata": {"name": "n"}, "spec": {}}))
+            };
+            let body = kube::client::Body::from(body.to_string().into_bytes());
+            std::future::ready(http::Response::builder().status(code).body(body))
+        });
+        let cluster = Cluster {
+            client: kube::Client::new(api_server, "default"),
+            namespace: "default".into(),
+            named_namespace: false,
+            all_namespaces: false,
+            own_namespace: "tessera-system".into(),
+        };
+        let found = Found { node: "n".into(), gpu: h100_node("n", 1).gpus.remove(0), title: "n/0".into() };
+        write(&cluster, &found, true, false).await
+    }
+
+    #[tokio::test]
+    async fn a_cordon_is_tried_again_after_a_conflict_but_not_for_ever() {
+        assert!(cordon_after(3).await.unwrap());
+        let error = cordon_after(usize::MAX).await.unwrap_err().to_string();
+        assert!(error.contains("keeps being changed by others, so nothing was written"), "{error}");
+    }
 
     #[test]
     fn a_cordon_leaves_the_rest_of_the_spec_alone() {

@@ -61,7 +61,23 @@ struct Warnings {
     recent: BTreeSet<String>,
 }
 
-static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { printed: BTreeSet::new(), recent: BTreeSet::new() });
+impl Warnings {
+    const fn new() -> Warnings {
+        Warnings { printed: BTreeSet::new(), recent: BTreeSet::new() }
+    }
+
+    /// Returns whether the warning has yet to be printed.
+    fn note(&mut self, text: &str) -> bool {
+        self.recent.insert(warning_line(text));
+        self.printed.insert(warning_line(text))
+    }
+
+    fn take_recent(&mut self) -> String {
+        std::mem::take(&mut self.recent).into_iter().collect()
+    }
+}
+
+static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings::new());
 
 fn warning_line(text: &str) -> String {
     format!("warning: {}\n", plain(text))
@@ -73,9 +89,7 @@ pub fn warn(text: &str) {
 
 /// Prints a warning, but only once, however often `--watch` comes across it.
 pub fn warn_once(text: &str) {
-    let mut warnings = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner);
-    warnings.recent.insert(warning_line(text));
-    let is_new = warnings.printed.insert(warning_line(text));
+    let is_new = WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).note(text);
     if is_new {
         warn(text);
     }
@@ -83,7 +97,7 @@ pub fn warn_once(text: &str) {
 
 /// What [`warn_once`] has come across since the last call.
 pub fn take_warnings() -> String {
-    std::mem::take(&mut WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).recent).into_iter().collect()
+    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).take_recent()
 }
 
 pub fn paint(style: Style, text: impl std::fmt::Display) -> String {
@@ -169,4 +183,19 @@ pub fn duration(text: &str) -> Result<std::time::Duration, String> {
     let text = if text.parse::<u32>().is_ok() { format!("{text}s") } else { text.into() };
     let parsed = text.parse::<k8s_openapi::jiff::SignedDuration>().ok().and_then(|signed| signed.try_into().ok());
     parsed.ok_or_else(|| "use a time such as 90s, 10m or 2h".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_is_printed_once_and_stays_on_the_screen_only_while_it_holds() {
+        let mut warnings = Warnings::new();
+        assert!(warnings.note("no loans") && warnings.note("no taints"));
+        assert_eq!(warnings.take_recent(), "warning: no loans\nwarning: no taints\n");
+        assert!(!warnings.note("no taints"));
+        assert_eq!(warnings.take_recent(), "warning: no taints\n");
+        assert_eq!(warnings.take_recent(), "");
+    }
 }

@@ -78,6 +78,7 @@ impl Quota {
     fn of(spec: &ResourceQuotaSpec) -> Option<Quota> {
         let limits = Vec::from_iter(spec.hard.iter().flatten().filter_map(|(key, amount)| {
             let resource = key.trim_start_matches("requests.").trim_start_matches("limits.");
+            // The API server stores no quota whose amount is not a quantity.
             let amount = amount.0.parse::<Quantity>().ok()?.units();
             legacy::is_translated(resource).then(|| Limit { key: key.clone(), resource: resource.into(), amount })
         }));

@@ -106,35 +106,38 @@ impl Quota {
         }
     }
 
-    /// Why the charge does not fit within one of its limits.
+    /// Why these charges, which it selects, do not fit together within one of its limits.
     fn refusal(
         &self,
         name: &str,
         limit: &Limit,
-        charge: &Charge,
+        charges: &[&Charge],
         largest_gpu_mib: &dyn Fn() -> u32,
     ) -> Option<Explanation> {
         let explain = |message, helps| Explanation::new(Obstacle::Gpus(Reason::Quota), message, helps);
         let Limit { key, resource, amount: limit } = limit;
+        let asker = if charges.len() > 1 { "gang" } else { "pod" };
         // With no GPU node a percentage has no size yet. One such pod is let in, so that it brings up a node.
         let has_percentage =
             |amounts| legacy::amount_of(amounts, resource, || 100) > legacy::amount_of(amounts, resource, || 0);
-        if has_percentage(&charge.amounts) && has_percentage(&self.used) && largest_gpu_mib() == 0 {
+        let percentages = charges.iter().filter(|charge| has_percentage(&charge.amounts)).count();
+        let allowed_percentages = if has_percentage(&self.used) { 0 } else { 1 };
+        if percentages > allowed_percentages && largest_gpu_mib() == 0 {
             let why = format!("which quota {name} can count only once there is a GPU node");
-            return Some(explain(format!("The pod asks for a part of a GPU, {why}. Waiting can help."), true));
+            return Some(explain(format!("The {asker} asks for a part of a GPU, {why}. Waiting can help."), true));
         }
-        let wanted = legacy::amount_of(&charge.amounts, resource, largest_gpu_mib);
+        let amounts = charges.iter().map(|charge| legacy::amount_of(&charge.amounts, resource, largest_gpu_mib));
+        let wanted = amounts.fold(0, i64::saturating_add);
         let used = legacy::amount_of(&self.used, resource, largest_gpu_mib);
         if wanted > 0 && used.saturating_add(wanted) > *limit {
             let figures = format!("it asks for {wanted} of {key}, and {used} of {limit} are in use");
-            let message = format!("The pod would exceed quota {name}: {figures}.");
+            let message = format!("The {asker} would exceed quota {name}: {figures}.");
             if wanted <= *limit {
                 return Some(explain(format!("{message} Waiting can help."), true));
             }
             let message = format!("{message} Waiting will not help; raise the quota or ask for less.");
-            return Some(
-                explain(message, false).advising("ask for a higher quota, or create the pod with a smaller request."),
-            );
+            let next_step = format!("ask for a higher quota, or create the {asker} with a smaller request.");
+            return Some(explain(message, false).advising(next_step));
         }
         None
     }
@@ -203,53 +206,36 @@ impl Quotas {
 
     /// Says which quota has no room for the pod.
     pub fn check(&self, pod: &Key, largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
-        let Some(account) = self.0.get(pod.namespace()) else { return Ok(()) };
-        let Some(charge) = self.awaiting(pod) else { return Ok(()) };
-        let quotas = account.quotas.iter().filter(|(_, quota)| quota.selects(charge));
-        let refusals = quotas.flat_map(|(name, quota)| {
-            quota.limits.iter().filter_map(|limit| quota.refusal(name, limit, charge, largest_gpu_mib))
-        });
-        // A limit that the pod can never keep to is the one to name.
-        match refusals.min_by_key(|refusal| refusal.waiting_helps) {
+        self.check_together(&[pod], largest_gpu_mib)
+    }
+
+    /// Says which quota has no room for all of these pods together. They are of one namespace.
+    pub fn check_together(&self, pods: &[&Key], largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
+        let Some(account) = pods.first().and_then(|pod| self.0.get(pod.namespace())) else { return Ok(()) };
+        let mut refusals = Vec::new();
+        for (name, quota) in &account.quotas {
+            let awaiting = pods.iter().filter_map(|pod| self.awaiting(pod));
+            let charges = Vec::from_iter(awaiting.filter(|charge| quota.selects(charge)));
+            refusals
+                .extend(quota.limits.iter().filter_map(|limit| quota.refusal(name, limit, &charges, largest_gpu_mib)));
+        }
+        // A limit that they can never keep to is the one to name.
+        match refusals.into_iter().min_by_key(|refusal| refusal.waiting_helps) {
             Some(refusal) => Err(refusal),
             None => Ok(()),
         }
     }
 
-    /// Says which quota has no room for all of these pods together.
-    pub fn check_together(&mut self, pods: &[&Key], largest_gpu_mib: &dyn Fn() -> u32) -> Result<(), Explanation> {
-        let awaiting = Vec::from_iter(pods.iter().filter(|pod| self.awaiting(pod).is_some()));
-        // Each pod is let in on trial, so that it counts for the next.
-        let mut verdict = Ok(());
-        for pod in &awaiting {
-            verdict = self.check(pod, largest_gpu_mib);
-            if verdict.is_err() {
-                break;
-            }
-            self.admit(pod);
-        }
-        for pod in &awaiting {
-            self.set_admitted(pod, false);
-        }
-        verdict
-    }
-
-    fn set_admitted(&mut self, pod: &Key, admitted: bool) {
+    /// Lets the pod in, so that it counts.
+    pub fn admit(&mut self, pod: &Key) {
         if let Some(Account { quotas, charges }) = self.0.get_mut(pod.namespace())
             && let Some(charge) = charges.get_mut(pod)
+            && !charge.admitted
         {
-            for quota in quotas.values_mut() {
-                quota.count(charge, -1);
-            }
-            charge.admitted = admitted;
+            charge.admitted = true;
             for quota in quotas.values_mut() {
                 quota.count(charge, 1);
             }
         }
-    }
-
-    /// Lets the pod in, so that it counts.
-    pub fn admit(&mut self, pod: &Key) {
-        self.set_admitted(pod, true);
     }
 }

@@ -10,6 +10,7 @@ use tessera_api::legacy::{Ask, Kind};
 use tessera_api::names::GATE;
 use tessera_scheduler::Obstacle;
 
+use crate::gangs::member_of;
 use crate::harness::Waiting::{Helps, IsInVain};
 use crate::harness::{Cluster, NOBODY};
 use crate::objects::*;
@@ -80,6 +81,28 @@ fn a_quota_that_is_too_small_is_named_before_one_that_is_full() {
     submit(&mut cluster, "second", &Ask { kind: Kind::Whole, count: 2 });
     assert!(cluster.settle().is_empty());
     assert!(cluster.last_event("second").next_step.unwrap().starts_with("ask for a higher quota"));
+}
+
+#[test]
+fn a_gang_is_told_what_all_of_it_asks_for_and_whether_that_can_ever_fit() {
+    let mut cluster = Cluster::new(&["a"], 8);
+    limit_gpus(&mut cluster, "2");
+    submit(&mut cluster, "other", &ONE_GPU);
+    assert_eq!(cluster.settle(), ["other@a"]);
+    for name in ["train-0", "train-1", "train-2"] {
+        cluster.create_pod(name, &[from_template(&ONE_GPU), member_of("train", 3)]);
+        make_claim(&mut cluster, name, &ONE_GPU);
+    }
+    assert_eq!(cluster.run(100), NOBODY);
+    let figures = "The gang would exceed quota gpus: it asks for 3 of requests.nvidia.com/gpu, and 1 of";
+    cluster.assert_explained("train-0", QUOTA, IsInVain, figures);
+    assert!(cluster.last_event("train-0").next_step.unwrap().starts_with("ask for a higher quota"));
+
+    limit_gpus(&mut cluster, "3");
+    assert_eq!(cluster.run(100), NOBODY);
+    cluster.assert_explained("train-0", QUOTA, Helps, figures);
+    cluster.finish("other");
+    assert_eq!(cluster.settle(), ["train-0@a", "train-1@a", "train-2@a"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The columns and the sentences that the table and the page have in common.
 
+use super::coverage::COMPLETE_PERCENT;
 use super::report::{Figures, Report};
 use crate::output::age;
 
@@ -51,7 +52,10 @@ pub fn context(report: &Report) -> Vec<String> {
         let percent = (100.0 * capacity.allocated_hours / capacity.hours).min(100.0);
         let when = if capacity.measured_seconds < report.window.seconds() { "Away from the gaps the" } else { "The" };
         let hours = number(capacity.hours, capacity.hours);
-        sentences.push(format!("{when} cluster had {hours} GPU hours, of which {percent:.0}% were allocated."));
+        let bound = if capacity.coverage_percent < COMPLETE_PERCENT { "at least " } else { "" };
+        sentences.push(format!("{when} cluster had {hours} GPU hours, of which {bound}{percent:.0}% were allocated."));
+    } else if report.namespace.is_none() && !report.gaps.is_empty() {
+        sentences.push("There are too many gaps to say what part of the cluster was allocated.".into());
     }
     if !report.prices.is_empty() {
         let currency = report.currency.as_ref().map(|currency| format!(", in {currency}")).unwrap_or_default();

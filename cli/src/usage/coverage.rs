@@ -103,10 +103,10 @@ pub fn percent(slots: &[Slot]) -> f64 {
     (1000.0 * covered / seconds.max(1) as f64).floor() / 10.0
 }
 
-/// Whether there is data for nearly all of the time, from the nodes and from the controller.
-pub fn is_complete(slots: &[Slot]) -> bool {
-    let with_controller = slots.iter().filter(|slot| slot.has_controller).count();
-    percent(slots) >= COMPLETE_PERCENT && 100.0 * with_controller as f64 >= COMPLETE_PERCENT * slots.len() as f64
+/// Whether, for more than a moment, there is no data from the controller or none from any node.
+pub fn has_outage(slots: &[Slot]) -> bool {
+    let is_up = |slot: &&Slot| slot.has_controller && (slot.scraped_nodes > 0 || slot.is_of_empty_cluster());
+    100.0 * (slots.iter().filter(is_up).count() as f64) < COMPLETE_PERCENT * slots.len() as f64
 }
 
 /// From the first to the last slot with data from the controller.

@@ -68,7 +68,7 @@ pub struct Report {
     /// The price of one GPU hour that each model got.
     pub prices: BTreeMap<String, f64>,
     pub coverage_percent: f64,
-    /// `None` in a report on one namespace.
+    /// `None` in a report on one namespace, and if outages leave no period to measure it in.
     pub capacity: Option<Capacity>,
     /// The most GPU hours first.
     pub rows: Vec<Row>,

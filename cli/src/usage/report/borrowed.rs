@@ -5,11 +5,21 @@ use std::collections::{BTreeMap, VecDeque};
 use super::figures::held_seconds;
 use crate::usage::queries::LONGEST_BRIDGED_GAP;
 use crate::usage::read::{Budgets, PeriodData};
+use crate::usage::window::Window;
 
 /// GPU time that a team borrowed in one period.
 struct Borrowed {
     period_end: i64,
     seconds: f64,
+    /// The most that a later period can report: the part that falls into the longest gap that the nodes count through.
+    late_seconds: f64,
+}
+
+impl Borrowed {
+    fn during(period: Window, seconds: f64) -> Borrowed {
+        let late_part = (LONGEST_BRIDGED_GAP as f64 / period.seconds() as f64).min(1.0);
+        Borrowed { period_end: period.until, seconds, late_seconds: late_part * seconds }
+    }
 }
 
 /// By budget, the borrowed time that no node has reported yet, oldest first.
@@ -33,11 +43,14 @@ impl Unreported {
     /// For each budget, the part of its team's GPU time in the period that was beyond the guarantee. All its tenants have
     /// that part. Call it for the periods in order.
     pub fn parts<'a>(&mut self, period: &PeriodData, budgets: &'a Budgets) -> BTreeMap<&'a String, f64> {
-        for (budget, &seconds) in &budgets.borrowed_seconds {
-            self.0.entry(budget.clone()).or_default().push_back(Borrowed { period_end: period.time.until, seconds });
-        }
         for queue in self.0.values_mut() {
             queue.retain(|borrowed| period.time.since - borrowed.period_end < LONGEST_BRIDGED_GAP);
+            for borrowed in queue {
+                borrowed.seconds = borrowed.seconds.min(borrowed.late_seconds);
+            }
+        }
+        for (budget, &seconds) in &budgets.borrowed_seconds {
+            self.0.entry(budget.clone()).or_default().push_back(Borrowed::during(period.time, seconds));
         }
         let mut held: BTreeMap<&String, f64> = BTreeMap::new();
         for (tenant, used) in &period.tenants {

@@ -14,29 +14,35 @@ pub struct Capacity {
     pub measured_seconds: i64,
     pub hours: f64,
     pub allocated_hours: f64,
+    /// For how much of the nodes' time in those periods there is data. What the other nodes held is not in
+    /// `allocated_hours`.
+    pub coverage_percent: f64,
 }
 
 impl Capacity {
-    /// The nodes go on counting through a gap and the controller does not, so the two agree only away from gaps. This
-    /// leaves out each period with a gap, and the one after it, in which the nodes catch up. `None` if none is left.
+    /// The nodes go on counting through an outage and the controller does not, so the two agree only away from outages.
+    /// This leaves out each period with one, and the period after it, in which the nodes catch up. `None` if none is left.
     pub fn of(data: &[PeriodData]) -> Option<Capacity> {
-        let mut measured_seconds = 0;
-        let mut seconds = 0.0;
-        let mut allocated_seconds = 0.0;
-        let mut follows_a_gap = false;
+        let mut measured = Vec::new();
+        let mut follows_an_outage = false;
         for period in data {
-            let is_complete = coverage::is_complete(&period.slots);
-            if is_complete && !follows_a_gap {
-                measured_seconds += period.time.seconds();
-                seconds += period.capacity_seconds;
-                allocated_seconds += period.tenants.values().map(held_seconds).sum::<f64>();
+            let has_outage = coverage::has_outage(&period.slots);
+            if !has_outage && !follows_an_outage {
+                measured.push(period);
             }
-            follows_a_gap = !is_complete;
+            follows_an_outage = has_outage;
         }
+        let seconds: f64 = measured.iter().map(|period| period.capacity_seconds).sum();
         if seconds == 0.0 {
             return None;
         }
         let hours = |seconds| rounded(seconds / HOUR as f64, 6);
-        Some(Capacity { measured_seconds, hours: hours(seconds), allocated_hours: hours(allocated_seconds) })
+        let slots = Vec::from_iter(measured.iter().flat_map(|period| period.slots.iter().copied()));
+        Some(Capacity {
+            measured_seconds: measured.iter().map(|period| period.time.seconds()).sum(),
+            hours: hours(seconds),
+            allocated_hours: hours(measured.iter().flat_map(|period| period.tenants.values()).map(held_seconds).sum()),
+            coverage_percent: coverage::percent(&slots),
+        })
     }
 }

@@ -1,6 +1,7 @@
 use tessera_api::accounting::State;
 
 use super::*;
+use crate::usage::columns::context;
 use crate::usage::prices::Price;
 use crate::usage::read::{Budgets, Use};
 use crate::usage::window::{DAY, HOUR, MINUTE};
@@ -79,11 +80,11 @@ fn what_a_team_borrowed_is_shared_out_by_what_each_held() {
 }
 
 #[test]
-fn borrowed_time_waits_for_a_node_that_reports_late() {
+fn a_day_without_the_nodes_leaves_only_its_last_hour_of_borrowing_to_the_next() {
     let mut data = two_days("web");
     data[1] = two_days("web").remove(0);
     data[0].tenants.clear();
-    assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(24.0));
+    assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(12.5));
 }
 
 /// Periods of five minutes in which a team borrows one GPU. Its node reports so many minutes in each.
@@ -116,8 +117,22 @@ fn the_allocated_part_of_the_cluster_leaves_out_what_the_nodes_counted_through_a
     data[1].slots[0].has_controller = false;
     data[1].capacity_seconds /= 2.0;
     data[2].tenants = [used("web", "Tesla T4", None, &[(State::Busy, 25.0)])].into();
-    let expected = Capacity { measured_seconds: 2 * DAY, hours: 96.0, allocated_hours: 48.0 };
+    let expected = Capacity { measured_seconds: 2 * DAY, hours: 96.0, allocated_hours: 48.0, coverage_percent: 100.0 };
     assert_eq!(report(&data, "namespace", &[], None).capacity, Some(expected));
+}
+
+#[test]
+fn a_node_that_stays_down_makes_the_allocated_part_a_lower_bound() {
+    let tenants = [used("web", "Tesla T4", None, &[(State::Busy, 12.0)])];
+    let mut data = Vec::from_iter((0..2).map(|number| day(number, &tenants, Some(Budgets::default()))));
+    let sentences = |data: &[PeriodData]| context(&report(data, "namespace", &[], None));
+    assert_eq!(sentences(&data), ["The cluster had 96.00 GPU hours, of which 25% were allocated."]);
+    for period in &mut data {
+        period.slots[0].missing_nodes = 1;
+    }
+    assert_eq!(sentences(&data), ["The cluster had 96.00 GPU hours, of which at least 25% were allocated."]);
+    data[0].slots[0].scraped_nodes = 0;
+    assert_eq!(sentences(&data), ["There are too many gaps to say what part of the cluster was allocated."]);
 }
 
 #[test]

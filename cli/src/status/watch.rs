@@ -19,12 +19,17 @@ struct Reading {
     warnings: String,
 }
 
+/// Whether each status replaces the last on the screen, which also clears the warnings that were printed.
+fn redraws(format: Format) -> bool {
+    matches!(format, Format::Text | Format::Wide) && std::io::stdout().is_terminal()
+}
+
 fn show(format: Format, Reading { status, warnings }: &Reading) -> std::io::Result<()> {
     let time = Timestamp::now().strftime("%H:%M:%S UTC");
     let text = match format {
         Format::Json => status.into(),
         Format::Yaml => format!("---\n{status}"),
-        Format::Text | Format::Wide if std::io::stdout().is_terminal() => {
+        Format::Text | Format::Wide if redraws(format) => {
             // Past the stream that takes colours out, since this is needed with NO_COLOR too.
             write!(std::io::stdout(), "{CLEAR_SCREEN}")?;
             format!("{status}\n{warnings}Last changed at {time}. Press Ctrl-C to stop.\n")
@@ -42,7 +47,7 @@ pub async fn run(format: Format, read: impl AsyncFn() -> anyhow::Result<String>)
     loop {
         let began = Instant::now();
         let status = read().await;
-        let warnings = take_warnings();
+        let warnings = if redraws(format) { take_warnings() } else { String::new() };
         let reading = match status {
             Ok(status) => Ok(Reading { status, warnings }),
             Err(error) if shown.is_none() => return Err(error),

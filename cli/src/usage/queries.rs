@@ -135,9 +135,14 @@ impl Queries {
     }
 
     /// The GPU seconds that each team held beyond its guarantee. Ask at the end of `time`.
+    ///
+    /// Prometheus ends a series at the first scrape that fails. While no replica answers, as in a restart, the last value
+    /// that one gave holds for a short time.
     pub fn borrowed(&self, time: Window) -> String {
         let borrowed = self.series(accounting::BORROWED_GPUS, None);
-        integral(&format!("max by (budget) ({borrowed})"), time, BORROWED_READINGS)
+        let current = format!("max by (budget) ({borrowed})");
+        let last = format!("max by (budget) (last_over_time({borrowed}[{LONGEST_SCRAPE_INTERVAL}s]))");
+        integral(&format!("{current} or {last}"), time, BORROWED_READINGS)
     }
 
     /// The GPU seconds that the cluster had. Ask at the end of `time`.

@@ -17,7 +17,7 @@ use crate::workloads::{GPU_BUDGETS, foreign_gate, set_script};
 const BUSY: &str = "gpu-load --memory 2Gi";
 /// Long enough that a second at each end does not matter.
 const LOAN_SECONDS: i64 = 75;
-const PLUGIN_OUTAGE: Duration = Duration::from_secs(10);
+const OUTAGE: Duration = Duration::from_secs(10);
 const GATED_FOR: Duration = Duration::from_secs(3);
 const SLICE_GPUS: f64 = 3.0 / 7.0;
 const SHARE_GPUS: f64 = 0.25;
@@ -125,8 +125,8 @@ fn compare(
     Ok(comparisons)
 }
 
-/// Runs the workload while the leader is killed, the plugin is killed, and the plugin's pod is replaced. The pods stay.
-/// The figures are in GPU seconds.
+/// Runs the workload while the leader and the plugin are killed, and while the plugin and then the controller are stopped.
+/// The pods stay. The figures are in GPU seconds.
 pub fn run(cluster: &Cluster, prometheus: &Prometheus) -> Result<Vec<Comparison>> {
     start(cluster, prometheus)?;
     let began = moment_after_a_scrape(prometheus)?;
@@ -142,11 +142,14 @@ pub fn run(cluster: &Cluster, prometheus: &Prometheus) -> Result<Vec<Comparison>
     sleep(Duration::from_secs((began + LOAN_SECONDS - now()).max(0) as u64));
     let loan_ended = moment_after_a_scrape(prometheus)?;
 
-    // A plugin that is told to stop ends the loan.
-    cluster.without_plugins(|| {
-        sleep(PLUGIN_OUTAGE);
+    let wait = || {
+        sleep(OUTAGE);
         Ok(())
-    })?;
+    };
+    // A plugin that is told to stop ends the loan.
+    cluster.without_plugins(wait)?;
+    cluster.without_controller(wait)?;
+    prometheus.gives("sum(up{job='tessera'})", Some(3.0))?;
     prometheus.gives("count(rate(tessera_usage_gpu_seconds_total{job='tessera', state='busy'}[3s]) > 0)", Some(2.0))?;
     let ended = moment_after_a_scrape(prometheus)?;
 

@@ -109,6 +109,12 @@ pub fn has_outage(slots: &[Slot]) -> bool {
     100.0 * (slots.iter().filter(is_up).count() as f64) < COMPLETE_PERCENT * slots.len() as f64
 }
 
+/// For how many seconds some or all of the nodes were not scraped.
+pub fn seconds_lacking_nodes(slots: &[Slot]) -> i64 {
+    let lacks_nodes = |slot: &&Slot| slot.gaps().iter().any(|gap| gap.missing != Missing::Controller);
+    slots.iter().filter(lacks_nodes).map(|slot| slot.time.seconds()).sum()
+}
+
 /// From the first to the last slot with data from the controller.
 pub fn time_with_controller(slots: &[Slot]) -> Option<Window> {
     let first = slots.iter().find(|slot| slot.has_controller)?;

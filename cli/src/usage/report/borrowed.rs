@@ -3,22 +3,23 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::figures::held_seconds;
+use crate::usage::coverage;
 use crate::usage::queries::LONGEST_BRIDGED_GAP;
 use crate::usage::read::{Budgets, PeriodData};
-use crate::usage::window::Window;
 
 /// GPU time that a team borrowed in one period.
 struct Borrowed {
     period_end: i64,
     seconds: f64,
-    /// The most that a later period can report: the part that falls into the longest gap that the nodes count through.
+    /// The most that a later period can report, since what the nodes count in a gap is kept only for its last hour.
     late_seconds: f64,
 }
 
 impl Borrowed {
-    fn during(period: Window, seconds: f64) -> Borrowed {
-        let late_part = (LONGEST_BRIDGED_GAP as f64 / period.seconds() as f64).min(1.0);
-        Borrowed { period_end: period.until, seconds, late_seconds: late_part * seconds }
+    fn during(period: &PeriodData, seconds: f64) -> Borrowed {
+        let gap_seconds = coverage::seconds_lacking_nodes(&period.slots).max(LONGEST_BRIDGED_GAP);
+        let late_part = LONGEST_BRIDGED_GAP as f64 / gap_seconds as f64;
+        Borrowed { period_end: period.time.until, seconds, late_seconds: late_part * seconds }
     }
 }
 
@@ -50,7 +51,7 @@ impl Unreported {
             }
         }
         for (budget, &seconds) in &budgets.borrowed_seconds {
-            self.0.entry(budget.clone()).or_default().push_back(Borrowed::during(period.time, seconds));
+            self.0.entry(budget.clone()).or_default().push_back(Borrowed::during(period, seconds));
         }
         let mut held: BTreeMap<&String, f64> = BTreeMap::new();
         for (tenant, used) in &period.tenants {

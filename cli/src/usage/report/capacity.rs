@@ -3,7 +3,8 @@
 use serde::Serialize;
 
 use super::figures::{held_seconds, rounded};
-use crate::usage::coverage;
+use crate::usage::coverage::{self, COMPLETE_PERCENT};
+use crate::usage::queries::LONGEST_BRIDGED_GAP;
 use crate::usage::read::PeriodData;
 use crate::usage::window::HOUR;
 
@@ -19,19 +20,31 @@ pub struct Capacity {
     pub coverage_percent: f64,
 }
 
-impl Capacity {
-    /// The nodes go on counting through an outage and the controller does not, so the two agree only away from outages.
-    /// This leaves out each period with one, and the period after it, in which the nodes catch up. `None` if none is left.
-    pub fn of(data: &[PeriodData]) -> Option<Capacity> {
-        let mut measured = Vec::new();
-        let mut follows_an_outage = false;
-        for period in data {
-            let has_outage = coverage::has_outage(&period.slots);
-            if !has_outage && !follows_an_outage {
-                measured.push(period);
+/// The nodes go on counting through an outage and the controller does not, so the two agree only away from outages. This
+/// leaves out each period with one, and those after it in which nodes come back and catch up.
+fn away_from_outages(data: &[PeriodData]) -> Vec<&PeriodData> {
+    let mut measured = Vec::new();
+    // The end of the last outage, while a node may still report what it counted in that.
+    let mut unsettled_since = None;
+    for period in data {
+        if coverage::has_outage(&period.slots) {
+            unsettled_since = Some(period.time.until);
+        } else if let Some(outage_end) = unsettled_since {
+            let are_nodes_back = coverage::percent(&period.slots) >= COMPLETE_PERCENT;
+            if are_nodes_back || period.time.until - outage_end >= LONGEST_BRIDGED_GAP {
+                unsettled_since = None;
             }
-            follows_an_outage = has_outage;
+        } else {
+            measured.push(period);
         }
+    }
+    measured
+}
+
+impl Capacity {
+    /// `None` if outages leave no period to measure.
+    pub fn of(data: &[PeriodData]) -> Option<Capacity> {
+        let measured = away_from_outages(data);
         let seconds: f64 = measured.iter().map(|period| period.capacity_seconds).sum();
         if seconds == 0.0 {
             return None;

@@ -80,11 +80,18 @@ fn what_a_team_borrowed_is_shared_out_by_what_each_held() {
 }
 
 #[test]
-fn a_day_without_the_nodes_leaves_only_its_last_hour_of_borrowing_to_the_next() {
+fn only_what_was_borrowed_in_the_last_hour_of_a_gap_is_left_to_the_next_day() {
     let mut data = two_days("web");
     data[1] = two_days("web").remove(0);
     data[0].tenants.clear();
-    assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(12.5));
+    let scraped = data[0].slots[0];
+    let missed = Slot { scraped_nodes: 0, missing_nodes: 3, ..scraped };
+    for (gap_seconds, hours) in [(30 * MINUTE, 24.0), (DAY, 12.5)] {
+        let gap = Window { since: DAY - gap_seconds, until: DAY };
+        data[0].slots =
+            vec![Slot { time: Window { since: 0, until: gap.since }, ..scraped }, Slot { time: gap, ..missed }];
+        assert_eq!(report(&data, "budget", &[], None).total.borrowed_hours, Some(hours));
+    }
 }
 
 /// Periods of five minutes in which a team borrows one GPU. Its node reports so many minutes in each.
@@ -119,6 +126,20 @@ fn the_allocated_part_of_the_cluster_leaves_out_what_the_nodes_counted_through_a
     data[2].tenants = [used("web", "Tesla T4", None, &[(State::Busy, 25.0)])].into();
     let expected = Capacity { measured_seconds: 2 * DAY, hours: 96.0, allocated_hours: 48.0, coverage_percent: 100.0 };
     assert_eq!(report(&data, "namespace", &[], None).capacity, Some(expected));
+}
+
+#[test]
+fn the_allocated_part_waits_up_to_an_hour_for_the_last_node_to_come_back_from_an_outage() {
+    let measured_periods = |scraped_of_two: &[u32]| {
+        let mut data = borrowing(&vec![5.0; scraped_of_two.len()]);
+        for (period, &scraped_nodes) in data.iter_mut().zip(scraped_of_two) {
+            period.slots =
+                vec![Slot { time: period.time, scraped_nodes, missing_nodes: 2 - scraped_nodes, has_controller: true }];
+        }
+        Capacity::of(&data).unwrap().measured_seconds / (5 * MINUTE)
+    };
+    assert_eq!(measured_periods(&[2, 0, 1, 1, 2, 2]), 2);
+    assert_eq!(measured_periods(&[[0].as_slice(), &[1; 15]].concat()), 3);
 }
 
 #[test]

@@ -105,7 +105,7 @@ pub fn percent(slots: &[Slot]) -> f64 {
 
 /// Whether, for more than a moment, there is no data from the controller or none from any node.
 pub fn has_outage(slots: &[Slot]) -> bool {
-    let is_up = |slot: &&Slot| slot.has_controller && (slot.scraped_nodes > 0 || slot.is_of_empty_cluster());
+    let is_up = |slot: &&Slot| slot.gaps().iter().all(|gap| gap.missing == Missing::SomeNodes);
     100.0 * (slots.iter().filter(is_up).count() as f64) < COMPLETE_PERCENT * slots.len() as f64
 }
 
